@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
+
+.PHONY: probe test test-long lint
+
+# With no NVIDIA GPU or driver on the machine this rehearses. With a broken one it must not.
+probe: .venv/installed
+	@if command -v nvidia-smi >/dev/null || [ -e /dev/nvidiactl ] || grep -qsx 0x10de /sys/bus/pci/devices/*/vendor; \
+	then $(BIN)/gpu-probe run $(ARGS); \
+	else echo "This machine has no NVIDIA GPU, so this is a rehearsal on the CPU." >&2; \
+		$(BIN)/gpu-probe run --device cpu $(ARGS); \
+	fi
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m "not long" $(ARGS)
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	shellcheck -x $(SHELL_FILES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch .venv/installed $@

@@ -1,0 +1,8 @@
+"""`python -m gpu_probe` is the `gpu-probe` command."""
+
+import sys
+
+from gpu_probe import _commands
+
+if __name__ == "__main__":
+    sys.exit(_commands.main())

@@ -1,0 +1,1 @@
+../../../run_gpu_burn.sh

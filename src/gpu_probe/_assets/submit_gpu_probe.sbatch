@@ -1,0 +1,1 @@
+../../../submit_gpu_probe.sbatch

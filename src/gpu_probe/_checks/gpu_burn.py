@@ -1,0 +1,85 @@
+"""gpu-burn on all GPUs at once. It exits 0 on FAULTY and says OK without having worked, so its text is judged."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpu_probe._checks import upstream
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Task
+from gpu_probe._config import Config
+from gpu_probe._formats import gpu_burn
+from gpu_probe._records import Finding
+
+_DEFAULT_SECONDS = 30
+_STALL_SECONDS = 5
+
+
+class Burn(upstream.ToolRun[gpu_burn.BurnLog], frozen=True):
+    pass
+
+
+def _seconds(config: Config) -> int:
+    return math.ceil(config.duration) if config.duration and config.level != "deep" else _DEFAULT_SECONDS
+
+
+def measure(task: Task) -> Iterator[Burn]:
+    yield Burn(*upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, [str(_seconds(task.config))], {}))
+
+
+def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
+    run = evidence.readings[0]
+    log, gpus = run.output, evidence.gpus
+    findings = [_judge_gpu(run, burned) for burned in log.gpus]
+    if not findings:
+        yield upstream.unfinished(run, "gpu-burn tested no GPU", log.complaints)
+    elif (expected := len(gpus) or log.tested or len(findings)) != len(findings):
+        yield upstream.unfinished(run, f"gpu-burn reported on {len(findings)} GPUs, not {expected}", log.complaints)
+        # Positions no longer say which GPU is meant, but wrong results still fail the node.
+        yield from (finding for finding in findings if finding.status == "fail")
+    elif all(finding.status == "pass" for finding in findings) and (run.exit_code or log.complaints):
+        yield upstream.unfinished(run, "gpu-burn said OK but did not end cleanly", log.complaints)
+    else:
+        yield from (replace(finding, gpu=gpus[at] if gpus else None) for at, finding in enumerate(findings))
+
+
+def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu) -> Finding:
+    log = run.output
+    if gpu.max_errors or (gpu.reported == "FAULTY" and gpu.products and not gpu.died):
+        message = f"gpu-burn counted wrong results in {gpu.products} products."
+        return Finding("fail", message, RETEST, value=gpu.max_errors or None, unit="errors", limit=0, source="gpu-burn")
+    if gpu.died:
+        problem = "gpu-burn's worker died"
+    elif not gpu.products:
+        problem = "gpu-burn finished no work on the GPU"
+    elif gpu.reported != "OK":
+        problem = "gpu-burn broke off before its verdict"
+    elif log.copies is not None and log.copies < 2:
+        problem = "gpu-burn had room for one result only, so it compared nothing"
+    elif log.seconds and _stalled(gpu, log.seconds):
+        problem = f"gpu-burn finished no work on the GPU after {gpu.last_batch_percent:g}% of the run"
+    else:
+        message = f"No errors in {gpu.products} products" + (f", at {gpu.gflops:,.0f} GFLOP/s." if gpu.gflops else ".")
+        return Finding("pass", message, value=gpu.gflops, unit="GFLOP/s")
+    finding = upstream.unfinished(run, problem, log.complaints)
+    # A complaint does not say which worker made it, so it convicts only a GPU that is alone in stopping.
+    stopped = sum(other.died or not other.products for other in log.gpus)
+    return finding if stopped == 1 and (gpu.died or not gpu.products) else replace(finding, status="error")
+
+
+def _stalled(gpu: gpu_burn.BurnedGpu, seconds: int) -> bool:
+    """A GPU that hangs after its first batch still ends as OK."""
+    worked = seconds * gpu.last_batch_percent / 100
+    return seconds - worked > max(_STALL_SECONDS, 3 * worked / max(gpu.batches, 1))
+
+
+CHECK = Check(
+    name="gpu-burn",
+    proves="Every GPU works through gpu-burn's sustained load with no mismatch between its results.",
+    level="standard",
+    scope="node",
+    reading=Burn,
+    measure=measure,
+    judge=judge,
+    deadline=lambda config: config.timeouts.build + config.timeouts.check + _seconds(config),
+)

@@ -1,0 +1,87 @@
+"""all_reduce_perf across the node's GPUs: right values, a whole table and, where the site sets one, a floor."""
+
+import os
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpu_probe._checks import upstream
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Task
+from gpu_probe._formats import nccl_tests
+from gpu_probe._records import Finding
+
+_CHECK_LINKS = "Exclude the node, and look at `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."
+_MARGIN_SECONDS = 30
+
+
+class AllReduce(upstream.ToolRun[nccl_tests.NcclLog], frozen=True):
+    pass
+
+
+def measure(task: Task) -> Iterator[AllReduce]:
+    env = {"NCCL_TESTS_OUTPUT": os.devnull, "NCCL_TESTS_TIMEOUT": str(int(task.config.timeouts.check))}
+    yield AllReduce(*upstream.run_script("run_nccl.sh", task, nccl_tests.parse, [], env))
+
+
+def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
+    run = evidence.readings[0]
+    log, ranks = run.output, len(run.output.hosts)
+    if log.wrong or log.out_of_bounds:
+        value, unit = (log.wrong, "wrong elements") if log.wrong else (log.out_of_bounds, "failed checks")
+        yield Finding(
+            "fail", "NCCL returned wrong values.", RETEST, value=value, unit=unit, limit=0, source="nccl-tests"
+        )
+    elif problem := _gap(run, len(evidence.gpus)):
+        yield upstream.unfinished(run, problem, log.complaints)
+    elif not log.checked:
+        # A live run asks for checking. Only a saved log may have gone without on purpose.
+        message = "nccl-tests ran with checking off, so its OK says nothing about the values."
+        yield Finding("error" if evidence.gpus else "warn", message, "Run it with -c 1.")
+    elif ranks == 1:
+        yield Finding("pass", f"Right values at {len(log.rows)} sizes, on one GPU.")
+        yield Finding("skip", "With one GPU there is no bandwidth to judge.")
+    else:
+        yield _judge_bandwidth(evidence, log)
+
+
+def _gap(run: AllReduce, gpus: int) -> str | None:
+    log = run.output
+    if not log.rows:
+        return "nccl-tests measured nothing"
+    ended = log.out_of_bounds is not None and log.average_busbw is not None
+    if log.broken_rows or len(log.rows) < (log.expected_rows or 0) or not ended:
+        return f"nccl-tests' table is not whole: it has {len(log.rows)} of {log.expected_rows or 'its'} sizes"
+    if not log.hosts or (gpus and len(log.hosts) != gpus):
+        return f"nccl-tests ran on {len(log.hosts)} GPUs, not {gpus or 'one or more'}"
+    if len(log.hosts) > 1 and not log.peak_busbw:
+        return "nccl-tests moved no data"
+    if (run.exit_code and not log.average_too_low) or any(line.startswith("Test ") for line in log.complaints):
+        return "nccl-tests printed its table but did not end cleanly"
+    return None
+
+
+def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> Finding:
+    peak, floor = log.peak_busbw or 0, evidence.config.limits.nccl_min_busbw
+    measured = f"Right values on {len(log.hosts)} GPUs, with a peak bus bandwidth of {peak:g} GB/s"
+    finding = Finding("pass", f"{measured}.", value=peak, unit="GB/s")
+    if floor:
+        finding = replace(finding, limit=floor, source="limits.nccl_min_busbw")
+    if not log.average_too_low and not (floor and peak < floor):
+        return finding if floor else replace(finding, message=f"{measured} (no floor is set).")
+    if evidence.starved:
+        message = f"{measured}: too low, but not judged, as {evidence.cpus:g} CPUs cannot feed these GPUs."
+        return replace(finding, status="error", message=message, action="Run again with --cpus-per-gpu=4.")
+    under = "and an average under NCCL_TESTS_MIN_BW" if log.average_too_low else "under the site's floor"
+    return replace(finding, status="fail", message=f"{measured}, {under}.", action=_CHECK_LINKS)
+
+
+CHECK = Check(
+    name="nccl-tests",
+    proves="All-reduce over the node's GPUs gives right values, and reaches the site's floor if one is set.",
+    level="standard",
+    scope="node",
+    reading=AllReduce,
+    measure=measure,
+    judge=judge,
+    deadline=lambda config: config.timeouts.build + config.timeouts.check + _MARGIN_SECONDS,
+)

@@ -1,0 +1,68 @@
+"""What a check is: a value that names its needs, a `measure` that runs in a worker, and a pure `judge`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+
+from gpu_probe._config import Config, Level
+from gpu_probe._records import Finding, Gpu, Stage
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+RETEST = "Exclude the node and test it again. If this repeats, send the run folder to the vendor."
+_CPUS_PER_GPU = 2
+
+
+class Task(msgspec.Struct, frozen=True, kw_only=True):
+    """All that `measure` is told."""
+
+    check: str
+    config: Config
+    """With no limits in it."""
+    gpus: tuple[Gpu, ...] = ()
+    """The worker's own GPU, or all of the node's. Empty in a rehearsal."""
+    slot: int | None = None
+    log: str = ""
+    """A file in the run folder for raw output."""
+
+
+@dataclass(frozen=True)
+class Evidence(Generic[R]):
+    """All that `judge` is told about one node, worker or rank."""
+
+    readings: Sequence[R]
+    """At least one. If the check was cut short, they may not be all."""
+    config: Config
+    gpus: tuple[Gpu, ...] = ()
+    """All of the node's."""
+    granted_gpus: int | None = None
+    cpus: float | None = None
+
+    @property
+    def starved(self) -> bool:
+        """With too few CPUs to feed the GPUs, a low speed says nothing about them."""
+        return self.cpus is not None and self.cpus < _CPUS_PER_GPU * len(self.gpus)
+
+
+def usual_deadline(config: Config) -> float:
+    return config.timeouts.check
+
+
+@dataclass(frozen=True)
+class Check(Generic[R]):
+    name: str
+    proves: str
+    level: Level
+    """The lowest level that includes it."""
+    scope: Literal["node", "gpu", "rank"]
+    """Measured once a node, by each GPU's worker, or by each training rank."""
+    reading: type[R]
+    measure: Callable[[Task], Iterable[R]]
+    """Each reading is stored as it is yielded. Raises `Obstacle` or `NotApplicable` where it cannot measure."""
+    judge: Callable[[Evidence[R]], Iterable[Finding]]
+    """The caller fills in each finding's check, node, rank and, for one GPU's check, the GPU."""
+    deadline: Callable[[Config], float] = usual_deadline
+    loads_gpus: bool = True
+    stage: Stage = "node"

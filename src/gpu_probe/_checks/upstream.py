@@ -1,0 +1,62 @@
+"""Runs an upstream tool through the same script that a user can run by hand."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from gpu_probe._checks.causes import from_error
+from gpu_probe._checks.spec import Task
+from gpu_probe._errors import NotApplicable
+from gpu_probe._records import Finding
+from gpu_probe._system import host
+
+L = TypeVar("L")
+
+_UNAVAILABLE = 4
+
+
+class ToolRun(msgspec.Struct, Generic[L], frozen=True):
+    output: L
+    exit_code: int = 0
+    """The script's, which adds its own deadline and a coarser reading of the text to the tool's."""
+    last_words: str = ""
+    log: str = ""
+
+
+def run_script(
+    script: str, task: Task, parse: Callable[[Iterable[str]], L], arguments: Sequence[str], env: Mapping[str, str]
+) -> tuple[L, int, str, str]:
+    """Returns the fields of a `ToolRun`. The script bounds the tool's time and output; the supervisor, the script."""
+    if task.config.rehearsal:
+        raise NotApplicable("a rehearsal uses no NVIDIA GPU")
+    log = Path(task.log)
+    settings = {
+        **os.environ,
+        **env,
+        # By UUID, so that the tool's n-th GPU is our n-th.
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid or "" for gpu in task.gpus),
+        "GPU_PROBE_PYTHON": sys.executable,
+        "GPU_PROBE_BUILD_TIMEOUT": str(int(task.config.timeouts.build)),
+    }
+    with log.open("ab") as sink:
+        command = ["bash", str(host.asset(script)), *arguments]
+        code = subprocess.run(command, env=settings, stdout=sink, stderr=sink, check=False).returncode
+    said = [line.removeprefix(f"{script}: ") for line in host.read_tail(log).splitlines() if line.startswith(script)]
+    last_words = said[-1] if said else ""
+    if code == _UNAVAILABLE:
+        reason, _, cure = last_words.partition(" Cure: ")
+        raise NotApplicable(reason, cure)
+    with log.open(errors="replace") as lines:
+        return parse(lines), code, last_words, "/".join(log.parts[-3:])
+
+
+def unfinished(run: ToolRun[L], problem: str, complaints: Sequence[str]) -> Finding:
+    """The finding for a run that proves nothing, with the tool's own first complaint."""
+    why = complaints[0] if complaints else run.last_words if run.exit_code else ""
+    message = f"{problem} ({why.rstrip('.')})." if why else f"{problem}."
+    return from_error(message, f"Read {run.log or 'the output'} and run again.", "\n".join(complaints))

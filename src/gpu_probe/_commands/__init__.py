@@ -1,0 +1,52 @@
+"""The command line: one file a command, each with `add_arguments` and `run`."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+
+from gpu_probe import __version__
+from gpu_probe._commands import batch, checks, node, plan, progress, report, run, template, train
+from gpu_probe._errors import Obstacle, UsageError
+from gpu_probe._report.as_text import printable
+
+_COMMANDS = (run, plan, node, train, report, checks, template, batch)
+_EXIT_CODES = "exit codes: 0 pass or warn, 1 fail, 2 wrong command line, config or path, 3 incomplete"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gpu-probe", description="Is this cluster fit to train on?", epilog=_EXIT_CODES, allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"gpu-probe {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run)
+    arguments = parser.parse_args(argv)
+    return guarded(lambda: arguments.command(arguments))
+
+
+def guarded(command: Callable[[], int]) -> int:
+    """Runs a command. Python's own exit code for an exception is 1, which here would blame the hardware."""
+    try:
+        with progress.shown():
+            return command()
+    except UsageError as error:
+        return _complain(str(error), 2)
+    except Obstacle as obstacle:
+        return _complain(f"{obstacle}. {obstacle.action}", 3)
+    except OSError as error:
+        return _complain(f"cannot go on: {error}", 3)
+    except KeyboardInterrupt:
+        return _complain("interrupted", 3)
+    except Exception:
+        traceback.print_exc()
+        return _complain("stopped by a bug of its own, which says nothing about the hardware", 3)
+
+
+def _complain(message: str, code: int) -> int:
+    print(f"gpu-probe: {printable(message)}", file=sys.stderr)
+    return code

@@ -1,0 +1,87 @@
+"""Used by the batch file, which asks it what to do next."""
+
+# On stdin it gets `scontrol --details show job` and a line "Reachable=NODE,...". Its orders start with "@":
+#
+#   @mount PATH                             mount this too from now on
+#   @srun SECONDS GPUS COUNT NODES STAGE    start one srun of the next stage
+#   @watch STAGE FOLDER START SILENCE       wait for those, while records grow in FOLDER
+#   @exit CODE                              the report is out; end the job
+#
+# Exit code 0 means that it answered, since a container that cannot start exits 1, like a failed run.
+# Users keep their copies of the batch file, so these lines and flags must not change.
+
+import argparse
+import logging
+import math
+import sys
+
+from msgspec.structs import replace
+
+from gpu_probe import _checks
+from gpu_probe._commands import options, stage
+from gpu_probe._engine import batch_job, planning
+from gpu_probe._engine.run_folder import Attempt, RunFolder
+from gpu_probe._errors import UsageError
+from gpu_probe._formats.slurm import fold_hosts, parse_job
+from gpu_probe._records import STAGES, Verdict, exit_code
+from gpu_probe._system import host, slurm
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--after", choices=STAGES, help="the stage that has just ended")
+    parser.add_argument("--last", action="store_true", help="start no further stage")
+    options.add_common(parser)
+    options.add_training(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.out:
+        raise UsageError("`batch` needs --out")
+    folder, job = RunFolder(arguments.out), parse_job(sys.stdin.read())
+    attempt = folder.current() if arguments.after else _plan(folder, arguments, job.granted)
+    upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
+    if upcoming:
+        _order(attempt, upcoming)
+    else:
+        _conclude(attempt, arguments.format)
+    return 0
+
+
+def _plan(folder: RunFolder, arguments: argparse.Namespace, granted: dict[str, int]) -> Attempt:
+    if not granted:
+        raise UsageError("found no NodeList in the output of `scontrol --details show job`")
+    config = options.config(arguments)
+    if host.in_shipped_image() and not config.rehearsal:
+        # The image has both tools built in, so one that is missing means a broken image.
+        tools = [check.name for check in _checks.select(config) if check.name in _checks.UPSTREAM_TOOLS]
+        config = replace(config, require=tuple(dict.fromkeys((*config.require, *tools))))
+    if not config.train.data_path:
+        # Home is not mounted in the container, and the results folder is known to be shared.
+        config = replace(config, train=replace(config.train, data_path=str(folder.path.parent / "data")))
+    # A node that Slurm has dropped already is still one that the job was meant to test.
+    nodes = tuple(dict.fromkeys((*slurm.job_nodes(), *granted)))
+    return folder.publish(planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=granted))
+
+
+def _order(attempt: Attempt, upcoming: batch_job.NextStage) -> None:
+    config = attempt.manifest.config
+    if upcoming.stage == "train" and config.train.data != "synthetic":
+        print("@mount", config.train.data_path)
+    for gpus, nodes in upcoming.nodes_by_gpus.items():
+        log.info("%s stage on %s, GPUs a node: %d", upcoming.stage, fold_hosts(nodes), gpus)
+        print("@srun", upcoming.seconds, gpus, len(nodes), fold_hosts(nodes), upcoming.stage)
+    patience = math.ceil(config.timeouts.container), math.ceil(config.timeouts.silence)
+    print("@watch", upcoming.stage, attempt.path.name, *patience)
+
+
+def _conclude(attempt: Attempt, form: str) -> None:
+    report = stage.conclude_run(attempt, form)
+
+    def code(*verdicts: Verdict) -> int:
+        return min(filter(None, (exit_code(verdict, report.strict) for verdict in verdicts)), default=0)
+
+    print(f"PROBE_RC={code(*(verdict for name, verdict in report.stages.items() if name != 'train'))}")
+    print(f"TRAIN_RC={code(report.stages.get('train', 'pass'))}")
+    print("@exit", code(report.verdict, *report.stages.values()))

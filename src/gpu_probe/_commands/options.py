@@ -1,0 +1,67 @@
+"""The options that commands share, and the settings they stand for."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from gpu_probe import _config
+from gpu_probe._engine.run_folder import RunFolder, default_folder
+from gpu_probe._report import FORMATS
+
+_TRAINING = {
+    "epochs": ("N", "default 2; 1 in a rehearsal"),
+    "batches_per_epoch": ("N", "default 50; 12 in a rehearsal"),
+    "batch_size": ("N", "images for each rank (default 256; 8 in a rehearsal)"),
+    "lr": ("RATE", "learning rate (default 0.01)"),
+    "data": ("auto|cifar10|synthetic", "auto (the default) takes CIFAR10 if it is there or downloads promptly"),
+    "data_path": ("DIR", "where CIFAR10 is, or is downloaded to"),
+    "master_addr": ("HOST", "how the nodes reach the first one (default: its host name)"),
+    "master_port": ("PORT", "default: derived from the Slurm job id"),
+}
+_TOP_LEVEL = ("level", "duration", "only", "skip", "require", "device", "ranks", "strict")
+
+
+def add_judging(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--require", action="append", metavar="CHECKS", help="these may not be skipped")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="TOML settings; flags win over it")
+    parser.add_argument("--format", choices=FORMATS, default="text", type=str.lower)
+    parser.add_argument("--strict", action="store_const", const=True, help="exit 1 on a warning")
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--level", metavar="|".join(_config.LEVELS), help="default standard")
+    parser.add_argument("--duration", metavar="TIME", help="gpu-burn's time (30s) or, at deep, the burn-in's (30m)")
+    parser.add_argument("--only", action="append", metavar="CHECKS", help="run just these, separated by commas")
+    parser.add_argument("--skip", action="append", metavar="CHECKS", help="leave these out")
+    parser.add_argument("--device", metavar="cuda|cpu|mps", help="default cuda; any other is a rehearsal")
+    parser.add_argument("--ranks", metavar="N", help="ranks a node (default: one a GPU; 2 in a rehearsal)")
+    parser.add_argument("--out", type=Path, metavar="RUN_DIR", help="default: a new folder in ./gpu-probe-results")
+    add_judging(parser)
+
+
+def add_training(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("training (dashes work too)")
+    for name, (metavar, description) in _TRAINING.items():
+        group.add_argument(f"--{name}", metavar=metavar, help=description)
+        if "_" in name:
+            group.add_argument(f"--{name.replace('_', '-')}", dest=name, help=argparse.SUPPRESS)
+    group.add_argument("--dry_run_cpu", dest="device", action="store_const", const="cpu", help="same as --device cpu")
+    group.add_argument("--dry-run-cpu", dest="device", action="store_const", const="cpu", help=argparse.SUPPRESS)
+
+
+def settings(arguments: argparse.Namespace) -> list[_config.Overrides]:
+    """The config file's settings, then the flags'."""
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    flags: dict[str, Any] = {name: given[name] for name in _TOP_LEVEL if name in given}
+    flags["train"] = {name: given[name] for name in _TRAINING if name in given}
+    if "data_path" in given:
+        flags["train"]["data_path"] = str(Path(given["data_path"]).expanduser().absolute())
+    return [_config.read_file(arguments.config) if arguments.config else {}, flags]
+
+
+def config(arguments: argparse.Namespace) -> _config.Config:
+    return _config.overlay(_config.Config(), *settings(arguments))
+
+
+def run_folder(arguments: argparse.Namespace, attempt: str) -> RunFolder:
+    return RunFolder(arguments.out or default_folder(attempt))

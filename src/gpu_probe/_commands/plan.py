@@ -1,0 +1,34 @@
+"""Start a run folder: write down the nodes, stages and checks that the report will expect."""
+
+import argparse
+import logging
+
+import msgspec
+
+from gpu_probe._commands import options
+from gpu_probe._engine import planning
+from gpu_probe._formats.slurm import expand_hosts, fold_hosts
+from gpu_probe._system import host, slurm
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nodes", metavar="LIST", help="such as gpu[01-16] (default: the Slurm job's, or this machine)"
+    )
+    options.add_common(parser)
+    options.add_training(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    nodes = slurm.job_nodes() or (host.node_name(),) if arguments.nodes is None else expand_hosts(arguments.nodes)
+    manifest = planning.make_manifest(options.config(arguments), planning.new_attempt_id(), nodes)
+    folder = options.run_folder(arguments, manifest.attempt)
+    folder.publish(manifest)
+    log.info("planned %s on %s", ", ".join(manifest.checks), fold_hosts(nodes))
+    if arguments.format == "json":
+        print(msgspec.json.encode({**msgspec.structs.asdict(manifest), "run_folder": str(folder.path)}).decode())
+    else:
+        print(folder.path)
+    return 0

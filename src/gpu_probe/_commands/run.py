@@ -1,0 +1,26 @@
+"""Run the whole job on this machine: node checks, training, report."""
+
+import argparse
+
+from gpu_probe._commands import options, stage
+from gpu_probe._engine import planning, stages
+from gpu_probe._errors import UsageError
+from gpu_probe._records import exit_code
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_common(parser)
+    options.add_training(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config, launch = options.config(arguments), planning.this_launch()
+    if len(launch.nodes) > 1:
+        raise UsageError("`run` is for one machine: on several, use `gpu-probe node` or `gpu-probe template sbatch`")
+    manifest = planning.make_manifest(config, launch.attempt, launch.nodes)
+    attempt = options.run_folder(arguments, launch.attempt).publish(manifest)
+    for name in manifest.stages:
+        roster = planning.call_roll(attempt, name, config, launch.step, launch.nodes)
+        if roster.nodes:
+            stages.run_stage(planning.StagePlan(attempt, name, roster, config))
+    return exit_code(stage.conclude_run(attempt, arguments.format).verdict, config.strict)

@@ -1,0 +1,34 @@
+"""Train ResNet50 under DDP. Starts torchrun itself; under srun, start one task a node."""
+
+import argparse
+import os
+import sys
+
+from gpu_probe._commands import options, stage
+from gpu_probe._engine import rank
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_common(parser)
+    options.add_training(parser)
+    parser.add_argument("--supervisor", help=argparse.SUPPRESS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return stage.run_alone("train", arguments)
+
+
+def run_as_rank(arguments: argparse.Namespace) -> int:
+    """What `gpu_probe.train` does. With no torchrun above it, it starts one."""
+    if arguments.supervisor:
+        outcome = rank.run_supervised(arguments.supervisor)
+        print(outcome.trace, end="", file=sys.stderr, flush=True)
+        os._exit(outcome.state != "done")  # A broken process group can hang in its destructor.
+    if not rank.under_torchrun():
+        return run(arguments)
+    journal = rank.run_unsupervised(arguments.out, options.settings(arguments))
+    rank.wait_for_siblings(journal)
+    # One rank speaks and exits for the node. Another's non-zero exit would have torchrun cut it short.
+    if os.environ["LOCAL_RANK"] == "0":
+        return stage.conclude_own_part(journal.attempt, "train", arguments)
+    return 0

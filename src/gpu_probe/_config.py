@@ -1,0 +1,175 @@
+"""The settings of a run, and how a TOML file and flags are laid over the defaults."""
+
+import codecs
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, inspect
+
+from gpu_probe._errors import UsageError, unknown_name
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Level = Literal["passive", "quick", "standard", "deep"]
+Device = Literal["cuda", "cpu", "mps"]
+DataChoice = Literal["auto", "cifar10", "synthetic"]
+LEVELS: tuple[Level, ...] = get_args(Level)
+
+# The upper bounds also keep out inf and nan, which JSON cannot store.
+Count = Annotated[int, Meta(ge=1, le=10**9)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Seconds = Annotated[float, Meta(ge=1, le=30 * 86400, extra={"duration": True})]
+
+_MAX_FILE_BYTES = 1 << 20
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hr|hour|d|day)?(?:(?<=\w\w)s)?")
+
+
+class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Limits(_Section, frozen=True):
+    nccl_min_busbw: Positive | None = None
+    """GB/s that the peak bus bandwidth of nccl-tests must reach."""
+
+
+class Timeouts(_Section, frozen=True):
+    check: Seconds = 120
+    """One check, beyond the load that it was asked to hold. Includes importing torch."""
+    build: Seconds = 900
+    """Cloning and building one upstream tool."""
+    start: Seconds = 300
+    """From starting torchrun to the first training step, a download aside."""
+    step: Seconds = 60
+    """One training step."""
+    container: Seconds = 900
+    """How long the batch job waits for a node's container to start."""
+    silence: Seconds = 60
+    """How long the batch job waits for nodes that have stopped writing records."""
+
+
+class Train(_Section, frozen=True):
+    """Sizes left at None depend on the device: a rehearsal uses small ones."""
+
+    epochs: Count | None = None
+    batches_per_epoch: Count | None = None
+    batch_size: Annotated[int, Meta(ge=2, le=10**6)] | None = None
+    """For each rank. BatchNorm needs two images."""
+    lr: Positive = 0.01
+    data: DataChoice = "auto"
+    data_path: str | None = None
+    master_addr: str | None = None
+    master_port: Annotated[int, Meta(ge=1024, le=65535)] | None = None
+
+
+class Config(_Section, frozen=True):
+    level: Level = "standard"
+    duration: Seconds | None = None
+    """The longest load: gpu-burn at `standard`, the burn-in at `deep`."""
+    only: tuple[str, ...] = ()
+    skip: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    device: Device = "cuda"
+    ranks: Annotated[int, Meta(ge=1, le=256)] | None = None
+    strict: bool = False
+    gpus_per_node: Count | None = None
+    """How many GPUs a node must show, where Slurm has not granted a number."""
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    train: Train = Train()
+
+    @property
+    def rehearsal(self) -> bool:
+        return self.device != "cuda"
+
+    @property
+    def burn_in_seconds(self) -> float:
+        return (self.duration or 1800) if self.level == "deep" else 0
+
+
+Overrides = Mapping[str, Any]
+"""Settings as the user wrote them, nested like the TOML file."""
+
+
+def overlay(base: Config, *layers: Overrides) -> Config:
+    """Returns `base` with each layer's settings laid over it, the last winning."""
+    values = msgspec.to_builtins(base)
+    for layer in layers:
+        _merge(values, layer, inspect.type_info(Config), "")
+    try:
+        return msgspec.convert(values, Config, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        raise UsageError(f"bad value for {where.rstrip('`')}: {problem.replace('`', '')}") from None
+
+
+def read_file(path: Path) -> Overrides:
+    """Reads and validates a config file. A relative `data_path` starts from the file's folder."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_FILE_BYTES + 1)
+        if len(raw) > _MAX_FILE_BYTES:
+            raise UsageError("it is larger than 1 MiB")
+        settings: dict[str, Any] = {}
+        _merge(settings, tomllib.loads(_decode(raw)), inspect.type_info(Config), "")
+        if data_path := overlay(Config(), settings).train.data_path:
+            settings["train"]["data_path"] = str(path.absolute().parent / Path(data_path).expanduser())
+    except OSError as error:
+        raise UsageError(f"cannot read config {path}: {error.strerror}") from None
+    except (UsageError, tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise UsageError(f"config {path}: {error}") from None
+    return settings
+
+
+def _decode(raw: bytes) -> str:
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if utf16 else "utf-8-sig"))
+
+
+def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix: str) -> None:
+    assert isinstance(section, inspect.StructType)
+    kinds = {field.name: field.type for field in section.fields}
+    seen = set()
+    for written, value in layer.items():
+        key = written.lower().replace("-", "_")
+        if key not in kinds:
+            raise unknown_name("setting", prefix + written, [prefix + name for name in kinds])
+        if key in seen:
+            raise UsageError(f"{prefix}{key} is set twice")
+        seen.add(key)
+        if not isinstance(kinds[key], inspect.StructType):
+            into[key] = _normalise(value, kinds[key], prefix + key)
+        elif isinstance(value, Mapping):
+            _merge(into.setdefault(key, {}), value, kinds[key], f"{key}.")
+        else:
+            raise UsageError(f"{key} must be a [{key}] section")
+
+
+def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
+    """Accepts a value as people type it: "5m", "CPU", "matmul, gpu_burn"."""
+    if isinstance(kind, inspect.UnionType):
+        kind = kind.types[0]
+    if isinstance(kind, inspect.VarTupleType):
+        items = [value] if isinstance(value, str) else value
+        if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
+            return re.findall(r"[^,\s]+", ",".join(items).lower().replace("_", "-"))
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if isinstance(kind, inspect.LiteralType):
+        if word not in kind.values:
+            raise unknown_name(name, value, map(str, kind.values))
+        return word
+    if isinstance(kind, inspect.Metadata):
+        if not (match := _DURATION.fullmatch(word)):
+            raise UsageError(f'bad value for {name}: {value!r} is not a time such as 90, "30s", "5m" or "2h"')
+        return float(match[1]) * _SECONDS_IN[(match[2] or "s")[0]]
+    return value

@@ -1,0 +1,61 @@
+"""The batch file's decisions: who is lost, who goes on, and which sruns that takes."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpu_probe import _judge
+from gpu_probe._checks import CHECKS, inventory, training
+from gpu_probe._engine import planning
+from gpu_probe._engine.journal import Journal
+from gpu_probe._engine.run_folder import Attempt
+from gpu_probe._errors import UsageError
+from gpu_probe._formats.slurm import Job
+from gpu_probe._records import Lost, Stage
+from gpu_probe._system import slurm
+
+
+@dataclass(frozen=True)
+class NextStage:
+    stage: Stage
+    nodes_by_gpus: dict[int, list[str]]
+    """One srun for each GPU count. A single srun would give every node the same share, and leave GPUs untested."""
+    seconds: int
+    """A last resort. The stage's own deadlines and the silence limit come first."""
+
+
+def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> NextStage | None:
+    """Notes the nodes that are lost, and plans the stage that follows `after`, if there is one and anyone is left."""
+    manifest = attempt.manifest
+    remaining = manifest.stages[manifest.stages.index(after) + 1 if after else 0 :]
+    # A node that has lost its link may still reach the storage, so whole records do not prove that it is there.
+    for node in _judge.survivors(attempt.load(), after) if after else manifest.nodes:
+        if job.granted and node not in job.granted:
+            _note_loss(attempt, after or remaining[0], node, "Slurm took it out of the job as failed.")
+        elif job.reachable and node not in job.reachable:
+            _note_loss(attempt, after or remaining[0], node, "Slurm can no longer start a task on it.")
+    if last or not remaining:
+        return None
+
+    present = [node for node in job.granted if node in job.reachable or not job.reachable]
+    roster = planning.call_roll(attempt, remaining[0], manifest.config, slurm.job_id(), present or None)
+    groups = defaultdict(list)
+    for node in roster.nodes:
+        groups[manifest.granted_gpus.get(node, 0)].append(node)
+    return NextStage(remaining[0], groups, math.ceil(sum(_allowances(attempt, remaining[0])))) if groups else None
+
+
+def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
+    config = attempt.manifest.config
+    yield config.timeouts.container + config.timeouts.silence + inventory.CHECK.deadline(config)
+    for check in (CHECKS[name] for name in attempt.manifest.checks if CHECKS[name].stage == stage):
+        yield check.deadline(config)
+        if check.scope == "rank":
+            yield math.prod(training.sizes(config)[:2]) * config.timeouts.step
+
+
+def _note_loss(attempt: Attempt, stage: Stage, node: str, reason: str) -> None:
+    with contextlib.suppress(UsageError):  # Noted already, by a helper that then did not finish.
+        Journal(attempt, stage, node, writer="batch").write(Lost(reason=reason))

@@ -1,0 +1,52 @@
+"""JSON lines over a local socket, between the supervisor and one worker or rank."""
+
+import contextlib
+import socket
+
+import msgspec
+
+from gpu_probe._checks.spec import Task
+from gpu_probe._records import Outcome, Reading
+
+
+class Hello(msgspec.Struct, frozen=True, tag_field="kind", tag="hello"):
+    """A rank's first words, since torchrun started it and not the supervisor."""
+
+    slot: int
+    rank: int
+    pid: int
+
+
+class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
+    task: Task
+    stack_file: str
+    """Where to write the stack on SIGUSR1."""
+
+
+Message = Hello | Request | Reading | Outcome
+_MESSAGE = msgspec.json.Decoder(Message)
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._partial = b""
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` tells of a dead peer.
+            self._socket.sendall(msgspec.json.encode(message) + b"\n")
+
+    def receive(self) -> list[Message] | None:
+        """The messages that one read completes, or None once the other end is gone."""
+        try:
+            chunk = self._socket.recv(1 << 20)
+        except ConnectionError:
+            return None
+        *lines, self._partial = (self._partial + chunk).split(b"\n")
+        return [_MESSAGE.decode(line) for line in lines] if chunk else None
+
+    def close(self) -> None:
+        self._socket.close()

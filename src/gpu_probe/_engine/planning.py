@@ -1,0 +1,134 @@
+"""Writes the manifest, and decides whether a stage joins the folder's attempt or starts a new one."""
+
+import itertools
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from msgspec.structs import asdict, replace
+
+from gpu_probe import __version__, _checks, _judge
+from gpu_probe._config import Config, Overrides, overlay
+from gpu_probe._engine.run_folder import Attempt, RunFolder
+from gpu_probe._errors import UsageError
+from gpu_probe._records import SCHEMA, STAGES, Began, Manifest, Roster, Stage
+from gpu_probe._system import host, slurm
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The tasks that were started together with this one."""
+
+    nodes: tuple[str, ...]
+    step: str | None
+    attempt: str
+    """What they all call a new attempt, with no need to talk."""
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    attempt: Attempt
+    stage: Stage
+    roster: Roster
+    config: Config
+
+
+def this_launch() -> Launch:
+    step = slurm.step()
+    if step and len(step.nodes) > 1:
+        return Launch(step.nodes, step.id, step.id)
+    return Launch((host.node_name(),), step.id if step else None, new_attempt_id())
+
+
+def new_attempt_id() -> str:
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+def make_manifest(
+    config: Config,
+    attempt: str,
+    nodes: Sequence[str],
+    stages: Sequence[Stage] = STAGES,
+    granted_gpus: Mapping[str, int] | None = None,
+) -> Manifest:
+    """Plans those of `stages` that have a selected check."""
+    checks = [check for check in _checks.select(config) if check.stage in stages]
+    if not checks:
+        raise UsageError(f"the options select no check of the {stages[0]} stage")
+    return Manifest(
+        schema=SCHEMA,
+        version=__version__,
+        attempt=attempt,
+        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        nodes=tuple(nodes),
+        granted_gpus=dict(granted_gpus or {}),
+        stages=tuple(dict.fromkeys(check.stage for check in checks)),
+        checks=tuple(check.name for check in checks),
+        config=config,
+    )
+
+
+def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch: Launch) -> StagePlan:
+    """Joins the folder's attempt if this stage of it is still open to this node. Otherwise starts a new attempt."""
+    node = host.node_name()
+    alone = make_manifest(overlay(Config(), *settings), launch.attempt, launch.nodes, [stage])
+    current = folder.manifest()
+    if current and _is_open(Attempt(folder, current), stage, node, launch):
+        if node not in current.nodes:
+            raise UsageError(
+                f"{node} is not a node of the run in {folder.path}: see `plan --nodes`, or choose another --out"
+            )
+        config = overlay(current.config, *settings)
+        _refuse_changes(current.config, config, stage)
+        attempt = Attempt(folder, current)
+        if stage not in current.stages:
+            checks = (*current.checks, *alone.checks)
+            attempt = folder.publish(replace(current, stages=(*current.stages, stage), checks=checks))
+    else:
+        # One srun can run a stage twice.
+        names = (launch.attempt + f"-{number}" * (number > 1) for number in itertools.count(1))
+        candidates = (Attempt(folder, replace(alone, attempt=name)) for name in names)
+        attempt = folder.publish(next(c for c in candidates if not c.has_begun(stage, node)).manifest)
+        config = alone.config
+    roster = attempt.roster(stage) or call_roll(
+        attempt, stage, config, launch.step, launch.nodes if launch.step else None
+    )
+    return StagePlan(attempt, stage, roster, config)
+
+
+def call_roll(
+    attempt: Attempt, stage: Stage, config: Config, launch: str | None, present: Sequence[str] | None
+) -> Roster:
+    """Settles who takes part: those that came through the earlier stages, and are `present` if that is known."""
+    run = attempt.load()
+    nodes = _judge.survivors(run, stage)
+    if present is not None:
+        here = set(present)
+        nodes = tuple(node for node in nodes if node in here)
+    if not nodes:
+        return Roster(nodes=(), config=config)
+    # Slurm's name for a node need not resolve.
+    first = run.records.get((attempt.manifest.stages[0], nodes[0]), [])
+    master = next((record.hostname for record in first if isinstance(record, Began)), nodes[0])
+    return attempt.agree_on_roster(stage, Roster(nodes=nodes, launch=launch, master_addr=master, config=config))
+
+
+def _is_open(attempt: Attempt, stage: Stage, node: str, launch: Launch) -> bool:
+    stages = attempt.manifest.stages
+    if attempt.has_begun(stage, node) or (stage not in stages and STAGES.index(stage) < STAGES.index(stages[-1])):
+        return False
+    roster = attempt.roster(stage)
+    return not roster or not roster.launch or f"{launch.step}.".startswith(f"{roster.launch}.")
+
+
+def _refuse_changes(planned: Config, given: Config, stage: Stage) -> None:
+    """The run is judged by its manifest, so a stage must not quietly do something else."""
+    free = {"ranks", "timeouts", "train"} | ({"require"} if set(given.require) <= set(planned.require) else set())
+    for name, value in asdict(given).items():
+        binding = name not in free if stage == "node" else name == "device"
+        if binding and value != getattr(planned, name):
+            raise UsageError(
+                f"the run was planned with {name} = {getattr(planned, name)!r}, not {value!r}: "
+                "give `plan` the same options, or choose another --out"
+            )

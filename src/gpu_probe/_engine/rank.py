@@ -1,0 +1,94 @@
+"""One training rank: under a supervisor, or under a torchrun that the user started."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpu_probe._checks import inventory, training
+from gpu_probe._checks.spec import Task
+from gpu_probe._config import Config, Limits, Overrides, overlay
+from gpu_probe._engine import planning, worker
+from gpu_probe._engine.channel import Channel, Hello
+from gpu_probe._engine.journal import Journal
+from gpu_probe._engine.pool import gpus_found
+from gpu_probe._engine.run_folder import Attempt, RunFolder, default_folder
+from gpu_probe._errors import UsageError
+from gpu_probe._records import Devices, Ended, Manifest, Outcome
+from gpu_probe._system import host
+
+_SIBLING_SECONDS = 10
+
+
+class _Agreement(msgspec.Struct):
+    """What rank 0 tells the others."""
+
+    folder: str = ""
+    manifest: Manifest | None = None
+    refusal: str = ""
+
+
+def under_torchrun() -> bool:
+    """RANK is no sign of it: Pyxis sets that too."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def run_supervised(address: str) -> Outcome:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    channel, rank = Channel(connection), int(os.environ["RANK"])
+    channel.send(Hello(int(os.environ["LOCAL_RANK"]), rank, os.getpid()))
+    return next(worker.serve(channel, rank))
+
+
+def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal:
+    """With no supervisor to write for it, each rank keeps a record file of its own."""
+    from gpu_probe._workloads import group
+
+    node, slot, slots = host.node_name(), int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    patience = overlay(Config(), *settings).timeouts.start
+    told = group.ask_first_rank(node, lambda nodes: msgspec.json.encode(_plan(out, settings, nodes)), patience)
+    agreement = msgspec.json.decode(told, type=_Agreement)
+    if not agreement.manifest:
+        raise UsageError(agreement.refusal)
+    folder = RunFolder(out or Path(agreement.folder))
+    if folder.manifest() != agreement.manifest:  # The folder is not shared.
+        folder.publish(agreement.manifest)
+
+    config = msgspec.structs.replace(overlay(agreement.manifest.config, *settings), limits=Limits())
+    journal = Journal(Attempt(folder, agreement.manifest), "train", node, writer=f"rank{slot}")
+    journal.begin()
+    for result in worker.measure(Task(check=inventory.CHECK.name, config=config)):
+        journal.write(result)
+    gpus = gpus_found(journal.records)
+    journal.write(Devices(gpus=gpus, slots=slots if gpus or config.rehearsal else 0))
+    if gpus or config.rehearsal:
+        task = Task(check=training.CHECK.name, config=config, gpus=gpus, slot=slot)
+        for result in worker.measure(task, int(os.environ["RANK"])):
+            journal.write(result)
+    journal.end()
+    return journal
+
+
+def wait_for_siblings(journal: Journal) -> None:
+    """Gives the node's other ranks a moment to end their records."""
+    deadline = time.monotonic() + _SIBLING_SECONDS
+    while time.monotonic() < deadline:
+        records = journal.attempt.load(journal.node).records["train", journal.node]
+        if sum(isinstance(record, Ended) for record in records) >= int(os.environ["LOCAL_WORLD_SIZE"]):
+            return
+        time.sleep(0.1)
+
+
+def _plan(out: Path | None, settings: Sequence[Overrides], nodes: Sequence[str]) -> _Agreement:
+    launch = planning.Launch(tuple(dict.fromkeys(nodes)), None, planning.new_attempt_id())
+    try:
+        plan = planning.enter(RunFolder(out or default_folder(launch.attempt)), "train", settings, launch)
+    except UsageError as error:
+        return _Agreement(refusal=str(error))
+    if strangers := set(launch.nodes) - set(plan.attempt.manifest.nodes):
+        return _Agreement(refusal=f"{min(strangers)} is not a node of the run in {out}: choose another --out")
+    return _Agreement(str(plan.attempt.folder.path), plan.attempt.manifest)

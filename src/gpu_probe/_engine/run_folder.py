@@ -1,0 +1,166 @@
+"""The run folder. Every file has one writer, and appears whole or grows by whole lines."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from gpu_probe._errors import UsageError
+from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster, Run, Stage, StoredRecord
+
+T = TypeVar("T")
+
+_MANIFEST = "manifest.json"
+_RECORD = msgspec.json.Decoder(StoredRecord)
+
+
+class _Versioned(msgspec.Struct):
+    schema: int
+
+
+class RunFolder:
+    """Holds the current attempt's manifest and reports, and a folder for each attempt."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    def manifest(self) -> Manifest | None:
+        path = self.path / _MANIFEST
+        stamp = _read(path, _Versioned)
+        if stamp and stamp.schema != SCHEMA:
+            raise UsageError(f"{path} has schema {stamp.schema}, and this version reads {SCHEMA}: upgrade gpu-probe")
+        return _read(path, Manifest)
+
+    def current(self) -> "Attempt":
+        if manifest := self.manifest():
+            return Attempt(self, manifest)
+        problem = f"it has no {_MANIFEST}" if self.path.is_dir() else "there is no such folder"
+        raise UsageError(f"{self.path} is not a run folder: {problem}")
+
+    def publish(self, manifest: Manifest) -> "Attempt":
+        """Makes `manifest` the current one. Many nodes may do this at once for the same attempt."""
+        attempt = Attempt(self, manifest)
+        try:
+            if earlier := self.manifest():
+                self._put_away_reports(Attempt(self, earlier))
+            (attempt.path / "logs").mkdir(parents=True, exist_ok=True)
+            for folder in (attempt.path, self.path):
+                write_whole(folder / _MANIFEST, _pretty(manifest))
+        except OSError as error:
+            raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
+        return attempt
+
+    def _put_away_reports(self, earlier: "Attempt") -> None:
+        """An old report must not stand in for a run that then says nothing."""
+        earlier.path.mkdir(exist_ok=True)
+        for report in self.path.glob("report.*"):
+            with contextlib.suppress(FileNotFoundError):  # Another node was quicker.
+                report.replace(earlier.path / report.name)
+
+
+class Attempt:
+    """One attempt's files. No other attempt's records are ever read."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.path = folder.path / f"attempt-{_safe(manifest.attempt)}"
+
+    def record_path(self, stage: Stage, node: str, writer: str = "") -> Path:
+        """`writer` sets apart a file about `node` that is not its supervisor's."""
+        return self.path / f"{stage}.{_safe(node)}{writer and '+' + writer}.jsonl"
+
+    def log_path(self, check: str, node: str) -> Path:
+        return self.path / "logs" / f"{check}.{_safe(node)}.log"
+
+    def has_begun(self, stage: Stage, node: str) -> bool:
+        return any(self.record_path(stage, node, writer).exists() for writer in ("", "rank0"))
+
+    def roster(self, stage: Stage) -> Roster | None:
+        return _read(self.path / f"{stage}.roster.json", Roster)
+
+    def agree_on_roster(self, stage: Stage, proposal: Roster) -> Roster:
+        """The first proposal stands."""
+        write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
+        return self.roster(stage) or proposal
+
+    def load(self, node: str | None = None) -> Run:
+        """Reads the records of all nodes, or of one."""
+        records: dict[tuple[str, str], list[Record]] = {}
+        for path in sorted(self.path.glob("*.jsonl")):
+            stage, _, rest = path.stem.partition(".")
+            owner = unquote(rest.partition("+")[0])
+            if node in (None, owner):
+                records.setdefault((stage, owner), []).extend(self._read_records(path, stage, owner))
+        return Run(self.manifest, records)
+
+    def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
+        counted = 0
+        try:
+            with path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    try:
+                        record = _RECORD.decode(line)
+                    except (msgspec.DecodeError, UnicodeError, RecursionError):
+                        # A last line cut short is what a kill leaves, and the missing end already tells of that.
+                        if line.endswith(b"\n") and line.strip():
+                            yield Damaged(reason=f"line {number} of {path.name} cannot be read")
+                        continue
+                    if (record.attempt, record.stage, record.node) != (self.manifest.attempt, stage, node):
+                        continue
+                    if isinstance(record, Ended) and record.lines != counted:
+                        yield Damaged(reason=f"{path.name} has {counted} lines of {record.lines}")
+                    counted += 1
+                    yield record
+        except OSError as error:
+            yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
+
+
+def default_folder(attempt: str) -> Path:
+    """Under the working folder or, in a read-only image, the temporary one."""
+    writable = next(
+        (root for root in (".", os.environ.get("TMPDIR"), "/tmp") if root and os.access(root, os.W_OK)), "/dev/shm"
+    )
+    return Path(writable, "gpu-probe-results", attempt)
+
+
+def write_whole(path: Path, content: bytes, keep_existing: bool = False) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_existing:
+            # Linking is atomic on NFS and Lustre. A file system with no links gets the next best thing below.
+            with contextlib.suppress(OSError):
+                os.link(draft, path)
+        if not (keep_existing and path.exists()):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise UsageError(f"{path} is damaged, or not from this or an earlier gpu-probe: {error}") from None
+
+
+def _pretty(value: Manifest | Roster) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _safe(name: str) -> str:
+    return quote(name, safe="")

@@ -1,0 +1,120 @@
+"""What every stage needs while it watches other processes: a journal, scratch space, signals and stacks."""
+
+import contextlib
+import logging
+import os
+import select
+import shutil
+import signal
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from gpu_probe._checks.spec import Check, Task
+from gpu_probe._config import Limits
+from gpu_probe._engine.channel import Request
+from gpu_probe._engine.journal import Journal
+from gpu_probe._engine.planning import StagePlan
+from gpu_probe._judge.node import NodeRecords, judge_check
+from gpu_probe._records import Gpu, Outcome
+from gpu_probe._system import host, processes
+
+log = logging.getLogger(__name__)
+
+Source = TypeVar("Source")
+
+_POLL_SECONDS = 0.2
+_STACK_SECONDS = 1
+_MAX_THREADS = 8
+
+
+class Supervisor:
+    def __init__(self, plan: StagePlan, journal: Journal, scratch: Path) -> None:
+        self.plan, self.config, self.journal, self.scratch = plan, plan.config, journal, scratch
+        self.children: set[processes.Child] = set()
+        self.abandoned = 0
+        self._signal: int | None = None
+
+    def on_signal(self, number: int, _frame: object) -> None:
+        self._signal = number
+
+    def interruption(self, check: str, slot: int | None) -> Outcome | None:
+        """The outcome to record, once a signal has asked the stage to end."""
+        if self._signal is None:
+            return None
+        detail = f"the probe was interrupted by {signal.Signals(self._signal).name}"
+        return Outcome(check=check, slot=slot, state="interrupted", detail=detail, action="Run again.")
+
+    def request(self, check: Check[Any], slot: int | None, gpus: Sequence[Gpu]) -> Request:
+        raw_log = self.plan.attempt.log_path(check.name, self.journal.node)
+        blind = replace(self.config, limits=Limits())
+        task = Task(check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log))
+        return Request(task, str(self._stack_file(slot)))
+
+    def start(
+        self, command: Sequence[str], output: Path, env: Mapping[str, str], sharers: int, pass_fds: Sequence[int] = ()
+    ) -> processes.Child:
+        """`sharers` is how many processes like it share the node's CPUs."""
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, min(_MAX_THREADS, int(host.usable_cpus() / sharers))))
+        child = processes.Child(
+            command, {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": threads, **env}, output, pass_fds
+        )
+        self.children.add(child)
+        return child
+
+    def stop(self, children: Iterable[processes.Child]) -> set[processes.Child]:
+        """Returns those that would not die."""
+        stopping = set(children)
+        stuck = processes.stop(stopping)
+        self.children -= stopping
+        self.abandoned += len(stuck)
+        return stuck
+
+    def wait(self, sources: Iterable[Source]) -> list[Source]:
+        """Those of `sources` that can be read, after a short wait at most."""
+        self.journal.beat()
+        readable: list[Source] = select.select(list(sources), [], [], _POLL_SECONDS)[0]  # type: ignore[type-var]
+        return readable
+
+    def stacks(self, pids: Mapping[int | None, int]) -> dict[int | None, str]:
+        """Where each slot's process is now. Empty for one that does not react."""
+        for pid in pids.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
+        time.sleep(_STACK_SECONDS if pids else 0)
+        return {slot: host.read_tail(self._stack_file(slot), 8000) for slot in pids}
+
+    def announce(self, check: Check[Any], detail: str = "") -> None:
+        log.info("%s: %s", check.name, detail or "running", extra={"activity": True})
+
+    def log_findings(self, check: Check[Any]) -> None:
+        records = NodeRecords(self.journal.node, self.journal.records)
+        for slot in records.slots(check):
+            for finding in judge_check(self.plan.attempt.manifest, records, check, slot):
+                gpu = f" GPU {finding.gpu.index}" if finding.gpu else ""
+                rank = "" if finding.rank is None else f" rank {finding.rank}"
+                log.info("%s%s%s: %s: %s", check.name, gpu, rank, finding.status, finding.message)
+
+    def _stack_file(self, slot: int | None) -> Path:
+        return self.scratch / f"stack-{slot}"
+
+
+@contextlib.contextmanager
+def supervise(plan: StagePlan) -> Iterator[Supervisor]:
+    """Leaves no process behind. The records get their end only if the stage ran to its own."""
+    with contextlib.ExitStack() as cleanup:
+        scratch = host.make_scratch()
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, host.node_name()), scratch)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                cleanup.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+        supervisor.journal.begin()
+        try:
+            yield supervisor
+        finally:
+            supervisor.stop(supervisor.children)
+        supervisor.journal.end(supervisor.abandoned)

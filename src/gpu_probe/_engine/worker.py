@@ -1,0 +1,72 @@
+"""The measuring side. A worker stays warm, with torch imported, and measures what it is sent."""
+
+import faulthandler
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from gpu_probe._checks import CHECKS
+from gpu_probe._checks.spec import Task
+from gpu_probe._engine.channel import Channel, Request
+from gpu_probe._errors import NotApplicable, Obstacle
+from gpu_probe._records import Outcome, Reading
+from gpu_probe._system import processes
+
+_INSTALL = "Install gpu-probe with its dependencies: the light install only runs the passive level."
+
+
+def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
+    """The check's readings and then, whatever it raises, one outcome."""
+    began = time.monotonic()
+    outcome = Outcome(check=task.check, state="done")
+    try:
+        for reading in CHECKS[task.check].measure(task):
+            yield Reading(check=task.check, slot=task.slot, rank=rank, data=msgspec.to_builtins(reading))
+    except Obstacle as obstacle:
+        skipped = isinstance(obstacle, NotApplicable)
+        outcome = Outcome(
+            check=task.check, state="skipped" if skipped else "blocked", detail=str(obstacle), action=obstacle.action
+        )
+    except ModuleNotFoundError as error:
+        outcome = Outcome(check=task.check, state="blocked", detail=str(error), action=_INSTALL)
+    except Exception as error:
+        detail = f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+        outcome = Outcome(check=task.check, state="raised", detail=detail, trace=traceback.format_exc()[-4000:])
+    yield msgspec.structs.replace(outcome, slot=task.slot, rank=rank, seconds=round(time.monotonic() - began, 3))
+
+
+def serve(channel: Channel, rank: int | None = None) -> Iterator[Outcome]:
+    """Measures each task that arrives, and yields how it ended."""
+    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
+    while True:
+        request = requests.get()
+        # A C handler: it works while the main thread is inside the driver.
+        stack_file = os.open(Path(request.stack_file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        faulthandler.register(signal.SIGUSR1, stack_file)
+        for result in measure(request.task, rank):
+            channel.send(result)
+            if isinstance(result, Outcome):
+                yield result
+
+
+def _listen(channel: Channel, requests: queue.SimpleQueue[Request]) -> None:
+    while (messages := channel.receive()) is not None:
+        for message in messages:
+            assert isinstance(message, Request)
+            requests.put(message)
+    processes.kill_own_family()  # The supervisor is gone, perhaps by KILL. No load may outlive it.
+
+
+if __name__ == "__main__":
+    for _ in serve(Channel(socket.socket(fileno=int(sys.argv[1])))):
+        pass

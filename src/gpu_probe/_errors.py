@@ -1,0 +1,27 @@
+"""Errors whose message is meant for the user."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """A wrong command line, config or path: exit code 2."""
+
+
+class Obstacle(Exception):
+    """Something other than the hardware keeps a check from measuring."""
+
+    def __init__(self, reason: str, action: str = "") -> None:
+        super().__init__(reason)
+        self.action = action
+
+
+class NotApplicable(Obstacle):
+    """The check does not apply here, or an optional source is absent: a `skip`."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    choices = list(known)
+    close = difflib.get_close_matches(name, choices, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+    return UsageError(f"unknown {kind} {name!r}: {hint}")

@@ -1,0 +1,54 @@
+"""Parses Slurm's host lists and `scontrol --details show job`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+from gpu_probe._errors import UsageError
+
+_ALLOCATION = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* .*?GRES(?:_IDX)?=(\S*)", re.MULTILINE)
+_NODE_LIST = re.compile(r"^\s+NodeList=(\S+)", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::|\(CNT:)(\d+)(?=[(),]|$)")
+_REACHABLE = re.compile(r"^Reachable=(\S+)", re.MULTILINE)
+_MAX_NODES = 100_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """Either field is empty if Slurm did not answer."""
+
+    granted: dict[str, int]
+    """The nodes that the job holds now, each with its number of GPUs."""
+    reachable: frozenset[str]
+    """The batch file's own addition: the nodes where a task has just run."""
+
+
+def expand_hosts(hostlist: str) -> tuple[str, ...]:
+    """The names in `node[1-3,7]`, sorted."""
+    try:
+        nodes = NodeSet(hostlist, resolver=RESOLVER_NOGROUP)
+    except (NodeSetException, ValueError) as error:
+        raise UsageError(f"cannot read the node list {hostlist!r}: {error}") from None
+    if not 0 < len(nodes) <= _MAX_NODES:
+        raise UsageError(f"the node list {hostlist!r} must name 1 to {_MAX_NODES} nodes")
+    return tuple(nodes)
+
+
+def fold_hosts(names: Iterable[str]) -> str:
+    names = list(names)
+    if not all(re.fullmatch(r"[\w.-]+", name, re.ASCII) for name in names):
+        return ",".join(names)  # NodeSet would read other characters as operators.
+    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+
+
+def parse_job(description: str) -> Job:
+    granted = {
+        node: sum(map(int, _GPUS.findall(gres)))
+        for hostlist, gres in _ALLOCATION.findall(description)
+        for node in expand_hosts(hostlist)
+    }
+    listed, reachable = _NODE_LIST.search(description), _REACHABLE.search(description)
+    held = expand_hosts(listed[1]) if listed and listed[1] != "(null)" else ()
+    return Job({node: granted.get(node, 0) for node in held}, frozenset(reachable[1].split(",") if reachable else ()))

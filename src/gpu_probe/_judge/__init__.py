@@ -1,0 +1,104 @@
+"""Records and limits in, findings and a verdict out. Pure: no torch, no GPU, no files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpu_probe._checks import CHECKS
+from gpu_probe._judge.collective import judge_stranded
+from gpu_probe._judge.node import NodeRecords, judge_node
+from gpu_probe._records import Devices, Finding, Report, Run, Stage, Verdict
+
+_MEASURED = ("pass", "warn", "fail")
+
+
+def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] | None = None) -> Report:
+    """Judges the whole run, or the given part of it."""
+    manifest, config = run.manifest, run.manifest.config
+    stages, nodes = stages or manifest.stages, nodes or manifest.nodes
+    by_stage: dict[Stage, list[Finding]] = {}
+    troubled: set[str] = set()
+    for stage in stages:
+        by_stage[stage] = [replace(finding, stage=stage) for finding in _judge_stage(run, stage, nodes, troubled)]
+        troubled |= _troubled(by_stage[stage])
+
+    findings = [finding for stage in stages for finding in by_stage[stage]]
+    if verdict_of(findings) in ("pass", "warn"):
+        measured = {finding.node for finding in findings if finding.status in _MEASURED}
+        action = "Choose checks that apply here: `gpu-probe checks` lists them."
+        idle = [node for node in nodes if node not in measured]
+        by_stage[stages[0]] += (Finding("error", "Nothing was measured.", action, "run", stages[0], n) for n in idle)
+        findings = [finding for stage in stages for finding in by_stage[stage]]
+    findings += _left_out_checks(run, whole=stages == manifest.stages)
+
+    verdicts = {stage: verdict_of(found) for stage, found in by_stage.items()}
+    for stage in stages:
+        if verdicts[stage] == "pass" and not any((stage, node) in run.records for node in nodes):
+            verdicts[stage] = "incomplete"  # No node came through to it.
+    return Report(
+        verdict=verdict_of(findings),
+        rehearsal=config.rehearsal,
+        attempt=manifest.attempt,
+        created=manifest.created,
+        level=config.level,
+        strict=config.strict,
+        stages=verdicts,
+        nodes=tuple(nodes),
+        gpus=_count_gpus(run, nodes),
+        findings=tuple(findings),
+    )
+
+
+def survivors(run: Run, stage: Stage) -> tuple[str, ...]:
+    """The nodes that came through all stages before `stage` with no fail and no error."""
+    stages, nodes = run.manifest.stages, run.manifest.nodes
+    troubled: set[str] = set()
+    for earlier in stages[: stages.index(stage)]:
+        troubled |= _troubled(_judge_stage(run, earlier, nodes, troubled))
+    return tuple(node for node in nodes if node not in troubled)
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    statuses = {finding.status for finding in findings}
+    if "fail" in statuses:
+        return "fail"
+    if "error" in statuses:
+        return "incomplete"
+    return "warn" if "warn" in statuses else "pass"
+
+
+def _troubled(findings: Iterable[Finding]) -> set[str]:
+    problems = (finding for finding in findings if finding.status in ("fail", "error"))
+    return {node for finding in problems for node in (finding.node, *finding.suspects) if node}
+
+
+def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str]) -> list[Finding]:
+    findings, stranded = [], []
+    for node in nodes:
+        records = run.records.get((stage, node))
+        if records is None and node in troubled:
+            findings.append(Finding("skip", "Left out, as it did not pass an earlier stage.", check=stage, node=node))
+        else:
+            own, waiting = judge_node(run.manifest, stage, NodeRecords(node, records or []))
+            findings += own
+            stranded += waiting
+    return findings + list(judge_stranded(stranded, cause_known=bool(_troubled(findings))))
+
+
+def _left_out_checks(run: Run, whole: bool) -> Iterator[Finding]:
+    """So that a pass says what it did not cover."""
+    manifest = run.manifest
+    for name in manifest.checks:
+        if name not in CHECKS:
+            yield Finding("error", "This version does not know the check.", f"Use gpu-probe {manifest.version}.", name)
+    for name, check in CHECKS.items():
+        if name not in manifest.checks and name in manifest.config.require:
+            yield Finding("error", "Required, but not part of this run.", "Run again with it.", name)
+        elif name not in manifest.checks or (whole and check.stage not in manifest.stages):
+            yield Finding("skip", "Not part of this run.", check=name)
+
+
+def _count_gpus(run: Run, nodes: Sequence[str]) -> int:
+    wanted = set(nodes)
+    found = (record for (_, node), records in run.records.items() if node in wanted for record in records)
+    return len({(record.node, gpu.uuid) for record in found if isinstance(record, Devices) for gpu in record.gpus})

@@ -1,0 +1,34 @@
+"""When one rank fails, all fail. This keeps the victims from being named with the culprit."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpu_probe._checks.causes import from_error
+from gpu_probe._records import Finding, Outcome
+
+_PEER_TROUBLE = re.compile(r"Dist\w*Error|Rendezvous\w*Error|gloo|NCCL|by peer|Broken pipe|timed? ?out", re.IGNORECASE)
+_NARROW_DOWN = "Read the train logs in the run folder, check that the nodes reach each other, and train on fewer nodes."
+
+
+def is_stranded(outcome: Outcome) -> bool:
+    """Whether the rank shows only that it lost, or waited for, some other rank."""
+    if outcome.state == "raised":
+        has_own_cause = bool(from_error(outcome.detail, "").action)
+        return not has_own_cause and bool(_PEER_TROUBLE.search(outcome.detail))
+    return outcome.state in ("timeout", "cancelled")
+
+
+def judge_stranded(stranded: Sequence[Outcome], cause_known: bool) -> Iterator[Finding]:
+    if not stranded:
+        return
+    nodes = tuple(dict.fromkeys(outcome.node for outcome in stranded))
+    first = next((outcome for outcome in stranded if outcome.state != "cancelled"), stranded[0])
+    if cause_known:
+        for node in nodes:
+            yield Finding("skip", "Could not finish, because of a problem elsewhere.", check=first.check, node=node)
+    else:
+        message = f"Training stopped, and the records do not show which rank is the cause: {first.detail.rstrip('.')}."
+        finding = Finding("error", message, _NARROW_DOWN, first.check)
+        yield replace(finding, node=nodes[0]) if len(nodes) == 1 else replace(finding, suspects=nodes)

@@ -1,0 +1,134 @@
+"""Judges one node's records of one stage: first that they are whole, then what they say."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks import CHECKS, inventory
+from gpu_probe._checks.causes import from_error
+from gpu_probe._checks.spec import Check, Evidence
+from gpu_probe._judge.collective import is_stranded
+from gpu_probe._records import Began, Damaged, Devices, Ended, Finding, Lost, Manifest, Outcome, Reading, Record, Stage
+
+R = TypeVar("R", bound=Record)
+
+_READ_TRACE = "Run again. If this repeats, exclude the node, and read its kernel log and the `trace` in its records."
+_READ_JOB_LOG = "Look in the job's log for why the task or its container ended, then test the node again."
+_CHECK_LINK = "Check the node's network link and slurmd, then test it again."
+_NO_RECORD = "Look in the job's log for a container that did not start, and check that all nodes share the run folder."
+
+
+class NodeRecords:
+    def __init__(self, node: str, records: Sequence[Record]) -> None:
+        self.node = node
+        self._records = records
+        self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
+        for reading in self.all(Reading):
+            self.readings[reading.check, reading.slot].append(reading)
+        self.outcomes = {(outcome.check, outcome.slot): outcome for outcome in self.all(Outcome)}
+        self.devices = next(iter(self.all(Devices)), Devices(slots=0))
+        self.cpus = min((began.cpus for began in self.all(Began)), default=None)
+
+    def all(self, kind: type[R]) -> list[R]:
+        return [record for record in self._records if isinstance(record, kind)]
+
+    def slots(self, check: Check[Any]) -> Sequence[int | None]:
+        return [None] if check.scope == "node" else range(self.devices.slots)
+
+
+def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[list[Finding], list[Outcome]]:
+    """The findings, and apart from them the outcomes of ranks that only waited for another."""
+    planned = [CHECKS[name] for name in manifest.checks if name in CHECKS and CHECKS[name].stage == stage]
+    # Every stage takes stock of the GPUs, and a missing one matters even where the inventory was not asked for.
+    findings = [
+        finding
+        for finding in judge_check(manifest, records, inventory.CHECK, None)
+        if inventory.CHECK in planned or finding.status in ("fail", "error")
+    ]
+    stranded, missing = [], []
+    if (inventory.CHECK.name, None) not in records.outcomes:
+        missing.append(inventory.CHECK.name)
+    elif not records.devices.slots and not any(finding.status in ("fail", "error") for finding in findings):
+        missing.append("the list of devices")
+    for check in (check for check in planned if check is not inventory.CHECK and records.devices.slots):
+        for slot in records.slots(check):
+            outcome = records.outcomes.get((check.name, slot))
+            findings += judge_check(manifest, records, check, slot)
+            if outcome is None:
+                missing.append(check.name)
+            elif check.scope == "rank" and is_stranded(outcome):
+                stranded.append(outcome)
+        if check.scope == "rank":
+            findings += _idle_gpus(records, check)
+    findings += (replace(gap, check=stage, node=records.node) for gap in _gaps(records, missing))
+    return findings, stranded
+
+
+def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slot: int | None) -> list[Finding]:
+    """What the records say of one check on one node, worker or rank. A missing outcome is the caller's to report."""
+    readings, outcome = records.readings.get((check.name, slot), []), records.outcomes.get((check.name, slot))
+    findings = _judge_readings(manifest, records, check, readings)
+    if outcome and outcome.state == "done":
+        findings = findings or [Finding("error", "The check ended with no result.", "Run again.")]
+    else:
+        findings = [finding for finding in findings if finding.status in ("fail", "warn")]
+        if outcome and not (check.scope == "rank" and is_stranded(outcome)):
+            findings.append(_judge_outcome(outcome, required=check.name in manifest.config.require))
+
+    gpus = records.devices.gpus
+    gpu = gpus[slot % len(gpus)] if gpus and slot is not None else None
+    rank = next((result.rank for result in (outcome, *readings) if result and result.rank is not None), None)
+    return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
+
+
+def _judge_readings(
+    manifest: Manifest, records: NodeRecords, check: Check[Any], stored: list[Reading]
+) -> list[Finding]:
+    try:
+        readings = [msgspec.convert(reading.data, check.reading) for reading in stored]
+    except msgspec.ValidationError as error:
+        return [Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")]
+    granted = manifest.granted_gpus.get(records.node)
+    evidence = Evidence(readings, manifest.config, records.devices.gpus, granted, records.cpus)
+    return list(check.judge(evidence)) if readings else []
+
+
+def _judge_outcome(outcome: Outcome, required: bool) -> Finding:
+    detail = outcome.detail[:1].upper() + outcome.detail[1:].rstrip(".") + "."
+    if outcome.state == "skipped" and not required:
+        return Finding("skip", detail, outcome.action)
+    if outcome.state == "skipped":
+        return Finding("error", f"Required, but not run: {outcome.detail}", outcome.action or "Run it on a GPU node.")
+    if outcome.action:
+        return Finding("error", detail, outcome.action)
+    return from_error(detail, _READ_TRACE, outcome.trace)
+
+
+def _idle_gpus(records: NodeRecords, check: Check[Any]) -> Iterator[Finding]:
+    for gpu in records.devices.gpus[records.devices.slots :]:
+        yield Finding("skip", "There are fewer ranks than GPUs.", check=check.name, node=records.node, gpu=gpu)
+
+
+def _gaps(records: NodeRecords, missing: list[str]) -> Iterator[Finding]:
+    """Why these records cannot be taken as the whole story."""
+    began, ended, lost, damaged = records.all(Began), records.all(Ended), records.all(Lost), records.all(Damaged)
+    also = f" {lost[0].reason}" if lost else ""
+    if damaged:
+        yield Finding(
+            "error", f"Its records are damaged: {damaged[0].reason}.", "Check the results storage; run again."
+        )
+    elif not began:
+        yield Finding("error", f"The node left no record.{also}", _CHECK_LINK if lost else _NO_RECORD)
+    elif len(ended) < len(began):
+        where = f"during {missing[0]}" if missing else "before it had finished"
+        yield Finding("error", f"The node fell silent {where}.{also}", _CHECK_LINK if lost else _READ_JOB_LOG)
+    elif lost:
+        yield Finding("error", lost[0].reason, _CHECK_LINK)
+    elif missing:
+        yield Finding("error", f"There is no record of {', '.join(dict.fromkeys(missing))}.", "Run again.")
+    if any(end.abandoned for end in ended):
+        action = "Exclude and reboot the node, and read its kernel log."
+        yield Finding("error", "A process outlived KILL, most likely stuck in the driver.", action)

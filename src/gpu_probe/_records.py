@@ -1,0 +1,176 @@
+"""The vocabulary: what is stored (manifest, rosters, records) and what is concluded (findings, the report).
+
+Stored types may gain fields that have defaults. Any other change needs a new schema and a migration.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from gpu_probe._config import Config
+
+SCHEMA = 1
+
+Stage = Literal["node", "train"]
+STAGES: tuple[Stage, ...] = ("node", "train")
+Status = Literal["pass", "warn", "fail", "error", "skip"]
+Verdict = Literal["pass", "warn", "fail", "incomplete"]
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    index: int
+    """NVML's number, which nvidia-smi shows. CUDA's may differ."""
+    uuid: str | None = None
+    pci_address: str | None = None
+    name: str | None = None
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """What a run set out to do. Completeness is judged against it."""
+
+    schema: int
+    version: str
+    attempt: str
+    created: str
+    nodes: tuple[str, ...]
+    granted_gpus: dict[str, int] = {}
+    stages: tuple[Stage, ...]
+    checks: tuple[str, ...]
+    config: Config
+
+
+class Roster(msgspec.Struct, frozen=True, kw_only=True):
+    """Who takes part in a stage, in rank order. Written once, so that all nodes agree."""
+
+    nodes: tuple[str, ...]
+    launch: str | None = None
+    """The Slurm job or step that may run the stage; None for any."""
+    master_addr: str | None = None
+    config: Config
+    """As the stage was started: training's settings may differ from the plan's."""
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag=str.lower):
+    """One line of a record file. The file's writer fills in these four fields."""
+
+    attempt: str = ""
+    node: str = ""
+    stage: str = ""
+    time: float = 0
+
+
+class Began(Record, frozen=True, kw_only=True):
+    hostname: str
+    version: str
+    cpus: float
+    variables: dict[str, str] = {}
+
+
+class Devices(Record, frozen=True, kw_only=True):
+    """What the stage works on. A slot is one worker or local rank; slot k uses GPU k modulo their number."""
+
+    gpus: tuple[Gpu, ...] = ()
+    slots: int
+
+
+class Result(Record, frozen=True, kw_only=True):
+    check: str
+    slot: int | None = None
+    """None for a check of the whole node."""
+    rank: int | None = None
+
+
+class Reading(Result, frozen=True, kw_only=True):
+    """What a check measured, in the check's own layout. NaN and infinity are stored as null."""
+
+    data: dict[str, Any]
+
+
+State = Literal[
+    "done",
+    "skipped",  # It does not apply here, or an optional source is absent.
+    "blocked",  # Something known, and not the hardware, was in the way.
+    "raised",  # An exception.
+    "crashed",  # Its process died or froze without a word.
+    "timeout",
+    "interrupted",  # The supervisor got a signal.
+    "cancelled",  # A rank, ended because another rank had failed.
+]
+
+
+class Outcome(Result, frozen=True, kw_only=True):
+    """How a check ended. Readings without a `done` can fail a node, but never pass it."""
+
+    state: State
+    detail: str = ""
+    action: str = ""
+    trace: str = ""
+    seconds: float | None = None
+
+
+class Alive(Record, frozen=True):
+    """A heartbeat, by which the batch job tells a long check from a stopped task."""
+
+
+class Lost(Record, frozen=True, kw_only=True):
+    """Written by the batch job about a node that it lost touch with."""
+
+    reason: str
+
+
+class Ended(Record, frozen=True, kw_only=True):
+    lines: int
+    """How many lines came before this one, so that a missing line is noticed."""
+    abandoned: int = 0
+    """Processes that outlived KILL."""
+
+
+class Damaged(Record, frozen=True, kw_only=True):
+    """Never stored: the reader's stand-in for what it could not read."""
+
+    reason: str
+
+
+StoredRecord = Began | Devices | Reading | Outcome | Alive | Lost | Ended
+
+
+class Run(msgspec.Struct, frozen=True):
+    """One attempt, as read back from its run folder."""
+
+    manifest: Manifest
+    records: dict[tuple[str, str], list[Record]]
+    """By stage and node."""
+
+
+class Finding(msgspec.Struct, frozen=True):
+    status: Status
+    message: str
+    action: str = ""
+    check: str = ""
+    stage: Stage | None = None
+    node: str | None = None
+    gpu: Gpu | None = None
+    rank: int | None = None
+    value: float | None = None
+    unit: str | None = None
+    limit: float | None = None
+    source: str | None = None
+    suspects: tuple[str, ...] = ()
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    verdict: Verdict
+    rehearsal: bool
+    attempt: str
+    created: str
+    level: str
+    strict: bool
+    stages: dict[Stage, Verdict]
+    nodes: tuple[str, ...]
+    gpus: int
+    findings: tuple[Finding, ...]
+
+
+def exit_code(verdict: Verdict, strict: bool) -> int:
+    return {"pass": 0, "warn": int(strict), "fail": 1, "incomplete": 3}[verdict]

@@ -1,0 +1,1 @@
+"""The only doors out: NVML, Slurm, the host and processes."""

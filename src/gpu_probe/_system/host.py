@@ -1,0 +1,84 @@
+"""This machine, as this process sees it."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+from gpu_probe._errors import Obstacle
+
+_ASSETS = Path(__file__).parent.parent / "_assets"
+_MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
+
+# The run folder gets sent around, so it holds these and never the whole environment.
+_RECORDED_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_IB_HCA",
+    "NCCL_IB_DISABLE",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "SLURM_GPUS_ON_NODE",
+)
+
+
+def node_name() -> str:
+    """Slurm's name for this node, so that findings can go straight into `--exclude`."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+
+
+def recorded_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ}
+
+
+def usable_cpus() -> float:
+    """The least of the affinity mask, Slurm's grant and the container's quota."""
+    counts: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with contextlib.suppress(KeyError, ValueError):
+        counts.append(int(os.environ["SLURM_CPUS_ON_NODE"]))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        counts.append(int(quota) / int(period))
+    return min(counts)
+
+
+def in_shipped_image() -> bool:
+    return os.environ.get("GPU_PROBE_IMAGE") == "1"
+
+
+def asset(name: str) -> Path:
+    """A script or template that ships with the package."""
+    return _ASSETS / name
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("GPU_PROBE_CACHE"):
+        return Path(chosen).absolute()
+    # os.path leaves "~" alone for a user with no home, where pathlib raises.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpu-probe"  # noqa: PTH111
+
+
+def make_scratch() -> Path:
+    """A new private folder on local storage. A read-only container may have only /dev/shm."""
+    for root in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
+        if root and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
+            with contextlib.suppress(OSError):
+                return Path(tempfile.mkdtemp(prefix="gpu-probe-", dir=Path(root).absolute()))
+    raise Obstacle("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("", 0))
+        return int(listener.getsockname()[1])
+
+
+def read_tail(path: Path, size: int = 4000) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read(size).decode(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,115 @@
+"""Processes that can be ended with all that they started, or abandoned when they will not die."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+_GRACE_SECONDS = 2
+_TEARDOWN_SECONDS = 10  # A healthy driver can take seconds to free a killed process's memory.
+
+
+class Child:
+    """A process in a session of its own, with its output appended to a file."""
+
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], output: Path, pass_fds: Sequence[int] = ()
+    ) -> None:
+        with output.open("ab") as sink:
+            self._popen = subprocess.Popen(
+                command,
+                env={**os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                pass_fds=pass_fds,
+                start_new_session=True,
+            )
+        self.pid = self._popen.pid
+        self._family: set[psutil.Process] = set()
+        self.adopt(self.pid)
+
+    def adopt(self, pid: int) -> None:
+        """Counts `pid` as this child's from now on, even if it is orphaned in another session."""
+        with contextlib.suppress(psutil.Error):
+            self._family.add(psutil.Process(pid))
+
+    def exit_code(self) -> int | None:
+        return self._popen.poll()
+
+    def how_it_ended(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(_GRACE_SECONDS)
+        code = self.exit_code()
+        if code is None:
+            return "stopped answering"
+        return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+    def living(self) -> set[psutil.Process]:
+        self.exit_code()  # Reaps it.
+        self._family = _with_descendants(self._family | _session_members(self.pid))
+        return self._family
+
+
+def stop(children: Iterable[Child]) -> set[Child]:
+    """TERM, then KILL. Returns the children that are abandoned: a process stuck in the driver outlives both."""
+    remaining = set(children)
+    # A stopped process acts on TERM only once it is continued.
+    for signals, patience in (
+        ((signal.SIGTERM, signal.SIGCONT), _GRACE_SECONDS),
+        ((signal.SIGKILL,), _TEARDOWN_SECONDS),
+    ):
+        signalled: set[psutil.Process] = set()
+        deadline = time.monotonic() + patience
+        while remaining and time.monotonic() < deadline:
+            families = {child: child.living() for child in remaining}
+            remaining = {child for child, family in families.items() if family}
+            fresh = set().union(*families.values()) - signalled
+            _send(fresh, *signals)
+            signalled |= fresh
+            time.sleep(0.02 if remaining else 0)
+    return remaining
+
+
+def kill_own_family() -> None:
+    """Ends this process and all that it started. It must have been started as a `Child` or by torchrun."""
+    me = psutil.Process()
+    _send(_with_descendants({me} | _session_members(me.pid)) - {me}, signal.SIGKILL)
+    os._exit(1)
+
+
+def _send(processes: Iterable[psutil.Process], *signals: int) -> None:
+    for process in processes:
+        for number in signals:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def _session_members(leader: int) -> set[psutil.Process]:
+    members = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(pid) == leader:
+                members.add(psutil.Process(pid))
+    return members
+
+
+def _with_descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
+    family = set(roots)
+    for process in roots:
+        with contextlib.suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+    return set(filter(_is_alive, family))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose other threads are stuck in the driver shows as a zombie too, and still holds its GPU.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False

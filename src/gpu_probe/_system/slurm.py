@@ -1,0 +1,53 @@
+"""What Slurm's variables say about this process. Its client programs are not in the image."""
+
+import os
+from dataclasses import dataclass
+
+from gpu_probe._errors import UsageError
+from gpu_probe._formats.slurm import expand_hosts
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps on one node only.
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    """The same in all tasks of one srun, and in no other. It extends the job's id."""
+    nodes: tuple[str, ...]
+
+
+def job_id() -> str | None:
+    """Unlike Slurm's own number, this changes when the job is requeued."""
+    number = _number("SLURM_JOB_ID")
+    return None if number is None else f"job{number}-{_number('SLURM_RESTART_COUNT') or 0}"
+
+
+def step() -> Step | None:
+    """The srun that started this process, if one did."""
+    number, nodes = _number("SLURM_STEP_ID"), os.environ.get("SLURM_STEP_NODELIST")
+    if number is None or number >= _FIRST_SPECIAL_STEP or not nodes:
+        return None
+    # srun's port tells apart two clusters' jobs of one number.
+    found = Step(f"{job_id()}.{number}-{_number('SLURM_STEP_LAUNCHER_PORT') or 0}", expand_hosts(nodes))
+    if (_number("SLURM_STEP_NUM_TASKS") or 0) > len(found.nodes):
+        raise UsageError("gpu-probe starts its own process for each GPU: give srun --ntasks-per-node=1")
+    return found
+
+
+def job_nodes() -> tuple[str, ...]:
+    nodes = os.environ.get("SLURM_JOB_NODELIST")
+    return expand_hosts(nodes) if nodes else ()
+
+
+def granted_gpus() -> int | None:
+    return _number("SLURM_GPUS_ON_NODE")
+
+
+def job_port() -> int:
+    """A port for this job, below the range from which the kernel picks its own."""
+    return 20000 + (_number("SLURM_JOB_ID") or 0) % 10000
+
+
+def _number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None

@@ -1,0 +1,1 @@
+"""The torch code. It measures and sees no thresholds. Only workers and ranks import it."""

@@ -1,0 +1,69 @@
+"""The ranks of one torchrun job."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from gpu_probe._records import Gpu
+from gpu_probe._workloads.devices import open_device
+
+_TEXT_BYTES = 1024
+_open_stores: list[dist.Store] = []  # Rank 0 may be the server, which ends with its last reference.
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    device: torch.device
+
+    def gather_text(self, text: str) -> list[str]:
+        """Every rank's `text`, by rank. Plain bytes: torch's object collectives would unpickle what a peer sent."""
+        padded = bytearray(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
+        everyones = [torch.empty_like(mine) for _ in range(self.size)]
+        dist.all_gather(everyones, mine)
+        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in torch.stack(everyones).cpu().numpy()]
+
+    def leave(self) -> None:
+        self.gather_text("")  # No rank closes its connections while another still needs them.
+        dist.destroy_process_group()
+
+
+def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) -> Group:
+    """Must come before any other use of CUDA in this process."""
+    slot, slots = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if kind == "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or "" for gpu in gpus)
+        if slots > len(gpus):
+            _let_ranks_share_a_gpu(f"{node}-{slot}", one_node=slots == int(os.environ["WORLD_SIZE"]))
+        # The device comes first: otherwise every rank's first collective runs on GPU 0.
+        device = open_device(kind, gpus[slot % len(gpus)], slot % len(gpus))
+    else:
+        open_device(kind, None)
+        device = torch.device("cpu")  # gloo has no collectives for mps.
+    dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=timedelta(seconds=timeout_seconds))
+    return Group(dist.get_rank(), dist.get_world_size(), device)
+
+
+def _let_ranks_share_a_gpu(identity: str, one_node: bool) -> None:
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
+    os.environ["NCCL_HOSTID"] = identity
+    if one_node:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def ask_first_rank(text: str, answer: Callable[[list[str]], bytes], timeout_seconds: float) -> bytes:
+    """Rank 0 gets every rank's `text`, and all get its answer. Through torchrun's store, so before any group exists."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
+    store = dist.PrefixStore(f"gpu-probe/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    _open_stores.append(store)
+    store.set(str(rank), text)
+    if rank == 0:
+        store.set("answer", answer([store.get(str(other)).decode() for other in range(size)]).decode())
+    return bytes(store.get("answer"))

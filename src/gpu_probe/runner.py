@@ -1,0 +1,22 @@
+"""`python -m gpu_probe.runner --test`: this node's checks, with nccl-tests and gpu-burn both required.
+
+It takes the options of `gpu-probe node`, and exits 0 or 1 only. Without `--test` it is `gpu-probe`.
+"""
+
+import sys
+
+from gpu_probe import _checks, _commands
+
+
+def _main(argv: list[str]) -> int:
+    if "--test" not in argv:
+        return _commands.main(argv)
+    options = [argument for argument in argv if argument != "--test"]
+    try:
+        return int(_commands.main(["node", "--require", ",".join(_checks.UPSTREAM_TOOLS), *options]) != 0)
+    except SystemExit as stop:  # argparse's
+        return int(stop.code != 0)
+
+
+if __name__ == "__main__":
+    sys.exit(_main(sys.argv[1:]))

@@ -1,0 +1,136 @@
+#!/bin/bash
+# Checks every node, trains across those that passed, and reports. Give the size when you submit:
+#   sbatch --nodes=4 --gpus-per-node=8 submit_gpu_probe.sbatch
+# Exit: 0 pass, 1 fail, 2 wrong setting, 3 incomplete.
+#
+#SBATCH --job-name=gpu-probe
+#SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-gpu=4
+#SBATCH --mem-per-gpu=16G
+#SBATCH --time=60
+#SBATCH --signal=B:TERM@60
+#SBATCH --no-kill
+#SBATCH --no-requeue
+
+# Edit these, or set them in the environment of sbatch.
+DOCKER_IMAGE=${DOCKER_IMAGE:-gpu-probe.sqsh}   # a .sqsh or .sif file, or registry/path:tag
+CONTAINER_RUNTIME=${CONTAINER_RUNTIME:-pyxis}  # pyxis, apptainer, or none (gpu-probe from PATH)
+RESULTS_DIR=${RESULTS_DIR:-gpu-probe-results}  # on storage that all nodes share
+PROBE_ARGS=${PROBE_ARGS:-}                     # for every stage: --level quick --config site.toml
+TRAIN_ARGS=${TRAIN_ARGS:-}                     # for training: --data_path /shared/cifar10
+CONTAINER_MOUNTS=${CONTAINER_MOUNTS:-}         # SRC:DST,... besides the results, config and data paths
+SRUN_ARGS=${SRUN_ARGS:-}                       # for every srun
+
+shopt -s nullglob
+give_up() { printf 'gpu-probe: %s\nPROBE_RC=%s\nTRAIN_RC=%s\n' "$2" "$1" "$1"; exit "$1"; }
+
+# Mounts a path under its own name.
+mount_path() {
+    [[ $CONTAINER_RUNTIME != none ]] || return 0
+    [[ $1 != *[,:]* && $CONTAINER_RUNTIME$1 != pyxis*\ * ]] || give_up 2 "$CONTAINER_RUNTIME cannot mount '$1'"
+    [[ ! -e $1 || ,$mounts, == *",$1:$1,"* ]] || mounts+=${mounts:+,}$1:$1
+}
+
+# split ARRAY TEXT: honours quotes and runs nothing. Paths become absolute, as the container starts elsewhere.
+split() {
+    local -n words=$1
+    local i parsed
+    parsed=$(xargs -r printf '%s\n' <<<"$2") || give_up 2 "cannot split: $2"
+    mapfile -t words < <(sed -E '/^$/d; s/^(--config|--data[-_]path)=/\1\n/' <<<"$parsed")
+    for ((i = 1; i < ${#words[@]}; i++)); do
+        [[ ${words[i - 1]} =~ ^--(config|data[-_]path)$ ]] && words[i]=$(realpath -ms -- "${words[i]/#\~/$HOME}")
+        [[ ${words[i - 1]} == --config ]] && mount_path "${words[i]}"
+    done
+}
+
+# step SECONDS GPUS COUNT NODES ARGUMENT...: one task on each node. A lost node must not end or block the others.
+step() {
+    local gres=gpu:$2
+    (($2 > 0)) || gres=none
+    exec timeout -k 10 "$1" srun --overlap --whole --no-kill --kill-on-bad-exit=0 --wait=0 --gres="$gres" \
+        --nodes="$3" --ntasks="$3" --ntasks-per-node=1 --nodelist="$4" "${srun_args[@]}" "${@:5}"
+}
+
+# probe SECONDS GPUS COUNT NODES COMMAND ARGUMENT...: a step that runs gpu-probe.
+probe() {
+    local start=(/usr/bin/env)
+    case $CONTAINER_RUNTIME in
+    pyxis) start=(--container-image="$image" --container-name="$container" --container-mounts="$mounts"
+        --no-container-entrypoint /usr/bin/env) ;;
+    apptainer) start+=(apptainer exec --nv --bind "$mounts" "$image") ;;
+    esac
+    step "${@:1:4}" "${start[@]}" gpu-probe "$5" "${probe_args[@]}" "${@:6}" --out "$run"
+}
+
+# on_every_node COMMAND...: on the nodes that the job still holds, outside the container.
+on_every_node() {
+    local nodes
+    nodes=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N)
+    (step 60 0 "$(scontrol show hostnames "$nodes" | wc -l)" "$nodes" "$@" </dev/null)
+}
+
+# Asks gpu-probe what comes next, on any node where its container starts.
+ask() {
+    local job node reachable
+    reachable=$(on_every_node printenv SLURMD_NODENAME | awk '{print $NF}' | sort -V)
+    job=$(scontrol --details show job "$SLURM_JOB_ID"; echo "Reachable=${reachable//$'\n'/,}")
+    for node in $(head -n 3 <<<"${reachable:-$SLURMD_NODENAME}"); do
+        answer=$(probe 1800 0 1 "$node" batch "$@" "${train_args[@]}" <<<"$job")
+        case $? in 0) return ;; 2) give_up 2 "a setting is wrong: see above" ;; esac
+    done
+    give_up 3 "INCOMPLETE: gpu-probe or its container did not start (see above). No hardware is blamed."
+}
+
+# watch_stage NAME FOLDER START SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
+watch_stage() {
+    local files sizes seen='' changed=$SECONDS
+    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= (${#files[@]} < tasks ? $3 : $4))); do
+        sleep 1
+        files=("$run/$2/$1".*.jsonl)
+        sizes=$(stat -c %s / "${files[@]}" | tail -n +2)
+        [[ $sizes == "$seen" ]] || seen=$sizes changed=$SECONDS
+    done
+    jobs -pr | xargs -r kill
+    wait
+}
+
+image=$DOCKER_IMAGE container=gpu-probe-$SLURM_JOB_ID mounts=$CONTAINER_MOUNTS
+case $CONTAINER_RUNTIME:$image in
+none:*) ;;
+pyxis:*.sqsh | apptainer:*.sif | pyxis:[/.]* | apptainer:[/.]*) image=$(realpath -ms -- "$image") ;;
+pyxis:*) [[ $image == *#* || ! $image =~ ^[^/]*[.:][^/]*/[^/] ]] || image=${image/\//#} ;;
+apptainer:*) [[ $image == *://* ]] || image=docker://$image ;;
+*) give_up 2 "CONTAINER_RUNTIME must be pyxis, apptainer or none, not '$CONTAINER_RUNTIME'" ;;
+esac
+run=$(realpath -ms -- "$RESULTS_DIR")/$SLURM_JOB_ID
+mkdir -p "$run" || give_up 2 "cannot create $run"
+mount_path "${run%/*}"
+probe_args=() train_args=() srun_args=() after=() last=''
+split probe_args "$PROBE_ARGS"
+split train_args "$TRAIN_ARGS"
+split srun_args "$SRUN_ARGS"
+# Each step names its own GPUs, and takes all the job's CPUs and memory on its nodes.
+unset SLURM_GPUS SLURM_GPUS_PER_{NODE,TASK,SOCKET} SLURM_{CPUS,MEM}_PER_GPU SLURM_TRES_PER_TASK
+trap 'last=--last' TERM # Shortly before the time limit: report what there is.
+
+while :; do
+    ask "${after[@]}" ${last:+"$last"}
+    tasks=0
+    while IFS= read -r line; do
+        read -ra order <<<"${line#"${line%%@*}"}" # Past the label that SRUN_ARGS may have asked for.
+        case ${order[0]} in
+        @mount) mkdir -p "${line#*@mount }" 2>/dev/null; mount_path "${line#*@mount }" ;;
+        @srun)
+            [[ ${order[5]} != train ]] || order+=("${train_args[@]}")
+            probe "${order[@]:1}" </dev/null >/dev/null &
+            ((tasks += order[3])) ;;
+        @watch) watch_stage "${order[@]:1}"; after=(--after "${order[1]}") ;;
+        @exit) code=${order[1]}; break 2 ;;
+        *) printf '%s\n' "$line" ;;
+        esac
+    done <<<"$answer"
+    ((tasks > 0)) || give_up 3 "INCOMPLETE: the image's gpu-probe gave no orders. No hardware is blamed."
+done
+# Pyxis may keep a named container after the job.
+[[ $CONTAINER_RUNTIME != pyxis ]] || on_every_node enroot remove --force "pyxis_$container" &>/dev/null
+exit "$code"

@@ -1,0 +1,92 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import CAPTURES, STAND_INS, TOOLS, Tools
+from hypothesis import settings
+
+pytest_plugins = ["cluster", "image"]
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+
+NOWHERE = "http://127.0.0.1:9/nothing"
+NEEDS = {
+    "slurm": ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"],
+    "image": ["buildah", "podman", "runc", "mmdebstrap", "nvcc"],
+    "gpu": ["nvidia-smi"],
+}
+
+
+def pytest_runtest_setup(item):
+    for marker, programs in NEEDS.items():
+        if item.get_closest_marker(marker):
+            if missing := [program for program in programs if not shutil.which(program)]:
+                pytest.skip(f"needs {', '.join(missing)}")
+            if marker != "gpu" and os.geteuid() != 0:
+                pytest.skip("needs root")
+    if item.get_closest_marker("gpu") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("captures") and not CAPTURES.is_dir():
+        pytest.skip(f"needs {CAPTURES}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs all that it can, so there any other skip is a test that silently did not run."""
+    report = yield
+    may_skip = item.get_closest_marker("gpu") or item.get_closest_marker("captures")
+    if report.skipped and os.environ.get("FORBID_SKIPS") and not may_skip:
+        report.outcome, report.longrepr = "failed", f"skipped although FORBID_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test reaches the network, the user's cache or an outer Slurm job."""
+    for name in list(os.environ):
+        if name.startswith(("SLURM", "GPU_BURN_", "NCCL_TESTS_", "GPU_PROBE_")):
+            monkeypatch.delenv(name)
+    for name in ("CIFAR10_URL", "GPU_BURN_URL", "NCCL_TESTS_URL"):
+        monkeypatch.setenv(name, NOWHERE)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("GPU_PROBE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("NCCL_TESTS_OUTPUT", str(tmp_path / "nccl.txt"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def fault(monkeypatch, tmp_path):
+    """Switches on a fault of stand_ins/faults. Returns the file in which it announces itself."""
+
+    def inject(kind):
+        monkeypatch.setenv("PYTHONPATH", str(STAND_INS / "faults"), prepend=":")
+        monkeypatch.setenv("TEST_FAULT", kind)
+        monkeypatch.setenv("TEST_FAULT_FILE", str(tmp_path / "fault"))
+        return tmp_path / "fault"
+
+    return inject
+
+
+@pytest.fixture
+def tools(monkeypatch, tmp_path):
+    """A machine with stand-in GPUs, on which stand-in tools can be installed."""
+    machine = Tools(tmp_path / "bin -h-l", monkeypatch)
+    machine.gpus("ok")
+    return machine
+
+
+@pytest.fixture(scope="session")
+def bridge(tmp_path_factory):
+    """Debian's gpu-burn, ready to run on CUDA 13. TEST_BRIDGE names one that prepare.sh has made elsewhere."""
+    if prepared := os.environ.get("TEST_BRIDGE"):
+        return Path(prepared)
+    folder = tmp_path_factory.mktemp("bridge")
+    if subprocess.run(["bash", TOOLS / "gpu-burn-bridge/prepare.sh", folder]).returncode:
+        pytest.skip("needs Debian's gpu-burn: see tests/tools/gpu-burn-bridge/prepare.sh")
+    return folder

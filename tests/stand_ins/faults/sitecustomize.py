@@ -1,0 +1,83 @@
+"""Puts a fault into torch, in whichever process uses it. TEST_FAULT is KIND or KIND@WHERE.
+
+WHERE is a host name or "rankN". Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
+"""
+
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+KIND, _, WHERE = os.environ.get("TEST_FAULT", "").partition("@")
+
+
+def announce(*pids):
+    target = Path(os.environ["TEST_FAULT_FILE"])
+    draft = target.with_suffix(f".{os.getpid()}")
+    draft.write_text(" ".join(map(str, pids)))
+    draft.replace(target)
+    return target
+
+
+def hang(result):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    children = [subprocess.Popen(["sleep", "600"], start_new_session=apart) for apart in (False, True)]
+    announce(os.getpid(), *(child.pid for child in children))
+    time.sleep(600)
+
+
+def pause(result):
+    """Until the test removes the file."""
+    marker = announce(os.getpid(), os.getppid())
+    while marker.exists():
+        time.sleep(0.1)
+
+
+def raising(text):
+    def fault(result):
+        raise RuntimeError(text)
+
+    return fault
+
+
+ON_A_PRODUCT = {
+    "wrong": lambda result: result[3, 5].add_(1),
+    "nan": lambda result: result[3, 5].fill_(float("nan")),
+    "hang": hang,
+    "pause": pause,
+    "crash": lambda result: os.kill(os.getpid(), signal.SIGKILL),
+    "ecc": raising("CUDA error: uncorrectable ECC error encountered"),
+    "oom": raising("CUDA out of memory. Tried to allocate 16.00 MiB"),
+}
+ON_A_LOSS = {f"train-{kind}": ON_A_PRODUCT[kind] for kind in ("hang", "pause", "crash", "oom")} | {
+    "train-nan": lambda loss: loss.mul_(float("nan")),
+    "train-freeze": lambda loss: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+
+def on_second_call(owner, name, fault):
+    real, calls = getattr(owner, name), itertools.count(1)
+
+    def faulty(*arguments):
+        result = real(*arguments)
+        if next(calls) == 2:
+            fault(result)
+        return result
+
+    setattr(owner, name, faulty)
+
+
+class WhenAWorkloadIsImported:
+    def find_spec(self, name, path=None, target=None):
+        if name == "gpu_probe._workloads.gemm" and KIND in ON_A_PRODUCT:
+            on_second_call(__import__("torch"), "matmul", ON_A_PRODUCT[KIND])
+        if name == "gpu_probe._workloads.resnet" and KIND in ON_A_LOSS:
+            on_second_call(__import__("torch").nn.functional, "cross_entropy", ON_A_LOSS[KIND])
+
+
+if KIND and WHERE in ("", socket.gethostname(), f"rank{os.environ.get('RANK')}"):
+    sys.meta_path.insert(0, WhenAWorkloadIsImported())

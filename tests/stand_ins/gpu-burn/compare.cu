@@ -1,0 +1,1 @@
+extern "C" __global__ void compare(float *values) { values[threadIdx.x] += 1; }

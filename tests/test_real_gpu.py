@@ -1,0 +1,78 @@
+"""On a real GPU, with the real gpu-burn and NCCL."""
+
+import re
+import shutil
+import sys
+
+import pytest
+from helpers import REPO, STAND_INS, Verdict, judged, run
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The first GPU, as nvidia-smi names it."""
+    answer = run("nvidia-smi", "--id=0", "--query-gpu=uuid,pci.bus_id", "--format=csv,noheader").stdout
+    uuid, address = answer.strip().split(", ")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid)
+    return {"index": 0, "uuid": uuid, "pci_address": address.lower()[4:]}
+
+
+@pytest.fixture
+def real_burn(bridge, monkeypatch, gpu):
+    monkeypatch.setenv("GPU_BURN_BIN", str(bridge / "gpu_burn"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{bridge}:/usr/local/cuda/lib64", prepend=":")
+
+
+def test_a_healthy_gpu_passes(real_burn, gpu):
+    result = judged("run", "--duration", "8")
+    assert (result.code, result.report["rehearsal"]) == (0, False), result
+    for check in ("matmul", "gpu-burn", "train"):
+        [finding] = result.having(check=check, status="pass")
+        assert finding["gpu"].items() >= gpu.items()
+    first, last = re.search(r"1 x cuda: loss (\S+) to ([\d.]+)", finding["message"]).groups()
+    assert float(last) < float(first) / 2
+
+
+@pytest.mark.parametrize(("kind", "code", "status"), [("big", 1, "fail"), ("die", 3, "error")])
+def test_a_fault_in_gpu_burn_names_the_gpu(real_burn, gpu, monkeypatch, kind, code, status):
+    monkeypatch.setenv("FAULT", kind)
+    result = judged("run", "--duration", "6")
+    [problem] = result.problems
+    assert (result.code, problem["status"], problem["check"]) == (code, status, "gpu-burn")
+    assert problem["gpu"].items() >= gpu.items()
+    assert run(REPO / "run_gpu_burn.sh", 6).returncode == code
+
+
+def test_a_wrong_product_names_the_gpu(gpu, fault):
+    fault("wrong")
+    [problem] = judged("node", "--level", "quick").problems
+    assert (problem["status"], problem["value"], problem["gpu"]["uuid"]) == ("fail", 1, gpu["uuid"])
+
+
+def test_two_nccl_ranks_share_the_gpu(gpu):
+    result = judged("train", "--ranks", "2", "--batches_per_epoch", "10")
+    assert result.code == 0, result
+    assert [finding["rank"] for finding in result.having(status="pass")] == [0, 1]
+
+
+def test_a_dead_nccl_rank_is_named_alone(gpu, fault):
+    fault("train-crash@rank1")
+    result = judged("train", "--ranks", "2")
+    assert (result.code, [problem["rank"] for problem in result.problems]) == (3, [1])
+
+
+def test_the_users_own_torchrun(gpu):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    result = Verdict(run(*command, REPO / "src/gpu_probe/train.py", "--batches_per_epoch=5", "--format=json"))
+    assert (result.code, len(result.having(status="pass"))) == (0, 2), result
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_tool_is_built_for_this_gpu(gpu, monkeypatch):
+    monkeypatch.setenv("NCCL_TESTS_SOURCE", str(STAND_INS / "nccl-tests"))
+    capability = run("nvidia-smi", "--id=0", "--query-gpu=compute_cap", "--format=csv,noheader").stdout.strip()
+    script = run(REPO / "run_nccl.sh")
+    assert script.returncode == 0, script.stderr
+    assert f"for sm_{capability.replace('.', '')}\n" in script.stderr
