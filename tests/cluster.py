@@ -1,0 +1,72 @@
+"""A real Slurm cluster on this machine."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import BRIEF_TRAINING, REPO, TOOLS, judged, run, wait_for
+
+
+class Cluster:
+    def manage(self, *arguments):
+        result = run(TOOLS / "mini-cluster.sh", *arguments)
+        assert result.returncode == 0, result.stderr
+
+    def cut_link(self, node):
+        self.manage("exec", "head", "ip", "link", "set", node, "down")
+
+    def submit(self, *options, **settings):
+        defaults = {
+            "CONTAINER_RUNTIME": "none",
+            "PROBE_ARGS": "--device cpu --ranks 1",
+            "TRAIN_ARGS": " ".join(BRIEF_TRAINING),
+            "RESULTS_DIR": "results",
+        }
+        result = run(
+            "sbatch", "--parsable", *options, REPO / "submit_gpu_probe.sbatch", env=os.environ | defaults | settings
+        )
+        assert result.returncode == 0, result.stderr
+        return Job(result.stdout.strip())
+
+
+class Job:
+    def __init__(self, number):
+        self.number, self.folder = number, Path("results", number)
+
+    def wait(self):
+        # A job that has lost a node stays COMPLETING.
+        wait_for(lambda: not run("squeue", "-h", "-t", "PD,R,CF", "-j", self.number).stdout, 400)
+        self.log = Path(f"slurm-{self.number}.out").read_text()
+        print(self.log)
+        code = int(re.search(r" ExitCode=(\d+):0", run("scontrol", "show", "job", self.number).stdout)[1])
+        printed = dict(re.findall(r"^(?:0: )?(PROBE_RC|TRAIN_RC)=(\d+)$", self.log, re.MULTILINE))
+        self.codes = code, int(printed["PROBE_RC"]), int(printed["TRAIN_RC"])
+        return self
+
+    @property
+    def result(self):
+        return judged("report", self.folder)
+
+    @property
+    def named(self):
+        return sorted({node for problem in self.result.problems for node in problem["suspects"] or [problem["node"]]})
+
+    @property
+    def trained(self):
+        return sorted({finding["node"] for finding in self.result.having(check="train", status="pass")})
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Three nodes, with 2, 1 and 2 GPUs that only Slurm believes in."""
+    with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp") as folder:
+        monkeypatch.setenv("MINI_CLUSTER_DIR", folder)
+        monkeypatch.setenv("MINI_CLUSTER_GPUS", "2,1,2")
+        monkeypatch.setenv("SLURM_CONF", f"{folder}/etc/slurm.conf")
+        monkeypatch.setenv("PATH", f"{folder}/bin", prepend=":")
+        slurm = Cluster()
+        slurm.manage("up", 3)
+        yield slurm
+        slurm.manage("down")

@@ -54,7 +54,7 @@ def nccl_log(ranks=2, check="0", last_check=None, out_of_bounds=0, column="#wron
     """Four sizes, with a peak bus bandwidth of 400. `between` lands inside every row."""
     lines = [
         "# nccl-tests version 2.17.9 nccl-headers=22803 nccl-library=22803",
-        f"# nThread 1 nGpus {ranks} minBytes 1024 maxBytes 8192 step: 2(factor) warmup iters: 1 iters: 20 validation: 1",
+        f"# nThread 1 nGpus {ranks} minBytes 1024 maxBytes 8192 step: 2(factor) iters: 20 validation: 1",
         "# Using devices",
         *(f"#  Rank  {r} Group  0 Pid   4242 on   gpu-07 device  {r} [0000:1b:00] NVIDIA H200" for r in range(ranks)),
         f"#  size  count  type  redop  root  time  algbw  busbw  {column}  time  algbw  busbw  {column}",

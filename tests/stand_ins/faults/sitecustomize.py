@@ -1,6 +1,6 @@
 """Puts a fault into torch, in whichever process uses it. TEST_FAULT is KIND or KIND@WHERE.
 
-WHERE is a host name or "rankN". Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
+WHERE is a host name, a GPU's UUID or "rankN". Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
 """
 
 import itertools
@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 KIND, _, WHERE = os.environ.get("TEST_FAULT", "").partition("@")
+HERE = WHERE in ("", socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), f"rank{os.environ.get('RANK')}")
 
 
 def announce(*pids):
@@ -74,10 +75,13 @@ def on_second_call(owner, name, fault):
 class WhenAWorkloadIsImported:
     def find_spec(self, name, path=None, target=None):
         if name == "gpu_probe._workloads.gemm" and KIND in ON_A_PRODUCT:
-            on_second_call(__import__("torch"), "matmul", ON_A_PRODUCT[KIND])
-        if name == "gpu_probe._workloads.resnet" and KIND in ON_A_LOSS:
+            on_second_call(__import__("torch"), "matmul", ON_A_PRODUCT[KIND] if HERE else id)
+            if "TEST_GPUS" in os.environ:  # NVML's stand-in has GPUs that torch cannot open.
+                devices = sys.modules["gpu_probe._workloads.devices"]
+                devices.open_device = lambda kind, gpu: devices.torch.device("cpu")
+        if name == "gpu_probe._workloads.resnet" and KIND in ON_A_LOSS and HERE:
             on_second_call(__import__("torch").nn.functional, "cross_entropy", ON_A_LOSS[KIND])
 
 
-if KIND and WHERE in ("", socket.gethostname(), f"rank{os.environ.get('RANK')}"):
+if KIND:
     sys.meta_path.insert(0, WhenAWorkloadIsImported())

@@ -1,0 +1,89 @@
+"""The image, read-only and with no network: under podman, and as a Slurm job under Pyxis's stand-in and Apptainer."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import cifar
+import pytest
+from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config
+from image import SITE
+
+pytestmark = pytest.mark.image
+
+ONE_GPU = [f"--volume={STAND_INS}/nvml:/nvml:ro", "--env=PYTHONPATH=/nvml", "--env=TEST_GPUS=ok"]
+
+
+def test_with_no_arguments_it_tests_the_node(images):
+    result = images.podman()
+    assert (result.returncode, "No NVIDIA GPU can be used" in result.stdout) == (1, True), result.stderr
+
+
+def test_both_tools_are_built_in_and_work_for_any_user(images):
+    result = Verdict(images.podman("--skip", "matmul", "--format", "json", options=[*ONE_GPU, "--user=4242"]))
+    passed = [finding["check"] for finding in result.having(status="pass")]
+    assert (result.code, passed) == (0, ["inventory", "nccl-tests", "gpu-burn"]), result
+
+
+def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):
+    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, "--format", "json"]
+    result = Verdict(images.podman(*arguments, options=["--read-only-tmpfs=false", "--env=CIFAR10_URL"]))
+    assert (result.code, result.report["stages"]) == (0, {"node": "pass", "train": "pass"}), result
+
+
+def test_any_other_command_is_run_as_it_is(images):
+    result = images.podman("sh", "-c", "touch /opt/x 2>&1; echo $$; exit 42")
+    assert (result.returncode, "Read-only" in result.stdout, result.stdout.split()[-1]) == (42, True, "1")
+
+
+def test_the_build_fails_if_pip_replaces_torch(images):
+    context = Path(shutil.copytree(REPO, "context", symlinks=True, ignore=shutil.ignore_patterns(".*", "tests")))
+    with zipfile.ZipFile(context / "src/torchvision-99-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("torchvision-99.dist-info/METADATA", "Metadata-Version: 2.1\nName: torchvision\nVersion: 99\n")
+        wheel.writestr(
+            "torchvision-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        wheel.writestr("torchvision-99.dist-info/RECORD", "")
+    (context / "requirements.txt").write_text(
+        "torchvision @ file:///opt/gpu-probe/src/torchvision-99-py3-none-any.whl\n"
+    )
+    result = images.build("localhost/changed", context)
+    assert (result.returncode != 0, "pip changed the image's torch" in result.stderr) == (True, True), result.stderr
+
+
+@pytest.fixture
+def pyxis(images, cluster, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(STAND_INS / "pyxis"), prepend=":")
+    monkeypatch.setenv("TEST_PYXIS_LOG", str(tmp_path / "pyxis.log"))
+    shutil.copy(images.for_pyxis(), "probe.sqsh")
+    return {"CONTAINER_RUNTIME": "pyxis", "DOCKER_IMAGE": "probe.sqsh", "CONTAINER_MOUNTS": f"{SITE}:{SITE}:ro"}
+
+
+@pytest.mark.slurm
+def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
+    Path("staged").mkdir()
+    Path("staged/cifar-10-python.tar.gz").write_bytes(cifar.archive())
+    site = config('device = "cpu"\nranks = 1\n[train]\ndata = "cifar10"\ndata_path = "staged"')
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, PROBE_ARGS=site).wait()
+    assert (job.codes, job.trained) == ((0, 0, 0), ["node1", "node2"])
+    assert f"node2: enroot remove --force pyxis_gpu-probe-{job.number}" in Path("pyxis.log").read_text()
+
+
+@pytest.mark.slurm
+def test_a_container_that_cannot_start_on_the_batch_host_is_incomplete(cluster, pyxis):
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, TEST_BROKEN_CONTAINER="node1").wait()
+    assert (job.codes, job.named, job.trained) == ((3, 3, 0), ["node1"], ["node2"])
+
+
+@pytest.mark.slurm
+def test_a_registry_name_takes_enroots_form(cluster, pyxis):
+    job = cluster.submit("--gpus=1", **pyxis | {"DOCKER_IMAGE": "registry.invalid:5000/team/probe:1"}).wait()
+    assert (job.codes, "registry.invalid:5000#team/probe:1" in Path("pyxis.log").read_text()) == ((3, 3, 3), True)
+
+
+@pytest.mark.slurm
+@pytest.mark.skipif(not shutil.which("apptainer"), reason="needs apptainer")
+def test_the_job_passes_under_apptainer(images, cluster):
+    settings = {"DOCKER_IMAGE": str(images.for_apptainer()), "CONTAINER_MOUNTS": f"{SITE}:{SITE}:ro"}
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", CONTAINER_RUNTIME="apptainer", APPTAINER_NO_PRIVS="1", **settings)
+    assert (job.wait().codes, job.trained) == ((0, 0, 0), ["node1", "node2"])

@@ -1,0 +1,152 @@
+"""The batch file and one-off sruns, on real Slurm."""
+
+import json
+from pathlib import Path
+
+import cifar
+import pytest
+from helpers import BRIEF_TRAINING, announced_pids, config, judged, records, run, uuid
+from logs import WELL, burn_log
+
+pytestmark = pytest.mark.slurm
+
+THREE = ["--nodes=3", "--gres=gpu:1"]
+TWO = ["--nodes=2", "--gpus-per-node=1"]
+ALL = ["node1", "node2", "node3"]
+
+
+def impatient():
+    return "--device cpu --ranks 1 " + config("[timeouts]\nsilence = 8")
+
+
+def test_the_job_passes(cluster):
+    job = cluster.submit(*THREE).wait()
+    assert (job.codes, job.trained) == ((0, 0, 0), ALL)
+    assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]
+    assert (job.folder / "report.txt").read_text() in job.log
+    assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
+
+
+@pytest.mark.parametrize("size", [["--gpus=5"], ["--gres=gpu:1", "--exclusive"]], ids=" ".join)
+def test_every_granted_gpu_of_unequal_nodes_is_tested(cluster, tools, size):
+    tools.gpus("ok", "ok")
+    job = cluster.submit("--nodes=3", *size, PROBE_ARGS="--level passive", SRUN_ARGS="--label").wait()
+    counted = {finding["node"]: (finding["value"], finding["limit"]) for finding in job.result.having(status="pass")}
+    assert (job.codes, counted) == ((0, 0, 0), {"node1": (2, 2), "node2": (1, 1), "node3": (2, 2)})
+    assert all(began["variables"]["SLURM_GPUS_ON_NODE"] for began in records(job.folder, "began"))
+
+
+def test_a_node_that_computes_wrongly_is_named_and_the_others_train(cluster, fault):
+    fault("wrong@node1")
+    job = cluster.submit("--nodes=3", "--gpus=5").wait()
+    assert (job.codes, job.named, job.trained) == ((1, 1, 0), ["node1"], ["node2", "node3"])
+    assert "FAIL: do not train on node1." in job.log
+
+
+@pytest.mark.parametrize("harm", ["KILL", "STOP", "link"])
+def test_a_node_lost_in_its_checks_is_named_and_the_others_train(cluster, fault, harm):
+    marker = fault("pause@node2")
+    job = cluster.submit(*THREE, PROBE_ARGS=impatient())
+    _, supervisor = announced_pids(marker)
+    if harm == "link":
+        cluster.cut_link("node2")
+    else:
+        cluster.manage("exec", "node2", "bash", "-c", f"kill -{harm} {supervisor}")
+    marker.unlink()
+    assert (job.wait().codes, job.named, job.trained) == ((3, 3, 0), ["node2"], ["node1", "node3"])
+
+
+@pytest.mark.long
+def test_a_node_that_slurm_gives_up_on_does_not_end_the_others(cluster, fault):
+    marker = fault("pause@node2")
+    job = cluster.submit(*THREE)
+    announced_pids(marker)
+    cluster.cut_link("node2")
+    assert (job.wait().codes, job.named, job.trained) == ((3, 3, 0), ["node2"], ["node1", "node3"])
+
+
+def test_a_node_cut_off_from_the_start_does_not_hide_the_others(cluster):
+    job = cluster.submit(*THREE, "--hold", PROBE_ARGS="--device cpu --ranks 1 --skip train")
+    cluster.cut_link("node3")
+    run("scontrol", "release", job.number, check=True)
+    assert (job.wait().codes, job.named) == ((3, 3, 0), ["node3"])
+    assert [finding["node"] for finding in job.result.having(status="pass")] == ["node1", "node2"]
+
+
+@pytest.mark.parametrize("node", ["node2", pytest.param("node1", marks=pytest.mark.long)])
+def test_a_training_rank_that_dies_is_named_alone(cluster, fault, node):
+    fault(f"train-crash@{node}")
+    job = cluster.submit(*THREE).wait()
+    assert (job.codes, job.named) == ((3, 0, 3), [node])
+
+
+def test_when_no_node_passes_nothing_trains(cluster, fault):
+    fault("wrong")
+    job = cluster.submit(*TWO).wait()
+    assert (job.codes, job.named, job.trained) == ((1, 1, 3), ["node1", "node2"], [])
+
+
+def test_near_the_time_limit_the_report_is_still_written(cluster, fault):
+    marker = fault("pause@node2")
+    job = cluster.submit(*TWO)
+    announced_pids(marker)
+    run("scancel", "--batch", "--signal=TERM", job.number, check=True)
+    assert (job.wait().codes, "node2" in job.named) == ((3, 3, 3), True)
+    assert "INCOMPLETE" in (job.folder / "report.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("settings", "code", "says"),
+    [
+        ({"PROBE_ARGS": "--level quik"}, 2, "did you mean 'quick'"),
+        ({"PROBE_ARGS": "--config 'no such.toml'"}, 2, "/no such.toml"),
+        ({"TRAIN_ARGS": "--epochs '$(touch sprung)'"}, 2, "train.epochs"),
+        ({"CONTAINER_RUNTIME": "docker"}, 2, "must be pyxis, apptainer or none"),
+        ({"CONTAINER_RUNTIME": "pyxis", "RESULTS_DIR": "a b"}, 2, "cannot mount"),
+        ({"CONTAINER_RUNTIME": "pyxis"}, 3, "No hardware is blamed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_set_up_problem_is_not_a_fail(cluster, settings, code, says):
+    job = cluster.submit(*TWO, **settings).wait()
+    assert (job.codes, says in job.log, Path("sprung").exists()) == ((code,) * 3, True, False)
+
+
+def test_the_shipped_image_must_have_its_tools(cluster, tools):
+    tools.install("gpu_burn", burn_log(WELL))
+    arguments = {"PROBE_ARGS": "--skip matmul,train"}
+    assert cluster.submit(*TWO, **arguments).wait().codes == (0, 0, 0)
+    job = cluster.submit(*TWO, **arguments, GPU_PROBE_IMAGE="1").wait()
+    assert (job.codes, {problem["check"] for problem in job.result.problems}) == ((3, 3, 0), {"nccl-tests"})
+    assert job.result.having(check="gpu-burn")[0]["gpu"]["uuid"] == uuid(0)
+
+
+def test_a_one_off_needs_no_plan_and_an_old_pass_does_not_stand_in(cluster, tools):
+    node = ["srun", "-N3", "--gres=gpu:1", "-K0", "bash", "-c"]
+    command = "gpu-probe node --level passive --out run"
+    assert run(*node, command).returncode == 0
+    assert (judged("report", "run").code, judged("report", "run").report["nodes"]) == (0, ALL)
+    run(*node, f"[ $SLURMD_NODENAME = node2 ] || {command}")
+    assert [problem["node"] for problem in judged("report", "run").problems] == ["node2"]
+
+
+def test_several_tasks_a_node_are_refused(cluster):
+    result = run("srun", "-N1", "-n2", "gpu-probe", "node", "--device", "cpu")
+    assert (result.returncode, "--ntasks-per-node=1" in result.stderr) == (2, True)
+
+
+def test_a_data_path_that_is_not_shared_is_named(cluster):
+    Path("cifar.tar.gz").write_bytes(cifar.archive())
+    private = "/dev/shm/data"  # Each host has its own.
+    cluster.manage("exec", "node1", "install", "-D", "cifar.tar.gz", f"{private}/cifar-10-python.tar.gz")
+    train = ["gpu-probe", "train", "--device=cpu", "--ranks=1", "--data=cifar10", f"--data_path={private}", "--out=run"]
+    assert run("srun", "-N2", "-K0", *train, *BRIEF_TRAINING).returncode == 3
+    messages = {problem["message"] for problem in judged("report", "run").problems}
+    assert messages == {f"{private} is not shared: the first node has CIFAR10 there, but not node2."}
+
+
+@pytest.mark.long
+def test_unequal_numbers_of_ranks_train_together(cluster):
+    train = f"gpu-probe train --device cpu --ranks $((SLURM_NODEID + 1)) --out run {' '.join(BRIEF_TRAINING)}"
+    assert run("srun", "-N2", "bash", "-c", train).returncode == 0
+    assert [finding["rank"] for finding in judged("report", "run").having(status="pass")] == [0, 1, 2]

@@ -1,0 +1,100 @@
+"""Training through the real command, torchrun and gloo."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import cifar
+import pytest
+from helpers import BRIEF_TRAINING, PROBE, REPO, Verdict, alive, announced_pids, config, judged, records, run, wait_for
+
+TRAIN = ["train", "--device", "cpu", *BRIEF_TRAINING]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+
+def test_the_whole_rehearsal_passes_and_learns():
+    result = judged("run", "--device", "cpu", "--out", "run")
+    assert (result.code, result.report["stages"]) == (0, {"node": "pass", "train": "pass"}), result
+    assert [finding["rank"] for finding in result.having(check="train", status="pass")] == [0, 1]
+    assert "could not be downloaded" in result.having(check="train", status="skip")[0]["message"]
+    steps = [reading["data"] for reading in records("run", "reading") if reading.get("rank") == 0]
+    losses = [loss for data in steps for loss in data["losses"]]
+    assert (len(losses), steps[0]["data"], losses[-1] < losses[0] / 2) == (12, "synthetic", True)
+
+
+def test_one_rank_downloads_and_all_train_on_cifar10(monkeypatch):
+    with cifar.served(cifar.archive()) as (url, requests):
+        monkeypatch.setenv("CIFAR10_URL", url)
+        result = judged(*TRAIN, "--data-path", "my data", "--batches-per-epoch", "2", "--epochs", "2")
+    assert (result.code, len(requests)) == (0, 1), result
+    assert ["4 steps on cifar10" in finding["message"] for finding in result.having(check="train")] == [True, True]
+
+
+def test_cifar10_that_was_demanded_and_cannot_be_had_blames_no_hardware():
+    result = judged(*TRAIN, "--data", "cifar10")
+    assert (result.code, len(result.problems)) == (3, 2)
+    assert all("could not be downloaded" in problem["message"] for problem in result.problems)
+
+
+@pytest.mark.parametrize(
+    ("kind", "says"), [("crash", "died without a word"), ("oom", "out of memory"), ("freeze", "frozen")]
+)
+def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
+    fault(f"train-{kind}@rank1")
+    result = judged(*TRAIN, config("[timeouts]\nstep = 8"))
+    [problem] = result.problems
+    assert (result.code, problem["rank"], says in problem["message"]) == (3, 1, True)
+    assert not result.having(status="pass")
+
+
+def test_a_hang_ends_at_the_step_deadline_and_leaves_no_process(fault):
+    marker = fault("train-hang@rank1")
+    result = judged(*TRAIN, config("[timeouts]\nstep = 8"))
+    [problem] = result.problems
+    assert (result.code, "no further step within 8 s" in problem["message"]) == (3, True)
+    assert not alive(announced_pids(marker))
+
+
+def test_a_nan_loss_is_no_pass(fault):
+    fault("train-nan")
+    [problem] = judged(*TRAIN, "--ranks", "1").problems
+    assert (problem["status"], problem["message"]) == ("error", "The loss is not finite at step 2.")
+
+
+def test_ranks_do_not_outlive_a_killed_supervisor(fault):
+    marker = fault("train-pause")
+    supervisor = subprocess.Popen([*PROBE, *TRAIN, "--ranks", "1", "--out", "run"])
+    rank_and_torchrun = announced_pids(marker)
+    supervisor.kill()
+    supervisor.wait()
+    wait_for(lambda: not alive(rank_and_torchrun), 30)
+    assert judged("report", "run").problems[0]["message"] == "The node fell silent during train."
+
+
+def test_a_port_in_use_comes_with_its_cure():
+    with socket.create_server(("", 0)) as taken:
+        result = judged(*TRAIN, "--ranks", "1", "--master_port", taken.getsockname()[1])
+    assert (result.code, result.problems[0]["action"]) == (3, "Choose another --master_port.")
+
+
+def test_under_the_users_own_torchrun_every_rank_leaves_a_record():
+    result = Verdict(run(*TORCHRUN, REPO / "src/gpu_probe/train.py", "--dry_run_cpu", *BRIEF_TRAINING, "--format=json"))
+    assert (result.code, [finding["rank"] for finding in result.having(status="pass")]) == (0, [0, 1]), result
+    folder = Path(result.report["run_folder"])
+    assert judged("report", folder).code == 0
+    next(folder.rglob("*+rank1.jsonl")).unlink()
+    assert judged("report", folder).code == 3
+
+
+def test_under_the_users_own_torchrun_no_gpu_is_no_pass(tools):
+    tools.gpus()
+    result = run(*TORCHRUN, "-m", "gpu_probe.train")
+    assert (result.returncode != 0, "No NVIDIA GPU can be used" in result.stdout) == (True, True)
+
+
+def test_pyxis_variables_are_not_taken_for_torchrun(monkeypatch):
+    for name, value in {"RANK": "3", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.9"}.items():
+        monkeypatch.setenv(name, value)
+    command = [sys.executable, "-m", "gpu_probe.train", "--dry-run-cpu", "--ranks=1", *BRIEF_TRAINING, "--format=json"]
+    assert [finding["rank"] for finding in Verdict(run(*command)).having(status="pass")] == [0]
