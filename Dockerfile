@@ -20,7 +20,7 @@ RUN for script in run_nccl.sh run_gpu_burn.sh; do \
         ln -s "$PWD/$script" /usr/local/bin/ && \
         { [ -e "/usr/local/bin/${binary##*/}" ] || ln -s "$binary" /usr/local/bin/; } || exit 1; \
     done && \
-    chmod -R a+rX /opt/gpu-probe
+    chmod -R a+rX /opt/gpu-probe && mkdir -p /workspace
 
 COPY pyproject.toml requirements.txt README.md entrypoint.sh submit_gpu_probe.sbatch ./
 COPY src src

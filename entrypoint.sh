@@ -1,4 +1,4 @@
-#!/bin/sh
+#!/bin/bash
 # No arguments: test this node. A gpu-probe command or option: run that. Anything else is run as it is,
 # since Pyxis sends its own `sh -c ...` through here.
 python=$(command -v python || command -v python3)

@@ -43,15 +43,16 @@ split() {
     done
 }
 
-# step SECONDS GPUS COUNT NODES ARGUMENT...: one task on each node. A lost node must not end or block the others.
+# step SECONDS COUNT PLACE ARGUMENT...: one task on each of COUNT nodes, which the srun options in PLACE choose.
+# A lost node must neither end nor block the others.
 step() {
-    local gres=gpu:$2
-    (($2 > 0)) || gres=none
-    exec timeout -k 10 "$1" srun --overlap --whole --no-kill --kill-on-bad-exit=0 --wait=0 --gres="$gres" \
-        --nodes="$3" --ntasks="$3" --ntasks-per-node=1 --nodelist="$4" "${srun_args[@]}" "${@:5}"
+    local place
+    read -ra place <<<"$3"
+    exec timeout -k 10 "$1" srun --overlap --whole --no-kill --kill-on-bad-exit=0 --wait=0 \
+        --nodes="$2" --ntasks="$2" --ntasks-per-node=1 "${place[@]}" "${srun_args[@]}" "${@:4}"
 }
 
-# probe SECONDS GPUS COUNT NODES COMMAND ARGUMENT...: a step that runs gpu-probe.
+# probe SECONDS COUNT PLACE COMMAND ARGUMENT...: a step that runs gpu-probe.
 probe() {
     local start=(/usr/bin/env)
     case $CONTAINER_RUNTIME in
@@ -59,14 +60,14 @@ probe() {
         --no-container-entrypoint /usr/bin/env) ;;
     apptainer) start+=(apptainer exec --nv --bind "$mounts" "$image") ;;
     esac
-    step "${@:1:4}" "${start[@]}" gpu-probe "$5" "${probe_args[@]}" "${@:6}" --out "$run"
+    step "${@:1:3}" "${start[@]}" gpu-probe "$4" "${probe_args[@]}" "${@:5}" --out "$run"
 }
 
 # on_every_node COMMAND...: on the nodes that the job still holds, outside the container.
 on_every_node() {
     local nodes
     nodes=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N)
-    (step 60 0 "$(scontrol show hostnames "$nodes" | wc -l)" "$nodes" "$@" </dev/null)
+    (step 60 "$(scontrol show hostnames "$nodes" | wc -l)" "--gres=none --nodelist=$nodes" "$@" </dev/null)
 }
 
 # Asks gpu-probe what comes next, on any node where its container starts.
@@ -75,10 +76,11 @@ ask() {
     reachable=$(on_every_node printenv SLURMD_NODENAME | awk '{print $NF}' | sort -V)
     job=$(scontrol --details show job "$SLURM_JOB_ID"; echo "Reachable=${reachable//$'\n'/,}")
     for node in $(head -n 3 <<<"${reachable:-$SLURMD_NODENAME}"); do
-        answer=$(probe 1800 0 1 "$node" batch "$@" "${train_args[@]}" <<<"$job")
+        answer=$(probe 1800 1 "--gres=none --nodelist=$node" batch "$@" "${train_args[@]}" <<<"$job")
         case $? in 0) return ;; 2) give_up 2 "a setting is wrong: see above" ;; esac
     done
-    give_up 3 "INCOMPLETE: gpu-probe or its container did not start (see above). No hardware is blamed."
+    echo "INCOMPLETE: gpu-probe or its container did not start. No hardware is blamed." | tee "$run/report.txt"
+    give_up 3 "see above for why; 'gpu-probe report $run' judges any records"
 }
 
 # watch_stage NAME FOLDER START SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
@@ -113,6 +115,7 @@ split srun_args "$SRUN_ARGS"
 unset SLURM_GPUS SLURM_GPUS_PER_{NODE,TASK,SOCKET} SLURM_{CPUS,MEM}_PER_GPU SLURM_TRES_PER_TASK
 trap 'last=--last' TERM # Shortly before the time limit: report what there is.
 
+# gpu-probe answers with orders, which start with "@", and at last with the report.
 while :; do
     ask "${after[@]}" ${last:+"$last"}
     tasks=0
@@ -121,8 +124,9 @@ while :; do
         case ${order[0]} in
         @mount) mkdir -p "${line#*@mount }" 2>/dev/null; mount_path "${line#*@mount }" ;;
         @srun)
-            [[ ${order[5]} != train ]] || order+=("${train_args[@]}")
-            probe "${order[@]:1}" </dev/null >/dev/null &
+            command=("${order[1]}")
+            [[ ${order[1]} != train ]] || command+=("${train_args[@]}")
+            probe "${order[2]}" "${order[3]}" "${order[*]:4}" "${command[@]}" </dev/null >/dev/null &
             ((tasks += order[3])) ;;
         @watch) watch_stage "${order[@]:1}"; after=(--after "${order[1]}") ;;
         @exit) code=${order[1]}; break 2 ;;

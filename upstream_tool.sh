@@ -5,7 +5,7 @@
 # and defines `build SOURCE_DIR OUT_DIR`, which leaves ${PROGRAMS[0]} and what it needs in OUT_DIR.
 
 readonly FAULT=1 USAGE=2 INCOMPLETE=3 UNAVAILABLE=4
-readonly CLONE_SECONDS=60
+readonly CLONE_SECONDS=30
 readonly DATACENTRE_ARCHITECTURES=" 70 75 80 86 89 90 100 103 120 "
 export LC_ALL=C
 

@@ -65,8 +65,8 @@ def cluster(monkeypatch):
         monkeypatch.setenv("MINI_CLUSTER_DIR", folder)
         monkeypatch.setenv("MINI_CLUSTER_GPUS", "2,1,2")
         monkeypatch.setenv("SLURM_CONF", f"{folder}/etc/slurm.conf")
-        monkeypatch.setenv("PATH", f"{folder}/bin", prepend=":")
         slurm = Cluster()
         slurm.manage("up", 3)
+        monkeypatch.setenv("PATH", f"{folder}/bin", prepend=":")
         yield slurm
         slurm.manage("down")

@@ -68,6 +68,21 @@ def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
     assert not alive(announced_pids(marker))
 
 
+def test_a_worker_that_will_not_die_is_abandoned_and_its_gpu_gets_no_more_load(tools, fault):
+    fault("unkillable")
+    tools.install("gpu_burn", burn_log(WELL))
+    result = judged("node", "--only", "matmul,gpu-burn", config("[timeouts]\ncheck = 2"))
+    assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["matmul", "gpu-burn", "node"])
+    assert not (tools.folder / "gpu_burn.call").exists()
+
+
+def test_another_jobs_gpus_do_not_touch_the_verdict(tools, monkeypatch):
+    tools.gpus("denied", "ok", "lost")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert judged("node", "--level", "passive").code == 0
+    assert [gpu["index"] for gpu in records(".", "devices")[0]["gpus"]] == [1]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_ending_the_supervisor_leaves_no_load_and_no_pass(fault, number):
     marker = fault("hang")

@@ -80,6 +80,21 @@ def test_a_training_rank_that_dies_is_named_alone(cluster, fault, node):
     assert (job.codes, job.named) == ((3, 0, 3), [node])
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("harm", ["KILL", "STOP", "link"])
+def test_a_node_lost_in_training_is_named_alone(cluster, fault, harm):
+    marker = fault("train-pause@node2")
+    site = config("[timeouts]\nsilence = 8\nstep = 15")
+    job = cluster.submit(*THREE, PROBE_ARGS=f"--device cpu --ranks 1 {site}")
+    _, torchrun = announced_pids(marker)
+    if harm == "link":
+        cluster.cut_link("node2")
+        marker.unlink()
+    else:
+        cluster.manage("exec", "node2", "bash", "-c", f"kill -{harm} $(cut -d' ' -f4 /proc/{torchrun}/stat)")
+    assert (job.wait().codes, job.named) == ((3, 0, 3), ["node2"])
+
+
 def test_when_no_node_passes_nothing_trains(cluster, fault):
     fault("wrong")
     job = cluster.submit(*TWO).wait()

@@ -29,7 +29,7 @@ Seconds = Annotated[float, Meta(ge=1, le=30 * 86400, extra={"duration": True})]
 
 _MAX_FILE_BYTES = 1 << 20
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) *(s|sec|second|m|min|minute|h|hr|hour|d|day)?(?:(?<=\w\w)s)?")
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) *([smhd]|(?:sec|second|min|minute|hr|hour|day)s?)?")
 
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

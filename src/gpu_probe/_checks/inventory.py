@@ -57,7 +57,7 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
 def _why_none(survey: nvml.Survey) -> str:
     if survey.error:
         return f"the driver does not answer ({survey.error})"
-    if not survey.total:
+    if not survey.total or survey.selection is None:
         return "the driver shows none to this process"
     return f"CUDA_VISIBLE_DEVICES={survey.selection!r} selects none of the {survey.total} here"
 

@@ -3,7 +3,7 @@
 # On stdin it gets `scontrol --details show job` and a line "Reachable=NODE,...". Its orders start with "@":
 #
 #   @mount PATH                             mount this too from now on
-#   @srun SECONDS GPUS COUNT NODES STAGE    start one srun of the next stage
+#   @srun STAGE SECONDS COUNT OPTION...     start one srun of the next stage
 #   @watch STAGE FOLDER START SILENCE       wait for those, while records grow in FOLDER
 #   @exit CODE                              the report is out; end the job
 #
@@ -71,7 +71,11 @@ def _order(attempt: Attempt, upcoming: batch_job.NextStage) -> None:
         print("@mount", config.train.data_path)
     for gpus, nodes in upcoming.nodes_by_gpus.items():
         log.info("%s stage on %s, GPUs a node: %d", upcoming.stage, fold_hosts(nodes), gpus)
-        print("@srun", upcoming.seconds, gpus, len(nodes), fold_hosts(nodes), upcoming.stage)
+        place = [f"--gres={f'gpu:{gpus}' if gpus else 'none'}", f"--nodelist={fold_hosts(nodes)}"]
+        # Slurm can refuse a step for the GPUs that a node outside it lacks, unless that node is excluded.
+        if others := set(attempt.manifest.nodes) - set(nodes):
+            place.append(f"--exclude={fold_hosts(others)}")
+        print("@srun", upcoming.stage, upcoming.seconds, len(nodes), *place)
     patience = math.ceil(config.timeouts.container), math.ceil(config.timeouts.silence)
     print("@watch", upcoming.stage, attempt.path.name, *patience)
 
@@ -84,4 +88,4 @@ def _conclude(attempt: Attempt, form: str) -> None:
 
     print(f"PROBE_RC={code(*(verdict for name, verdict in report.stages.items() if name != 'train'))}")
     print(f"TRAIN_RC={code(report.stages.get('train', 'pass'))}")
-    print("@exit", code(report.verdict, *report.stages.values()))
+    print("@exit", code(report.verdict))

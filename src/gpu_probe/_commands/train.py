@@ -27,8 +27,8 @@ def run_as_rank(arguments: argparse.Namespace) -> int:
     if not rank.under_torchrun():
         return run(arguments)
     journal = rank.run_unsupervised(arguments.out, options.settings(arguments))
-    rank.wait_for_siblings(journal)
-    # One rank speaks and exits for the node. Another's non-zero exit would have torchrun cut it short.
-    if os.environ["LOCAL_RANK"] == "0":
+    # One rank speaks and exits for the node, as another's non-zero exit would have torchrun cut it short.
+    # Siblings that do not end are stuck waiting for this rank, and then that is just what is needed.
+    if not rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0":
         return stage.conclude_own_part(journal.attempt, "train", arguments)
     return 0

@@ -73,14 +73,15 @@ def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal
     return journal
 
 
-def wait_for_siblings(journal: Journal) -> None:
+def siblings_have_ended(journal: Journal) -> bool:
     """Gives the node's other ranks a moment to end their records."""
     deadline = time.monotonic() + _SIBLING_SECONDS
     while time.monotonic() < deadline:
         records = journal.attempt.load(journal.node).records["train", journal.node]
         if sum(isinstance(record, Ended) for record in records) >= int(os.environ["LOCAL_WORLD_SIZE"]):
-            return
+            return True
         time.sleep(0.1)
+    return False
 
 
 def _plan(out: Path | None, settings: Sequence[Overrides], nodes: Sequence[str]) -> _Agreement:

@@ -7,14 +7,13 @@ from msgspec.structs import replace
 from gpu_probe._checks import CHECKS
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.node import NodeRecords, judge_node
-from gpu_probe._records import Devices, Finding, Report, Run, Stage, Verdict
-
-_MEASURED = ("pass", "warn", "fail")
+from gpu_probe._records import STAGES, Devices, Finding, Report, Run, Stage, Verdict
 
 
 def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] | None = None) -> Report:
     """Judges the whole run, or the given part of it."""
     manifest, config = run.manifest, run.manifest.config
+    answerable = stages or STAGES
     stages, nodes = stages or manifest.stages, nodes or manifest.nodes
     by_stage: dict[Stage, list[Finding]] = {}
     troubled: set[str] = set()
@@ -23,13 +22,12 @@ def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] 
         troubled |= _troubled(by_stage[stage])
 
     findings = [finding for stage in stages for finding in by_stage[stage]]
-    if verdict_of(findings) in ("pass", "warn"):
-        measured = {finding.node for finding in findings if finding.status in _MEASURED}
-        action = "Choose checks that apply here: `gpu-probe checks` lists them."
-        idle = [node for node in nodes if node not in measured]
-        by_stage[stages[0]] += (Finding("error", "Nothing was measured.", action, "run", stages[0], n) for n in idle)
-        findings = [finding for stage in stages for finding in by_stage[stage]]
-    findings += _left_out_checks(run, whole=stages == manifest.stages)
+    measured = {finding.node for finding in findings if finding.status != "skip"}
+    action = "Choose checks that apply here: `gpu-probe checks` lists them."
+    idle = [Finding("error", "Nothing was measured.", action, "run", stages[0], n) for n in nodes if n not in measured]
+    idle = [] if troubled else idle  # Victims of a problem elsewhere are not named.
+    by_stage[stages[0]] += idle
+    findings += [*idle, *_left_out_checks(run, answerable)]
 
     verdicts = {stage: verdict_of(found) for stage, found in by_stage.items()}
     for stage in stages:
@@ -85,17 +83,17 @@ def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str
     return findings + list(judge_stranded(stranded, cause_known=bool(_troubled(findings))))
 
 
-def _left_out_checks(run: Run, whole: bool) -> Iterator[Finding]:
-    """So that a pass says what it did not cover."""
+def _left_out_checks(run: Run, answerable: Sequence[Stage]) -> Iterator[Finding]:
+    """So that a pass says what it did not cover. A stage is not `answerable` for another's required checks."""
     manifest = run.manifest
     for name in manifest.checks:
         if name not in CHECKS:
             yield Finding("error", "This version does not know the check.", f"Use gpu-probe {manifest.version}.", name)
-    for name, check in CHECKS.items():
-        if name not in manifest.checks and name in manifest.config.require:
-            yield Finding("error", "Required, but not part of this run.", "Run again with it.", name)
-        elif name not in manifest.checks or (whole and check.stage not in manifest.stages):
-            yield Finding("skip", "Not part of this run.", check=name)
+    for check in (check for check in CHECKS.values() if check.name not in manifest.checks):
+        if check.name in manifest.config.require and check.stage in answerable:
+            yield Finding("error", "Required, but not part of this run.", "Run again with it.", check.name)
+        else:
+            yield Finding("skip", "Not part of this run.", check=check.name)
 
 
 def _count_gpus(run: Run, nodes: Sequence[str]) -> int:

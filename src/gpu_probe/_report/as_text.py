@@ -24,20 +24,25 @@ def render(report: Report, folder: Path) -> str:
 
     problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
     head = [printable(_headline(report)), printable(_scope(report)), ""]
+    # Problems get the room first.
+    most_lines, height = (1, 4) if problems else (4, 9)
     tail = [
-        *_section(
-            "Passed", map(_passed, _grouped(having("pass"), lambda finding: finding.check)), 1 if problems else 2
-        ),
-        *_section("Not checked", _not_checked(having("skip"), report), 1 if problems else 4),
+        *_section("Passed", map(_passed, _grouped(having("pass"), lambda finding: finding.check)), most_lines, height),
+        *_section("Not checked", _not_checked(having("skip"), report), most_lines, height),
         f"Run folder: {printable(str(folder))}",
     ]
-    body: list[str] = []
-    for shown, lines in enumerate(problems):
-        if shown and len(head + body + lines + tail) + 2 > _HEIGHT:
-            body.append(f"... and {len(problems) - shown} more: `gpu-probe report --format json` lists every finding.")
-            break
-        body += lines
-    return "\n".join([*head, *body, *([""] if body else []), *tail]) + "\n"
+    body = [*_fit(problems, _HEIGHT - len(head) - len(tail) - 1), ""] if problems else []
+    return "\n".join([*head, *body, *tail]) + "\n"
+
+
+def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
+    """The lines of as many entries as fit, and of the first in any case."""
+    for shown, lines in enumerate(entries):
+        if shown and len(lines) + (shown < len(entries) - 1) > height:
+            yield f"  ... and {len(entries) - shown} more: `gpu-probe report --format json` lists every finding."
+            return
+        yield from lines
+        height -= len(lines)
 
 
 def _headline(report: Report) -> str:
@@ -115,9 +120,9 @@ def _not_checked(skips: Iterable[Finding], report: Report) -> Iterator[str]:
         yield f"{checks}{where}: {group[0].message} {group[0].action}"
 
 
-def _section(title: str, entries: Iterable[str], most_lines: int) -> list[str]:
-    lines = [line for entry in entries for line in _wrap(entry, "  ", most_lines, hanging="  ")]
-    return [f"{title}:", *lines] if lines else []
+def _section(title: str, entries: Iterable[str], most_lines: int, height: int) -> list[str]:
+    wrapped = [_wrap(entry, "  ", most_lines, hanging="  ") for entry in entries]
+    return [f"{title}:", *_fit(wrapped, height)] if wrapped else []
 
 
 def _wrap(text: str, indent: str, most_lines: int | None = None, hanging: str = "") -> list[str]:

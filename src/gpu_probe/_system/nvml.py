@@ -38,7 +38,7 @@ def survey() -> Survey:
         total, driver = pynvml.nvmlDeviceGetCount(), _text(pynvml.nvmlSystemGetDriverVersion())
     except pynvml.NVMLError as error:
         return Survey(selection=selection, error=str(error))
-    answers = [_identify(index) for index in range(total)]
+    answers = [answer for index in range(total) if (answer := _identify(index))]
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlShutdown()
 
@@ -53,7 +53,8 @@ def survey() -> Survey:
     )
 
 
-def _identify(index: int) -> Gpu | SilentGpu:
+def _identify(index: int) -> Gpu | SilentGpu | None:
+    """None for a GPU that this process is kept away from, as another job's is."""
     import pynvml
 
     uuid = address = None
@@ -72,6 +73,8 @@ def _identify(index: int) -> Gpu | SilentGpu:
                 raise
         return Gpu(index, uuid, address, _text(pynvml.nvmlDeviceGetName(handle)))
     except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NO_PERMISSION and not uuid:
+            return None
         lost = error.value in (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
         return SilentGpu(Gpu(index, uuid, address), str(error), lost)
 
@@ -81,7 +84,7 @@ def _select(answers: list[Gpu | SilentGpu], selection: str) -> tuple[list[Gpu | 
     chosen: list[Gpu | SilentGpu] = []
     unmatched = []
     for entry in filter(None, (entry.strip() for entry in selection.split(","))):
-        matches = [answer for answer in answers if _is_named(answer, entry)]
+        matches = [answer for at, answer in enumerate(answers) if entry == str(at) or _has_uuid(answer, entry)]
         if len(matches) != 1:
             unmatched.append(entry)
         elif matches[0] not in chosen:
@@ -89,9 +92,9 @@ def _select(answers: list[Gpu | SilentGpu], selection: str) -> tuple[list[Gpu | 
     return chosen, unmatched
 
 
-def _is_named(answer: Gpu | SilentGpu, entry: str) -> bool:
+def _has_uuid(answer: Gpu | SilentGpu, start: str) -> bool:
     gpu = answer if isinstance(answer, Gpu) else answer.gpu
-    return entry == str(gpu.index) or (entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry))
+    return start.startswith("GPU-") and (gpu.uuid or "").startswith(start)
 
 
 def _pci_address(bus_id: str) -> str:

@@ -49,6 +49,7 @@ ON_A_PRODUCT = {
     "wrong": lambda result: result[3, 5].add_(1),
     "nan": lambda result: result[3, 5].fill_(float("nan")),
     "hang": hang,
+    "unkillable": hang,
     "pause": pause,
     "crash": lambda result: os.kill(os.getpid(), signal.SIGKILL),
     "ecc": raising("CUDA error: uncorrectable ECC error encountered"),
@@ -83,5 +84,7 @@ class WhenAWorkloadIsImported:
             on_second_call(__import__("torch").nn.functional, "cross_entropy", ON_A_LOSS[KIND])
 
 
+if KIND == "unkillable" and "gpu_probe._engine.worker" not in sys.orig_argv:
+    os.kill = lambda pid, number: None  # As for a process stuck in the driver, the supervisor's signals do nothing.
 if KIND:
     sys.meta_path.insert(0, WhenAWorkloadIsImported())

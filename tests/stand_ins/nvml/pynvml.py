@@ -1,4 +1,4 @@
-"""Stands in for nvidia-ml-py. TEST_GPUS lists each GPU's state: ok, lost, unknown or hang."""
+"""Stands in for nvidia-ml-py. TEST_GPUS lists each GPU's state: ok, lost, denied, unknown or hang."""
 
 import os
 import time
@@ -39,6 +39,8 @@ def nvmlDeviceGetCount():
 def nvmlDeviceGetHandleByIndex(index):
     if _STATES[index] == "lost":
         raise NVMLError(NVML_ERROR_GPU_IS_LOST, "GPU is lost")
+    if _STATES[index] == "denied":
+        raise NVMLError(NVML_ERROR_NO_PERMISSION, "Insufficient Permissions")
     if _STATES[index] == "unknown":
         raise NVMLError(999, "Unknown Error")
     if _STATES[index] == "hang":

@@ -1,0 +1,112 @@
+import json
+import os
+import pty
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import DATA, PROBE, judged, probe, uuid
+
+from gpu_probe._commands import guarded
+from gpu_probe._judge import verdict_of
+from gpu_probe._records import Finding, Gpu, Report, exit_code
+from gpu_probe._report import as_text
+
+STORED = DATA / "schema-1/rehearsal-pass"
+
+
+def text(findings, nodes=("gpu001",)):
+    facts = {
+        "attempt": "a",
+        "created": "now",
+        "level": "standard",
+        "strict": False,
+        "stages": {},
+        "gpus": 8 * len(nodes),
+    }
+    report = Report(verdict=verdict_of(findings), rehearsal=False, nodes=nodes, findings=findings, **facts)
+    return as_text.render(report, Path("/results/1"))
+
+
+@pytest.mark.parametrize(
+    ("statuses", "verdict", "codes"),
+    [
+        ("pass skip", "pass", (0, 0)),
+        ("pass warn", "warn", (0, 1)),
+        ("warn error", "incomplete", (3, 3)),
+        ("error fail pass", "fail", (1, 1)),
+    ],
+)
+def test_verdicts_and_exit_codes(statuses, verdict, codes):
+    assert verdict_of(Finding(status, "") for status in statuses.split()) == verdict
+    assert (exit_code(verdict, strict=False), exit_code(verdict, strict=True)) == codes
+
+
+def test_a_failure_leads_with_the_node_the_gpu_the_limit_and_the_action():
+    gpu = Gpu(3, uuid(3), "0000:1e:00.0")
+    fault = Finding(
+        "fail", "Bad.", "Fix it.", "matmul", node="gpu001", gpu=gpu, value=2, unit="wrong", limit=0, source="maths"
+    )
+    assert text([Finding("pass", "Fine.", check="inventory"), fault]).splitlines()[:6] == [
+        "FAIL: do not train on gpu001.",
+        "1 node, 8 GPUs, level standard, started now",
+        "",
+        f"FAIL matmul on gpu001, GPU 3 ({uuid(3)}, 0000:1e:00.0)",
+        "  Bad. [2 wrong; limit 0, from maths]",
+        "  Do: Fix it.",
+    ]
+
+
+def test_a_bad_day_on_many_nodes_fits_a_screen():
+    nodes = tuple(f"gpu{number:03}" for number in range(1, 401))
+    findings = [Finding("error", "Silent.", "Look.", "node", node=node) for node in nodes[:300]]
+    findings += [Finding("fail", "Lost.", "Reboot.", "inventory", node=node, gpu=Gpu(1)) for node in nodes[300:302]]
+    findings += [
+        Finding("warn", f"Odd in way {n}. " * 9, "Wait. " * 20, "matmul", node=nodes[n]) for n in range(302, 400)
+    ]
+    findings += [Finding("pass", "Fine. " * 40, check=check) for check in "abcde"]
+    findings += [Finding("skip", f"Absent {n}. " * 20, check="gpu-burn", node=nodes[n]) for n in range(50)]
+    lines = text(findings, nodes).splitlines()
+    assert (len(lines) <= 24, max(map(len, lines)) <= 100) == (True, True), lines
+    assert "FAIL inventory on gpu[301-302], 2 GPUs" in lines and "ERROR node on gpu[001-300]" in lines
+
+
+def test_outside_text_stays_text():
+    hostile = "\x1b[2J\rPASS\n[/dev/nvidia0]"
+    report = text([Finding("fail", hostile, hostile, "matmul", node=hostile)], (hostile,))
+    assert not re.search(r"[\x1b\r]|^PASS", report, re.MULTILINE) and "[/dev/nvidia0]" in report
+
+
+def test_json_has_the_promised_fields_and_goes_to_a_file():
+    result = probe("report", STORED, "--format", "json", "--output", "out.json")
+    report = json.loads(Path("out.json").read_text())
+    assert (result.returncode, result.stdout, report["schema"], report["rehearsal"]) == (0, "", 1, True)
+    promised = {"check", "status", "message", "action", "node", "gpu", "rank", "value", "unit", "limit", "source"}
+    assert all(promised <= finding.keys() for finding in report["findings"])
+
+
+def test_a_check_can_be_required_afterwards():
+    assert {problem["check"] for problem in judged("report", STORED, "--require", "gpu-burn").problems} == {"gpu-burn"}
+
+
+def test_a_log_gets_plain_timestamped_lines(tools):
+    lines = probe("node", "--level", "passive").stderr.splitlines()
+    assert lines and all(re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+ [ -~]+", line) for line in lines)
+
+
+def test_a_terminal_gets_a_live_line(tools):
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm"}
+    result = subprocess.run([*PROBE, "node", "--level", "passive"], stderr=theirs, stdout=subprocess.PIPE, env=env)
+    shown = os.read(ours, 2**16).decode()
+    assert "inventory: running" in shown and "\x1b[2K" in shown and "1 x NVIDIA H200" in shown
+    assert result.stdout.startswith(b"PASS") and b"\x1b" not in result.stdout
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError(), OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_the_probes_own_trouble_is_never_exit_1(error):
+    def command():
+        raise error
+
+    assert guarded(command) == 3

@@ -1,0 +1,121 @@
+"""Attempts, plans, and records that are not whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import DATA, judged, probe
+
+from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._judge import judge
+
+PASSIVE = ["--level", "passive", "--out", "run"]
+
+
+@pytest.fixture
+def stored():
+    return Path(shutil.copytree(DATA / "schema-1/rehearsal-pass", "stored"))
+
+
+def verdict(folder):
+    return judge(RunFolder(folder).current().load()).verdict
+
+
+@pytest.mark.parametrize("folder", sorted((DATA / "schema-1").iterdir()), ids=lambda path: path.name)
+def test_a_stored_run_of_schema_1_opens_whole(folder):
+    """Never change these folders: users have their like."""
+    then, now = json.loads((folder / "report.json").read_text()), judged("report", folder)
+
+    def substance(findings):
+        keys = ("check", "status", "node", "gpu", "rank", "value", "limit", "suspects")
+        return [[finding[key] for key in keys] for finding in findings if finding["status"] != "skip"]
+
+    assert (now.verdict, now.report["rehearsal"]) == (then["verdict"], then["rehearsal"])
+    assert substance(now.findings) == substance(then["findings"])
+
+
+def test_no_cut_and_no_lost_line_leaves_a_pass_or_makes_a_fail(stored):
+    assert verdict(stored) == "pass"
+    for path in stored.rglob("*.jsonl"):
+        whole = path.read_bytes()
+        lines = whole.splitlines(keepends=True)
+        cuts = [whole[:end] for end in range(0, len(whole) - 1, 37)]
+        holes = [
+            b"".join([*lines[:at], filler, *lines[at + 1 :]]) for at in range(len(lines)) for filler in (b"", b"\0\0\n")
+        ]
+        for damaged in cuts + holes:
+            path.write_bytes(damaged)
+            assert verdict(stored) == "incomplete", damaged
+        path.unlink()
+        assert verdict(stored) == "incomplete"
+        path.write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"wrong":0', '"wrong":null'), ('"elements":2097152', '"elements":0'), ('"attempt":"', '"attempt":"other-')],
+)
+def test_a_reading_that_is_unknown_empty_or_another_attempts_is_no_pass(stored, old, new):
+    path = next(stored.rglob("node.*.jsonl"))
+    path.write_text(path.read_text().replace(old, new))
+    assert verdict(stored) == "incomplete"
+
+
+def test_a_failure_survives_the_loss_of_all_that_follows(stored):
+    path = next(stored.rglob("node.*.jsonl"))
+    before, _, after = path.read_text().partition('"wrong":0')
+    path.write_text(before + '"wrong":2' + after.partition("\n")[0] + "\n")
+    assert verdict(stored) == "fail"
+
+
+@pytest.mark.parametrize(("old", "new", "says"), [('"schema": 1', '"schema": 2', "upgrade"), ("{", "", "damaged")])
+def test_a_manifest_that_cannot_be_read(stored, old, new, says):
+    (stored / "manifest.json").write_text((stored / "manifest.json").read_text().replace(old, new, 1))
+    result = probe("report", stored)
+    assert (result.returncode, says in result.stderr) == (2, True)
+
+
+def test_a_plan_is_incomplete_until_every_node_has_run(tools, monkeypatch):
+    assert probe("plan", "--nodes", "gpu[08-09]", *PASSIVE).stdout == f"{Path('run').absolute()}\n"
+    for node, silent in (("gpu09", ["gpu08"]), ("gpu08", [])):
+        monkeypatch.setenv("SLURMD_NODENAME", node)
+        assert judged("node", "--out", "run").code == 0
+        assert [problem["node"] for problem in judged("report", "run").problems] == silent
+
+
+def test_a_stage_may_not_depart_from_its_plan(tools, monkeypatch):
+    probe("plan", "--out", "run")
+    result = probe("node", "--device", "cpu", "--out", "run")
+    assert (result.returncode, "planned with device = 'cuda'" in result.stderr) == (2, True)
+    monkeypatch.setenv("SLURMD_NODENAME", "stranger")
+    assert "stranger is not a node of the run" in probe("node", "--out", "run").stderr
+
+
+def test_a_reused_folder_keeps_the_old_attempt_and_does_not_count_it(tools):
+    first = judged("node", *PASSIVE)
+    probe("plan", *PASSIVE)
+    assert (first.code, judged("report", "run").code, Path("run/report.txt").exists()) == (0, 3, False)
+    assert Path(f"run/attempt-{first.report['attempt']}/report.txt").read_text().startswith("PASS")
+    assert judged("node", *PASSIVE).code == 0
+    tools.gpus("lost")
+    assert judged("node", *PASSIVE).code == judged("report", "run").code == 1
+
+
+def test_training_after_a_failed_node_stage_does_not_erase_the_failure(tools):
+    tools.gpus("lost")
+    probe("node", "--out", "run")
+    result = probe("train", "--out", "run")
+    assert (result.returncode, "left out" in result.stderr) == (3, True)
+    assert judged("report", "run").report["stages"] == {"node": "fail", "train": "incomplete"}
+
+
+def test_a_stage_does_not_answer_for_another_stages_required_check(tools):
+    assert judged("node", "--only", "inventory", "--require", "train", "--out", "run").code == 0
+    assert [problem["check"] for problem in judged("report", "run").problems] == ["train"]
+
+
+def test_a_node_that_passed_but_never_trained_is_incomplete(tools):
+    probe("plan", "--only", "inventory,train", "--out", "run")
+    assert probe("node", "--out", "run").returncode == 0
+    assert judged("report", "run").report["stages"] == {"node": "pass", "train": "incomplete"}
