@@ -23,7 +23,7 @@ build() {
 
 # gpu-burn exits 0 on FAULTY, says OK when no work was done, and zeroes its error counters as it goes.
 read_verdict() {
-    tr '\r' '\n' <"$1" | awk -v seconds="$2" '
+    tr '\r' '\n' <"$1" | awk -v seconds="$2" -v expected="$GPUS" '
         /proc.d:.*errors:/ {
             work = errors = $0
             sub(/.*proc.d:/, "", work); sub(/errors:.*/, "", work); gsub(/\([^)]*\)( - )?/, " ", work)
@@ -33,7 +33,9 @@ read_verdict() {
                 if (products[i] < 0) died[i] = 1
                 if (died[i] || products[i] == 0) continue
                 if (counts[i] + 0 != 0) faulty[i] = 1
-                if (products[i] + 0 > done[i]) { done[i] = products[i] + 0; batches[i]++; worked[i] = $1 * seconds / 100 }
+                if (products[i] + 0 <= done[i]) continue
+                done[i] = products[i] + 0; last[i] = $1 * seconds / 100
+                if (!batches[i]++) first[i] = last[i]
             }
         }
         /GPU [0-9]+: (OK|FAULTY) *$/ { i = $(NF - 1) + 1; said[i] = $NF; if (i > gpus) gpus = i }
@@ -41,15 +43,15 @@ read_verdict() {
         /Couldn.t init|Failure during|No clients are alive/ { problem = "a worker could not start, or died" }
         END {
             for (i = 1; i <= gpus; i++) {
-                idle = seconds - worked[i]
+                idle = seconds - last[i]; batch = batches[i] > 1 ? (last[i] - first[i]) / (batches[i] - 1) : 0
                 if (faulty[i] || (said[i] == "FAULTY" && done[i] && !died[i])) bad = bad " " (i - 1)
                 else if (died[i]) problem = "the worker of GPU " (i - 1) " died"
                 else if (!done[i]) problem = "GPU " (i - 1) " finished no work"
                 else if (said[i] != "OK") problem = "the output broke off before the verdict"
-                else if (idle > 5 && idle > 3 * worked[i] / batches[i]) problem = "GPU " (i - 1) " stalled"
+                else if (idle > 5 && idle > 3 * batch) problem = "GPU " (i - 1) " stalled"
             }
             if (bad != "") print "fault wrong results on visible GPU" bad
-            else if (!gpus) print "incomplete no GPU was tested"
+            else if (!gpus || gpus < expected) print "incomplete " gpus + 0 " of " expected " GPUs were tested"
             else if (problem != "") print "incomplete " problem
             else print "ok no errors on " gpus " GPU" (gpus > 1 ? "s" : "")
         }'
@@ -64,6 +66,7 @@ esac
 [[ $grace =~ ^[1-9][0-9]{0,3}$ ]] || finish $USAGE "GPU_BURN_GRACE must be whole seconds, not '$grace'"
 
 obtain
+count_gpus
 check_architectures
 # Work is reported, and the clock looked at, once a batch. A batch that fills a large GPU takes over 10 s.
 # -stts is a plain sleep, 30 s by default.

@@ -91,19 +91,15 @@ unchecked_wanted=0
 
 open_saved_copy "${NCCL_TESTS_OUTPUT:-/tmp/nccl.txt}" # First, so that an old pass does not outlast a new failure.
 obtain
+count_gpus
 check_architectures
-if [[ -n ${CUDA_VISIBLE_DEVICES+set} ]]; then
-    gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c .)
-else
-    gpus=$(visible_gpus | wc -l)
-fi
-((gpus > 0)) || finish $INCOMPLETE "no GPU is visible"
+((GPUS > 0)) || finish $INCOMPLETE "no GPU is visible"
 # Upstream links with no rpath.
 for libraries in "$(nccl_home)/lib" "${CUDA:-}/lib64"; do
     [[ $libraries != /*/* ]] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$libraries
 done
 
-bounded "$seconds" "$WORK/output" "$BINARY" -b 8 -e 1G -f 8 -g "$gpus" -c 1 "$@"
+bounded "$seconds" "$WORK/output" "$BINARY" -b 8 -e 1G -f 8 -g "$GPUS" -c 1 "$@"
 status=$?
 cat "$WORK/output" >&3 || finish $INCOMPLETE "the output could not be saved"
 conclude $status "$(read_verdict "$WORK/output" $unchecked_wanted)"

@@ -20,6 +20,7 @@ PROBE_ARGS=${PROBE_ARGS:-}                     # for every stage: --level quick 
 TRAIN_ARGS=${TRAIN_ARGS:-}                     # for training: --data_path /shared/cifar10
 CONTAINER_MOUNTS=${CONTAINER_MOUNTS:-}         # SRC:DST,... besides the results, config and data paths
 SRUN_ARGS=${SRUN_ARGS:-}                       # for every srun
+START_SECONDS=${START_SECONDS:-900}            # how long a container may take to start
 
 shopt -s nullglob
 give_up() { printf 'gpu-probe: %s\nPROBE_RC=%s\nTRAIN_RC=%s\n' "$2" "$1" "$1"; exit "$1"; }
@@ -70,23 +71,32 @@ on_every_node() {
     (step 60 "$(scontrol show hostnames "$nodes" | wc -l)" "--gres=none --nodelist=$nodes" "$@" </dev/null)
 }
 
-# Asks gpu-probe what comes next, on any node where its container starts.
+# roll_call TRIES: the nodes on which a task starts. One that is still in its Prolog needs more than one try.
+roll_call() {
+    local try heard=''
+    for ((try = 0; try < $1; try++)); do
+        heard+=$'\n'$(on_every_node printenv SLURMD_NODENAME) && break
+    done
+    awk 'NF {print $NF}' <<<"$heard" | sort -uV
+}
+
+# Asks gpu-probe what comes next: on the node that answered last time, else on any where its container starts.
 ask() {
     local job node reachable
-    reachable=$(on_every_node printenv SLURMD_NODENAME | awk '{print $NF}' | sort -V)
+    reachable=$(roll_call $((${#helper} ? 1 : 3)))
     job=$(scontrol --details show job "$SLURM_JOB_ID"; echo "Reachable=${reachable//$'\n'/,}")
-    for node in $(head -n 3 <<<"${reachable:-$SLURMD_NODENAME}"); do
-        answer=$(probe 1800 1 "--gres=none --nodelist=$node" batch "$@" "${train_args[@]}" <<<"$job")
-        case $? in 0) return ;; 2) give_up 2 "a setting is wrong: see above" ;; esac
+    for node in $(grep -Fx "$helper" <<<"$reachable") $(grep -Fxv -m 3 "$helper" <<<"${reachable:-$SLURMD_NODENAME}"); do
+        answer=$(probe "$START_SECONDS" 1 "--gres=none --nodelist=$node" batch "$@" "${train_args[@]}" <<<"$job")
+        case $? in 0) helper=$node; return ;; 2) give_up 2 "a setting is wrong: see above" ;; esac
     done
     echo "INCOMPLETE: gpu-probe or its container did not start. No hardware is blamed." | tee "$run/report.txt"
     give_up 3 "see above for why; 'gpu-probe report $run' judges any records"
 }
 
-# watch_stage NAME FOLDER START SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
+# watch_stage NAME FOLDER SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
 watch_stage() {
     local files sizes seen='' changed=$SECONDS
-    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= (${#files[@]} < tasks ? $3 : $4))); do
+    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= (${#files[@]} < tasks ? START_SECONDS : $3))); do
         sleep 1
         files=("$run/$2/$1".*.jsonl)
         sizes=$(stat -c %s / "${files[@]}" | tail -n +2)
@@ -104,10 +114,11 @@ pyxis:*) [[ $image == *#* || ! $image =~ ^[^/]*[.:][^/]*/[^/] ]] || image=${imag
 apptainer:*) [[ $image == *://* ]] || image=docker://$image ;;
 *) give_up 2 "CONTAINER_RUNTIME must be pyxis, apptainer or none, not '$CONTAINER_RUNTIME'" ;;
 esac
+[[ $START_SECONDS =~ ^[1-9][0-9]*$ ]] || give_up 2 "START_SECONDS must be whole seconds"
 run=$(realpath -ms -- "$RESULTS_DIR")/$SLURM_JOB_ID
 mkdir -p "$run" || give_up 2 "cannot create $run"
 mount_path "${run%/*}"
-probe_args=() train_args=() srun_args=() after=() last=''
+probe_args=() train_args=() srun_args=() after=() last='' helper=''
 split probe_args "$PROBE_ARGS"
 split train_args "$TRAIN_ARGS"
 split srun_args "$SRUN_ARGS"
@@ -126,7 +137,7 @@ while :; do
         @srun)
             command=("${order[1]}")
             [[ ${order[1]} != train ]] || command+=("${train_args[@]}")
-            probe "${order[2]}" "${order[3]}" "${order[*]:4}" "${command[@]}" </dev/null >/dev/null &
+            probe $((START_SECONDS + order[2])) "${order[3]}" "${order[*]:4}" "${command[@]}" </dev/null >/dev/null &
             ((tasks += order[3])) ;;
         @watch) watch_stage "${order[@]:1}"; after=(--after "${order[1]}") ;;
         @exit) code=${order[1]}; break 2 ;;

@@ -53,7 +53,8 @@ bounded() {
 
 # One line for each GPU that CUDA will see, with its compute capability as in "90".
 visible_gpus() {
-    bounded 20 "$WORK/gpus" nvidia-smi --query-gpu=index,uuid,compute_cap --format=csv,noheader >/dev/null
+    [[ -e $WORK/gpus ]] ||
+        bounded 20 "$WORK/gpus" nvidia-smi --query-gpu=index,uuid,compute_cap --format=csv,noheader >/dev/null
     awk -F', *' -v chosen="${CUDA_VISIBLE_DEVICES-all}" '
         BEGIN { count = split(chosen, entries, / *, */) }
         $1 ~ /^[0-9]+$/ {
@@ -64,6 +65,19 @@ visible_gpus() {
                     next
                 }
         }' "$WORK/gpus"
+}
+
+# Sets GPUS. A lost GPU must not just drop out of the count; under CUDA_VISIBLE_DEVICES it may be another job's.
+count_gpus() {
+    local silent
+    if [[ -n ${CUDA_VISIBLE_DEVICES+set} ]]; then
+        GPUS=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c .)
+        return
+    fi
+    GPUS=$(visible_gpus | wc -l)
+    silent=$(grep -m 1 -i -e 'GPU is lost' -e 'fallen off' -e 'requires reset' "$WORK/gpus") &&
+        finish $FAULT "FAULT: $silent"
+    silent=$(grep -m 1 'Unable to determine' "$WORK/gpus") && finish $INCOMPLETE "$silent"
 }
 
 visible_architectures() { visible_gpus | grep -x '[0-9]\+' | sort -nu | xargs; }
@@ -158,19 +172,19 @@ obtain() {
     BINARY=$(setting BIN)
     for program in "${PROGRAMS[@]}"; do BINARY=${BINARY:-$(command -v "$program")}; done
     if [[ -n $BINARY ]]; then
-        [[ -f $BINARY && -x $BINARY ]] || unavailable "$BINARY is not a program" "Correct ${PREFIX}_BIN"
+        [[ -f $BINARY && -x $BINARY ]] || finish $USAGE "${PREFIX}_BIN: $BINARY is not a program"
         BINARY=$(readlink -f "$BINARY")
         return
     fi
 
+    source=$(setting SOURCE) origin=$(setting COMMIT "$COMMIT")
+    if [[ -n $source ]]; then
+        [[ -f $source/Makefile ]] || finish $USAGE "${PREFIX}_SOURCE: $source has no Makefile"
+        origin=$(cd "$source" && find -L . -name .git -prune -o -type f -exec sha256sum {} + | sort)
+    fi
     find_cuda
     choose_architectures
     find_cache
-    source=$(setting SOURCE) origin=$(setting COMMIT "$COMMIT")
-    if [[ -n $source ]]; then
-        [[ -f $source/Makefile ]] || unavailable "$source has no Makefile" "Correct ${PREFIX}_SOURCE"
-        origin=$(cd "$source" && find -L . -name .git -prune -o -type f -exec sha256sum {} + | sort)
-    fi
     folder=$CACHE/$TOOL-$({ echo "$origin $GENCODE $CUDA ${NCCL_HOME:-}"; uname -m; "$CUDA/bin/nvcc" --version; } |
         sha256sum | cut -c-16)
     [[ -x $folder/${PROGRAMS[0]} ]] || build_into "$folder" "$source"

@@ -50,6 +50,7 @@ class Images:
             if not entry.name.lower().startswith((*INSTALLED_BY_THE_IMAGE, "__pycache__")):
                 (site / entry.name).symlink_to(entry)
         self.buildah("config", "--env", "PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", container)
+        self.buildah("umount", container)
         self.buildah("commit", "--rm", container, "localhost/base")
 
     def build(self, name, context=REPO):
@@ -103,5 +104,5 @@ def images(tmp_path_factory):
     result = built.build("localhost/probe")
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     yield built
-    run("umount", built.folder / "storage/overlay")
+    run("umount", "--recursive", built.folder / "storage/overlay")
     shutil.rmtree(built.folder, ignore_errors=True)

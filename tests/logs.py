@@ -31,6 +31,8 @@ BURNS = {
     "counter overflowed": (burn_log([(14, -2147), *WELL[1:]], [(14, 0), (28, -5), *WELL[2:]]), ["fail", "fail"]),
     "no work on one": (burn_log(WELL, [(0, 0)] * 5), ["pass", "error"]),
     "stalled after one batch": (burn_log([(14, 0)] * 5, WELL), ["error", "pass"]),
+    "stalled after a slow start": (burn_log([(0, 0)] * 2 + [(14, 0)] * 3, WELL), ["error", "pass"]),
+    "a slow start": (burn_log([(0, 0)] * 2 + WELL[:3], WELL), ["pass", "pass"]),
     "died, then OK": (burn_log([(14, 0)] + [(-1, 0)] * 4, WELL), ["error", "pass"]),
     "died with garbage counts": (burn_log(WELL, [(-1, 32764)] * 5, said=["OK", "FAULTY"]), ["pass", "error"]),
     "wrong, then died": (burn_log([(14, 2)] + [(-1, -1)] * 4, WELL, said=["FAULTY", "OK"]), ["fail", "pass"]),

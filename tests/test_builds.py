@@ -80,8 +80,6 @@ def test_a_source_folder_is_left_alone_and_rebuilt_when_it_changes(tools, monkey
         ("GPU_BURN_COMMIT", "HEAD", "broken on purpose"),
         ("GPU_BURN_COMMIT", "f" * 40, "could not be cloned"),
         ("GPU_BURN_URL", "http://me:secret@127.0.0.1:9/x", "cloned from http://127.0.0.1:9/x."),
-        ("GPU_BURN_SOURCE", "absent", "has no Makefile"),
-        ("GPU_BURN_BIN", "absent", "is not a program"),
         ("CUDA_HOME", "absent", "no nvcc"),
     ],
 )

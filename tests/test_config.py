@@ -69,6 +69,13 @@ def test_flags_win_over_the_file_key_by_key():
     assert config.train == Train(lr=0.5, epochs=7)
 
 
+def test_requirements_only_add_up():
+    assert overlay(Config(require=("train",)), {"require": "gpu-burn"}, {"require": []}).require == (
+        "train",
+        "gpu-burn",
+    )
+
+
 def test_a_relative_data_path_starts_from_the_file(tmp_path):
     Path("etc").mkdir()
     assert load("[train]\ndata_path = 'Cifar'", "etc/site.toml").train.data_path == str(tmp_path / "etc/Cifar")

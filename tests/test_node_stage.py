@@ -192,6 +192,13 @@ def test_an_absent_tool_is_a_skip_with_its_cure_unless_required(tools):
     assert judged("node", "--only", "gpu-burn").problems[0]["message"] == "Nothing was measured."
 
 
+@pytest.mark.parametrize("variable", ["GPU_BURN_BIN", "GPU_BURN_SOURCE"])
+def test_a_tool_that_was_named_and_is_not_there_is_an_error(tools, monkeypatch, variable):
+    monkeypatch.setenv(variable, "mistyped")
+    [problem] = judged("node", "--only", "inventory,gpu-burn").problems
+    assert (problem["status"], variable in problem["message"]) == ("error", True)
+
+
 def test_the_runner_requires_both_tools_and_exits_0_or_1(tools):
     tools.install("gpu_burn", burn_log(WELL))
     without = Verdict(run(*RUNNER, "--skip", "matmul", "--format", "json"))

@@ -24,7 +24,7 @@ def verdict(folder):
 
 @pytest.mark.parametrize("folder", sorted((DATA / "schema-1").iterdir()), ids=lambda path: path.name)
 def test_a_stored_run_of_schema_1_opens_whole(folder):
-    """Never change these folders: users have their like."""
+    """Never change these folders: users have their like. The GPUs and tools in batch-fail were stand-ins."""
     then, now = json.loads((folder / "report.json").read_text()), judged("report", folder)
 
     def substance(findings):
@@ -82,6 +82,23 @@ def test_a_plan_is_incomplete_until_every_node_has_run(tools, monkeypatch):
         monkeypatch.setenv("SLURMD_NODENAME", node)
         assert judged("node", "--out", "run").code == 0
         assert [problem["node"] for problem in judged("report", "run").problems] == silent
+
+
+@pytest.mark.parametrize("by_srun", [False, True])
+def test_one_node_run_again_does_not_drop_the_others_failure(tools, monkeypatch, by_srun):
+    probe("plan", "--nodes", "n[1-3]", *PASSIVE)
+    for step, (node, state, code) in enumerate([("n1", "lost", 1), ("n2", "ok", 0), ("n2", "ok", 2)]):
+        slurm = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": str(step), "SLURM_STEP_NODELIST": node} if by_srun else {}
+        for name, value in {"SLURMD_NODENAME": node, "TEST_GPUS": state, **slurm}.items():
+            monkeypatch.setenv(name, value)
+        assert probe("node", "--out", "run").returncode == code
+    assert [problem["node"] for problem in judged("report", "run").problems] == ["n1", "n3"]
+
+
+def test_training_again_does_not_drop_the_node_stage(stored, monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "node1")
+    result = probe("train", "--device", "cpu", "--out", stored)
+    assert (result.returncode, "would drop its node stage" in result.stderr) == (2, True)
 
 
 def test_a_stage_may_not_depart_from_its_plan(tools, monkeypatch):

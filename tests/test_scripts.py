@@ -73,6 +73,24 @@ def test_all_reduce_runs_on_the_visible_gpus_with_further_arguments_last(tools, 
     assert "400 GB/s" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("why", "code"), [("GPU is lost. Reboot the system to recover this GPU", 1), ("Unknown Error", 3)]
+)
+def test_a_gpu_that_nvidia_smi_cannot_reach_is_not_left_out(tools, why, code):
+    listing = f"0, {uuid(0)}, 9.0\nUnable to determine the device handle for GPU0000:1C:00.0: {why}\n"
+    tools.install("nvidia-smi", listing, then="exit 15")
+    tools.install("gpu_burn", burn_log(WELL))
+    tools.install("all_reduce_perf", nccl_log(ranks=1))
+    assert (run(BURN).returncode, run(NCCL).returncode) == (code, code)
+
+
+def test_gpu_burn_must_cover_every_visible_gpu(tools):
+    tools.gpus("ok", "ok")
+    tools.install("gpu_burn", burn_log(WELL))
+    result = run(BURN)
+    assert (result.returncode, "1 of 2 GPUs" in result.stderr) == (3, True)
+
+
 def test_no_visible_gpu_is_no_pass(tools, monkeypatch):
     tools.install("all_reduce_perf", nccl_log())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

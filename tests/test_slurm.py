@@ -1,6 +1,7 @@
 """The batch file and one-off sruns, on real Slurm."""
 
 import json
+import sys
 from pathlib import Path
 
 import cifar
@@ -93,6 +94,14 @@ def test_a_node_lost_in_training_is_named_alone(cluster, fault, harm):
     else:
         cluster.manage("exec", "node2", "bash", "-c", f"kill -{harm} $(cut -d' ' -f4 /proc/{torchrun}/stat)")
     assert (job.wait().codes, job.named) == ((3, 0, 3), ["node2"])
+
+
+def test_a_first_node_that_hangs_at_start_does_not_stop_the_others(cluster, tools):
+    hang_on_node1 = f'[ $SLURMD_NODENAME != node1 ] || sleep 600; exec {sys.executable} -m gpu_probe "$@"'
+    tools.install("gpu-probe", "", then=hang_on_node1)
+    job = cluster.submit(*TWO, PROBE_ARGS="--level passive --data synthetic", START_SECONDS="5").wait()
+    assert (job.codes, job.named) == ((3, 3, 0), ["node1"])
+    assert [finding["node"] for finding in job.result.having(status="pass")] == ["node2"]
 
 
 def test_when_no_node_passes_nothing_trains(cluster, fault):

@@ -1,11 +1,14 @@
 """Training through the real command, torchrun and gloo."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import cifar
+import psutil
 import pytest
 from helpers import BRIEF_TRAINING, PROBE, REPO, Verdict, alive, announced_pids, config, judged, records, run, wait_for
 
@@ -46,6 +49,29 @@ def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
     [problem] = result.problems
     assert (result.code, problem["rank"], says in problem["message"]) == (3, 1, True)
     assert not result.having(status="pass")
+
+
+@pytest.mark.parametrize(("number", "lagging"), [(signal.SIGKILL, True), (signal.SIGTERM, False)])
+def test_the_siblings_that_torchrun_ends_are_not_named(fault, number, lagging):
+    marker = fault("train-pause@rank1")
+    supervisor = subprocess.Popen([*PROBE, *TRAIN, "--out", "run"])
+    rank, torchrun = announced_pids(marker)
+    supervisor.send_signal(signal.SIGSTOP if lagging else 0)
+    os.kill(rank, number)
+    wait_for(lambda: not alive([torchrun]))
+    supervisor.send_signal(signal.SIGCONT)
+    assert (supervisor.wait(), [problem["rank"] for problem in judged("report", "run").problems]) == (3, [1])
+
+
+def test_a_torchrun_that_waits_for_peers_does_not_outlive_a_killed_supervisor(monkeypatch):
+    monkeypatch.setenv("SLURMD_NODENAME", "n1")
+    run(*PROBE, "plan", "--nodes", "n[1-2]", "--only", "train", "--device", "cpu", "--out", "run", check=True)
+    supervisor = subprocess.Popen([*PROBE, "train", "--master_addr", "127.0.0.1", "--out", "run"])
+    wait_for(lambda: len(psutil.Process(supervisor.pid).children()) == 2)
+    children = [child.pid for child in psutil.Process(supervisor.pid).children()]
+    supervisor.kill()
+    assert supervisor.wait() == -signal.SIGKILL
+    wait_for(lambda: not alive(children), 20)
 
 
 def test_a_hang_ends_at_the_step_deadline_and_leaves_no_process(fault):

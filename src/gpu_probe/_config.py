@@ -50,8 +50,6 @@ class Timeouts(_Section, frozen=True):
     """From starting torchrun to the first training step, a download aside."""
     step: Seconds = 60
     """One training step."""
-    container: Seconds = 900
-    """How long the batch job waits for a node's container to start."""
     silence: Seconds = 60
     """How long the batch job waits for nodes that have stopped writing records."""
 
@@ -100,7 +98,7 @@ Overrides = Mapping[str, Any]
 
 
 def overlay(base: Config, *layers: Overrides) -> Config:
-    """Returns `base` with each layer's settings laid over it, the last winning."""
+    """Returns `base` with each layer's settings laid over it, the last winning. Only `require` adds up."""
     values = msgspec.to_builtins(base)
     for layer in layers:
         _merge(values, layer, inspect.type_info(Config), "")
@@ -146,7 +144,9 @@ def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix
             raise UsageError(f"{prefix}{key} is set twice")
         seen.add(key)
         if not isinstance(kinds[key], inspect.StructType):
-            into[key] = _normalise(value, kinds[key], prefix + key)
+            earlier, into[key] = into.get(key, ()), _normalise(value, kinds[key], prefix + key)
+            if key == "require" and isinstance(into[key], list) and all(isinstance(name, str) for name in into[key]):
+                into[key] = list(dict.fromkeys([*earlier, *into[key]]))
         elif isinstance(value, Mapping):
             _merge(into.setdefault(key, {}), value, kinds[key], f"{key}.")
         else:

@@ -1,6 +1,7 @@
 """gpu-burn on all GPUs at once. It exits 0 on FAULTY and says OK without having worked, so its text is judged."""
 
 import math
+import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from gpu_probe._formats import gpu_burn
 from gpu_probe._records import Finding
 
 _DEFAULT_SECONDS = 30
+_GRACE_SECONDS = 45
 _STALL_SECONDS = 5
 
 
@@ -24,7 +26,10 @@ def _seconds(config: Config) -> int:
 
 
 def measure(task: Task) -> Iterator[Burn]:
-    yield Burn(*upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, [str(_seconds(task.config))], {}))
+    # By itself the script allows 10 s, which a cold driver with many GPUs can use up in starting.
+    grace = os.environ.get("GPU_BURN_GRACE") or str(int(min(_GRACE_SECONDS, 10 + task.config.timeouts.check)))
+    arguments = [str(_seconds(task.config))]
+    yield Burn(*upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, arguments, {"GPU_BURN_GRACE": grace}))
 
 
 def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
@@ -69,8 +74,9 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu) -> Finding:
 
 def _stalled(gpu: gpu_burn.BurnedGpu, seconds: int) -> bool:
     """A GPU that hangs after its first batch still ends as OK."""
-    worked = seconds * gpu.last_batch_percent / 100
-    return seconds - worked > max(_STALL_SECONDS, 3 * worked / max(gpu.batches, 1))
+    # Start-up is no part of a batch's time.
+    batch_percent = (gpu.last_batch_percent - gpu.first_batch_percent) / max(gpu.batches - 1, 1)
+    return 100 - gpu.last_batch_percent > max(100 * _STALL_SECONDS / seconds, 3 * batch_percent)
 
 
 CHECK = Check(
@@ -81,5 +87,5 @@ CHECK = Check(
     reading=Burn,
     measure=measure,
     judge=judge,
-    deadline=lambda config: config.timeouts.build + config.timeouts.check + _seconds(config),
+    deadline=lambda config: config.timeouts.build + config.timeouts.check + _seconds(config) + _GRACE_SECONDS,
 )

@@ -4,7 +4,7 @@
 #
 #   @mount PATH                             mount this too from now on
 #   @srun STAGE SECONDS COUNT OPTION...     start one srun of the next stage
-#   @watch STAGE FOLDER START SILENCE       wait for those, while records grow in FOLDER
+#   @watch STAGE FOLDER SILENCE             wait for those, while records grow in FOLDER
 #   @exit CODE                              the report is out; end the job
 #
 # Exit code 0 means that it answered, since a container that cannot start exits 1, like a failed run.
@@ -15,10 +15,9 @@ import logging
 import math
 import sys
 
-from msgspec.structs import replace
-
 from gpu_probe import _checks
 from gpu_probe._commands import options, stage
+from gpu_probe._config import overlay
 from gpu_probe._engine import batch_job, planning
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
@@ -56,10 +55,10 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, granted: dict[str, i
     if host.in_shipped_image() and not config.rehearsal:
         # The image has both tools built in, so one that is missing means a broken image.
         tools = [check.name for check in _checks.select(config) if check.name in _checks.UPSTREAM_TOOLS]
-        config = replace(config, require=tuple(dict.fromkeys((*config.require, *tools))))
+        config = overlay(config, {"require": tools})
     if not config.train.data_path:
         # Home is not mounted in the container, and the results folder is known to be shared.
-        config = replace(config, train=replace(config.train, data_path=str(folder.path.parent / "data")))
+        config = overlay(config, {"train": {"data_path": str(folder.path.parent / "data")}})
     # A node that Slurm has dropped already is still one that the job was meant to test.
     nodes = tuple(dict.fromkeys((*slurm.job_nodes(), *granted)))
     return folder.publish(planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=granted))
@@ -76,8 +75,7 @@ def _order(attempt: Attempt, upcoming: batch_job.NextStage) -> None:
         if others := set(attempt.manifest.nodes) - set(nodes):
             place.append(f"--exclude={fold_hosts(others)}")
         print("@srun", upcoming.stage, upcoming.seconds, len(nodes), *place)
-    patience = math.ceil(config.timeouts.container), math.ceil(config.timeouts.silence)
-    print("@watch", upcoming.stage, attempt.path.name, *patience)
+    print("@watch", upcoming.stage, attempt.path.name, math.ceil(config.timeouts.silence))
 
 
 def _conclude(attempt: Attempt, form: str) -> None:

@@ -49,7 +49,7 @@ def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> Next
 
 def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
     config = attempt.manifest.config
-    yield config.timeouts.container + config.timeouts.silence + inventory.CHECK.deadline(config)
+    yield config.timeouts.silence + inventory.CHECK.deadline(config)
     for check in (CHECKS[name] for name in attempt.manifest.checks if CHECKS[name].stage == stage):
         yield check.deadline(config)
         if check.scope == "rank":

@@ -20,7 +20,7 @@ class Hello(msgspec.Struct, frozen=True, tag_field="kind", tag="hello"):
 class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
     task: Task
     stack_file: str
-    """Where to write the stack on SIGUSR1."""
+    """Where to write the stack on SIGUSR1 or SIGTERM."""
 
 
 Message = Hello | Request | Reading | Outcome

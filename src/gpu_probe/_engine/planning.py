@@ -12,6 +12,7 @@ from gpu_probe import __version__, _checks, _judge
 from gpu_probe._config import Config, Overrides, overlay
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
+from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._records import SCHEMA, STAGES, Began, Manifest, Roster, Stage
 from gpu_probe._system import host, slurm
 
@@ -86,14 +87,17 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
             checks = (*current.checks, *alone.checks)
             attempt = folder.publish(replace(current, stages=(*current.stages, stage), checks=checks))
     else:
+        if current:
+            _refuse_narrowing(folder, current, stage, launch)
         # One srun can run a stage twice.
         names = (launch.attempt + f"-{number}" * (number > 1) for number in itertools.count(1))
         candidates = (Attempt(folder, replace(alone, attempt=name)) for name in names)
         attempt = folder.publish(next(c for c in candidates if not c.has_begun(stage, node)).manifest)
         config = alone.config
-    roster = attempt.roster(stage) or call_roll(
-        attempt, stage, config, launch.step, launch.nodes if launch.step else None
-    )
+    # A node stage may be spread over several sruns. Training needs all its nodes in one.
+    partial = stage == "node" and not set(attempt.manifest.nodes) <= set(launch.nodes)
+    step = None if partial else launch.step
+    roster = attempt.roster(stage) or call_roll(attempt, stage, config, step, launch.nodes if step else None)
     return StagePlan(attempt, stage, roster, config)
 
 
@@ -122,11 +126,23 @@ def _is_open(attempt: Attempt, stage: Stage, node: str, launch: Launch) -> bool:
     return not roster or not roster.launch or f"{launch.step}.".startswith(f"{roster.launch}.")
 
 
+def _refuse_narrowing(folder: RunFolder, current: Manifest, stage: Stage, launch: Launch) -> None:
+    """A new attempt that covers less would take the old one's failures out of the report."""
+    if dropped := set(current.nodes) - set(launch.nodes):
+        lost = f"the results of {fold_hosts(dropped)}"
+    elif STAGES.index(current.stages[0]) < STAGES.index(stage):
+        lost = f"its {current.stages[0]} stage"
+    else:
+        return
+    raise UsageError(
+        f"starting {stage} anew in {folder.path} would drop {lost}: choose another --out, or start over with `plan`"
+    )
+
+
 def _refuse_changes(planned: Config, given: Config, stage: Stage) -> None:
     """The run is judged by its manifest, so a stage must not quietly do something else."""
-    free = {"ranks", "timeouts", "train"} | ({"require"} if set(given.require) <= set(planned.require) else set())
     for name, value in asdict(given).items():
-        binding = name not in free if stage == "node" else name == "device"
+        binding = name not in ("ranks", "timeouts", "train") if stage == "node" else name == "device"
         if binding and value != getattr(planned, name):
             raise UsageError(
                 f"the run was planned with {name} = {getattr(planned, name)!r}, not {value!r}: "

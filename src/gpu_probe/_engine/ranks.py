@@ -1,5 +1,6 @@
 """Starts this node's torchrun and watches its ranks, which call in on a local socket and are served like workers."""
 
+import os
 import socket
 import sys
 import time
@@ -47,7 +48,8 @@ def _torchrun(supervisor: Supervisor, slots: int, patience: float, address: str)
         "rdzv-endpoint": f"{settings.master_addr or master}:{settings.master_port or port}",
         "rdzv-conf": f"timeout={int(patience)}",
     }
-    launcher = [sys.executable, "-m", "torch.distributed.run", *(f"--{k}={v}" for k, v in options.items())]
+    tied = [sys.executable, "-m", "gpu_probe._engine.tether", str(os.getpid()), "torch.distributed.run"]
+    launcher = [*tied, *(f"--{k}={v}" for k, v in options.items())]
     return [*launcher, "-m", "gpu_probe.train", f"--supervisor={address}"]
 
 
@@ -59,6 +61,7 @@ class _Watch:
         self._log = supervisor.plan.attempt.log_path(check.name, supervisor.journal.node)
         self._open: dict[Channel, Hello | None] = {}
         self._ranks: dict[int, Hello] = {}
+        self._terminated: list[int] = []
         self._running = set(range(slots))
         self._failed = self._stepping = False
         self._allowed = check.deadline(supervisor.config)
@@ -72,11 +75,9 @@ class _Watch:
             ready = supervisor.wait([self._listener, *self._open])
             if not ready and self._torchrun.exit_code() is not None:
                 break
-            # Of ranks that vanish, only the first did so by itself: torchrun then ends the rest.
-            failed_before = self._failed
             for source in ready:
                 if isinstance(source, Channel):
-                    self._read(source, failed_before)
+                    self._read(source)
                 else:
                     self._open[Channel(self._listener.accept()[0])] = None
         self._account_for_the_rest()
@@ -89,15 +90,13 @@ class _Watch:
         for channel in self._open:
             channel.close()
 
-    def _read(self, channel: Channel, failed_before: bool) -> None:
+    def _read(self, channel: Channel) -> None:
         messages = channel.receive()
         if messages is None:
             channel.close()
             hello = self._open.pop(channel)
             if hello and hello.slot in self._running:
-                self._finish(
-                    hello.slot, *(_CANCELLED if failed_before else ("crashed", "the rank died without a word"))
-                )
+                self._note_vanished(hello.slot)
         for message in messages or ():
             if isinstance(message, Hello):
                 self._open[channel] = self._ranks[message.slot] = message
@@ -109,14 +108,24 @@ class _Watch:
                 self._supervisor.journal.write(message)
                 self._note_progress()
 
+    def _note_vanished(self, slot: int) -> None:
+        if not self._supervisor.last_stack(slot):
+            self._finish(slot, "crashed", "the rank died without a word")
+        else:
+            # By TERM, which is how torchrun ends a failed rank's siblings. News of that rank may still be on its way.
+            self._terminated.append(slot)
+            self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+
     def _note_progress(self) -> None:
         if not self._stepping:
             self._stepping, self._allowed = True, self._supervisor.config.timeouts.step
             self._supervisor.announce(self._check)
-        if not self._failed:
+        if not self._failed and not self._terminated:
             self._deadline = time.monotonic() + self._allowed
 
     def _account_for_the_rest(self) -> None:
+        if self._terminated and not self._failed and not self._supervisor.interruption("", None):
+            self._finish(self._terminated[0], "crashed", "the rank was ended by TERM from outside")
         waiting = sorted(self._running)
         if interruption := self._supervisor.interruption(self._check.name, None):
             for slot in waiting:

@@ -29,6 +29,7 @@ Source = TypeVar("Source")
 _POLL_SECONDS = 0.2
 _STACK_SECONDS = 1
 _MAX_THREADS = 8
+_SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # A queue.py in the working folder must not be imported.
 
 
 class Supervisor:
@@ -60,7 +61,7 @@ class Supervisor:
         """`sharers` is how many processes like it share the node's CPUs."""
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, min(_MAX_THREADS, int(host.usable_cpus() / sharers))))
         child = processes.Child(
-            command, {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": threads, **env}, output, pass_fds
+            command, {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": threads, **_SAFE_PATH, **env}, output, pass_fds
         )
         self.children.add(child)
         return child
@@ -85,7 +86,10 @@ class Supervisor:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
         time.sleep(_STACK_SECONDS if pids else 0)
-        return {slot: host.read_tail(self._stack_file(slot), 8000) for slot in pids}
+        return {slot: self.last_stack(slot) for slot in pids}
+
+    def last_stack(self, slot: int | None) -> str:
+        return host.read_tail(self._stack_file(slot), 8000)
 
     def announce(self, check: Check[Any], detail: str = "") -> None:
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})

@@ -53,6 +53,7 @@ def serve(channel: Channel, rank: int | None = None) -> Iterator[Outcome]:
         # A C handler: it works while the main thread is inside the driver.
         stack_file = os.open(Path(request.stack_file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         faulthandler.register(signal.SIGUSR1, stack_file)
+        faulthandler.register(signal.SIGTERM, stack_file, chain=True)  # Tells being ended from dying.
         for result in measure(request.task, rank):
             channel.send(result)
             if isinstance(result, Outcome):

@@ -27,6 +27,7 @@ class BurnedGpu(msgspec.Struct):
     """The largest count printed while the worker lived. Counters are zeroed at each summary, and can overflow."""
     max_temperature_c: int | None = None
     batches: int = 0
+    first_batch_percent: float = 0
     last_batch_percent: float = 0
     died: bool = False
     reported: str | None = None
@@ -81,6 +82,8 @@ def _read_progress(log: BurnLog, record: re.Match[str]) -> None:
             gpu.products, gpu.gflops = products, _number(gflops)
             gpu.batches += 1
             gpu.last_batch_percent = _number(record[1]) or 0
+            if gpu.batches == 1:
+                gpu.first_batch_percent = gpu.last_batch_percent
         if position < len(temperatures) and temperatures[position]:
             gpu.max_temperature_c = max(gpu.max_temperature_c or 0, int(temperatures[position]))
 

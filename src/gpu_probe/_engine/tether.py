@@ -1,0 +1,24 @@
+"""`python -m ...tether PARENT MODULE ARGUMENT...` runs MODULE, and ends it if PARENT dies.
+
+A torchrun that is still waiting for its peers would otherwise outlive a killed supervisor, and hold the port.
+"""
+
+import os
+import runpy
+import sys
+import threading
+import time
+
+from gpu_probe._system import processes
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    processes.kill_own_family()
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_watch, args=(int(sys.argv[1]),), daemon=True).start()
+    sys.argv = sys.argv[2:]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
