@@ -69,7 +69,7 @@ def test_a_bad_day_on_many_nodes_fits_a_screen():
     findings += [Finding("skip", f"Absent {n}. " * 20, check="gpu-burn", node=nodes[n]) for n in range(50)]
     lines = text(findings, nodes).splitlines()
     assert (len(lines) <= 24, max(map(len, lines)) <= 100) == (True, True), lines
-    assert "FAIL inventory on gpu[301-302], 2 GPUs" in lines and "ERROR node on gpu[001-300]" in lines
+    assert "FAIL inventory on gpu301 GPU 1, gpu302 GPU 1" in lines and "ERROR node on gpu[001-300]" in lines
 
 
 def test_outside_text_stays_text():

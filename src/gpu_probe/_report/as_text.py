@@ -11,6 +11,7 @@ from gpu_probe._records import Finding, Report
 _WIDTH = 100
 _HEIGHT = 24
 _LONGEST_NODE_LIST = 60
+_MOST_GPUS_NAMED = 6
 
 
 def printable(text: str) -> str:
@@ -24,10 +25,12 @@ def render(report: Report, folder: Path) -> str:
 
     problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
     head = [printable(_headline(report)), printable(_scope(report)), ""]
+    troubled = {finding.check for finding in having("fail", "error", "warn")}
+    passed = (_passed(group, group[0].check in troubled) for group in _grouped(having("pass"), lambda f: f.check))
     # Problems get the room first.
     most_lines, height = (1, 4) if problems else (4, 9)
     tail = [
-        *_section("Passed", map(_passed, _grouped(having("pass"), lambda finding: finding.check)), most_lines, height),
+        *_section("Passed", passed, most_lines, height),
         *_section("Not checked", _not_checked(having("skip"), report), most_lines, height),
         f"Run folder: {printable(str(folder))}",
     ]
@@ -96,6 +99,8 @@ def _where(group: Sequence[Finding]) -> str:
         parts.append(f"GPU {gpu.index}" + (f" ({names})" if names else ""))
     elif gpus and len(nodes) == 1:
         parts.append("GPUs " + ",".join(str(gpu.index) for _, gpu in gpus if gpu))
+    elif 0 < len(gpus) <= _MOST_GPUS_NAMED:
+        parts = [" on " + ", ".join(f"{node} GPU {gpu.index}" for node, gpu in gpus if gpu)]
     elif gpus:
         parts.append(_count(len(gpus), "GPU"))
     if ranks:
@@ -103,9 +108,11 @@ def _where(group: Sequence[Finding]) -> str:
     return ", ".join(parts)
 
 
-def _passed(group: Sequence[Finding]) -> str:
+def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
     """Where results differ, the lowest speaks for all."""
     lowest = min(group, key=lambda finding: finding.value or 0)
+    if not_everywhere:
+        return f"{lowest.check} (only {_count(len(group), 'other')}): {lowest.message}"
     if len(group) == 1:
         return f"{lowest.check}: {lowest.message}"
     alike = all(finding.message == lowest.message for finding in group)
