@@ -7,6 +7,7 @@
 # GPU_BURN_GRACE (the 10 s), CUDA_HOME, CUDA_ARCHITECTURES, GPU_PROBE_CACHE.
 set -u
 
+CALLERS_VARIABLES=$(export -p)
 TOOL=gpu-burn PREFIX=GPU_BURN PROGRAMS=(gpu_burn gpu-burn)
 URL=https://github.com/wilicc/gpu-burn.git
 COMMIT=dfc30426a45613a36b5da53ef901a1e29d3db374
@@ -17,7 +18,7 @@ source "$(dirname "$(readlink -f "$0")")/upstream_tool.sh" || exit 3
 build() {
     local targets=(COMPUTE= "NVCCFLAGS=$GENCODE")
     grep -q fatbin "$1/Makefile" || targets=("COMPUTE=${ARCHITECTURES%% *}") # Older commits build PTX only.
-    make -B -C "$1" "CUDAPATH=$CUDA" "${targets[@]}" && cp "$1/gpu_burn" "$2" &&
+    as_called make -B -C "$1" "CUDAPATH=$CUDA" "${targets[@]}" && cp "$1/gpu_burn" "$2" &&
         { cp "$1/compare.fatbin" "$2" 2>/dev/null || cp "$1/compare.ptx" "$2"; }
 }
 
@@ -77,5 +78,5 @@ for kernel in compare.fatbin compare.ptx; do
     [[ ! -f $kernel ]] || { arguments+=(-c "$kernel"); break; }
 done
 
-bounded $((seconds + grace - 1)) "$WORK/output" "$BINARY" "${arguments[@]}" "$seconds"
+bounded $((seconds + grace - 1)) "$WORK/output" as_called "$BINARY" "${arguments[@]}" "$seconds"
 conclude $? "$(read_verdict "$WORK/output" "$seconds")"

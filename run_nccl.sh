@@ -8,6 +8,7 @@
 # NCCL_HOME, CUDA_HOME, CUDA_ARCHITECTURES, GPU_PROBE_CACHE.
 set -u
 
+CALLERS_VARIABLES=$(export -p)
 TOOL=nccl-tests PREFIX=NCCL_TESTS PROGRAMS=(all_reduce_perf)
 URL=https://github.com/NVIDIA/nccl-tests.git
 COMMIT=2535da805b34e96d1dc08be66289be1a6d57f5ad
@@ -32,7 +33,7 @@ build() {
             ln -s "$home/lib/libnccl.so.2" "$WORK/nccl/lib/libnccl.so" || return
         settings+=("NCCL_HOME=$WORK/nccl")
     fi
-    make -B -j "$(env -u OMP_NUM_THREADS nproc)" -C "$1" "${settings[@]}" && cp "$1/build/all_reduce_perf" "$2"
+    as_called make -B -j "$(env -u OMP_NUM_THREADS nproc)" -C "$1" "${settings[@]}" && cp "$1/build/all_reduce_perf" "$2"
 }
 
 # Opens descriptor 3 on a new file and renames that into place, which replaces a planted link and never follows it.
@@ -98,8 +99,9 @@ check_architectures
 for libraries in "$(nccl_home)/lib" "${CUDA:-}/lib64"; do
     [[ $libraries != /*/* ]] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$libraries
 done
+CALLERS_VARIABLES+=$'\n'$(declare -p LD_LIBRARY_PATH 2>/dev/null)
 
-bounded "$seconds" "$WORK/output" "$BINARY" -b 8 -e 1G -f 8 -g "$GPUS" -c 1 "$@"
+bounded "$seconds" "$WORK/output" as_called "$BINARY" -b 8 -e 1G -f 8 -g "$GPUS" -c 1 "$@"
 status=$?
 cat "$WORK/output" >&3 || finish $INCOMPLETE "the output could not be saved"
 conclude $status "$(read_verdict "$WORK/output" $unchecked_wanted)"

@@ -1,12 +1,12 @@
 # shellcheck shell=bash disable=SC2034,SC2153 # variables are shared with the caller
 # What run_nccl.sh and run_gpu_burn.sh share: finding or building a tool, and running it under a deadline.
 #
-# The caller sets TOOL (its name), PREFIX (of its variables), PROGRAMS (its installed names), URL and COMMIT,
-# and defines `build SOURCE_DIR OUT_DIR`, which leaves ${PROGRAMS[0]} and what it needs in OUT_DIR.
+# The script sets CALLERS_VARIABLES (first), TOOL (its name), PREFIX (of its variables), PROGRAMS (its installed
+# names), URL and COMMIT, and defines `build SOURCE_DIR OUT_DIR`, which leaves ${PROGRAMS[0]} and what it needs there.
 
-readonly FAULT=1 USAGE=2 INCOMPLETE=3 UNAVAILABLE=4
-readonly CLONE_SECONDS=30
-readonly DATACENTRE_ARCHITECTURES=" 70 75 80 86 89 90 100 103 120 "
+FAULT=1 USAGE=2 INCOMPLETE=3 UNAVAILABLE=4
+CLONE_SECONDS=30
+DATACENTRE_ARCHITECTURES=" 70 75 80 86 89 90 100 103 120 "
 export LC_ALL=C
 
 say() { echo "${0##*/}: $*" >&2; }
@@ -14,6 +14,10 @@ finish() { say "${@:2}"; exit "$1"; }
 unavailable() { finish $UNAVAILABLE "$TOOL cannot be had: $1. Cure: $2."; }
 setting() { local name=${PREFIX}_$1; echo "${!name:-${2:-}}"; }
 print_help() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
+
+# as_called CMD...: assigning to a name that the caller has exported changes it for our children too. This undoes it.
+# shellcheck disable=SC2317 # called through `bounded`
+as_called() { eval "$CALLERS_VARIABLES" 2>/dev/null; "$@"; }
 
 GROUP='' STAGING=''
 WORK=$(mktemp -d 2>/dev/null || mktemp -d -p /dev/shm) || finish $INCOMPLETE "no writable temporary folder: set TMPDIR"

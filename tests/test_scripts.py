@@ -1,5 +1,6 @@
 """run_nccl.sh and run_gpu_burn.sh by themselves, with a stand-in for the tool."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -46,6 +47,21 @@ def test_a_bad_exit_code_is_not_hidden_by_clean_text(tools, script, name, text):
     tools.install(name, text, then="exit 7")
     result = run(script)
     assert (result.returncode, "exited with code 7" in result.stderr) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("script", "name", "text"), [(BURN, "gpu_burn", burn_log(WELL)), (NCCL, "all_reduce_perf", nccl_log())]
+)
+def test_the_scripts_own_variables_do_not_replace_the_callers(tools, monkeypatch, script, name, text):
+    own = set(re.findall(r"\b([A-Za-z_]+)\+?=", script.read_text() + (REPO / "upstream_tool.sh").read_text()))
+    own -= {"CALLERS_VARIABLES", "LC_ALL", "LD_LIBRARY_PATH", "CUDA_HOME", "NCCL_HOME"}
+    assert {"FAULT", "GPUS", "seconds"} <= own
+    for variable in own:
+        monkeypatch.setenv(variable, "the caller's")
+    tools.install(name, text, then=f"env >{Path.cwd()}/seen")
+    assert run(script).returncode == 0
+    seen = Path("seen").read_text().splitlines()
+    assert [variable for variable in own if f"{variable}=the caller's" not in seen] == []
 
 
 def test_gpu_burn_gets_30_seconds_no_long_sleep_and_no_path(tools):
