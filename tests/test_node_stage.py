@@ -86,12 +86,15 @@ def test_another_jobs_gpus_do_not_touch_the_verdict(tools, monkeypatch):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_ending_the_supervisor_leaves_no_load_and_no_pass(fault, number):
     marker = fault("hang")
-    supervisor = subprocess.Popen([*PROBE, "run", *CPU, "--out", "run"])
+    # A shell starts its background jobs with SIGINT ignored.
+    supervisor = subprocess.Popen(["env", "--default-signal=INT", *PROBE, "run", *CPU, "--out", "run"])
     pids = announced_pids(marker)
     supervisor.send_signal(number)
     assert supervisor.wait() == (-number if number == signal.SIGKILL else 3)
     wait_for(lambda: not alive(pids), 10)
-    assert judged("report", "run").verdict == "incomplete"
+    report = judged("report", "run")
+    says = "fell silent" if number == signal.SIGKILL else f"interrupted by {number.name}"
+    assert (report.verdict, says in report.problems[0]["message"]) == ("incomplete", True)
 
 
 @pytest.mark.parametrize(

@@ -51,12 +51,13 @@ def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
     assert not result.having(status="pass")
 
 
-@pytest.mark.parametrize(("number", "lagging"), [(signal.SIGKILL, True), (signal.SIGTERM, False)])
-def test_the_siblings_that_torchrun_ends_are_not_named(fault, number, lagging):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_siblings_that_torchrun_ends_are_not_named(fault, number):
+    """Even by a supervisor that gets all the news at once."""
     marker = fault("train-pause@rank1")
     supervisor = subprocess.Popen([*PROBE, *TRAIN, "--out", "run"])
     rank, torchrun = announced_pids(marker)
-    supervisor.send_signal(signal.SIGSTOP if lagging else 0)
+    supervisor.send_signal(signal.SIGSTOP)
     os.kill(rank, number)
     wait_for(lambda: not alive([torchrun]))
     supervisor.send_signal(signal.SIGCONT)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.spec import Check
 from gpu_probe._engine.channel import Channel, Hello
 from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._judge.collective import is_stranded
 from gpu_probe._records import Gpu, Outcome, Reading, State
 from gpu_probe._system import host, slurm
 
@@ -61,9 +62,10 @@ class _Watch:
         self._log = supervisor.plan.attempt.log_path(check.name, supervisor.journal.node)
         self._open: dict[Channel, Hello | None] = {}
         self._ranks: dict[int, Hello] = {}
-        self._terminated: list[int] = []
+        self._terminated: dict[int, float] = {}
+        self._failures: list[Outcome] = []
         self._running = set(range(slots))
-        self._failed = self._stepping = False
+        self._stepping = False
         self._allowed = check.deadline(supervisor.config)
         self._deadline = time.monotonic() + self._allowed
         command = _torchrun(supervisor, slots, self._allowed + supervisor.config.timeouts.step, listener.getsockname())
@@ -84,7 +86,7 @@ class _Watch:
 
         # The first node's torchrun serves the others until they too are done.
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        while not self._failed and self._torchrun.exit_code() is None and time.monotonic() < deadline:
+        while not self._failures and self._torchrun.exit_code() is None and time.monotonic() < deadline:
             supervisor.wait([])
         supervisor.stop([self._torchrun])
         for channel in self._open:
@@ -113,24 +115,27 @@ class _Watch:
             self._finish(slot, "crashed", "the rank died without a word")
         else:
             # By TERM, which is how torchrun ends a failed rank's siblings. News of that rank may still be on its way.
-            self._terminated.append(slot)
+            self._terminated[slot] = self._supervisor.stack_time(slot)
             self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
 
     def _note_progress(self) -> None:
         if not self._stepping:
             self._stepping, self._allowed = True, self._supervisor.config.timeouts.step
             self._supervisor.announce(self._check)
-        if not self._failed and not self._terminated:
+        if not self._failures and not self._terminated:
             self._deadline = time.monotonic() + self._allowed
 
     def _account_for_the_rest(self) -> None:
-        if self._terminated and not self._failed and not self._supervisor.interruption("", None):
-            self._finish(self._terminated[0], "crashed", "the rank was ended by TERM from outside")
+        if self._terminated and not self._supervisor.interruption("", None):
+            first = min(self._terminated, key=self._terminated.__getitem__)
+            # torchrun sends TERM only after a failure, so one that came before all of them was not its own.
+            if all(is_stranded(failure) and failure.time > self._terminated[first] for failure in self._failures):
+                self._finish(first, "crashed", "the rank was ended by TERM from outside")
         waiting = sorted(self._running)
         if interruption := self._supervisor.interruption(self._check.name, None):
             for slot in waiting:
                 self._record(replace(interruption, slot=slot))
-        elif self._failed:
+        elif self._failures:
             for slot in waiting:
                 self._finish(slot, *_CANCELLED)
         elif self._torchrun.exit_code() is not None:
@@ -156,5 +161,7 @@ class _Watch:
     def _record(self, outcome: Outcome) -> None:
         self._supervisor.journal.write(outcome)
         self._running -= {outcome.slot}
-        if outcome.state != "done" and not self._failed:
-            self._failed, self._deadline = True, time.monotonic() + _LAST_WORDS_SECONDS
+        if outcome.state != "done":
+            if not self._failures:
+                self._deadline = time.monotonic() + _LAST_WORDS_SECONDS
+            self._failures.append(outcome)

@@ -28,6 +28,7 @@ Source = TypeVar("Source")
 
 _POLL_SECONDS = 0.2
 _STACK_SECONDS = 1
+_TICK_SECONDS = 0.004
 _MAX_THREADS = 8
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # A queue.py in the working folder must not be imported.
 
@@ -90,6 +91,10 @@ class Supervisor:
 
     def last_stack(self, slot: int | None) -> str:
         return host.read_tail(self._stack_file(slot), 8000)
+
+    def stack_time(self, slot: int) -> float:
+        """When the last stack was written, at the latest: a file's time can lag by a clock tick."""
+        return self._stack_file(slot).stat().st_mtime + _TICK_SECONDS
 
     def announce(self, check: Check[Any], detail: str = "") -> None:
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})

@@ -41,7 +41,8 @@ def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
     except Exception as error:
         detail = f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
         outcome = Outcome(check=task.check, state="raised", detail=detail, trace=traceback.format_exc()[-4000:])
-    yield msgspec.structs.replace(outcome, slot=task.slot, rank=rank, seconds=round(time.monotonic() - began, 3))
+    seconds = round(time.monotonic() - began, 3)
+    yield msgspec.structs.replace(outcome, slot=task.slot, rank=rank, seconds=seconds, time=time.time())
 
 
 def serve(channel: Channel, rank: int | None = None) -> Iterator[Outcome]:
