@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SIDE_BY_SIDE := --numprocesses=2 --dist=loadgroup
 SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
 
 .PHONY: probe test test-long lint
@@ -13,10 +14,10 @@ probe: .venv/installed
 	fi
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not long" $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(ARGS)
 
 test-long: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import CAPTURES, STAND_INS, TOOLS, Tools
+from helpers import CAPTURES, STAND_INS, TOOLS, Tools, run
 from hypothesis import settings
+from machine import Node
 
 pytest_plugins = ["cluster", "image"]
 
@@ -34,6 +35,14 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs {CAPTURES}")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Clusters and training take all cores, and the image is built once, so those tests run one after another."""
+    for item in items:
+        if any(item.get_closest_marker(marker) for marker in NEEDS) or item.path.name == "test_training.py":
+            item.add_marker(pytest.mark.xdist_group("heavy"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """CI installs all that it can, so there any other skip is a test that silently did not run."""
@@ -45,13 +54,16 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    """No test reaches the network, the user's cache or an outer Slurm job."""
+def isolated(tmp_path, monkeypatch, request):
+    """No test reaches the network, the user's cache or an outer Slurm job. Only GPU tests see the real sysfs."""
     for name in list(os.environ):
         if name.startswith(("SLURM", "GPU_BURN_", "NCCL_TESTS_", "GPU_PROBE_")):
             monkeypatch.delenv(name)
     for name in ("CIFAR10_URL", "GPU_BURN_URL", "NCCL_TESTS_URL"):
         monkeypatch.setenv(name, NOWHERE)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("GPU_PROBE_HOST_ROOT", str(tmp_path / "host"))
+        monkeypatch.delenv("NVIDIA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("GPU_PROBE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("NCCL_TESTS_OUTPUT", str(tmp_path / "nccl.txt"))
@@ -79,6 +91,21 @@ def tools(monkeypatch, tmp_path):
     machine = Tools(tmp_path / "bin -h-l", monkeypatch)
     machine.gpus("ok")
     return machine
+
+
+@pytest.fixture
+def node(tools, tmp_path, monkeypatch):
+    """A healthy node with 8 stand-in GPUs, and a sysfs and kernel log to go with them."""
+    return Node(tools, tmp_path / "host", monkeypatch)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The first real GPU, as nvidia-smi names it."""
+    answer = run("nvidia-smi", "--id=0", "--query-gpu=uuid,pci.bus_id", "--format=csv,noheader").stdout
+    uuid, address = answer.strip().split(", ")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid)
+    return {"index": 0, "uuid": uuid, "pci_address": address.lower()[4:]}
 
 
 @pytest.fixture(scope="session")

@@ -35,12 +35,13 @@ class Verdict:
         self.report = json.loads(process.stdout)
         self.verdict, self.findings = self.report["verdict"], self.report["findings"]
         self.problems = self.having(status="fail") + self.having(status="error")
+        self.alarms = self.problems + self.having(status="warn")
 
     def having(self, **fields):
         return [finding for finding in self.findings if all(finding[key] == value for key, value in fields.items())]
 
     def __repr__(self):
-        return f"exit {self.code}: {self.problems or self.findings}"
+        return f"exit {self.code}: {self.alarms or self.findings}"
 
 
 def judged(*arguments):

@@ -16,6 +16,8 @@ MEANT = Config(
     level="quick", skip=("gpu-burn", "train"), timeouts=Timeouts(check=300), limits=Limits(nccl_min_busbw=400)
 )
 
+PASSIVE = "inventory memory-health thermal pcie nvlink network kernel-log host drift"
+
 
 def load(content, name="site.toml"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -92,11 +94,14 @@ def test_the_template_changes_nothing_and_names_every_setting():
 @pytest.mark.parametrize(
     ("settings", "names"),
     [
-        ({"level": "passive"}, "inventory"),
-        ({"level": "quick"}, "inventory matmul train"),
-        ({}, "inventory matmul nccl-tests gpu-burn train"),
-        ({"level": "quick", "only": "gpu-burn"}, "gpu-burn"),
-        ({"level": "quick", "skip": "train", "require": "gpu-burn"}, "inventory matmul gpu-burn"),
+        ({"level": "passive"}, PASSIVE),
+        ({"level": "quick"}, f"{PASSIVE} environment matmul train telemetry"),
+        ({}, f"{PASSIVE} environment matmul nccl-tests gpu-burn train telemetry"),
+        ({"level": "quick", "only": "gpu-burn"}, "gpu-burn telemetry"),
+        (
+            {"level": "quick", "skip": "train", "require": "gpu-burn"},
+            f"{PASSIVE} environment matmul gpu-burn telemetry",
+        ),
     ],
 )
 def test_which_checks_are_selected(settings, names):

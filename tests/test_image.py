@@ -20,9 +20,11 @@ def test_with_no_arguments_it_tests_the_node(images):
 
 
 def test_both_tools_are_built_in_and_work_for_any_user(images):
-    result = Verdict(images.podman("--skip", "matmul", "--format", "json", options=[*ONE_GPU, "--user=4242"]))
-    passed = [finding["check"] for finding in result.having(status="pass")]
-    assert (result.code, passed) == (0, ["inventory", "nccl-tests", "gpu-burn"]), result
+    result = Verdict(
+        images.podman("--skip", "environment,matmul", "--format", "json", options=[*ONE_GPU, "--user=4242"])
+    )
+    passed = {finding["check"] for finding in result.having(status="pass")}
+    assert (result.code, {"inventory", "thermal", "nccl-tests", "gpu-burn"} <= passed) == (0, True), result
 
 
 def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):

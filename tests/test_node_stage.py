@@ -9,7 +9,8 @@ import pytest
 from helpers import PROBE, Verdict, alive, announced_pids, config, judged, probe, records, run, uuid, wait_for
 from logs import BURNS, WELL, burn_log, nccl_log
 
-CPU = ["--device", "cpu", "--ranks", "1"]
+CPU = ["--device", "cpu", "--ranks", "1", "--skip", "environment"]
+NO_TORCH = ["--skip", "environment,matmul"]
 RUNNER = [sys.executable, "-m", "gpu_probe.runner", "--test"]
 
 
@@ -43,26 +44,26 @@ def test_only_the_drivers_own_word_makes_a_crash_a_fail(fault, kind, code, says)
 def test_deep_keeps_multiplying_for_the_duration():
     once = 8 * 512 * 512
     assert judged("node", *CPU, "--level", "deep", "--duration", "2s").code == 0
-    assert sum(reading["data"]["elements"] for reading in records(".", "reading")) > 3 * once
+    assert sum(reading["data"].get("elements", 0) for reading in records(".", "reading")) > 3 * once
 
 
 def test_a_tool_that_hangs_and_ignores_term_ends_and_the_other_results_are_kept(tools, tmp_path):
     hang = f"trap '' TERM; sleep 600 & echo $$ $! >{tmp_path}/pids; wait"
     tools.install("all_reduce_perf", "", then=hang)
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", "--skip", "matmul", config("[timeouts]\ncheck = 3\nbuild = 1"))
+    result = judged("node", *NO_TORCH, config("[timeouts]\ncheck = 3\nbuild = 1"))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["nccl-tests"])
-    assert [finding["check"] for finding in result.having(status="pass")] == ["inventory", "gpu-burn"]
+    assert {"inventory", "gpu-burn"} <= {finding["check"] for finding in result.having(status="pass")}
     assert not alive(announced_pids(tmp_path / "pids"))
 
 
 def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
     marker = fault("hang")
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", config("[timeouts]\ncheck = 15"))
+    result = judged("node", "--skip", "environment", config("[timeouts]\ncheck = 15"))
     [problem] = result.problems
     assert (result.code, problem["message"]) == (3, "The check did not end within its 15 s.")
-    assert [finding["check"] for finding in result.having(status="pass")] == ["inventory", "gpu-burn"]
+    assert {"inventory", "gpu-burn"} <= {finding["check"] for finding in result.having(status="pass")}
     [outcome] = [outcome for outcome in records(".", "outcome") if outcome["state"] == "timeout"]
     assert "in verify_product" in outcome["trace"]
     assert not alive(announced_pids(marker))
@@ -71,7 +72,7 @@ def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
 def test_a_worker_that_will_not_die_is_abandoned_and_its_gpu_gets_no_more_load(tools, fault):
     fault("unkillable")
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", "--only", "matmul,gpu-burn", config("[timeouts]\ncheck = 2"))
+    result = judged("node", "--only", "matmul,gpu-burn", "--skip", "telemetry", config("[timeouts]\ncheck = 2"))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["matmul", "gpu-burn", "node"])
     assert not (tools.folder / "gpu_burn.call").exists()
 
@@ -118,7 +119,7 @@ def test_a_gpu_that_does_not_answer_is_named_and_the_others_are_still_tested(too
     tools.install("gpu_burn", burn_log(WELL, WELL))
     result = judged("node", "--only", "gpu-burn")
     assert (result.code, [problem["gpu"]["index"] for problem in result.problems]) == (code, [1])
-    assert [finding["gpu"]["index"] for finding in result.having(status="pass")] == [0, 2]
+    assert [finding["gpu"]["index"] for finding in result.having(check="gpu-burn", status="pass")] == [0, 2]
 
 
 def test_a_driver_that_hangs_costs_one_deadline(tools):
@@ -148,7 +149,7 @@ def test_a_faulty_gpu_is_named_by_uuid_whatever_cudas_numbering(tools, monkeypat
     tools.gpus("ok", "ok", "lost", "ok")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"3,{uuid(1)[:12]}")
     tools.install("gpu_burn", BURNS["faulty"][0])
-    result = judged("run", "--skip", "matmul", "--duration", "12")
+    result = judged("run", *NO_TORCH, "--duration", "12")
     [problem] = result.problems
     assert (result.code, problem["check"]) == (1, "gpu-burn")
     assert problem["gpu"] == {"index": 1, "uuid": uuid(1), "pci_address": "0000:1c:00.0", "name": "NVIDIA H200"}
@@ -160,7 +161,7 @@ def test_a_faulty_gpu_is_named_by_uuid_whatever_cudas_numbering(tools, monkeypat
 def test_each_gpu_has_its_own_worker(tools, fault):
     tools.gpus("ok", "ok")
     fault(f"wrong@{uuid(1)}")
-    findings = judged("node", "--level", "quick").having(check="matmul")
+    findings = judged("node", "--only", "matmul").having(check="matmul")
     assert [(finding["gpu"]["uuid"], finding["status"]) for finding in findings] == [
         (uuid(0), "pass"),
         (uuid(1), "fail"),
@@ -171,7 +172,7 @@ def test_a_gpu_that_torch_cannot_open_blames_no_hardware(tools):
     result = judged("node", "--level", "quick")
     assert (result.code, [(problem["check"], problem["gpu"]["index"]) for problem in result.problems]) == (
         3,
-        [("matmul", 0)],
+        [("environment", 0), ("matmul", 0)],
     )
 
 
@@ -187,10 +188,10 @@ def test_the_bandwidth_is_logged_and_can_be_judged_again(tools, monkeypatch):
 
 
 def test_an_absent_tool_is_a_skip_with_its_cure_unless_required(tools):
-    optional = judged("node", "--skip", "matmul")
+    optional = judged("node", *NO_TORCH)
     assert optional.code == 0
     assert all(optional.having(check=tool, status="skip")[0]["action"] for tool in ("gpu-burn", "nccl-tests"))
-    required = judged("node", "--skip", "matmul", "--require", "gpu-burn")
+    required = judged("node", *NO_TORCH, "--require", "gpu-burn")
     assert (required.code, [problem["check"] for problem in required.problems]) == (3, ["gpu-burn"])
     assert judged("node", "--only", "gpu-burn").problems[0]["message"] == "Nothing was measured."
 
@@ -204,15 +205,15 @@ def test_a_tool_that_was_named_and_is_not_there_is_an_error(tools, monkeypatch, 
 
 def test_the_runner_requires_both_tools_and_exits_0_or_1(tools):
     tools.install("gpu_burn", burn_log(WELL))
-    without = Verdict(run(*RUNNER, "--skip", "matmul", "--format", "json"))
+    without = Verdict(run(*RUNNER, *NO_TORCH, "--format", "json"))
     assert (without.code, without.verdict) == (1, "incomplete")
     tools.install("all_reduce_perf", nccl_log(ranks=1))
-    assert run(*RUNNER, "--skip", "matmul").returncode == 0
+    assert run(*RUNNER, *NO_TORCH).returncode == 0
     assert [run(*RUNNER, *wrong).returncode for wrong in (["--nonsense"], ["--skip", "gpu-burn"])] == [1, 1]
 
 
 def test_the_run_folder_holds_no_secret(tools, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hunter2")
     monkeypatch.setenv("GPU_BURN_URL", "http://me:hunter2@127.0.0.1:9/x")
-    assert probe("node", "--skip", "matmul", "--out", "run").returncode == 0
+    assert probe("node", *NO_TORCH, "--out", "run").returncode == 0
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

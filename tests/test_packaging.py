@@ -27,6 +27,7 @@ def test_the_wheel_carries_the_scripts_and_the_requirements():
     with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
         for name in ("run_nccl.sh", "run_gpu_burn.sh", "upstream_tool.sh", "submit_gpu_probe.sbatch"):
             assert wheel.read(f"gpu_probe/_assets/{name}") == (REPO / name).read_bytes()
+        assert wheel.read("gpu_probe/_limits/xids.toml") and wheel.read("gpu_probe/_limits/gpus.toml")
         metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
     for requirement in re.findall(r"^\w[^;\n]*", (REPO / "requirements.txt").read_text(), re.MULTILINE):
         assert f"Requires-Dist: {requirement}" in metadata
@@ -50,6 +51,7 @@ def no_torch(monkeypatch, tmp_path):
 
 def test_the_light_install_reports_and_runs_the_passive_level(tools, no_torch):
     assert judged("run", "--level", "passive").code == judged("report", DATA / "schema-1/rehearsal-pass").code == 0
+    assert judged("explain", DATA / "gpu-burn/faulty-h200.txt").code == 1
     for stage in ("node", "train"):
         result = judged(stage, "--device", "cpu", "--ranks", "1")
         assert (result.code, "No module named" in result.problems[0]["message"]) == (3, True), result

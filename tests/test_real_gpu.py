@@ -5,18 +5,9 @@ import shutil
 import sys
 
 import pytest
-from helpers import REPO, STAND_INS, Verdict, judged, run
+from helpers import REPO, STAND_INS, Verdict, judged, records, run
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """The first GPU, as nvidia-smi names it."""
-    answer = run("nvidia-smi", "--id=0", "--query-gpu=uuid,pci.bus_id", "--format=csv,noheader").stdout
-    uuid, address = answer.strip().split(", ")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", uuid)
-    return {"index": 0, "uuid": uuid, "pci_address": address.lower()[4:]}
 
 
 @pytest.fixture
@@ -27,8 +18,12 @@ def real_burn(bridge, monkeypatch, gpu):
 
 def test_a_healthy_gpu_passes(real_burn, gpu):
     result = judged("run", "--duration", "8")
-    assert (result.code, result.report["rehearsal"]) == (0, False), result
-    for check in ("matmul", "gpu-burn", "train"):
+    assert (result.verdict, result.report["rehearsal"]) == ("pass", False), result
+    assert [finding["stage"] for finding in result.having(check="telemetry", status="pass")] == ["node", "train"]
+    assert not result.having(check="telemetry", status="skip"), result
+    windows = [reading["data"] for reading in records(".", "reading") if reading["data"].get("load") == "gpu-burn"]
+    assert max(max(table["utilization_percent"]) for window in windows for table in window.get("gpus", ())) > 90
+    for check in ("environment", "matmul", "gpu-burn", "train"):
         [finding] = result.having(check=check, status="pass")
         assert finding["gpu"].items() >= gpu.items()
     first, last = re.search(r"1 x cuda: loss (\S+) to ([\d.]+)", finding["message"]).groups()
@@ -54,7 +49,7 @@ def test_a_wrong_product_names_the_gpu(gpu, fault):
 def test_two_nccl_ranks_share_the_gpu(gpu):
     result = judged("train", "--ranks", "2", "--batches_per_epoch", "10")
     assert result.code == 0, result
-    assert [finding["rank"] for finding in result.having(status="pass")] == [0, 1]
+    assert [finding["rank"] for finding in result.having(check="train", status="pass")] == [0, 1]
 
 
 def test_a_dead_nccl_rank_is_named_alone(gpu, fault):
@@ -66,7 +61,8 @@ def test_a_dead_nccl_rank_is_named_alone(gpu, fault):
 def test_the_users_own_torchrun(gpu):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     result = Verdict(run(*command, REPO / "src/gpu_probe/train.py", "--batches_per_epoch=5", "--format=json"))
-    assert (result.code, len(result.having(status="pass"))) == (0, 2), result
+    assert (result.code, len(result.having(check="train", status="pass"))) == (0, 2), result
+    assert result.having(check="telemetry", status="pass")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -1,6 +1,7 @@
 """The batch file and one-off sruns, on real Slurm."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ ALL = ["node1", "node2", "node3"]
 
 
 def impatient():
-    return "--device cpu --ranks 1 " + config("[timeouts]\nsilence = 8")
+    return "--device cpu --ranks 1 --skip environment " + config("[timeouts]\nsilence = 8")
 
 
 def test_the_job_passes(cluster):
@@ -32,7 +33,9 @@ def test_the_job_passes(cluster):
 def test_every_granted_gpu_of_unequal_nodes_is_tested(cluster, tools, size):
     tools.gpus("ok", "ok")
     job = cluster.submit("--nodes=3", *size, PROBE_ARGS="--level passive", SRUN_ARGS="--label").wait()
-    counted = {finding["node"]: (finding["value"], finding["limit"]) for finding in job.result.having(status="pass")}
+    counted = {
+        finding["node"]: (finding["value"], finding["limit"]) for finding in job.result.having(check="inventory")
+    }
     assert (job.codes, counted) == ((0, 0, 0), {"node1": (2, 2), "node2": (1, 1), "node3": (2, 2)})
     assert all(began["variables"]["SLURM_GPUS_ON_NODE"] for began in records(job.folder, "began"))
 
@@ -71,7 +74,7 @@ def test_a_node_cut_off_from_the_start_does_not_hide_the_others(cluster):
     cluster.cut_link("node3")
     run("scontrol", "release", job.number, check=True)
     assert (job.wait().codes, job.named) == ((3, 3, 0), ["node3"])
-    assert [finding["node"] for finding in job.result.having(status="pass")] == ["node1", "node2"]
+    assert [finding["node"] for finding in job.result.having(check="host", status="pass")] == ["node1", "node2"]
 
 
 @pytest.mark.parametrize("node", ["node2", pytest.param("node1", marks=pytest.mark.long)])
@@ -101,7 +104,7 @@ def test_a_first_node_that_hangs_at_start_does_not_stop_the_others(cluster, tool
     tools.install("gpu-probe", "", then=hang_on_node1)
     job = cluster.submit(*TWO, PROBE_ARGS="--level passive --data synthetic", START_SECONDS="5").wait()
     assert (job.codes, job.named) == ((3, 3, 0), ["node1"])
-    assert [finding["node"] for finding in job.result.having(status="pass")] == ["node2"]
+    assert [finding["node"] for finding in job.result.having(check="host", status="pass")] == ["node2"]
 
 
 def test_when_no_node_passes_nothing_trains(cluster, fault):
@@ -138,7 +141,7 @@ def test_a_set_up_problem_is_not_a_fail(cluster, settings, code, says):
 
 def test_the_shipped_image_must_have_its_tools(cluster, tools):
     tools.install("gpu_burn", burn_log(WELL))
-    arguments = {"PROBE_ARGS": "--skip matmul,train"}
+    arguments = {"PROBE_ARGS": "--skip environment,matmul,train"}
     assert cluster.submit(*TWO, **arguments).wait().codes == (0, 0, 0)
     job = cluster.submit(*TWO, **arguments, GPU_PROBE_IMAGE="1").wait()
     assert (job.codes, {problem["check"] for problem in job.result.problems}) == ((3, 3, 0), {"nccl-tests"})
@@ -152,6 +155,20 @@ def test_a_one_off_needs_no_plan_and_an_old_pass_does_not_stand_in(cluster, tool
     assert (judged("report", "run").code, judged("report", "run").report["nodes"]) == (0, ALL)
     run(*node, f"[ $SLURMD_NODENAME = node2 ] || {command}")
     assert [problem["node"] for problem in judged("report", "run").problems] == ["node2"]
+
+
+def test_a_node_whose_port_is_down_fails_by_its_peers(cluster, node, tmp_path):
+    for name in ALL:
+        node.port("mlx5_0", state="1: DOWN" if name == "node2" else "4: ACTIVE")
+        shutil.copytree(node.root, name)
+    command = f"GPU_PROBE_HOST_ROOT={tmp_path}/$SLURMD_NODENAME gpu-probe node --level passive --out run"
+    assert run("srun", "-N3", "--gres=gpu:1", "bash", "-c", command).returncode == 0
+    result = judged("report", "run")
+    assert (result.code, [(problem["node"], problem["check"]) for problem in result.problems]) == (
+        1,
+        [("node2", "network")],
+    )
+    assert len(result.having(check="drift", status="pass")) == 3
 
 
 def test_several_tasks_a_node_are_refused(cluster):
@@ -173,4 +190,4 @@ def test_a_data_path_that_is_not_shared_is_named(cluster):
 def test_unequal_numbers_of_ranks_train_together(cluster):
     train = f"gpu-probe train --device cpu --ranks $((SLURM_NODEID + 1)) --out run {' '.join(BRIEF_TRAINING)}"
     assert run("srun", "-N2", "bash", "-c", train).returncode == 0
-    assert [finding["rank"] for finding in judged("report", "run").having(status="pass")] == [0, 1, 2]
+    assert [finding["rank"] for finding in judged("report", "run").having(check="train", status="pass")] == [0, 1, 2]

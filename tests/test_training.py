@@ -48,7 +48,7 @@ def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
     result = judged(*TRAIN, config("[timeouts]\nstep = 8"))
     [problem] = result.problems
     assert (result.code, problem["rank"], says in problem["message"]) == (3, 1, True)
-    assert not result.having(status="pass")
+    assert not result.having(check="train", status="pass")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -68,7 +68,7 @@ def test_a_torchrun_that_waits_for_peers_does_not_outlive_a_killed_supervisor(mo
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
     run(*PROBE, "plan", "--nodes", "n[1-2]", "--only", "train", "--device", "cpu", "--out", "run", check=True)
     supervisor = subprocess.Popen([*PROBE, "train", "--master_addr", "127.0.0.1", "--out", "run"])
-    wait_for(lambda: len(psutil.Process(supervisor.pid).children()) == 2)
+    wait_for(lambda: len(psutil.Process(supervisor.pid).children()) == 3)
     children = [child.pid for child in psutil.Process(supervisor.pid).children()]
     supervisor.kill()
     assert supervisor.wait() == -signal.SIGKILL
@@ -107,7 +107,10 @@ def test_a_port_in_use_comes_with_its_cure():
 
 def test_under_the_users_own_torchrun_every_rank_leaves_a_record():
     result = Verdict(run(*TORCHRUN, REPO / "src/gpu_probe/train.py", "--dry_run_cpu", *BRIEF_TRAINING, "--format=json"))
-    assert (result.code, [finding["rank"] for finding in result.having(status="pass")]) == (0, [0, 1]), result
+    assert (result.code, [finding["rank"] for finding in result.having(check="train", status="pass")]) == (0, [0, 1]), (
+        result
+    )
+    assert result.having(check="telemetry", status="pass")
     folder = Path(result.report["run_folder"])
     assert judged("report", folder).code == 0
     next(folder.rglob("*+rank1.jsonl")).unlink()
@@ -124,4 +127,4 @@ def test_pyxis_variables_are_not_taken_for_torchrun(monkeypatch):
     for name, value in {"RANK": "3", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.9"}.items():
         monkeypatch.setenv(name, value)
     command = [sys.executable, "-m", "gpu_probe.train", "--dry-run-cpu", "--ranks=1", *BRIEF_TRAINING, "--format=json"]
-    assert [finding["rank"] for finding in Verdict(run(*command)).having(status="pass")] == [0]
+    assert [finding["rank"] for finding in Verdict(run(*command)).having(check="train", status="pass")] == [0]

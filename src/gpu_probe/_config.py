@@ -26,6 +26,7 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Seconds = Annotated[float, Meta(ge=1, le=30 * 86400, extra={"duration": True})]
+Names = Annotated[tuple[str, ...], Meta(extra={"verbatim": True})]
 
 _MAX_FILE_BYTES = 1 << 20
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -39,6 +40,19 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class Limits(_Section, frozen=True):
     nccl_min_busbw: Positive | None = None
     """GB/s that the peak bus bandwidth of nccl-tests must reach."""
+    ecc: bool | None = None
+    """Whether ECC must be on. By default it is a warning for it to be off on a data-centre GPU."""
+    power_limit_w: Positive | None = None
+    """The site's own power cap. Like the next three, a floor that takes the place of the card's figure."""
+    sm_clock_mhz: Positive | None = None
+    pcie_width: Annotated[int, Meta(ge=1, le=32)] | None = None
+    nvlinks: Annotated[int, Meta(ge=0, le=256)] | None = None
+    ports: Names = ()
+    """RDMA ports that must be active: "mlx5_0:1", or "mlx5_0" for all of an adapter's."""
+    port_gbps: Positive | None = None
+    """The rate of those ports or, if none is named, of every active one."""
+    xid_history: Seconds = 7 * 86400
+    """How far back an event from before the run is worth a warning."""
 
 
 class Timeouts(_Section, frozen=True):
@@ -80,6 +94,10 @@ class Config(_Section, frozen=True):
     strict: bool = False
     gpus_per_node: Count | None = None
     """How many GPUs a node must show, where Slurm has not granted a number."""
+    share_gpus: bool = False
+    """Other processes on a GPU are expected, and do not keep it from being loaded."""
+    packages: Names = ("torch", "torchvision", "numpy")
+    """Python modules that must import."""
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     train: Train = Train()
@@ -157,10 +175,14 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
     """Accepts a value as people type it: "5m", "CPU", "matmul, gpu_burn"."""
     if isinstance(kind, inspect.UnionType):
         kind = kind.types[0]
+    extra = {}
+    if isinstance(kind, inspect.Metadata):
+        extra, kind = kind.extra or {}, kind.type
     if isinstance(kind, inspect.VarTupleType):
         items = [value] if isinstance(value, str) else value
         if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
-            return re.findall(r"[^,\s]+", ",".join(items).lower().replace("_", "-"))
+            names = ",".join(items)
+            return re.findall(r"[^,\s]+", names if "verbatim" in extra else names.lower().replace("_", "-"))
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
@@ -168,7 +190,7 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
         if word not in kind.values:
             raise unknown_name(name, value, map(str, kind.values))
         return word
-    if isinstance(kind, inspect.Metadata):
+    if "duration" in extra:
         if not (match := _DURATION.fullmatch(word)):
             raise UsageError(f'bad value for {name}: {value!r} is not a time such as 90, "30s", "5m" or "2h"')
         return float(match[1]) * _SECONDS_IN[(match[2] or "s")[0]]

@@ -18,11 +18,20 @@ Verdict = Literal["pass", "warn", "fail", "incomplete"]
 
 
 class Gpu(msgspec.Struct, frozen=True):
-    index: int
-    """NVML's number, which nvidia-smi shows. CUDA's may differ."""
+    index: int | None
+    """NVML's number, which nvidia-smi shows. CUDA's may differ, and a kernel log has none."""
     uuid: str | None = None
     pci_address: str | None = None
     name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return str(self.pci_address or self.uuid or "?") if self.index is None else str(self.index)
+
+    @property
+    def is_slice(self) -> bool:
+        """A MIG slice has its card's index and address."""
+        return (self.uuid or "").startswith("MIG-")
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -156,6 +165,8 @@ class Finding(msgspec.Struct, frozen=True):
     limit: float | None = None
     source: str | None = None
     suspects: tuple[str, ...] = ()
+    origin: str | None = None
+    """FILE:LINE, for saved output."""
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -169,6 +180,17 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     stages: dict[Stage, Verdict]
     nodes: tuple[str, ...]
     gpus: int
+    findings: tuple[Finding, ...]
+
+
+class Explanation(msgspec.Struct, frozen=True, kw_only=True):
+    """What saved output of other tools says."""
+
+    schema: int = SCHEMA
+    verdict: Verdict
+    rehearsal: bool = False
+    strict: bool
+    files: tuple[str, ...]
     findings: tuple[Finding, ...]
 
 

@@ -1,20 +1,38 @@
 """The checks, in the order they run. A new one is a file here, an entry in this list and its test."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from gpu_probe._checks import gpu_burn, inventory, matmul, nccl_tests, training
+from gpu_probe._checks import (
+    drift,
+    environment,
+    gpu_burn,
+    host,
+    inventory,
+    kernel_log,
+    matmul,
+    memory_health,
+    nccl_tests,
+    network,
+    nvlink,
+    pcie,
+    telemetry,
+    thermal,
+    training,
+)
 from gpu_probe._checks.spec import Check
 from gpu_probe._config import LEVELS, Config
 from gpu_probe._errors import UsageError, unknown_name
+from gpu_probe._records import Stage
 
-CHECKS: dict[str, Check[Any]] = {
-    check.name: check for check in (inventory.CHECK, matmul.CHECK, nccl_tests.CHECK, gpu_burn.CHECK, training.CHECK)
-}
+_PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
+_LOADED = (environment, matmul, nccl_tests, gpu_burn, training, telemetry)
+CHECKS: dict[str, Check[Any]] = {module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_LOADED)}
 UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
 
 
 def select(config: Config) -> tuple[Check[Any], ...]:
-    """The level's checks, or those in `only`, less `skip`, plus `require`."""
+    """The level's checks, or those in `only`, less `skip`, plus `require`. Telemetry comes with any load."""
     for name in (*config.only, *config.skip, *config.require):
         if name not in CHECKS:
             raise unknown_name("check", name, CHECKS)
@@ -25,6 +43,20 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     names = (set(config.only) or in_level) - set(config.skip) | set(config.require)
     if config.level == "passive" and (loads := names - in_level):
         raise UsageError(f"{min(loads)} loads the GPUs, which --level passive never does")
+    watcher = telemetry.CHECK.name
+    if any(CHECKS[name].loads_gpus for name in names):
+        names |= {watcher} - set(config.skip)
+    elif watcher in (*config.only, *config.require):
+        raise UsageError(f"{watcher} needs a check that loads the GPUs")
+    else:
+        names -= {watcher}
     if not names:
         raise UsageError("every check is skipped")
     return tuple(check for name, check in CHECKS.items() if name in names)
+
+
+def of_stage(names: Iterable[str], stage: Stage) -> list[Check[Any]]:
+    """Those of the named checks that run in `stage`. A watcher runs in each that has a load."""
+    known = [CHECKS[name] for name in names if name in CHECKS]
+    loading = any(check.loads_gpus for check in known if check.stage == stage)
+    return [check for check in known if (loading if check.scope == "watch" else check.stage == stage)]

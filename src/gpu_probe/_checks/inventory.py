@@ -1,70 +1,122 @@
-"""The GPUs that should be here are here, and answer. Every stage starts with this, to learn what to test."""
+"""The GPUs that should be here are here, answer, and are free. Every stage starts with this, to learn what to test."""
 
+import time
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
+from gpu_probe._checks import state
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Check, Evidence, Task
-from gpu_probe._errors import NotApplicable
-from gpu_probe._records import Finding
-from gpu_probe._system import nvml, slurm
+from gpu_probe._checks.state import COMPARE, REBOOT
+from gpu_probe._config import Config
+from gpu_probe._records import Finding, Gpu
+from gpu_probe._system import slurm, survey, sysfs
+from gpu_probe._system.survey import BusyGpu, Survey
 
 _GET_A_GPU = "Ask for GPUs (srun --gpus-per-node, docker --gpus all), or rehearse with --device cpu."
-_COMPARE = "Compare `nvidia-smi -L` on the host and in the job. If the host lacks the GPU too, have the node serviced."
+_LEAVING_SECONDS = 2
 
 
 class Inventory(msgspec.Struct, frozen=True):
-    survey: nvml.Survey
+    survey: Survey
     granted: int | None = None
+    machine: str = ""
+
+    def free_gpus(self, config: Config) -> tuple[Gpu, ...]:
+        """Those that may be loaded."""
+        taken = set() if config.share_gpus else {busy.gpu for busy in self.survey.busy}
+        return tuple(gpu for gpu in self.survey.gpus if gpu not in taken)
 
 
 def measure(task: Task) -> Iterator[Inventory]:
-    if task.config.rehearsal:
-        raise NotApplicable("a rehearsal uses no NVIDIA GPU")
-    yield Inventory(nvml.survey(), slurm.granted_gpus())
+    state.cards(task)
+    found = survey.survey()
+    if found.busy and task.config.level != "passive" and not task.config.share_gpus:
+        time.sleep(_LEAVING_SECONDS)  # The last job's processes may be on their way out.
+        found = replace(found, busy=survey.busy_gpus(found.gpus))
+    yield Inventory(found, slurm.granted_gpus(), sysfs.machine())
 
 
 def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
-    survey = evidence.readings[0].survey
-    if not survey.gpus and not survey.silent:
-        yield from_error(f"No NVIDIA GPU can be used: {_why_none(survey)}.", _GET_A_GPU)
-        return
-    for silent in survey.silent:
-        if silent.lost:
-            action = "Exclude and reboot the node. If the GPU is lost again, have it serviced."
-            yield Finding("fail", f"The driver has lost the GPU ({silent.error}).", action, gpu=silent.gpu)
-        else:
-            yield Finding("error", f"The GPU does not answer NVML ({silent.error}).", _COMPARE, gpu=silent.gpu)
-
-    found = len(survey.gpus) + len(survey.silent)
+    found = evidence.readings[0].survey
     granted = evidence.granted_gpus or evidence.readings[0].granted
     expected, source = (granted, "Slurm's grant") if granted else (evidence.config.gpus_per_node, "gpus_per_node")
-    counted = {"value": found, "unit": "GPUs", "limit": expected, "source": source if expected else None}
-    if expected and found < expected:
-        finding = Finding("error", f"Only {found} of {expected} GPUs can be seen.", _COMPARE)
-    elif survey.unmatched:
-        finding = Finding("error", f"CUDA_VISIBLE_DEVICES names no GPU with {','.join(survey.unmatched)}.", _COMPARE)
-    elif not survey.silent:
-        models = " and ".join(sorted({str(gpu.name) for gpu in survey.gpus}))
-        others = f", of {survey.total} on the node" if survey.total != found else ""
-        finding = Finding("pass", f"{found} x {models}{others}, driver {survey.driver}.")
-    else:
-        return
-    yield msgspec.structs.replace(finding, **counted)
+    # Slurm counts MIG slices, and a site its cards.
+    count = len(found.gpus if granted else found.cards) + len(found.silent)
+    counted = {"value": count, "unit": "GPUs", "limit": expected, "source": source if expected else None}
+
+    problems = list(_unusable(found, short=bool(expected and count < expected and expected == len(found.bus))))
+    if not found.gpus and not found.silent and not found.mig_cards:
+        problems.append(from_error(f"No NVIDIA GPU can be used: {_why_none(found)}.", _GET_A_GPU))
+    elif (finding := _shortfall(found, count, expected)) and not any(problem.status == "fail" for problem in problems):
+        problems.append(replace(finding, **counted))
+    if not evidence.config.share_gpus:
+        problems += (_in_use(busy, evidence.loading) for busy in found.busy)
+    yield from problems
+    if all(problem.status == "warn" for problem in problems):
+        models = " and ".join(sorted({str(gpu.name) for gpu in found.gpus}))
+        on_node = max(found.total or 0, len(found.bus))
+        others = f", of {on_node} on the node" if on_node != len(found.cards) else ""
+        yield replace(Finding("pass", f"{len(found.gpus)} x {models}{others}, driver {found.driver}."), **counted)
 
 
-def _why_none(survey: nvml.Survey) -> str:
-    if survey.error:
-        return f"the driver does not answer ({survey.error})"
-    if not survey.total or survey.selection is None:
+def _unusable(found: Survey, short: bool) -> Iterator[Finding]:
+    """`short`: the job should have every GPU on the bus, and does not."""
+    for silent in found.silent:
+        if silent.lost:
+            yield Finding("fail", f"The driver has lost the GPU ({silent.error}).", REBOOT, gpu=silent.gpu)
+        else:
+            yield Finding("error", f"The GPU does not answer NVML ({silent.error}).", COMPARE, gpu=silent.gpu)
+    for device in found.unseen if short or not found.confined else ():
+        if not device.responds:
+            message = "The GPU has fallen off the PCI bus: it is listed there, but does not respond."
+            yield Finding("fail", message, REBOOT, gpu=Gpu(None, pci_address=device.address))
+    for card in found.mig_cards:
+        if not any(gpu.index == card.index for gpu in found.gpus):
+            action = "Create slices (nvidia-smi mig -cgi), or turn MIG off (nvidia-smi -mig 0)."
+            yield Finding("error", "MIG is on, but the GPU has no slice that this process may use.", action, gpu=card)
+
+
+def _shortfall(found: Survey, count: int, expected: int | None) -> Finding | None:
+    unseen = Gpu(None, pci_address=found.unseen[0].address) if len(found.unseen) == 1 else None
+    if expected and count < expected:
+        if 0 < len(found.bus) < expected and not found.mig_cards:
+            action = "Exclude the node and power it off and on. If the GPU stays away, have the node serviced."
+            return Finding("fail", f"Only {len(found.bus)} of {expected} GPUs are on the PCI bus.", action)
+        gpu = unseen if expected == len(found.bus) else None
+        return Finding("error", f"Only {count} of {expected} GPUs can be seen.", COMPARE, gpu=gpu)
+    if found.unmatched:
+        return Finding("error", f"CUDA_VISIBLE_DEVICES names no GPU with {','.join(found.unmatched)}.", COMPARE)
+    if not expected and not found.confined and count < len(found.bus):
+        action = f"{COMPARE} If it is hidden on purpose, set gpus_per_node."
+        return Finding(
+            "error", f"The driver shows {count} of {len(found.bus)} GPUs on the PCI bus.", action, gpu=unseen
+        )
+    return None
+
+
+def _in_use(busy: BusyGpu, loading: bool) -> Finding:
+    who = f"process {', '.join(map(str, busy.pids[:8]))}" if busy.pids else "a process that cannot be seen from here"
+    message = f"The GPU is in use by {who}" + (f" ({busy.used_mib:,} MiB)" if busy.used_mib else "")
+    action = "End that work or wait for it, and run again. To share the GPU, set share_gpus = true."
+    if loading:
+        return Finding("error", f"{message}, so it was not loaded.", action, gpu=busy.gpu)
+    return Finding("warn", f"{message}.", action, gpu=busy.gpu)
+
+
+def _why_none(found: Survey) -> str:
+    if found.error:
+        return f"the driver does not answer ({found.error})"
+    if not found.total or found.selection is None:
         return "the driver shows none to this process"
-    return f"CUDA_VISIBLE_DEVICES={survey.selection!r} selects none of the {survey.total} here"
+    return f"CUDA_VISIBLE_DEVICES={found.selection!r} selects none of the {found.total} here"
 
 
 CHECK = Check(
     name="inventory",
-    proves="Every expected GPU is there and answers the driver.",
+    proves="Every expected GPU is on the bus, answers the driver, and is not in use by others.",
     level="passive",
     scope="node",
     reading=Inventory,

@@ -59,5 +59,6 @@ CHECK = Check(
     reading=Products,
     measure=measure,
     judge=judge,
+    runs_on_slices=True,
     deadline=lambda config: config.timeouts.check + config.burn_in_seconds,
 )

@@ -38,7 +38,7 @@ def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
         message = "nccl-tests ran with checking off, so its OK says nothing about the values."
         yield Finding("error" if evidence.gpus else "warn", message, "Run it with -c 1.")
     elif ranks == 1:
-        yield Finding("pass", f"Right values at {len(log.rows)} sizes, on one GPU.")
+        yield Finding("pass", f"Right values at {log.sizes} sizes, on one GPU.")
         yield Finding("skip", "With one GPU there is no bandwidth to judge.")
     else:
         yield _judge_bandwidth(evidence, log)
@@ -49,8 +49,8 @@ def _gap(run: AllReduce, gpus: int) -> str | None:
     if not log.rows:
         return "nccl-tests measured nothing"
     ended = log.out_of_bounds is not None and log.average_busbw is not None
-    if log.broken_rows or len(log.rows) < (log.expected_rows or 0) or not ended:
-        return f"nccl-tests' table is not whole: it has {len(log.rows)} of {log.expected_rows or 'its'} sizes"
+    if log.broken_rows or log.sizes < (log.expected_rows or 0) or not ended:
+        return f"nccl-tests' table is not whole: it has {log.sizes} of {log.expected_rows or 'its'} sizes"
     if not log.hosts or (gpus and len(log.hosts) != gpus):
         return f"nccl-tests ran on {len(log.hosts)} GPUs, not {gpus or 'one or more'}"
     if len(log.hosts) > 1 and not log.peak_busbw:

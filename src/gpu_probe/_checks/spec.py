@@ -1,6 +1,6 @@
 """What a check is: a value that names its needs, a `measure` that runs in a worker, and a pure `judge`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -8,11 +8,12 @@ import msgspec
 
 from gpu_probe._config import Config, Level
 from gpu_probe._records import Finding, Gpu, Stage
+from gpu_probe._system.survey import Survey
 
 R = TypeVar("R", bound=msgspec.Struct)
 
-RETEST = "Exclude the node and test it again. If this repeats, send the run folder to the vendor."
-_CPUS_PER_GPU = 2
+RETEST = "Exclude the node and test it again. If this repeats, send the report and its logs to the vendor."
+CPUS_PER_GPU = 2
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,10 +23,12 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     config: Config
     """With no limits in it."""
     gpus: tuple[Gpu, ...] = ()
-    """The worker's own GPU, or all of the node's. Empty in a rehearsal."""
+    """The worker's own GPU, or all of the node's. A check that loads none gets busy ones too, and no MIG slices."""
     slot: int | None = None
     log: str = ""
     """A file in the run folder for raw output."""
+    cue: str = ""
+    """For a watcher: a file that names the load under way, and is removed when the last has ended."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +42,15 @@ class Evidence(Generic[R]):
     """All of the node's."""
     granted_gpus: int | None = None
     cpus: float | None = None
+    survey: Survey | None = None
+    """The inventory's. None in a rehearsal, and for saved output."""
+    loading: bool = False
+    """Whether the stage has a check that loads the GPUs."""
 
     @property
     def starved(self) -> bool:
         """With too few CPUs to feed the GPUs, a low speed says nothing about them."""
-        return self.cpus is not None and self.cpus < _CPUS_PER_GPU * len(self.gpus)
+        return self.cpus is not None and self.cpus < CPUS_PER_GPU * len(self.gpus)
 
 
 def usual_deadline(config: Config) -> float:
@@ -56,13 +63,17 @@ class Check(Generic[R]):
     proves: str
     level: Level
     """The lowest level that includes it."""
-    scope: Literal["node", "gpu", "rank"]
-    """Measured once a node, by each GPU's worker, or by each training rank."""
+    scope: Literal["node", "gpu", "rank", "watch"]
+    """Measured once a node, by each GPU's worker, by each training rank, or beside all of any stage's loads."""
     reading: type[R]
     measure: Callable[[Task], Iterable[R]]
     """Each reading is stored as it is yielded. Raises `Obstacle` or `NotApplicable` where it cannot measure."""
     judge: Callable[[Evidence[R]], Iterable[Finding]]
     """The caller fills in each finding's check, node, rank and, for one GPU's check, the GPU."""
     deadline: Callable[[Config], float] = usual_deadline
+    compare: Callable[[Mapping[str, Evidence[R]]], Iterable[Finding]] | None = None
+    """Judges the nodes of one class of hardware against each other. Its findings name their node."""
     loads_gpus: bool = True
+    runs_on_slices: bool = False
+    """Whether a load can be given MIG slices."""
     stage: Stage = "node"

@@ -1,6 +1,7 @@
 """The options that commands share, and the settings they stand for."""
 
 import argparse
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,12 @@ _TOP_LEVEL = ("level", "duration", "only", "skip", "require", "device", "ranks",
 
 def add_judging(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--require", action="append", metavar="CHECKS", help="these may not be skipped")
+    add_limits(parser, FORMATS)
+
+
+def add_limits(parser: argparse.ArgumentParser, formats: Collection[str]) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="TOML settings; flags win over it")
-    parser.add_argument("--format", choices=FORMATS, default="text", type=str.lower)
+    parser.add_argument("--format", choices=formats, default="text", type=str.lower)
     parser.add_argument("--strict", action="store_const", const=True, help="exit 1 on a warning")
 
 

@@ -37,6 +37,4 @@ def _with_new_limits(stored: Config, arguments: argparse.Namespace) -> Config:
     """How the run is judged can change afterwards. What was run cannot."""
     _checks.select(Config(require=options.config(arguments).require))
     given = overlay(stored, *options.settings(arguments))
-    return replace(
-        stored, limits=given.limits, strict=given.strict, require=given.require, gpus_per_node=given.gpus_per_node
-    )
+    return replace(stored, **{name: getattr(given, name) for name in ("limits", "strict", "require", "gpus_per_node")})

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpu_probe import _judge
-from gpu_probe._checks import CHECKS, inventory, training
+from gpu_probe._checks import inventory, of_stage, training
 from gpu_probe._engine import planning
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.run_folder import Attempt
@@ -50,7 +50,7 @@ def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> Next
 def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
     config = attempt.manifest.config
     yield config.timeouts.silence + inventory.CHECK.deadline(config)
-    for check in (CHECKS[name] for name in attempt.manifest.checks if CHECKS[name].stage == stage):
+    for check in of_stage(attempt.manifest.checks, stage):
         yield check.deadline(config)
         if check.scope == "rank":
             yield math.prod(training.sizes(config)[:2]) * config.timeouts.step

@@ -54,8 +54,9 @@ def make_manifest(
     granted_gpus: Mapping[str, int] | None = None,
 ) -> Manifest:
     """Plans those of `stages` that have a selected check."""
-    checks = [check for check in _checks.select(config) if check.stage in stages]
-    if not checks:
+    selected = [check.name for check in _checks.select(config)]
+    by_stage = {stage: checks for stage in stages if (checks := _checks.of_stage(selected, stage))}
+    if not by_stage:
         raise UsageError(f"the options select no check of the {stages[0]} stage")
     return Manifest(
         schema=SCHEMA,
@@ -64,8 +65,8 @@ def make_manifest(
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         nodes=tuple(nodes),
         granted_gpus=dict(granted_gpus or {}),
-        stages=tuple(dict.fromkeys(check.stage for check in checks)),
-        checks=tuple(check.name for check in checks),
+        stages=tuple(by_stage),
+        checks=tuple(name for name in selected if any(_checks.CHECKS[name] in own for own in by_stage.values())),
         config=config,
     )
 
@@ -84,7 +85,7 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
         _refuse_changes(current.config, config, stage)
         attempt = Attempt(folder, current)
         if stage not in current.stages:
-            checks = (*current.checks, *alone.checks)
+            checks = _extended(current, alone)
             attempt = folder.publish(replace(current, stages=(*current.stages, stage), checks=checks))
     else:
         if current:
@@ -116,6 +117,16 @@ def call_roll(
     first = run.records.get((attempt.manifest.stages[0], nodes[0]), [])
     master = next((record.hostname for record in first if isinstance(record, Began)), nodes[0])
     return attempt.agree_on_roster(stage, Roster(nodes=nodes, launch=launch, master_addr=master, config=config))
+
+
+def _extended(current: Manifest, later: Manifest) -> tuple[str, ...]:
+    """Without a check that the earlier stages would then be found to lack."""
+
+    def planned(names: Sequence[str]) -> list[object]:
+        return [_checks.of_stage(names, stage) for stage in current.stages]
+
+    added = [name for name in later.checks if planned([*current.checks, name]) == planned(current.checks)]
+    return tuple(dict.fromkeys((*current.checks, *added)))
 
 
 def _is_open(attempt: Attempt, stage: Stage, node: str, launch: Launch) -> bool:

@@ -3,25 +3,23 @@
 import socket
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from gpu_probe._checks import inventory
+from gpu_probe._checks import kernel_log
 from gpu_probe._checks.spec import Check
 from gpu_probe._engine.channel import Channel
 from gpu_probe._engine.supervisor import Supervisor
-from gpu_probe._records import Gpu, Outcome, Reading, Record
+from gpu_probe._records import Gpu, Outcome, Reading
 from gpu_probe._system import host, processes
 
 Slot = int | None
 
 
 @dataclass(frozen=True)
-class _Worker:
+class Worker:
     slot: Slot
     child: processes.Child
     channel: Channel
@@ -30,25 +28,30 @@ class _Worker:
     def fileno(self) -> int:
         return self.channel.fileno()
 
+    def receive(self, check: Check[Any]) -> list[Reading | Outcome]:
+        """What it has sent or, if it is gone, the outcome that tells how it ended."""
+        messages = self.channel.receive()
+        if messages is not None:
+            return [message for message in messages if isinstance(message, Reading | Outcome)]
+        detail, trace = f"the worker {self.child.how_it_ended()}", host.read_tail(self.output)
+        return [Outcome(check=check.name, slot=self.slot, state="crashed", detail=detail, trace=trace)]
 
-def gpus_found(records: Iterable[Record]) -> tuple[Gpu, ...]:
-    """The usable GPUs, by the inventory's reading."""
-    for record in records:
-        if isinstance(record, Reading) and record.check == inventory.CHECK.name:
-            return msgspec.convert(record.data, inventory.Inventory).survey.gpus
-    return ()
+
+def start_worker(supervisor: Supervisor, name: str, slot: Slot, env: Mapping[str, str], sharers: int) -> Worker:
+    ours, theirs = socket.socketpair()
+    output = supervisor.scratch / f"{name}.log"
+    with theirs:
+        command = [sys.executable, "-m", "gpu_probe._engine.worker", str(theirs.fileno())]
+        child = supervisor.start(command, output, env, sharers, [theirs.fileno()])
+    return Worker(slot, child, Channel(ours), output)
 
 
 class Pool:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._journal = supervisor.journal
-        self._workers: dict[Slot, _Worker] = {}
+        self._workers: dict[Slot, Worker] = {}
         self._stuck: set[Slot] = set()
-
-    def take_inventory(self) -> tuple[Gpu, ...]:
-        self.measure(inventory.CHECK, (), 1)
-        return gpus_found(self._journal.records)
 
     def measure(self, check: Check[Any], gpus: Sequence[Gpu], slots: int) -> None:
         """Ends with an outcome on record for every worker that the check needs."""
@@ -77,31 +80,24 @@ class Pool:
 
     def _blocked(self, check: Check[Any], slot: Slot) -> Outcome | None:
         # The node's own worker may have been using any GPU.
-        if not (self._stuck if slot is None else self._stuck & {slot, None}):
+        if not (self._stuck if slot is None else self._stuck & {slot, None}) or check is kernel_log.CHECK:
             return None
         detail = "not run, as the process of an earlier check would not die"
         return Outcome(check=check.name, slot=slot, state="blocked", detail=detail, action="Reboot the node.")
 
-    def _start(self, slot: Slot, gpus: Sequence[Gpu], sharers: int) -> _Worker:
-        ours, theirs = socket.socketpair()
+    def _start(self, slot: Slot, gpus: Sequence[Gpu], sharers: int) -> Worker:
         env = {"CUDA_VISIBLE_DEVICES": gpus[0].uuid or ""} if gpus and slot is not None else {}
-        output = self._supervisor.scratch / f"worker-{slot}.log"
-        with theirs:
-            command = [sys.executable, "-m", "gpu_probe._engine.worker", str(theirs.fileno())]
-            child = self._supervisor.start(command, output, env, sharers, [theirs.fileno()])
-        self._workers[slot] = _Worker(slot, child, Channel(ours), output)
+        self._workers[slot] = start_worker(self._supervisor, f"worker-{slot}", slot, env, sharers)
         return self._workers[slot]
 
-    def _collect(self, check: Check[Any], busy: list[_Worker]) -> list[Slot]:
+    def _collect(self, check: Check[Any], busy: list[Worker]) -> list[Slot]:
         """Records what the workers send. Returns the slots whose worker is not fit for another check."""
         allowed = check.deadline(self._supervisor.config)
         deadline = time.monotonic() + allowed
         spent = []
         while busy and time.monotonic() < deadline and not self._supervisor.interruption(check.name, None):
             for worker in self._supervisor.wait(busy):
-                messages = worker.channel.receive()
-                for result in [self._crash(check, worker)] if messages is None else messages:
-                    assert isinstance(result, Reading | Outcome)
+                for result in worker.receive(check):
                     self._journal.write(result)
                     if isinstance(result, Outcome):
                         busy.remove(worker)
@@ -116,10 +112,3 @@ class Pool:
             self._journal.write(self._supervisor.interruption(check.name, slot) or timeout)
             spent.append(slot)
         return spent
-
-    @staticmethod
-    def _crash(check: Check[Any], worker: _Worker) -> Outcome:
-        detail = f"the worker {worker.child.how_it_ended()}"
-        return Outcome(
-            check=check.name, slot=worker.slot, state="crashed", detail=detail, trace=host.read_tail(worker.output)
-        )

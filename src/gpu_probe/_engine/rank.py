@@ -1,5 +1,6 @@
 """One training rank: under a supervisor, or under a torchrun that the user started."""
 
+import contextlib
 import os
 import socket
 import time
@@ -8,15 +9,15 @@ from pathlib import Path
 
 import msgspec
 
-from gpu_probe._checks import inventory, training
+from gpu_probe._checks import inventory, telemetry, training
 from gpu_probe._checks.spec import Task
 from gpu_probe._config import Config, Limits, Overrides, overlay
-from gpu_probe._engine import planning, worker
+from gpu_probe._engine import monitor, planning, worker
 from gpu_probe._engine.channel import Channel, Hello
 from gpu_probe._engine.journal import Journal
-from gpu_probe._engine.pool import gpus_found
 from gpu_probe._engine.run_folder import Attempt, RunFolder, default_folder
 from gpu_probe._errors import UsageError
+from gpu_probe._judge.node import NodeRecords
 from gpu_probe._records import Devices, Ended, Manifest, Outcome
 from gpu_probe._system import host
 
@@ -49,8 +50,12 @@ def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal
     from gpu_probe._workloads import group
 
     node, slot, slots = host.node_name(), int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    patience = overlay(Config(), *settings).timeouts.start
-    told = group.ask_first_rank(node, lambda nodes: msgspec.json.encode(_plan(out, settings, nodes)), patience)
+    given = overlay(Config(), *settings)
+    # Before the ranks meet: after that, a sibling on a GPU would look like a stranger.
+    stocktaking = list(worker.measure(Task(check=inventory.CHECK.name, config=given)))
+    told = group.ask_first_rank(
+        node, lambda nodes: msgspec.json.encode(_plan(out, settings, nodes)), given.timeouts.start
+    )
     agreement = msgspec.json.decode(told, type=_Agreement)
     if not agreement.manifest:
         raise UsageError(agreement.refusal)
@@ -61,16 +66,25 @@ def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal
     config = msgspec.structs.replace(overlay(agreement.manifest.config, *settings), limits=Limits())
     journal = Journal(Attempt(folder, agreement.manifest), "train", node, writer=f"rank{slot}")
     journal.begin()
-    for result in worker.measure(Task(check=inventory.CHECK.name, config=config)):
+    for result in worker.measure(Task(check=inventory.CHECK.name, config=config)) if config.rehearsal else stocktaking:
         journal.write(result)
-    gpus = gpus_found(journal.records)
+    stock = NodeRecords(node, journal.records).inventory
+    gpus = stock.free_gpus(config) if stock else ()
     journal.write(Devices(gpus=gpus, slots=slots if gpus or config.rehearsal else 0))
     if gpus or config.rehearsal:
-        task = Task(check=training.CHECK.name, config=config, gpus=gpus, slot=slot)
-        for result in worker.measure(task, int(os.environ["RANK"])):
-            journal.write(result)
+        _train(journal, Task(check=training.CHECK.name, config=config, gpus=gpus, slot=slot))
     journal.end()
     return journal
+
+
+def _train(journal: Journal, task: Task) -> None:
+    watches = task.slot == 0 and telemetry.CHECK.name in journal.attempt.manifest.checks
+    watcher = monitor.watching_in_a_thread(journal, task, task.check) if watches else contextlib.nullcontext()
+    with watcher as write_telemetry:
+        for result in worker.measure(task, int(os.environ["RANK"])):
+            journal.write(result)
+            if write_telemetry:
+                write_telemetry()
 
 
 def siblings_have_ended(journal: Journal) -> bool:

@@ -1,12 +1,18 @@
 """Runs one stage on this node: take stock of the GPUs, then each planned check."""
 
-from gpu_probe._checks import CHECKS, inventory
-from gpu_probe._engine import ranks
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from gpu_probe._checks import CHECKS, inventory, kernel_log, of_stage, telemetry
+from gpu_probe._checks.spec import Check
+from gpu_probe._engine import monitor, ranks
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._engine.pool import Pool
-from gpu_probe._engine.supervisor import supervise
+from gpu_probe._engine.supervisor import Supervisor, supervise
 from gpu_probe._errors import UsageError
-from gpu_probe._records import Devices
+from gpu_probe._judge.node import NodeRecords
+from gpu_probe._records import Devices, Outcome
 
 _REHEARSAL_RANKS = 2
 
@@ -18,24 +24,57 @@ def run_stage(plan: StagePlan) -> None:
         raise UsageError(
             f"the run was planned by gpu-probe {manifest.version}; this version has no check {min(unknown)}"
         )
-    checks = [CHECKS[name] for name in manifest.checks if CHECKS[name].stage == plan.stage]
+    checks = of_stage(manifest.checks, plan.stage)
 
-    with supervise(plan) as supervisor:
+    with supervise(plan) as supervisor, contextlib.ExitStack() as watching:
         pool = Pool(supervisor)
-        gpus = pool.take_inventory()
+        pool.measure(inventory.CHECK, (), 1)
+        stock = NodeRecords(supervisor.journal.node, supervisor.journal.records).inventory
+        cards = stock.survey.cards if stock else ()
+        gpus = stock.survey.gpus if stock else ()
+        if stock and any(check.loads_gpus for check in checks):
+            gpus = stock.free_gpus(config)
         if config.rehearsal:
             slots = config.ranks or _REHEARSAL_RANKS
         else:
             slots = config.ranks if config.ranks and gpus and plan.stage != "node" else len(gpus)
-        supervisor.journal.write(Devices(gpus=gpus, slots=slots))
-        if not slots:
-            return
-        if inventory.CHECK in checks:
-            checks.remove(inventory.CHECK)
+        devices = Devices(gpus=gpus, slots=slots)
+        supervisor.journal.write(devices)
+        if inventory.CHECK in checks and (slots or cards):
             supervisor.log_findings(inventory.CHECK)
-        for check in checks:
-            if check.scope == "rank":
-                ranks.measure(supervisor, check, gpus, slots)
+
+        cue = None
+        if telemetry.CHECK in checks and slots:
+            # Before the kernel log is read, so that no event falls between the two.
+            loaded = [card for card in cards if any(gpu.index == card.index for gpu in gpus)]
+            cue = watching.enter_context(monitor.watching(supervisor, loaded))
+        for check in _possible(checks, stock, slots):
+            if cue and check.loads_gpus:
+                cue.write_text(check.name)
+            if not check.loads_gpus:
+                pool.measure(check, cards, slots)
             else:
-                pool.measure(check, gpus, slots)
+                _load(supervisor, pool, check, devices)
             supervisor.log_findings(check)
+
+
+def _possible(checks: Sequence[Check[Any]], stock: inventory.Inventory | None, slots: int) -> list[Check[Any]]:
+    checks = [check for check in checks if check not in (inventory.CHECK, telemetry.CHECK)]
+    if slots:
+        return checks
+    if stock and stock.survey.cards:
+        return [check for check in checks if not check.loads_gpus]
+    # Where there is a GPU but none answers, the kernel log often says why.
+    has_gpus = not stock or stock.survey.silent or stock.survey.unseen
+    return [check for check in checks if check is kernel_log.CHECK and has_gpus]
+
+
+def _load(supervisor: Supervisor, pool: Pool, check: Check[Any], devices: Devices) -> None:
+    if any(gpu.is_slice for gpu in devices.gpus) and not check.runs_on_slices:
+        detail = "MIG is on, and this check needs whole GPUs"
+        for slot in [None] if check.scope == "node" else range(devices.slots):
+            supervisor.journal.write(Outcome(check=check.name, slot=slot, state="skipped", detail=detail))
+    elif check.scope == "rank":
+        ranks.measure(supervisor, check, devices.gpus, devices.slots)
+    else:
+        pool.measure(check, devices.gpus, devices.slots)

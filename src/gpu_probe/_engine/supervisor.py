@@ -7,7 +7,8 @@ import select
 import shutil
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +39,8 @@ class Supervisor:
         self.plan, self.config, self.journal, self.scratch = plan, plan.config, journal, scratch
         self.children: set[processes.Child] = set()
         self.abandoned = 0
+        self.background: dict[Any, Callable[[], None]] = {}
+        """Sources that are served during every wait."""
         self._signal: int | None = None
 
     def on_signal(self, number: int, _frame: object) -> None:
@@ -78,8 +81,12 @@ class Supervisor:
     def wait(self, sources: Iterable[Source]) -> list[Source]:
         """Those of `sources` that can be read, after a short wait at most."""
         self.journal.beat()
-        readable: list[Source] = select.select(list(sources), [], [], _POLL_SECONDS)[0]  # type: ignore[type-var]
-        return readable
+        everything: list[Any] = [*sources, *self.background]
+        readable = select.select(everything, [], [], _POLL_SECONDS)[0]
+        asked = [source for source in readable if source not in self.background]
+        for serve in [self.background[source] for source in readable if source in self.background]:
+            serve()
+        return asked
 
     def stacks(self, pids: Mapping[int | None, int]) -> dict[int | None, str]:
         """Where each slot's process is now. Empty for one that does not react."""
@@ -101,11 +108,14 @@ class Supervisor:
 
     def log_findings(self, check: Check[Any]) -> None:
         records = NodeRecords(self.journal.node, self.journal.records)
+        manifest, said = self.plan.attempt.manifest, defaultdict(list)
         for slot in records.slots(check):
-            for finding in judge_check(self.plan.attempt.manifest, records, check, slot):
-                gpu = f" GPU {finding.gpu.index}" if finding.gpu else ""
-                rank = "" if finding.rank is None else f" rank {finding.rank}"
-                log.info("%s%s%s: %s: %s", check.name, gpu, rank, finding.status, finding.message)
+            for finding in judge_check(manifest, records, check, slot):
+                said[finding.status, finding.message, finding.rank].append(finding.gpu)
+        for (status, message, rank), gpus in said.items():
+            numbers = ",".join(gpu.label for gpu in gpus if gpu)
+            where = (f" GPU {numbers}" if numbers else "") + ("" if rank is None else f" rank {rank}")
+            log.info("%s%s: %s: %s", check.name, where, status, message)
 
     def _stack_file(self, slot: int | None) -> Path:
         return self.scratch / f"stack-{slot}"

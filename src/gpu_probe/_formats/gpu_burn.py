@@ -5,19 +5,24 @@ from collections.abc import Iterable
 
 import msgspec
 
-_PROGRESS = re.compile(r"([\d.]+)%\s+proc'd:(.*?)errors:(.*?)(?:temps:(.*))?$")
-_WORK = re.compile(r"(-?\d+) \((\S+) Gflop/s\)")
-_ERRORS = re.compile(r"(-?\d+) *(\(DIED!\))?")
-_TEMPERATURE = re.compile(r"(\d+) C|--")
-_DURATION = re.compile(r"Burning for (\d+) seconds")
-_COPIES = re.compile(r"thus performing (\d+) iterations")
-_TESTED = re.compile(r"Tested (\d+) GPUs")
-_VERDICT = re.compile(r"\bGPU (\d+): (OK|FAULTY)\s*$")
+# Copying from a browser drops the carriage returns between records.
+_RECORD_START = re.compile(r"(?<![\d.])(\d{1,3}(?:\.\d{1,3})?)% {1,9}proc'd:")
+_WORK = re.compile(r"(?<![\d-])(-?\d{1,20}) \((\S{1,40}) Gflop/s\)")
+_ERRORS = re.compile(r"(-?\d{1,20}) *(\(DIED!\))?")
+_TEMPERATURE = re.compile(r"(\d{1,4}) C|--")
+_DURATION = re.compile(r"Burning for (\d{1,9}) seconds")
+_COPIES = re.compile(r"thus performing (\d{1,20}) iterations")
+_TESTED = re.compile(r"Tested (\d{1,3}) GPUs")
+_VERDICT = re.compile(r"\bGPU (\d{1,3}): (OK|FAULTY)\s*$")
+_FIRST_LINE = re.compile(r"\s*GPU 0: .{1,100}\(UUID: ")
+_OWN_LINE = re.compile(
+    r"proc'd:|Burning for \d|Tested \d+ GPUs|GPU \d+: (?:OK|FAULTY)\s*$|Couldn't init (?:CUDA|a GPU test)|No clients"
+)
 _COMPLAINT = re.compile(
     r"(Couldn't init|Failure during|No CUDA devices|No clients are alive|Low mem|terminate called).*"
 )
 _MAX_COMPLAINTS = 5
-_MAX_GPUS = 1024
+_MAX_GPUS = 1000
 
 
 class BurnedGpu(msgspec.Struct):
@@ -43,25 +48,55 @@ class BurnLog(msgspec.Struct):
     complaints: list[str] = []
 
 
-def parse(lines: Iterable[str]) -> BurnLog:
-    """`lines` must be split at carriage returns too, as Python's text files do."""
-    log = BurnLog()
-    for line in lines:
+class Parser:
+    """Reads one run. Its lines must be split at carriage returns too, as Python's text files do."""
+
+    def __init__(self) -> None:
+        self._log = BurnLog()
+        self._percent = 0.0
+
+    @staticmethod
+    def starts(line: str) -> bool:
+        return bool(_OWN_LINE.search(line))
+
+    def is_over(self, line: str) -> bool:
+        """Whether the line is another run's. Not by "Burning for" alone, which every worker repeats as it exits."""
+        if match := _VERDICT.search(line):
+            return int(match[1]) < len(self._log.gpus) and self._log.gpus[int(match[1])].reported is not None
+        if self._log.tested is not None and (self.starts(line) or "terminate called" in line):
+            return True
+        record = _RECORD_START.search(line) if "proc'd" in line else None
+        return float(record[1]) < self._percent if record else bool(_FIRST_LINE.match(line))
+
+    def feed(self, line: str) -> None:
+        log = self._log
         if match := _COMPLAINT.search(line):
             complaint = match[0].strip()[:300]
             if complaint not in log.complaints and len(log.complaints) < _MAX_COMPLAINTS:
                 log.complaints.append(complaint)
-        if "proc'd:" in line and (match := _PROGRESS.search(line)):
-            _read_progress(log, match)
+        if "proc'd:" in line:
+            _, *records = _RECORD_START.split(line)
+            for percent, record in zip(records[::2], records[1::2], strict=True):
+                self._percent = float(percent)
+                _read_progress(log, self._percent, record)
         elif match := _DURATION.search(line):
-            log.seconds = int(match[1])
+            log.seconds = log.seconds or int(match[1])
         elif match := _COPIES.search(line):
             log.copies = min(int(match[1]), int(match[1]) if log.copies is None else log.copies)
         elif match := _TESTED.search(line):
             log.tested = int(match[1])
-        elif (match := _VERDICT.search(line)) and int(match[1]) < _MAX_GPUS:
+        elif match := _VERDICT.search(line):
             _gpu_at(log, int(match[1])).reported = match[2]
-    return log
+
+    def finish(self) -> BurnLog:
+        return self._log
+
+
+def parse(lines: Iterable[str]) -> BurnLog:
+    parser = Parser()
+    for line in lines:
+        parser.feed(line)
+    return parser.finish()
 
 
 def _gpu_at(log: BurnLog, position: int) -> BurnedGpu:
@@ -69,9 +104,11 @@ def _gpu_at(log: BurnLog, position: int) -> BurnedGpu:
     return log.gpus[position]
 
 
-def _read_progress(log: BurnLog, record: re.Match[str]) -> None:
-    temperatures = _TEMPERATURE.findall(record[4] or "")
-    cells = zip(_WORK.findall(record[2]), _ERRORS.findall(record[3]), strict=False)
+def _read_progress(log: BurnLog, percent: float, record: str) -> None:
+    work, _, rest = record.partition("errors:")
+    counts, _, heat = rest.partition("temps:")
+    temperatures = _TEMPERATURE.findall(heat)
+    cells = zip(_WORK.findall(work)[:_MAX_GPUS], _ERRORS.findall(counts), strict=False)
     for position, ((count, gflops), (errors, died)) in enumerate(cells):
         gpu, products = _gpu_at(log, position), int(count)
         gpu.died |= bool(died) or products < 0
@@ -81,7 +118,7 @@ def _read_progress(log: BurnLog, record: re.Match[str]) -> None:
         if products > gpu.products:
             gpu.products, gpu.gflops = products, _number(gflops)
             gpu.batches += 1
-            gpu.last_batch_percent = _number(record[1]) or 0
+            gpu.last_batch_percent = percent
             if gpu.batches == 1:
                 gpu.first_batch_percent = gpu.last_batch_percent
         if position < len(temperatures) and temperatures[position]:

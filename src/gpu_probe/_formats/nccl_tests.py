@@ -3,22 +3,29 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
 
 import msgspec
 
-_SETTINGS = re.compile(r"minBytes (\d+) maxBytes (\d+) step: (\d+)\((factor|bytes)\)")
-_REDUCED = re.compile(r"Reducing maxBytes to (\d+)")
-_RANK = re.compile(r"#\s+Rank\s+\d+ .*?Pid\s+\d+ on\s+(\S+) device")
+_SETTINGS = re.compile(r"minBytes (\d{1,20}) maxBytes (\d{1,20}) step: (\d{1,20})\((factor|bytes)\)")
+_REDUCED = re.compile(r"Reducing maxBytes to (\d{1,20})")
+_RANK = re.compile(r"#\s+Rank\s+\d+ .{0,30}?Pid\s+\d+ on\s+(\S+) device")
 _HEADER = re.compile(r"#\s+size\s+count\s+type\b")
-_ROW_START = re.compile(r"\s*\d+\s+\d+\s+[a-z]\w*(\s|$)")
-_OUT_OF_BOUNDS = re.compile(r"# Out of bounds values\s*: (\d+)")
+_ROW_START = re.compile(r"\s*\d{1,20}\s+\d{1,20}\s+(?:b?float\d*|half|double|u?int\d*|char|f8\w+)(\s|$)")
+_ROW_PART = re.compile(r"(?:[\d\s.e+-]|N/A|inf|nan)+")
+_OUT_OF_BOUNDS = re.compile(r"# Out of bounds values\s*: (\d{1,20})")
+_OPENING = re.compile(r"# (?:nThread \d|nccl-tests version|Collective test starting|Using devices)")
 _AVERAGE = re.compile(r"# Avg bus bandwidth\s*: (\S+)\s*(FAILED)?")
 _NCCL_LOG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+:\d+ )?NCCL (?:INFO|WARN|TRACE)")
 _COMPLAINT = re.compile(
     r"(Test (?:NCCL|CUDA) failure|Test timeout|Invalid number of GPUs|NCCL WARN|error while loading).*"
 )
+_FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure|Test timeout")
 _MAX_COMPLAINTS = 5
+_LONGEST_LINE = 1000
+_MAX_ROWS = 128
+_MAX_RANKS = 2**17
 
 
 class Row(msgspec.Struct):
@@ -36,11 +43,17 @@ class NcclLog(msgspec.Struct):
     rows: list[Row] = []
     expected_rows: int | None = None
     broken_rows: int = 0
+    merged_rows: int = 0
+    """Those of a very long table that were added into its last row."""
     out_of_bounds: int | None = None
     average_busbw: float | None = None
     average_too_low: bool = False
     """The tool's own judgement, under NCCL_TESTS_MIN_BW."""
     complaints: list[str] = []
+
+    @property
+    def sizes(self) -> int:
+        return len(self.rows) + self.merged_rows
 
     @property
     def peak_busbw(self) -> float | None:
@@ -56,43 +69,77 @@ class NcclLog(msgspec.Struct):
         return bool(self.rows) and all(row.checked for row in self.rows)
 
 
-def parse(lines: Iterable[str]) -> NcclLog:
-    log = NcclLog()
-    settings: re.Match[str] | None = None
-    columns = ["root", "#wrong"]
-    for line in _whole_rows(lines, log):
+class Parser:
+    """Reads one run. A row is printed in three pieces, and NCCL_DEBUG's lines land between them."""
+
+    def __init__(self) -> None:
+        self._log = NcclLog()
+        self._settings: re.Match[str] | None = None
+        self._columns = ["root", "#wrong"]
+        self._row = ""
+
+    @staticmethod
+    def starts(line: str) -> bool:
+        if "# " in line and any(p.search(line) for p in (_OPENING, _RANK, _HEADER, _OUT_OF_BOUNDS, _AVERAGE)):
+            return True
+        return bool(_ROW_START.match(line) or ("Test " in line and _FAILURE.search(line)))
+
+    def is_over(self, line: str) -> bool:
+        """Whether the line is another run's."""
+        log = self._log
+        if log.average_busbw is not None:
+            return self.starts(line) and not _FAILURE.search(line)
+        begun = bool(log.rows or log.broken_rows or self._row or log.out_of_bounds is not None)
+        if "minBytes" in line:
+            return begun or self._settings is not None
+        return begun and "# " in line and bool(_OPENING.search(line) or _RANK.search(line))
+
+    def feed(self, raw: str) -> None:
+        log, raw = self._log, raw[:_LONGEST_LINE]
+        if (match := _COMPLAINT.search(raw)) and len(log.complaints) < _MAX_COMPLAINTS:
+            log.complaints.append(match[0].strip()[:300])
+        line = _without_nccl_log(raw, log.hosts).rstrip()
         if _ROW_START.match(line):
-            _read_row(log, line, columns)
-        elif match := _SETTINGS.search(line):
-            settings = match
-            log.expected_rows = _count_sizes(settings, int(settings[2]))
-        elif (match := _REDUCED.search(line)) and settings:
-            log.expected_rows = _count_sizes(settings, int(match[1]))
-        elif match := _RANK.search(line):
-            log.hosts.append(match[1])
+            self._end_row()
+            self._row = line
+        elif line.lstrip().startswith("#"):
+            self._end_row()
+            self._read_comment(line)
+        elif self._row and len(self._row) < _LONGEST_LINE and _ROW_PART.fullmatch(line):
+            self._row += " " + line
+
+    def finish(self) -> NcclLog:
+        self._end_row()
+        return self._log
+
+    def _end_row(self) -> None:
+        if self._row:
+            _read_row(self._log, self._row, self._columns)
+        self._row = ""
+
+    def _read_comment(self, line: str) -> None:
+        log = self._log
+        if match := _SETTINGS.search(line):
+            self._settings = match
+            log.expected_rows = _count_sizes(match, int(match[2]))
+        elif (match := _REDUCED.search(line)) and self._settings:
+            log.expected_rows = _count_sizes(self._settings, int(match[1]))
+        elif (match := _RANK.search(line)) and len(log.hosts) < _MAX_RANKS:
+            log.hosts.append(sys.intern(match[1]))
         elif _HEADER.search(line):
-            columns = line.split()
+            self._columns = line.split()
         elif match := _OUT_OF_BOUNDS.search(line):
             log.out_of_bounds = (log.out_of_bounds or 0) + int(match[1])
         elif match := _AVERAGE.search(line):
             log.average_busbw = _number(match[1])
             log.average_too_low |= bool(match[2])
-    return log
 
 
-def _whole_rows(lines: Iterable[str], log: NcclLog) -> Iterator[str]:
-    """Yields the lines with each row in one piece: a row is printed in three, and NCCL_DEBUG lands between them."""
-    row = ""
-    for raw in lines:
-        if (match := _COMPLAINT.search(raw)) and len(log.complaints) < _MAX_COMPLAINTS:
-            log.complaints.append(match[0].strip()[:300])
-        line = _without_nccl_log(raw, log.hosts).rstrip()
-        if line.startswith("#") or _ROW_START.match(line):
-            yield row
-            row = line
-        elif _ROW_START.match(row) and len(row) < 1000 and re.fullmatch(r"(?:[\d\s.e+-]|N/A|inf|nan)+", line):
-            row += " " + line
-    yield row
+def parse(lines: Iterable[str]) -> NcclLog:
+    parser = Parser()
+    for line in lines:
+        parser.feed(line)
+    return parser.finish()
 
 
 def _without_nccl_log(line: str, hosts: list[str]) -> str:
@@ -100,8 +147,8 @@ def _without_nccl_log(line: str, hosts: list[str]) -> str:
     if "NCCL" not in line or not (match := _NCCL_LOG.search(line)):
         return line
     before = line[: match.start()]
-    host = next((host for host in hosts if before.endswith(host)), None)
-    return before.removesuffix(host) if host else re.sub(r"[A-Za-z][\w.-]{0,253}$", "", before[-1000:])
+    host = next((host for host in hosts[:1] if before.endswith(host)), None)  # The table is the first rank's.
+    return before.removesuffix(host) if host else re.sub(r"[A-Za-z][\w.-]{0,253}$", "", before)
 
 
 def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
@@ -118,6 +165,10 @@ def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
         # The older `error` column is a rounding delta, and above 0 when all is well.
         wrong = sum(checks) if checks and "#wrong" in columns else None
         log.rows.append(Row(int(size), max(speeds, default=None), wrong, checked=bool(checks)))
+    if len(log.rows) > _MAX_ROWS:
+        last = NcclLog(rows=log.rows[-2:])
+        log.rows[-2:] = [Row(int(size), last.peak_busbw, last.wrong, last.checked)]
+        log.merged_rows += 1
 
 
 def _is_half(cells: list[str]) -> bool:

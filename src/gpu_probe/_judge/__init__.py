@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS
+from gpu_probe._checks import CHECKS, telemetry
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.node import NodeRecords, judge_node
+from gpu_probe._judge.peers import judge_peers
 from gpu_probe._records import STAGES, Devices, Finding, Report, Run, Stage, Verdict
 
 
@@ -22,7 +23,9 @@ def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] 
         troubled |= _troubled(by_stage[stage])
 
     findings = [finding for stage in stages for finding in by_stage[stage]]
-    measured = {finding.node for finding in findings if finding.status != "skip"}
+    measured = {
+        f.node for f in findings if f.status != "skip" and (f.check, f.status) != (telemetry.CHECK.name, "pass")
+    }
     action = "Choose checks that apply here: `gpu-probe checks` lists them."
     idle = [Finding("error", "Nothing was measured.", action, "run", stages[0], n) for n in nodes if n not in measured]
     idle = [] if troubled else idle  # Victims of a problem elsewhere are not named.
@@ -71,15 +74,17 @@ def _troubled(findings: Iterable[Finding]) -> set[str]:
 
 
 def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str]) -> list[Finding]:
-    findings, stranded = [], []
+    findings, stranded, present = [], [], []
     for node in nodes:
         records = run.records.get((stage, node))
         if records is None and node in troubled:
             findings.append(Finding("skip", "Left out, as it did not pass an earlier stage.", check=stage, node=node))
         else:
-            own, waiting = judge_node(run.manifest, stage, NodeRecords(node, records or []))
+            present.append(NodeRecords(node, records or []))
+            own, waiting = judge_node(run.manifest, stage, present[-1])
             findings += own
             stranded += waiting
+    findings += judge_peers(run.manifest, stage, present)
     return findings + list(judge_stranded(stranded, cause_known=bool(_troubled(findings))))
 
 

@@ -1,5 +1,6 @@
 """Judges one node's records of one stage: first that they are whole, then what they say."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -7,11 +8,25 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, inventory
+from gpu_probe._checks import inventory, of_stage
 from gpu_probe._checks.causes import from_error
+from gpu_probe._checks.inventory import Inventory
 from gpu_probe._checks.spec import Check, Evidence
 from gpu_probe._judge.collective import is_stranded
-from gpu_probe._records import Began, Damaged, Devices, Ended, Finding, Lost, Manifest, Outcome, Reading, Record, Stage
+from gpu_probe._records import (
+    STAGES,
+    Began,
+    Damaged,
+    Devices,
+    Ended,
+    Finding,
+    Lost,
+    Manifest,
+    Outcome,
+    Reading,
+    Record,
+    Stage,
+)
 
 R = TypeVar("R", bound=Record)
 
@@ -25,6 +40,7 @@ class NodeRecords:
     def __init__(self, node: str, records: Sequence[Record]) -> None:
         self.node = node
         self._records = records
+        self._stage = next((stage for stage in STAGES if records and records[0].stage == stage), STAGES[0])
         self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
         for reading in self.all(Reading):
             self.readings[reading.check, reading.slot].append(reading)
@@ -36,12 +52,32 @@ class NodeRecords:
         return [record for record in self._records if isinstance(record, kind)]
 
     def slots(self, check: Check[Any]) -> Sequence[int | None]:
-        return [None] if check.scope == "node" else range(self.devices.slots)
+        return [None] if check.scope in ("node", "watch") else range(self.devices.slots)
+
+    @functools.cached_property
+    def inventory(self) -> Inventory | None:
+        try:
+            return msgspec.convert(self.readings[inventory.CHECK.name, None][0].data, Inventory)
+        except (IndexError, msgspec.ValidationError):
+            return None
+
+    def evidence(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
+        """Raises ValidationError for a reading that is not in the check's layout."""
+        stored = self.readings.get((check.name, slot), [])
+        return Evidence(
+            [msgspec.convert(reading.data, check.reading) for reading in stored],
+            manifest.config,
+            self.devices.gpus,
+            manifest.granted_gpus.get(self.node),
+            self.cpus,
+            self.inventory.survey if self.inventory else None,
+            loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
+        )
 
 
 def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[list[Finding], list[Outcome]]:
     """The findings, and apart from them the outcomes of ranks that only waited for another."""
-    planned = [CHECKS[name] for name in manifest.checks if name in CHECKS and CHECKS[name].stage == stage]
+    planned = of_stage(manifest.checks, stage)
     # Every stage takes stock of the GPUs, and a missing one matters even where the inventory was not asked for.
     findings = [
         finding
@@ -53,13 +89,13 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
         missing.append(inventory.CHECK.name)
     elif not records.devices.slots and not any(finding.status in ("fail", "error") for finding in findings):
         missing.append("the list of devices")
-    for check in (check for check in planned if check is not inventory.CHECK and records.devices.slots):
+    for check in (check for check in planned if check is not inventory.CHECK):
         for slot in records.slots(check):
             outcome = records.outcomes.get((check.name, slot))
             findings += judge_check(manifest, records, check, slot)
-            if outcome is None:
+            if outcome is None and records.devices.slots:  # With none, the inventory has said why.
                 missing.append(check.name)
-            elif check.scope == "rank" and is_stranded(outcome):
+            elif outcome and check.scope == "rank" and is_stranded(outcome):
                 stranded.append(outcome)
         if check.scope == "rank":
             findings += _idle_gpus(records, check)
@@ -70,13 +106,20 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
 def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slot: int | None) -> list[Finding]:
     """What the records say of one check on one node, worker or rank. A missing outcome is the caller's to report."""
     readings, outcome = records.readings.get((check.name, slot), []), records.outcomes.get((check.name, slot))
-    findings = _judge_readings(manifest, records, check, readings)
+    try:
+        findings = list(check.judge(records.evidence(manifest, check, slot))) if readings else []
+    except msgspec.ValidationError as error:
+        findings = [Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")]
     if outcome and outcome.state == "done":
-        findings = findings or [Finding("error", "The check ended with no result.", "Run again.")]
+        if not findings and not (readings and check.compare):
+            findings = [Finding("error", "The check ended with no result.", "Run again.")]
     else:
         findings = [finding for finding in findings if finding.status in ("fail", "warn")]
         if outcome and not (check.scope == "rank" and is_stranded(outcome)):
-            findings.append(_judge_outcome(outcome, required=check.name in manifest.config.require))
+            findings.append(_judge_outcome(outcome))
+
+    if check.name in manifest.config.require and findings and all(f.status == "skip" for f in findings):
+        findings = [as_required(finding) for finding in findings]
 
     gpus = records.devices.gpus
     gpu = gpus[slot % len(gpus)] if gpus and slot is not None else None
@@ -84,24 +127,15 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
     return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
 
 
-def _judge_readings(
-    manifest: Manifest, records: NodeRecords, check: Check[Any], stored: list[Reading]
-) -> list[Finding]:
-    try:
-        readings = [msgspec.convert(reading.data, check.reading) for reading in stored]
-    except msgspec.ValidationError as error:
-        return [Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")]
-    granted = manifest.granted_gpus.get(records.node)
-    evidence = Evidence(readings, manifest.config, records.devices.gpus, granted, records.cpus)
-    return list(check.judge(evidence)) if readings else []
+def as_required(skip: Finding) -> Finding:
+    action = skip.action or "Run it on a node where it applies, or do not require it."
+    return replace(skip, status="error", message=f"Required, but not run: {skip.message}", action=action)
 
 
-def _judge_outcome(outcome: Outcome, required: bool) -> Finding:
+def _judge_outcome(outcome: Outcome) -> Finding:
     detail = outcome.detail[:1].upper() + outcome.detail[1:].rstrip(".") + "."
-    if outcome.state == "skipped" and not required:
-        return Finding("skip", detail, outcome.action)
     if outcome.state == "skipped":
-        return Finding("error", f"Required, but not run: {outcome.detail}", outcome.action or "Run it on a GPU node.")
+        return Finding("skip", detail, outcome.action)
     if outcome.action:
         return Finding("error", detail, outcome.action)
     return from_error(detail, _READ_TRACE, outcome.trace)

@@ -8,6 +8,7 @@ from gpu_probe._records import Report
 from gpu_probe._report import as_json, as_text
 
 FORMATS: dict[str, Callable[[Report, Path], str]] = {"text": as_text.render, "json": as_json.render}
+EXPLANATION_FORMATS = {"text": as_text.render_explanation, "json": as_json.render_explanation}
 _STORED_AS = {"text": "report.txt", "json": "report.json"}
 
 

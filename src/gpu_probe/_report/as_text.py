@@ -6,12 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._records import Finding, Report
+from gpu_probe._records import Explanation, Finding, Gpu, Report, Verdict
 
 _WIDTH = 100
 _HEIGHT = 24
 _LONGEST_NODE_LIST = 60
 _MOST_GPUS_NAMED = 6
+_LEAST_SECTION = 3
 
 
 def printable(text: str) -> str:
@@ -20,44 +21,61 @@ def printable(text: str) -> str:
 
 
 def render(report: Report, folder: Path) -> str:
+    failed = {finding.node for finding in report.findings if finding.status == "fail" and finding.node}
+    headline = _headline(report.verdict, f"do not train on {_hosts(failed)}" if failed else "do not train here")
+    if report.rehearsal:
+        headline = f"REHEARSAL, no NVIDIA GPU was tested. {headline}"
+    return _page([headline, _scope(report)], report.findings, len(report.nodes), [f"Run folder: {folder}"])
+
+
+def render_explanation(explanation: Explanation) -> str:
+    head = [
+        _headline(explanation.verdict, "the output shows a fault"),
+        *_wrap(f"Read {', '.join(explanation.files)}", "", 1),
+    ]
+    return _page(head, explanation.findings, 0, [])
+
+
+def _page(head: Sequence[str], findings: Sequence[Finding], nodes: int, foot: Sequence[str]) -> str:
     def having(*statuses: str) -> list[Finding]:
-        return [finding for status in statuses for finding in report.findings if finding.status == status]
+        return [finding for status in statuses for finding in findings if finding.status == status]
 
     problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
-    head = [printable(_headline(report)), printable(_scope(report)), ""]
     troubled = {finding.check for finding in having("fail", "error", "warn")}
-    passed = (_passed(group, group[0].check in troubled) for group in _grouped(having("pass"), lambda f: f.check))
-    # Problems get the room first.
-    most_lines, height = (1, 4) if problems else (4, 9)
-    tail = [
-        *_section("Passed", passed, most_lines, height),
-        *_section("Not checked", _not_checked(having("skip"), report), most_lines, height),
-        f"Run folder: {printable(str(folder))}",
+    passed = [
+        (group[0].check, _passed(group, group[0].check in troubled))
+        for group in _grouped(having("pass"), lambda finding: finding.check)
     ]
-    body = [*_fit(problems, _HEIGHT - len(head) - len(tail) - 1), ""] if problems else []
-    return "\n".join([*head, *body, *tail]) + "\n"
+    skipped = list(_not_checked(having("skip"), nodes))
+
+    # Problems get the room first, but the rest is always named.
+    room = _HEIGHT - len(head) - len(foot) - 1
+    least = _LEAST_SECTION * (bool(passed) + bool(skipped))
+    body = [*_fit(problems, room - least - 1), ""] if problems else []
+    room -= len(body)
+    not_checked = _section("Not checked", skipped, max(room - len(passed) - 1, room // 3, _LEAST_SECTION))
+    tail = [*_section("Passed", passed, max(room - len(not_checked), _LEAST_SECTION)), *not_checked]
+    return "\n".join([*map(printable, head), "", *body, *tail, *map(printable, foot)]).rstrip() + "\n"
 
 
 def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
     """The lines of as many entries as fit, and of the first in any case."""
     for shown, lines in enumerate(entries):
         if shown and len(lines) + (shown < len(entries) - 1) > height:
-            yield f"  ... and {len(entries) - shown} more: `gpu-probe report --format json` lists every finding."
+            yield f"  ... and {len(entries) - shown} more: `--format json` lists every finding."
             return
         yield from lines
         height -= len(lines)
 
 
-def _headline(report: Report) -> str:
-    failed = {finding.node for finding in report.findings if finding.status == "fail" and finding.node}
+def _headline(verdict: Verdict, on_fail: str) -> str:
     meaning = {
         "pass": "no fault found",
         "warn": "no fault found, but read the warnings",
-        "fail": f"do not train on {_hosts(failed)}" if failed else "do not train here",
+        "fail": on_fail,
         "incomplete": "the probe could not tell, and blames no hardware",
-    }[report.verdict]
-    verdict = f"{report.verdict.upper()}: {meaning}."
-    return f"REHEARSAL, no NVIDIA GPU was tested. {verdict}" if report.rehearsal else verdict
+    }[verdict]
+    return f"{verdict.upper()}: {meaning}."
 
 
 def _scope(report: Report) -> str:
@@ -78,7 +96,7 @@ def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) ->
 
 def _problem(group: Sequence[Finding]) -> Iterator[str]:
     first = group[0]
-    yield from _wrap(f"{first.status.upper()} {first.check}{_where(group)}", "", 2)
+    yield from _wrap(f"{first.status.upper()} {first.check}{_where(group)}{_origin(group)}", "", 2)
     message = first.message
     if first.value is not None and first.limit is not None:
         message += f" [{first.value:,.10g} {first.unit}; limit {first.limit:,.10g}, from {first.source}]"
@@ -95,17 +113,26 @@ def _where(group: Sequence[Finding]) -> str:
     ranks = sorted({finding.rank for finding in group if finding.rank is not None})
     parts = [f" on {_hosts(nodes)}"] if nodes else []
     if len(gpus) == 1 and (gpu := gpus[0][1]):
-        names = ", ".join(filter(None, (gpu.uuid, gpu.pci_address)))
-        parts.append(f"GPU {gpu.index}" + (f" ({names})" if names else ""))
-    elif gpus and len(nodes) == 1:
-        parts.append("GPUs " + ",".join(str(gpu.index) for _, gpu in gpus if gpu))
+        parts.append(_in_full(gpu))
+    elif gpus and len(nodes) <= 1:
+        parts.append("GPUs " + ",".join(gpu.label for _, gpu in gpus if gpu))
     elif 0 < len(gpus) <= _MOST_GPUS_NAMED:
-        parts = [" on " + ", ".join(f"{node} GPU {gpu.index}" for node, gpu in gpus if gpu)]
+        parts = [" on " + ", ".join(f"{node} GPU {gpu.label}" for node, gpu in gpus if gpu)]
     elif gpus:
         parts.append(_count(len(gpus), "GPU"))
     if ranks:
         parts.append(f"rank {ranks[0]}" if len(ranks) == 1 else _count(len(ranks), "rank"))
-    return ", ".join(parts)
+    return ", ".join(parts if nodes or not parts else [f" on {parts[0]}", *parts[1:]])
+
+
+def _in_full(gpu: Gpu) -> str:
+    others = ", ".join(name for name in (gpu.uuid, gpu.pci_address) if name and name != gpu.label)
+    return f"GPU {gpu.label}" + (f" ({others})" if others else "")
+
+
+def _origin(group: Sequence[Finding]) -> str:
+    origins = list(dict.fromkeys(finding.origin for finding in group if finding.origin))
+    return "" if not origins else f", at {origins[0]}" + (f" and {len(origins) - 1} more" if origins[1:] else "")
 
 
 def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
@@ -116,20 +143,32 @@ def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
     if len(group) == 1:
         return f"{lowest.check}: {lowest.message}"
     alike = all(finding.message == lowest.message for finding in group)
-    return f"{lowest.check} ({'each' if alike else 'lowest'} of {len(group)}): {lowest.message}"
+    which = "each" if alike else "lowest" if lowest.value else "first"
+    return f"{lowest.check} ({which} of {len(group)}): {lowest.message}"
 
 
-def _not_checked(skips: Iterable[Finding], report: Report) -> Iterator[str]:
+def _not_checked(skips: Iterable[Finding], all_nodes: int) -> Iterator[tuple[str, str]]:
     for group in _grouped(skips, lambda finding: finding.message):
         checks = ", ".join(dict.fromkeys(finding.check for finding in group))
         nodes = {finding.node for finding in group if finding.node}
-        where = f" on {_hosts(nodes)}" if 0 < len(nodes) < len(report.nodes) else ""
-        yield f"{checks}{where}: {group[0].message} {group[0].action}"
+        where = f" on {_hosts(nodes)}" if 0 < len(nodes) < all_nodes else ""
+        yield checks, f"{checks}{where}: {group[0].message} {group[0].action}"
 
 
-def _section(title: str, entries: Iterable[str], most_lines: int, height: int) -> list[str]:
-    wrapped = [_wrap(entry, "  ", most_lines, hanging="  ") for entry in entries]
-    return [f"{title}:", *_fit(wrapped, height)] if wrapped else []
+def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> list[str]:
+    """Each entry is its checks' names and its text. Those whose text does not fit are still named."""
+    if not entries:
+        return []
+    for most_lines in (4, 3, 2, 1):
+        lines = [line for _, text in entries[:height] for line in _wrap(text, "  ", most_lines, hanging="  ")]
+        if len(lines) < height:
+            return [f"{title}:", *lines]
+    for shown in range(height - 2, -1, -1):
+        names = ", ".join(dict.fromkeys(name for name, _ in entries[shown:]))
+        rest = _wrap(f"Also {names}." if shown else f"{names}.", "  ", 2, hanging="  ")
+        if shown + len(rest) < height:
+            break
+    return [f"{title}:", *lines[:shown], *rest]
 
 
 def _wrap(text: str, indent: str, most_lines: int | None = None, hanging: str = "") -> list[str]:

@@ -21,6 +21,7 @@ _RECORDED_VARIABLES = (
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "SLURM_GPUS_ON_NODE",
+    "GPU_PROBE_HOST_ROOT",
 )
 
 
@@ -42,6 +43,25 @@ def usable_cpus() -> float:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         counts.append(int(quota) / int(period))
     return min(counts)
+
+
+def system_path(name: str) -> Path:
+    """A path in /sys, /proc or /dev. A container may have the host's own mounted elsewhere."""
+    return Path(os.environ.get("GPU_PROBE_HOST_ROOT") or "/", name)
+
+
+def memory_limit() -> int | None:
+    """The least that this process's cgroup and those above it allow, in bytes."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in system_path("proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                for folder in (Path(group), *Path(group).parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        limits.append(int(system_path(f"sys/fs/cgroup/{controllers}/{folder}/{name}").read_text()))
+    return min(limits, default=None)
 
 
 def in_shipped_image() -> bool:

@@ -4,22 +4,21 @@ import torch
 
 from gpu_probe._errors import Obstacle
 from gpu_probe._records import Gpu
+from gpu_probe.device import get_device_from_env
 
 
-def open_device(kind: str, gpu: Gpu | None, position: int = 0) -> torch.device:
-    """`position` is the GPU's place in this process's CUDA_VISIBLE_DEVICES."""
+def open_device(kind: str, gpu: Gpu | None, position: int | None = 0) -> torch.device:
+    """`position` is the GPU's place in this process's CUDA_VISIBLE_DEVICES. None takes it from LOCAL_RANK."""
     if kind == "mps" and not torch.backends.mps.is_available():
         raise Obstacle("this torch has no mps device", "Use --device cpu.")
     if kind != "cuda":
         return torch.device(kind)
     if torch.version.cuda is None:
         raise Obstacle(f"torch {torch.__version__} was built without CUDA", "Install a CUDA build of torch.")
-    device = torch.device("cuda", position)
-    torch.cuda.set_device(device)  # Unlike is_available(), this raises the driver's reason.
+    torch.cuda.init()  # Unlike is_available(), this raises the driver's reason.
+    device = get_device_from_env() if position is None else torch.device("cuda", position)
+    torch.cuda.set_device(device)
     opened = str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))  # torch 2.5 and later
-    if gpu and gpu.uuid and not gpu.uuid.endswith(opened):
-        raise Obstacle(
-            f"CUDA opened device {opened} in place of {gpu.uuid}",
-            "MIG slices are not supported. Otherwise, check CUDA_VISIBLE_DEVICES.",
-        )
+    if gpu and gpu.uuid and not gpu.is_slice and not gpu.uuid.endswith(opened):
+        raise Obstacle(f"CUDA opened device {opened} in place of {gpu.uuid}", "Check CUDA_VISIBLE_DEVICES.")
     return device

@@ -42,7 +42,7 @@ def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) ->
         if slots > len(gpus):
             _let_ranks_share_a_gpu(f"{node}-{slot}", one_node=slots == int(os.environ["WORLD_SIZE"]))
         # The device comes first: otherwise every rank's first collective runs on GPU 0.
-        device = open_device(kind, gpus[slot % len(gpus)], slot % len(gpus))
+        device = open_device(kind, gpus[slot % len(gpus)], None if slot < len(gpus) else slot % len(gpus))
     else:
         open_device(kind, None)
         device = torch.device("cpu")  # gloo has no collectives for mps.

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpu_probe._workloads.group import Group
 from gpu_probe._workloads.images import Images
+from gpu_probe.device import copy_data_to_device
 
 
 def train(group: Group, images: Images, epochs: int, batches: int, batch_size: int, lr: float) -> Iterator[float]:
@@ -18,7 +19,7 @@ def train(group: Group, images: Images, epochs: int, batches: int, batch_size: i
     network = torchvision.models.resnet50(num_classes=10, zero_init_residual=True).to(device)
     model = DistributedDataParallel(network, device_ids=[device] if device.type == "cuda" else None)
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
-    pixels, labels = images.pixels.to(device), images.labels.to(device)
+    pixels, labels = copy_data_to_device((images.pixels, images.labels), device)
 
     for epoch in range(epochs):
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch)).to(device)

@@ -61,6 +61,18 @@ ON_A_LOSS = {f"train-{kind}": ON_A_PRODUCT[kind] for kind in ("hang", "pause", "
 }
 
 
+def leak(torch):
+    kept, ones = [], torch.ones
+    torch.ones = lambda *arguments, **options: kept.append(ones(*arguments, **options))
+
+
+IN_TORCH = {
+    "leak": leak,
+    "old-kernels": lambda torch: setattr(torch.cuda, "get_arch_list", lambda: ["sm_52", "sm_60", "compute_60"]),
+    "no-gloo": lambda torch: setattr(torch.distributed, "is_gloo_available", lambda: False),
+}
+
+
 def on_second_call(owner, name, fault):
     real, calls = getattr(owner, name), itertools.count(1)
 
@@ -80,6 +92,8 @@ class WhenAWorkloadIsImported:
             if "TEST_GPUS" in os.environ:  # NVML's stand-in has GPUs that torch cannot open.
                 devices = sys.modules["gpu_probe._workloads.devices"]
                 devices.open_device = lambda kind, gpu: devices.torch.device("cpu")
+        if name == "gpu_probe._workloads.software" and KIND in IN_TORCH:
+            IN_TORCH[KIND](__import__("torch"))
         if name == "gpu_probe._workloads.resnet" and KIND in ON_A_LOSS and HERE:
             on_second_call(__import__("torch").nn.functional, "cross_entropy", ON_A_LOSS[KIND])
 

@@ -1,0 +1,30 @@
+"""Times a command and weighs it, with all the processes that it starts."""
+
+import contextlib
+import re
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+
+def seconds(command: Sequence[str]) -> tuple[float, int]:
+    """And its exit code."""
+    began = time.perf_counter()
+    code = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False).returncode
+    return time.perf_counter() - began, code
+
+
+def megabytes(command: Sequence[str]) -> float:
+    """The sum of each process's peak resident size: an upper bound, as shared libraries count once for each."""
+    peaks: dict[int, int] = {}
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error, OSError):
+            for member in (process, *process.children(recursive=True)):
+                if match := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{member.pid}/status").read_text()):
+                    peaks[member.pid] = int(match[1])
+        time.sleep(0.002)
+    return sum(peaks.values()) * 1024 / 1e6

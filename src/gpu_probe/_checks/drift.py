@@ -1,0 +1,121 @@
+"""A node whose software or make-up differs from the majority of its class."""
+
+import os
+import platform
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from gpu_probe import _limits
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._records import Finding
+from gpu_probe._system import gpu_readings, nvml
+
+_MODEL = "GPU model"
+_HARDWARE = (_MODEL, "GPU count", "NVLink count")
+_ALIGN = "Bring the node in line with the others, or leave it out of jobs that span them."
+_INSPECT = "If the node was not built that way, have it inspected."
+
+
+class Traits(msgspec.Struct, frozen=True):
+    traits: dict[str, str]
+    """Those that are known."""
+
+
+def measure(task: Task) -> Iterator[Traits]:
+    devices = [nvml.Device.of(gpu) for gpu in task.gpus]
+    traits = {
+        "kernel": platform.release(),
+        "VBIOS": _listed(device.get("VbiosVersion") for device in devices),
+        "NVLink count": _listed(str(sum(gpu_readings.link_states(device).values())) for device in devices),
+        "CUDA of the driver": _driver_cuda() if devices else None,
+        "CUDA": _installed(r"nvidia_cuda_runtime(?:_cu\d+)?") or os.environ.get("CUDA_VERSION"),
+        "NCCL": _installed(r"nvidia_nccl_cu\d+") or _system_nccl(),
+        "torch": _installed("torch"),
+    }
+    yield Traits({name: value for name, value in traits.items() if value})
+
+
+def _driver_cuda() -> str | None:
+    try:
+        version = nvml.call("SystemGetCudaDriverVersion")
+    except nvml.NvmlError:
+        return None
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _installed(distribution: str) -> str | None:
+    """By the name of its metadata folder, which is far quicker than importing anything."""
+    pattern = re.compile(rf"{distribution}-(.+)\.dist-info")
+    folders = (folder for entry in sys.path for folder in sorted(Path(entry).glob("*.dist-info")))
+    return next((match[1] for folder in folders if (match := pattern.fullmatch(folder.name))), None)
+
+
+def _system_nccl() -> str | None:
+    libraries = (
+        path for pattern in ("lib/*-linux-gnu", "lib64") for path in Path("/usr").glob(f"{pattern}/libnccl.so.2")
+    )
+    return next((library.resolve().name.removeprefix("libnccl.so.") for library in libraries), None)
+
+
+def _listed(values: Iterable[str | None]) -> str:
+    return " and ".join(sorted(set(filter(None, values))))
+
+
+def _traits(evidence: Evidence[Traits]) -> dict[str, str]:
+    found = {}
+    if survey := evidence.survey:
+        count = len(survey.bus) or (0 if survey.confined else survey.total)
+        found = {"driver": survey.driver, _MODEL: _listed(gpu.name for gpu in survey.cards), "GPU count": count}
+    return {name: str(value) for name, value in {**found, **evidence.readings[0].traits}.items() if value}
+
+
+def compare(nodes: Mapping[str, Evidence[Traits]]) -> Iterator[Finding]:
+    if len(nodes) == 1:
+        yield Finding("skip", "There is no other node of its class to compare with.", node=next(iter(nodes)))
+        return
+    traits = {node: _traits(evidence) for node, evidence in nodes.items()}
+    odd: set[str] = set()
+    strangers: set[str] = set()
+    for name in dict.fromkeys([_MODEL, *(name for own in traits.values() for name in own)]):
+        values = {node: own[name] for node, own in traits.items() if name in own and node not in strangers}
+        for finding in _differences(name, values):
+            odd |= {finding.node} if finding.node else set(finding.suspects)
+            yield finding
+        if name == _MODEL:
+            strangers = set(odd)  # All else about them differs for that reason.
+    for node in (node for node in nodes if node not in odd):
+        yield Finding("pass", f"Like most of {len(nodes)} nodes in {', '.join(traits[node])}.", node=node)
+
+
+def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
+    counts, action = Counter(values.values()), _INSPECT if name in _HARDWARE else _ALIGN
+    if usual := _limits.majority(values.values()):
+        for node, value in values.items():
+            if value != usual:
+                message = f"Its {name} is {value}, but {counts[usual]} of {len(values)} nodes have {usual}."
+                yield Finding("warn", message, action, node=node)
+    elif len(counts) > 1:
+        groups = (
+            f"{value} on {fold_hosts(n for n in values if values[n] == value)}" for value, _ in counts.most_common(4)
+        )
+        message = f"The nodes differ in their {name}, with no majority: {'; '.join(groups)}."
+        yield Finding("warn", message, action, suspects=tuple(values))
+
+
+CHECK = Check(
+    name="drift",
+    proves="The node's driver, VBIOS, kernel, CUDA, NCCL, GPUs and NVLinks are those of most nodes of its class.",
+    level="passive",
+    scope="node",
+    reading=Traits,
+    measure=measure,
+    judge=lambda evidence: (),
+    compare=compare,
+    loads_gpus=False,
+)

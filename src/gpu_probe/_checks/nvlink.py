@@ -1,0 +1,111 @@
+"""NVLinks and their errors, and each GPU's place in the NVSwitch fabric."""
+
+from collections.abc import Iterator
+
+from gpu_probe import _limits
+from gpu_probe._checks import state
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._checks.state import against
+from gpu_probe._gpu_state import NvLinks
+from gpu_probe._records import Finding, Status
+from gpu_probe._system import gpu_readings
+
+_MOST_ERRORS = {"recovery": 10, "replay": 10_000, "crc": 1_000_000}
+_MOST_A_MINUTE = {"replay": 60, "crc": 6000}
+_WHOLE_BOARD = 4  # With fewer, as in a virtual machine, links can lead to GPUs that are not there.
+_RETRAIN = "Exclude the node, and reset all its GPUs or reboot. If this comes back, have the board or bridge serviced."
+_START_MANAGER = "Start nvidia-fabricmanager, of the driver's version, and read its log."
+_RACK_MANAGER = "This rack runs its fabric manager on the NVLink switch trays: check it, and the partition, there."
+
+
+def measure(task: Task) -> Iterator[NvLinks]:
+    return map(gpu_readings.nvlinks, state.cards(task))
+
+
+def judge(evidence: Evidence[NvLinks]) -> Iterator[Finding]:
+    def problems(links: NvLinks) -> Iterator[Finding]:
+        yield from _fabric(links)
+        if _fabric_is_ready(links):  # Until it is, the links are not trained.
+            yield from _missing_links(links, evidence)
+        for kind, most in _MOST_ERRORS.items():
+            if links.counts.get(kind, 0) > most:
+                finding = Finding("warn", f"The NVLinks have had many {kind} errors.", _RETRAIN)
+                yield against(finding, links.counts[kind], "errors", most, _limits.OURS)
+
+    return state.judge_each(evidence.readings, problems, _summary)
+
+
+def changes(before: NvLinks, after: NvLinks, seconds: float) -> Iterator[Finding]:
+    known = list(_fabric(before))
+    yield from (finding for finding in _fabric(after) if finding not in known)
+    if dropped := sorted(set(before.up or ()) & set(after.down)):
+        yield Finding("fail", f"NVLink {_numbers(dropped)} went down.", _RETRAIN)
+    for kind in after.counts:
+        errors = state.growth(before.counts.get(kind), after.counts[kind])
+        if errors > (allowed := state.allowance(_MOST_A_MINUTE.get(kind, 0), seconds)):
+            finding = Finding("fail" if kind == "recovery" else "warn", f"The NVLinks had {kind} errors.", _RETRAIN)
+            yield against(finding, errors, "errors", allowed, _limits.OURS)
+
+
+def _fabric_is_ready(links: NvLinks) -> bool:
+    return links.fabric_state is None or (links.fabric_state, links.fabric_status or "Success") == (
+        "Completed",
+        "Success",
+    )
+
+
+def _fabric(links: NvLinks) -> Iterator[Finding]:
+    manager = _RACK_MANAGER if _limits.model(links.gpu.name).grace else _START_MANAGER
+    health = (links.fabric_health or "").lower()
+    if not _fabric_is_ready(links):
+        why = links.fabric_status if links.fabric_state == "Completed" else links.fabric_state
+        yield Finding("error", f"The GPU has not joined the NVLink fabric ({why}).", manager)
+    elif health == "unhealthy":
+        yield Finding("fail", "The driver calls the GPU's NVLink fabric unhealthy.", _RETRAIN)
+    elif health.startswith("limited"):
+        yield Finding("warn", "The GPU's NVLink fabric runs at limited capacity.", _RETRAIN)
+
+
+def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Finding]:
+    site, up = evidence.config.limits.nvlinks, len(links.up or ())
+    alike = [other for other in evidence.readings if other.gpu.name == links.gpu.name]
+    status: Status
+    if site is not None:
+        if links.up is None and site and evidence.survey:
+            yield Finding("error", "limits.nvlinks asks for NVLinks, but the driver shows none.", state.COMPARE)
+        floor, status, source = site, "fail", "limits.nvlinks"
+    elif table := _limits.model(links.gpu.name).nvlinks:
+        wired = links.fabric_state is not None or (len(alike) >= _WHOLE_BOARD and any(other.up for other in alike))
+        floor, status, source = table if up or len(alike) > 1 else 0, "fail" if wired else "warn", "the model's count"
+    else:
+        # Bridges are optional, so a card without one need not be broken.
+        floor, status, source = _limits.majority(len(o.up or ()) for o in alike) or 0, "warn", "the node's other GPUs"
+    if links.up is not None and up < floor:
+        down = f": {_numbers(links.down)}" if up and links.down else ""
+        yield against(Finding(status, f"NVLinks are down{down}.", _RETRAIN), up, "links up", floor, source)
+
+
+def _summary(links: NvLinks) -> Finding:
+    fabric = "joined to the fabric" if links.fabric_state else ""
+    if not links.up:
+        if fabric:
+            return Finding("pass", "Joined to the fabric; the links themselves are not shown.")
+        return Finding("skip", "No NVLink is up or shown.")
+    errors = f"{sum(links.counts.values()):,} errors" if links.counts else "errors not shown"
+    return Finding("pass", f"{', '.join(filter(None, (f'{len(links.up)} links up', errors, fabric)))}.")
+
+
+def _numbers(links: list[int]) -> str:
+    return ", ".join(map(str, links))
+
+
+CHECK = Check(
+    name="nvlink",
+    proves="Every NVLink is up, with few errors, and the GPUs have joined their fabric.",
+    level="passive",
+    scope="node",
+    reading=NvLinks,
+    measure=measure,
+    judge=judge,
+    loads_gpus=False,
+)

@@ -1,0 +1,95 @@
+"""The link to the host: its width and its replays. An idle GPU lowers its generation, so telemetry judges that."""
+
+from collections.abc import Iterator, Sequence
+
+from gpu_probe import _limits
+from gpu_probe._checks import state
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._checks.state import against
+from gpu_probe._gpu_state import Pcie, Sample
+from gpu_probe._records import Finding, Status
+from gpu_probe._system import gpu_readings
+
+_MOST_REPLAYS_A_MINUTE = 8
+_MOST_REPLAYS = _MOST_REPLAYS_A_MINUTE * 60 * 24
+_LOADED_PERCENT = 50
+_FEWEST_LOADED_SAMPLES = 3  # The link takes a moment to speed up, and utilisation lingers after the work.
+_RESEAT = "Have the GPU and its riser or cable reseated, and check the slot's settings in the BIOS."
+
+
+def measure(task: Task) -> Iterator[Pcie]:
+    return map(gpu_readings.pcie, state.cards(task))
+
+
+def judge(evidence: Evidence[Pcie]) -> Iterator[Finding]:
+    return state.judge_each(evidence.readings, lambda link: _problems(link, evidence), _summary)
+
+
+def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
+    replays = state.growth(before.replays, after.replays)
+    if replays > (allowed := state.allowance(_MOST_REPLAYS_A_MINUTE, seconds)):
+        finding = Finding("warn", "The PCIe link had to send many packets again.", _RESEAT)
+        yield against(finding, replays, "replays", allowed, "DCGM's 8 a minute")
+    if before.width and after.width and after.width < before.width and not _on_grace(after):
+        finding = Finding("fail", "The PCIe link lost lanes.", _RESEAT)
+        yield against(finding, after.width, "lanes", before.width, "its width before")
+
+
+def under_load(link: Pcie, samples: Sequence[Sample]) -> Iterator[Finding]:
+    if not link.max_generation or _on_grace(link):
+        return
+    loaded = [
+        s.pcie_generation for s in samples if s.pcie_generation and (s.utilization_percent or 0) >= _LOADED_PERCENT
+    ]
+    if any(sample.pcie_generation == link.max_generation for sample in samples):
+        return
+    if len(loaded) < _FEWEST_LOADED_SAMPLES:
+        yield Finding("skip", "The load was too light or too short to judge the PCIe generation.")
+    elif max(loaded) < link.max_generation:
+        finding = Finding("warn", "The PCIe link stayed at a low generation.", _RESEAT)
+        yield against(finding, max(loaded), "generation", link.max_generation, "what the GPU and the host can do")
+
+
+def _on_grace(link: Pcie) -> bool:
+    return bool(link.c2c) or _limits.model(link.gpu.name).grace
+
+
+def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
+    if link.replays and link.replays > _MOST_REPLAYS:
+        finding = Finding("warn", "The PCIe link has had to send many packets again.", _RESEAT)
+        yield against(finding, link.replays, "replays", _MOST_REPLAYS, "a day of DCGM's 8 a minute")
+    if link.width is None or _on_grace(link):
+        return
+    peers = _limits.majority(other.width for other in evidence.readings if other.gpu.name == link.gpu.name)
+    site = evidence.config.limits.pcie_width
+    rules: list[tuple[int | None, Status, str]] = [
+        (peers, "fail", "the node's other GPUs"),
+        (_limits.model(link.gpu.name).pcie_width or link.max_width, "warn", "the card's own width"),
+    ]
+    if site:
+        rules = [(site, "fail", "limits.pcie_width")]
+    for floor, status, source in rules:
+        if floor and link.width < floor:
+            action = f"{_RESEAT} If the slot is meant to be so, set limits.pcie_width."
+            yield against(Finding(status, "The PCIe link is too narrow.", action), link.width, "lanes", floor, source)
+            return
+
+
+def _summary(link: Pcie) -> Finding:
+    if link.width is None:
+        return Finding("skip", "The PCIe width is not shown.")
+    replays = "" if link.replays is None else f", {link.replays:,} replays"
+    grace = ", as it should be beside NVLink-C2C" if _on_grace(link) else ""
+    return Finding("pass", f"Width x{link.width}{grace}{replays}.")
+
+
+CHECK = Check(
+    name="pcie",
+    proves="Every GPU's PCIe link has all its lanes, and few replays.",
+    level="passive",
+    scope="node",
+    reading=Pcie,
+    measure=measure,
+    judge=judge,
+    loads_gpus=False,
+)

@@ -1,0 +1,64 @@
+"""What the checks of a GPU's own state have in common. They judge NVML's answers and saved nvidia-smi output alike."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpu_probe._checks.spec import Task
+from gpu_probe._errors import NotApplicable
+from gpu_probe._gpu_state import Section
+from gpu_probe._records import Finding, Gpu, Status
+
+S = TypeVar("S", bound=Section)
+
+RESET = "Exclude the node and reset the GPU (nvidia-smi -r) or reboot. If this comes back, have the GPU serviced."
+REBOOT = "Exclude and reboot the node. If this comes back, have the GPU serviced."
+REPLACE = "Exclude the node, and send the output of nvidia-bug-report.sh to the vendor to have the GPU replaced."
+COMPARE = "Compare `nvidia-smi -L` on the host and in the job. If the host lacks the GPU too, have the node serviced."
+_LOST = re.compile(r"is lost|requires (?:reset|restart)|fallen off", re.IGNORECASE)
+
+
+def cards(task: Task) -> tuple[Gpu, ...]:
+    if task.config.rehearsal:
+        raise NotApplicable("a rehearsal uses no NVIDIA GPU")
+    return task.gpus
+
+
+def judge_each(
+    sections: Iterable[S], problems: Callable[[S], Iterable[Finding]], summary: Callable[[S], Finding]
+) -> Iterator[Finding]:
+    """Each GPU's problems or, if it has none but for what could not be checked, its summary too."""
+    for section in sections:
+        findings = [*unanswered(section.errors), *problems(section)]
+        if all(finding.status == "skip" for finding in findings):
+            findings.insert(0, summary(section))
+        yield from (replace(finding, gpu=section.gpu) for finding in findings)
+
+
+def unanswered(errors: Mapping[str, str]) -> Iterator[Finding]:
+    """Only the driver's own word blames the GPU: a container that has lost its devices gets errors too."""
+    if lost := next((text for text in errors.values() if _LOST.search(text)), None):
+        yield Finding("fail", f"The driver has lost the GPU ({lost}).", REBOOT)
+    elif errors:
+        names, texts = ", ".join(list(errors)[:3]), set(errors.values())
+        status: Status = "warn" if texts == {"ERR!"} else "error"
+        action = "Run `nvidia-smi -q` on the host. If it shows the same, read the kernel log and reset the GPU."
+        yield Finding(status, f"The driver could not read {names} ({min(texts)}).", action)
+
+
+def against(finding: Finding, value: float, unit: str, limit: float, source: str) -> Finding:
+    return replace(finding, value=value, unit=unit, limit=limit, source=source)
+
+
+def growth(before: int | None, after: int | None) -> int:
+    """Of a counter. One that went down was reset, and has counted all that it shows since."""
+    if before is None or after is None:
+        return 0
+    return after - before if after >= before else after
+
+
+def allowance(per_minute: float, seconds: float) -> float:
+    """A short look gets a whole minute's worth, or one stray error would be a high rate."""
+    return round(per_minute * max(1, seconds / 60))

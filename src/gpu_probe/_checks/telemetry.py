@@ -1,0 +1,212 @@
+"""Watches the GPUs, their links and the kernel log beside every load, from a process that outlives the load's own."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe import device
+from gpu_probe._checks import kernel_log, memory_health, network, nvlink, pcie, state, thermal
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._formats.kernel_log import Event, Parser
+from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Sample, Thermal
+from gpu_probe._records import Finding
+from gpu_probe._system import gpu_readings, kernel, nvml, sysfs
+from gpu_probe._system.survey import Survey
+
+_POLL_SECONDS = 0.05
+_SHORTEST_GAP, _LONGEST_GAP = 0.5, 5
+_SAMPLES_A_WINDOW = 10
+_SECONDS_A_COUNT = 60
+
+Columns = dict[str, list[Any]]
+
+
+class Counts(msgspec.Struct, frozen=True):
+    """The lists are in the order of the first window's `thresholds`."""
+
+    time: float
+    memory: list[MemoryHealth]
+    pcie: list[Pcie]
+    nvlinks: list[NvLinks]
+    ports: list[sysfs.Port]
+
+
+class Window(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Some seconds of one load. The first window is from before any load."""
+
+    load: str = ""
+    times: list[float] = []
+    gpus: list[Columns] = []
+    host: Columns = {}
+    events: list[Event] = []
+    hears_xids: bool = False
+    counts: Counts | None = None
+    thresholds: list[Thermal] = []
+
+
+def measure(task: Task) -> Iterator[Window]:
+    with contextlib.ExitStack() as cleanup:
+        try:
+            log = cleanup.enter_context(kernel.KernelLog())
+            readable = next(log.lines(), None) is not None
+            log.skip_to_end()
+        except OSError:
+            log, readable = None, False
+        yield from _Watcher(task, log if readable and task.gpus else None).windows()
+
+
+class _Watcher:
+    def __init__(self, task: Task, log: kernel.KernelLog | None) -> None:
+        self._gpus, self._cue, self._log = task.gpus, Path(task.cue), log
+        self._listener = nvml.XidListener(task.gpus)
+
+    def windows(self) -> Iterator[Window]:
+        device.get_cpu_stats()  # The next call tells of the time since this one.
+        yield self._close(Window(thresholds=[gpu_readings.thermal(gpu) for gpu in self._gpus]), count=True)
+        load: str | None = ""
+        while load == "":
+            time.sleep(_POLL_SECONDS)
+            load = self._load("")
+        while load is not None:
+            yield from self._watch(load)
+            load = self._load(load)
+
+    def _load(self, last: str) -> str | None:
+        try:
+            return self._cue.read_text() or last
+        except FileNotFoundError:
+            return None
+
+    def _watch(self, load: str) -> Iterator[Window]:
+        """Samples thin out as a load goes on, so that a burn-in's records stay small."""
+        window, began = Window(load=load), time.monotonic()
+        due = counted = began
+        while self._load(load) == load:
+            if (now := time.monotonic()) >= due:
+                due = now + min(_LONGEST_GAP, max(_SHORTEST_GAP, (now - began) / 20))
+                self._sample(window)
+            if len(window.times) >= _SAMPLES_A_WINDOW:
+                count = now - counted >= _SECONDS_A_COUNT
+                yield self._close(window, count)
+                window, counted = Window(load=load), now if count else counted
+            time.sleep(_POLL_SECONDS)
+        yield self._close(window, count=True)
+
+    def _sample(self, window: Window) -> None:
+        window.times.append(round(time.time(), 2))
+        window.gpus = window.gpus or [{} for _ in self._gpus]
+        rows = [device.get_gpu_stats(gpu.uuid or "") for gpu in self._gpus]
+        for columns, row in zip([window.host, *window.gpus], [device.get_cpu_stats(), *rows], strict=True):
+            for name, value in row.items():
+                columns.setdefault(name, []).append(value)
+
+    def _close(self, window: Window, count: bool) -> Window:
+        if count:
+            window.counts = Counts(
+                time.time(),
+                [gpu_readings.memory_health(gpu, with_inforom=False) for gpu in self._gpus],
+                [gpu_readings.pcie(gpu) for gpu in self._gpus],
+                [gpu_readings.nvlinks(gpu) for gpu in self._gpus],
+                sysfs.ports(),
+            )
+        heard, parser = list(self._listener.poll()), Parser()
+        for line in self._log.lines() if self._log else ():
+            parser.feed(line)
+        logged = {(event.address, event.code) for event in parser.events()}
+        for gpu, code in heard:
+            if ((address := gpu.pci_address if gpu else None), code) not in logged:
+                parser.add("Xid", code, address)
+        window.events, window.hears_xids = parser.events(), bool(self._log) or self._listener.hears_all
+        return window
+
+
+def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
+    first, *windows = evidence.readings
+    by_load = defaultdict(list)
+    for window in windows:
+        by_load[window.load].append(window)
+    found: dict[object, Finding] = {}
+    for load, finding in _problems(evidence, by_load):
+        told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}")
+        # A fault that goes on is told once, for the load in which it first showed.
+        found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
+    yield from found.values()
+
+    sections = [replace(section, samples=_samples(windows, at)) for at, section in enumerate(first.thresholds)]
+    for section, link in zip(sections, first.counts.pcie if first.counts else (), strict=False):
+        generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, section.samples)]
+        if all(finding.status == "skip" for finding in (*generation, *found.values()) if finding.gpu == section.gpu):
+            yield from (_summary(section), *generation)
+        else:
+            yield from (finding for finding in generation if finding.status != "skip")
+    if not sections and not found:
+        cpu = [percent for window in windows for percent in window.host.get("cpu_percent", ()) if percent is not None]
+        yield Finding("pass", f"Host CPU up to {max(cpu):g}%.") if cpu else Finding("skip", "No load was sampled.")
+    if sections and not all(window.hears_xids for window in evidence.readings):
+        yield Finding("skip", "Xid events under load could be had from neither the kernel log nor NVML.")
+
+
+def _problems(evidence: Evidence[Window], by_load: dict[str, list[Window]]) -> Iterator[tuple[str, Finding]]:
+    first, before = evidence.readings[0], None
+    for window in evidence.readings:
+        for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()):
+            if finding.status != "pass":
+                yield window.load, finding
+        if before and window.counts:
+            yield from ((window.load, finding) for finding in _changes(before, window.counts))
+        before = window.counts or before
+    for load, windows in by_load.items():
+        for at, thresholds in enumerate(first.thresholds):
+            section = replace(thresholds, samples=_samples(windows, at), clock_setting_mhz=None)
+            findings = (
+                *state.unanswered(thermal.sample_errors(section)),
+                *thermal.slowdowns(section, evidence.config.limits),
+            )
+            yield from ((load, replace(finding, gpu=section.gpu)) for finding in findings)
+
+
+def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
+    seconds = after.time - before.time
+    pairs: tuple[tuple[Any, Sequence[Any], Sequence[Any]], ...] = (
+        (memory_health.changes, before.memory, after.memory),
+        (pcie.changes, before.pcie, after.pcie),
+        (nvlink.changes, before.nvlinks, after.nvlinks),
+    )
+    for changes, olds, news in pairs:
+        for old, new in zip(olds, news, strict=False):
+            for finding in (*state.unanswered(new.errors), *changes(old, new, seconds)):
+                yield replace(finding, gpu=new.gpu)
+    yield from network.changes(before.ports, after.ports, seconds)
+
+
+def _samples(windows: Sequence[Window], position: int) -> list[Sample]:
+    tables = (window.gpus[position] for window in windows if position < len(window.gpus))
+    rows = [dict(zip(table, row, strict=True)) for table in tables for row in zip(*table.values(), strict=False)]
+    return msgspec.convert(rows, list[Sample])
+
+
+def _summary(section: Thermal) -> Finding:
+    units = {"utilization_percent": "% busy", "temperature_c": " C", "power_w": " W"}
+    peaks = [f"{top:.0f}{unit}" for field, unit in units.items() if (top := thermal.peak(section, field)) is not None]
+    if not peaks:
+        return Finding("skip", "No load was sampled.", gpu=section.gpu)
+    flags = any(sample.throttle_reasons is not None for sample in section.samples)
+    return Finding("pass", f"Up to {', '.join(peaks)}; {'no slowdown, ' * flags}no new error shown.", gpu=section.gpu)
+
+
+CHECK = Check(
+    name="telemetry",
+    proves="Under load no GPU overheats or slows down, no error count grows, and no Xid occurs.",
+    level="quick",
+    scope="watch",
+    reading=Window,
+    measure=measure,
+    judge=judge,
+    loads_gpus=False,
+)

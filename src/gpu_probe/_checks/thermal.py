@@ -1,0 +1,140 @@
+"""Temperatures against the card's own thresholds, hardware slowdowns, and a lowered power limit or clock."""
+
+import time
+from collections.abc import Iterator
+
+from gpu_probe import _limits
+from gpu_probe._checks import state
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._checks.state import against
+from gpu_probe._config import Limits
+from gpu_probe._gpu_state import Thermal
+from gpu_probe._records import Finding, Status
+from gpu_probe._system import gpu_readings
+
+_SECOND_LOOK_SECONDS = 0.1
+_HOT_FOR_ANY_GPU_C = 90
+_LOWERED_CLOCK = 0.75  # Of the top clock. Some models' default is only 78% of it.
+_COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU's heat sink."
+_POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
+_CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
+
+
+def measure(task: Task) -> Iterator[Thermal]:
+    """Twice, since a change of clocks sets the hardware slowdown flag for a moment."""
+    sections = [gpu_readings.thermal(gpu) for gpu in state.cards(task)]
+    for pause in (0, _SECOND_LOOK_SECONDS):
+        time.sleep(pause)
+        for section in sections:
+            section.samples.append(gpu_readings.sample(section.gpu))
+    yield from sections
+
+
+def judge(evidence: Evidence[Thermal]) -> Iterator[Finding]:
+    def problems(section: Thermal) -> Iterator[Finding]:
+        if not section.errors:
+            yield from state.unanswered(sample_errors(section))
+        yield from slowdowns(section, evidence.config.limits)
+        yield from _power_limit(section, evidence.config.limits)
+        if peak(section, "temperature_c") is not None and all(s.throttle_reasons is None for s in section.samples):
+            yield Finding("skip", "Slowdown and power brake flags are not shown.")
+
+    return state.judge_each(evidence.readings, problems, _summary)
+
+
+def sample_errors(section: Thermal) -> dict[str, str]:
+    return {name: text for sample in section.samples for name, text in sample.errors.items()}
+
+
+def peak(section: Thermal, field: str) -> float | None:
+    return max((value for sample in section.samples if (value := getattr(sample, field)) is not None), default=None)
+
+
+def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
+    """What the samples show. The software power cap is left out: a healthy GPU under load always has it."""
+    reasons = [set(sample.throttle_reasons or ()) for sample in section.samples]
+    seen = set().union(*reasons)
+    if "power_brake" in seen:
+        yield Finding("fail", "The power brake is on: the board's power supply has told the GPU to slow down.", _POWER)
+    heat = list(_heat(section))
+    yield from heat
+    if "hw_thermal" in seen and not any(finding.status == "fail" for finding in heat):
+        yield Finding("fail", "The hardware has cut the GPU's clocks because of heat.", _COOLING)
+    elif not heat and any("sw_thermal" in now and "idle" not in now for now in reasons):
+        yield Finding("warn", "The driver has lowered the GPU's clocks because of heat.", _COOLING)
+
+    flagged = sum("hw_slowdown" in now for now in reasons)
+    if flagged and not seen & {"power_brake", "hw_thermal"} and (flagged > 1 or len(reasons) == 1):
+        action = "Exclude the node, and check its cooling, its power supplies and the BMC's event log."
+        if flagged > 1:
+            yield Finding("fail", "The hardware has cut the GPU's clocks, for heat or for power.", action)
+        else:
+            yield Finding("warn", "The hardware slowdown flag is set.", f"Look again. If it stays: {action.lower()}")
+    yield from _clock(section, limits)
+
+
+def _heat(section: Thermal) -> Iterator[Finding]:
+    core, memory = peak(section, "temperature_c"), peak(section, "memory_temperature_c")
+    unknown = section.slowdown_c is None and section.max_operating_c is None
+    rules: tuple[tuple[float | None, float | None, Status, str, str], ...] = (
+        (core, section.slowdown_c, "fail", "GPU", "the card's slowdown temperature"),
+        (core, section.max_operating_c, "warn", "GPU", "the card's top operating temperature"),
+        (core, _HOT_FOR_ANY_GPU_C if unknown else None, "warn", "GPU", _limits.OURS),
+        (memory, section.memory_max_c, "warn", "GPU's memory", "the card's top memory temperature"),
+    )
+    for degrees, limit, status, part, source in rules:
+        if degrees is not None and limit is not None and degrees >= limit:
+            yield against(Finding(status, f"The {part} is too hot.", _COOLING), degrees, "C", limit, source)
+            return
+
+
+def _clock(section: Thermal, limits: Limits) -> Iterator[Finding]:
+    """A locked clock shows only as the reason for the clock of a GPU that has nothing else holding it back."""
+    held = [
+        sample.sm_clock_mhz
+        for sample in section.samples
+        if sample.throttle_reasons == ["clock_setting"] and sample.sm_clock_mhz and sample.utilization_percent
+    ]
+    setting = max(held, default=None) or section.clock_setting_mhz
+    if limits.sm_clock_mhz:
+        floor, source = limits.sm_clock_mhz, "limits.sm_clock_mhz"
+    elif section.default_clock_mhz:
+        floor, source = section.default_clock_mhz, "the card's default"
+    else:
+        floor, source = _LOWERED_CLOCK * (section.max_clock_mhz or 0), "three quarters of the card's top clock"
+    if setting and setting < 0.99 * floor:
+        finding = Finding("fail" if limits.sm_clock_mhz else "warn", "The GPU's clock is set low.", _CLOCKS)
+        yield against(finding, setting, "MHz", floor, source)
+
+
+def _power_limit(section: Thermal, limits: Limits) -> Iterator[Finding]:
+    floor = limits.power_limit_w or section.default_power_limit_w
+    if floor and section.power_limit_w is not None and section.power_limit_w < 0.99 * floor:
+        action = f"Restore it (nvidia-smi -pl {floor:g}) and look for a cap from the BMC, or set limits.power_limit_w."
+        finding = Finding("fail" if limits.power_limit_w else "warn", "The GPU's power limit is set low.", action)
+        source = "limits.power_limit_w" if limits.power_limit_w else "the card's default"
+        yield against(finding, section.power_limit_w, "W", floor, source)
+
+
+def _summary(section: Thermal) -> Finding:
+    degrees, top = peak(section, "temperature_c"), section.max_operating_c or section.slowdown_c
+    parts = [] if degrees is None else [f"{degrees:g} C" + (f" of at most {top:g}" if top else "")]
+    if any(sample.throttle_reasons is not None for sample in section.samples):
+        parts.append("no slowdown" if parts else "No slowdown")
+    if not parts:
+        return Finding("skip", "The GPU shows no temperature and no slowdown flags.")
+    if section.power_limit_w:
+        parts.append(f"power limit {section.power_limit_w:g} W")
+    return Finding("pass", f"{', '.join(parts)}.")
+
+
+CHECK = Check(
+    name="thermal",
+    proves="No GPU is too hot, slowed by its hardware, or set to a low power limit or clock.",
+    level="passive",
+    scope="node",
+    reading=Thermal,
+    measure=measure,
+    judge=judge,
+    loads_gpus=False,
+)

@@ -1,0 +1,43 @@
+"""Judge saved output of nccl-tests, gpu-burn, nvidia-smi or the kernel. Needs no GPU and no torch."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from gpu_probe._commands import options
+from gpu_probe._config import Config
+from gpu_probe._errors import UsageError
+from gpu_probe._judge import verdict_of
+from gpu_probe._records import Explanation, Finding, exit_code
+from gpu_probe._report import EXPLANATION_FORMATS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="- is standard input")
+    options.add_limits(parser, EXPLANATION_FORMATS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = options.config(arguments)
+    findings = tuple(finding for name in dict.fromkeys(arguments.files) for finding in _explain_file(name, config))
+    files = tuple(map(_readable, arguments.files))
+    explanation = Explanation(verdict=verdict_of(findings), strict=config.strict, files=files, findings=findings)
+    sys.stdout.buffer.write(EXPLANATION_FORMATS[arguments.format](explanation).encode(errors="replace"))
+    return exit_code(explanation.verdict, config.strict)
+
+
+def _explain_file(name: str, config: Config) -> list[Finding]:
+    from gpu_probe._explain import explain  # Its parsers would slow the start of every other command.
+
+    if name == "-":
+        return explain(sys.stdin.buffer, _readable(name), config)
+    try:
+        with Path(name).open("rb") as file:
+            return explain(file, _readable(name), config)
+    except OSError as error:
+        cure = ": name the files in it, or for a run folder use `gpu-probe report`" if Path(name).is_dir() else ""
+        raise UsageError(f"cannot read {name} ({error.strerror}){cure}") from None
+
+
+def _readable(name: str) -> str:
+    return "stdin" if name == "-" else name.encode(errors="replace").decode()

@@ -1,0 +1,132 @@
+"""Judges saved output of other tools, with the judges of a live run."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from msgspec.structs import replace
+
+from gpu_probe._checks import gpu_burn, inventory, kernel_log, memory_health, nccl_tests, nvlink, pcie, state, thermal
+from gpu_probe._checks.causes import from_error
+from gpu_probe._checks.spec import Check, Evidence
+from gpu_probe._config import Config
+from gpu_probe._explain import runs
+from gpu_probe._explain.text import Text
+from gpu_probe._formats import nvidia_smi
+from gpu_probe._formats.gpu_burn import BurnLog
+from gpu_probe._formats.kernel_log import Parser as KernelLog
+from gpu_probe._formats.nccl_tests import NcclLog
+from gpu_probe._gpu_state import MemoryHealth
+from gpu_probe._records import Finding, Gpu
+from gpu_probe._system.survey import Survey
+
+_SMI = "nvidia-smi"
+_MOST_ALIKE = 20
+_MOST_OF_A_STATUS = 5000
+_SAVE_MORE = "Save the whole output of `nvidia-smi -q`, dmesg, nccl-tests or gpu-burn."
+
+
+def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
+    """Never a pass for a file in which nothing could be judged."""
+    text, gpu_list = Text(source), None
+
+    def judged() -> Iterator[Finding]:
+        nonlocal gpu_list
+        for run in runs.split(text):
+            if isinstance(run.output, runs.GpuList):
+                gpu_list = run.output
+            for line, finding in _judge(run, config):
+                yield replace(finding, node=finding.node or run.speaker, origin=f"{name}:{line}" if line else name)
+
+    findings = list(_thinned(judged(), name))
+    if text.damage:
+        message = f"The file cannot be read to its end ({text.damage})."
+        findings.append(Finding("error", message, "Copy it again.", "explain", origin=name))
+    elif all(finding.status == "skip" or finding.check == "explain" for finding in findings):
+        if gpu_list:
+            slices = f" and {gpu_list.slices} MIG slices" if gpu_list.slices else ""
+            message = (
+                f"It lists {gpu_list.gpus} GPU{'s' * (gpu_list.gpus != 1)}{slices}, but says nothing of their health."
+            )
+        elif findings:
+            message = "It holds no reading that can be judged."
+        else:
+            message = "It holds no output of nccl-tests, gpu-burn, nvidia-smi or the kernel."
+        findings.append(Finding("error", message, _SAVE_MORE, "explain", origin=name))
+    return findings
+
+
+def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
+    """A loop can print the same thing a million times."""
+    alike: Counter[object] = Counter()
+    kept: Counter[Any] = Counter()
+    dropped: Counter[Any] = Counter()
+    for finding in findings:
+        key = finding.status, finding.check, finding.node, finding.gpu, finding.action
+        if alike[key] < _MOST_ALIKE and kept[finding.status] < _MOST_OF_A_STATUS:
+            alike[key] += 1
+            kept[finding.status] += 1
+            yield finding
+        else:
+            dropped[finding.status] += 1
+    for status, count in dropped.items():
+        yield Finding(status, f"{count:,} more findings of this status are not listed.", check="explain", origin=name)
+
+
+def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]]:
+    def by(check: Check[Any], readings: list[Any], gpus: tuple[Gpu, ...] = ()) -> Iterator[Finding]:
+        return (replace(finding, check=check.name) for finding in check.judge(Evidence(readings, config, gpus)))
+
+    output = run.output
+    findings: Iterable[Finding] = ()
+    if isinstance(output, KernelLog):
+        yield from _judge_kernel_log(output)
+    elif isinstance(output, BurnLog):
+        # By gpu-burn's own numbers, which are CUDA's.
+        gpus = tuple(map(Gpu, range(output.tested or len(output.gpus))))
+        findings = by(gpu_burn.CHECK, [gpu_burn.Burn(output)], gpus)
+    elif isinstance(output, NcclLog):
+        findings = by(nccl_tests.CHECK, [nccl_tests.AllReduce(output)])
+    elif isinstance(output, nvidia_smi.Printout):
+        checks = {"memory": memory_health, "thermal": thermal, "pcie": pcie, "nvlinks": nvlink}
+        findings = [
+            *(f for part, m in checks.items() for f in by(m.CHECK, [getattr(gpu, part) for gpu in output.gpus])),
+            *_gaps(output, config),
+        ]
+    elif isinstance(output, nvidia_smi.Complaint) and "infoROM" in output.text:
+        corrupt = MemoryHealth(gpu=output.gpu or Gpu(None), inforom_valid=False)
+        findings = (finding for finding in by(memory_health.CHECK, [corrupt]) if "InfoROM" in finding.message)
+    elif isinstance(output, nvidia_smi.Complaint):
+        findings = [replace(_judge_complaint(output.text), check=inventory.CHECK.name, gpu=output.gpu)]
+    elif isinstance(output, runs.HeadlessRow):
+        message = "A row of nvidia-smi's CSV has no header, so it was not judged."
+        findings = [Finding("warn", message, "Save it with --format=csv, header included.", "explain")]
+    yield from ((run.line, finding) for finding in findings)
+
+
+def _judge_kernel_log(log: KernelLog) -> Iterator[tuple[int | None, Finding]]:
+    events, name = log.events(), kernel_log.CHECK.name
+    problems = [pair for pair in kernel_log.judge_events(events, Survey()) if pair[1].status != "pass"]
+    yield from ((event.line, replace(finding, check=name)) for event, finding in problems)
+    if not problems:
+        yield None, replace(kernel_log.clean(log.lines, events), check=name)
+
+
+def _judge_complaint(text: str) -> Finding:
+    [finding] = state.unanswered({"": text})
+    if finding.status == "fail":
+        return finding
+    action = "Run nvidia-smi on the host, outside any container. If it fails there too, read the kernel log."
+    return from_error(f"nvidia-smi says: {text.rstrip('.')}.", action)
+
+
+def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
+    if printout.gaps:
+        message = f"The output of {printout.layout} is not whole: {'; '.join(printout.gaps[:3])}."
+        yield Finding("error", message, "Save all of it, for all GPUs.", _SMI)
+    elif config.gpus_per_node and len(printout.gpus) < config.gpus_per_node:
+        finding = Finding(
+            "error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.", state.COMPARE
+        )
+        finding = state.against(finding, len(printout.gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
+        yield replace(finding, check=inventory.CHECK.name)

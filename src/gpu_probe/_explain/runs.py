@@ -1,0 +1,87 @@
+"""Sorts a file's lines into the runs of the tools that printed them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_probe._explain.text import Line
+from gpu_probe._formats import gpu_burn, kernel_log, nccl_tests, nvidia_smi
+from gpu_probe._formats.nvidia_smi import layouts
+
+_MOST_OPEN_RUNS = 4096
+
+
+@dataclass(frozen=True)
+class HeadlessRow:
+    pass
+
+
+@dataclass(frozen=True)
+class GpuList:
+    gpus: int
+    slices: int
+
+
+Output = (
+    gpu_burn.BurnLog
+    | nccl_tests.NcclLog
+    | nvidia_smi.Printout
+    | nvidia_smi.Complaint
+    | kernel_log.Parser
+    | HeadlessRow
+    | GpuList
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    line: int | None
+    speaker: str | None
+    output: Output
+
+
+def split(lines: Iterable[Line]) -> Iterator[Run]:
+    """Each run as soon as it is over, so that a long file needs no more memory than a short one."""
+    kernel, listed = kernel_log.Parser(), {"GPU": 0, "MIG": 0}
+    under_way: dict[tuple[str | None, str], tuple[int, Any]] = {}
+
+    def close(key: tuple[str | None, str]) -> Run:
+        start, parser = under_way.pop(key)
+        return Run(start, key[0], nvidia_smi.finish(parser) if key[1] == "nvidia-smi" else parser.finish())
+
+    for number, speaker, text, stamped in lines:
+        if kernel.feed(stamped, speaker, number):
+            continue
+        if kind := nvidia_smi.listed(text):
+            listed[kind] += 1
+        if complaint := nvidia_smi.complaint(text):
+            yield Run(number, speaker, complaint)
+            continue
+
+        for name, tool in (("gpu-burn", gpu_burn.Parser), ("nccl-tests", nccl_tests.Parser)):
+            key = speaker, name
+            if key in under_way and under_way[key][1].is_over(text):
+                yield close(key)
+            if key not in under_way and tool.starts(text):
+                under_way[key] = number, tool()
+            if key in under_way:
+                under_way[key][1].feed(text)
+
+        key = speaker, "nvidia-smi"
+        if key not in under_way or not under_way[key][1].feed(text):
+            ended = under_way[key][1] if key in under_way else None
+            if ended:
+                yield close(key)
+            if layout := layouts.begin(text, after=ended):
+                under_way[key] = number, layout
+                layout.feed(text)
+            elif nvidia_smi.is_headless_row(text):
+                yield Run(number, speaker, HeadlessRow())
+        while len(under_way) > _MOST_OPEN_RUNS:
+            yield close(next(iter(under_way)))
+
+    yield from map(close, list(under_way))
+    if kernel.certain:
+        yield Run(None, None, kernel)
+    if listed["GPU"]:
+        yield Run(None, None, GpuList(listed["GPU"], listed["MIG"]))

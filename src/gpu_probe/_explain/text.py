@@ -1,0 +1,126 @@
+"""Turns a file as people save it back into what each program printed."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+_LONGEST_LINE = 2**16
+_HEAD_BYTES = 4096
+_PACKED: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ\0": lzma.open}
+
+_COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,500}\x07|\x1b\(B")
+_INVISIBLE = {0: None, 0xFEFF: None, 0x200B: None, 0xA0: " "}
+# mpirun tags every write, and nccl-tests prints a row in three.
+_MPIRUN_TAG = re.compile(r"\[[\w.@-]{1,100},(\d{1,7})\](?:\[[\w.:-]{1,300}\])?<std(?:out|err)>: ?")
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_PREFIX = re.compile(
+    rf"""\ {{0,6}}(?P<task>\d{{1,7}}):(?:\ |$)                                          # srun --label
+    | \[(?:rank|default)?(?P<rank>\d{{1,7}})\]:?\ ?                                     # MPICH, torchrun
+    | (?!nvidia|mlx)(?P<host>[a-z][a-zA-Z_.-]{{0,60}}\d[\w.-]{{0,200}}):(?:\ |$)(?!Test\ )  # pdsh, clush
+    | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?:\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many dresses
+      (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?:\ \d{{4}}(?=\]))?\]?:?(?:\ \||\ -)?(?:\ |$)
+      (?:(?P<unit>[\w.-]{{1,200}})\ [\w.-]{{1,100}}\[\d+\]:(?:\ |$))?                   # the journal
+    | \[\ *\d+\.\d+\](?:\ |$)
+    | >(?:\ |$)                                                                         # quoted in a mail
+    """,
+    re.VERBOSE,
+)
+_MOST_PREFIXES = 4
+
+
+class Line(NamedTuple):
+    number: int
+    speaker: str | None
+    """The task or host, where the lines of several are mixed."""
+    text: str
+    stamped: str
+    """With its prefixes, which in a kernel log are part of the format."""
+
+
+class _Bytes(io.RawIOBase):
+    """Shows the start of a stream, even a pipe's, and takes damage in a packed one for its end."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.damage: str | None = None
+        self.head = b""
+        while len(self.head) < _HEAD_BYTES and (chunk := self._read(_HEAD_BYTES)):
+            self.head += chunk
+        self._unread = self.head
+
+    def _read(self, size: int) -> bytes:
+        try:
+            return b"" if self.damage else bytes(self._source.read1(size))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            self.damage = str(error)
+            return b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._unread[: len(buffer)] or self._read(len(buffer))
+        self._unread = self._unread[len(chunk) :]
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+class Text:
+    def __init__(self, source: IO[bytes]) -> None:
+        self._layers = [_Bytes(source)]
+        for magic, unpack in _PACKED.items():
+            if self._layers[0].head.startswith(magic):
+                self._layers.append(_Bytes(unpack(io.BufferedReader(self._layers[0]))))
+
+    @property
+    def damage(self) -> str | None:
+        """Why the file could not be read to its end."""
+        return next((layer.damage for layer in self._layers if layer.damage), None)
+
+    def __iter__(self) -> Iterator[Line]:
+        raw = self._layers[-1]
+        file = io.TextIOWrapper(io.BufferedReader(raw, 2**18), _encoding(raw.head), errors="replace", newline="")
+        number, speaker = 1, None
+        while piece := file.readline(_LONGEST_LINE):
+            stamped = _plain(piece.rstrip("\r\n"))
+            parts = _MPIRUN_TAG.split(stamped) if "<std" in stamped else [stamped]
+            text, speaker = _without_prefixes(parts[0], speaker)
+            if len(parts) == 1 or text.strip():
+                yield Line(number, speaker, text, stamped)
+            for rank, part in zip(parts[1::2], parts[2::2], strict=True):
+                text, speaker = _without_prefixes(part, f"task {rank}")
+                yield Line(number, speaker, text, part)
+            # A label stands only at the start of a line, and gpu-burn's records follow a carriage return.
+            if piece.endswith("\n"):
+                number, speaker = number + 1, None
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32-le" if head[0] else "utf-32-be"
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if head.startswith(codecs.BOM_UTF16_LE) or odd > len(head) / 4 + even:
+        return "utf-16-le"
+    return "utf-16-be" if head.startswith(codecs.BOM_UTF16_BE) or even > len(head) / 4 + odd else "utf-8"
+
+
+def _plain(text: str) -> str:
+    if "\0" in text or not text.isascii():
+        text = text.translate(_INVISIBLE)
+    return _COLOUR.sub("", text) if "[" in text or "\x1b" in text else text
+
+
+def _without_prefixes(text: str, speaker: str | None) -> tuple[str, str | None]:
+    for _ in range(_MOST_PREFIXES):
+        if not (match := _PREFIX.match(text)):
+            break
+        task = match["task"] or match["rank"]
+        speaker = f"task {int(task)}" if task else match["host"] or match["unit"] or speaker
+        text = text[match.end() :]
+    return text, speaker

@@ -1,0 +1,118 @@
+"""What a GPU says of itself, whether through NVML or in saved output of nvidia-smi. None is unknown, never zero."""
+
+import re
+
+import msgspec
+
+from gpu_probe._records import Gpu
+
+THROTTLE_REASONS = {
+    0x1: "idle",
+    0x2: "clock_setting",
+    0x4: "power_cap",
+    0x8: "hw_slowdown",
+    0x10: "sync_boost",
+    0x20: "sw_thermal",
+    0x40: "hw_thermal",
+    0x80: "power_brake",
+    0x100: "display_clock",
+}
+
+
+class Section(msgspec.Struct, kw_only=True, omit_defaults=True):
+    gpu: Gpu
+    errors: dict[str, str] = {}
+    """Readings that failed, as opposed to those that the GPU does not offer, with the driver's words."""
+
+
+class MemoryHealth(Section, kw_only=True):
+    ecc: bool | None = None
+    ecc_after_reboot: bool | None = None
+    corrected: int | None = None
+    uncorrected: int | None = None
+    """Like `corrected`, since the driver was loaded or the GPU reset."""
+    uncorrected_ever: int | None = None
+    sram_worn_out: bool | None = None
+    remapped_correctable: int | None = None
+    remapped_uncorrectable: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    repair_pending: bool | None = None
+    retired_pages: int | None = None
+    retirement_pending: bool | None = None
+    recovery_action: str | None = None
+    inforom_valid: bool | None = None
+
+
+class Sample(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One moment. The names are public, as the keys of `get_gpu_stats`."""
+
+    utilization_percent: float | None = None
+    memory_utilization_percent: float | None = None
+    fan_percent: float | None = None
+    memory_used_mib: float | None = None
+    memory_free_mib: float | None = None
+    temperature_c: float | None = None
+    memory_temperature_c: float | None = None
+    power_w: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    pcie_generation: int | None = None
+    throttle_reasons: list[str] | None = None
+    errors: dict[str, str] = {}
+
+
+class Thermal(Section, kw_only=True):
+    samples: list[Sample] = []
+    max_operating_c: float | None = None
+    slowdown_c: float | None = None
+    memory_max_c: float | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    clock_setting_mhz: float | None = None
+    default_clock_mhz: float | None = None
+    max_clock_mhz: float | None = None
+
+    def take_margins(self, temperature: float | None, margin: float | None, slowdown_margin: float | None) -> None:
+        """Since Hopper, thresholds can be given as "T.Limit": the degrees left, 0 at the top operating temperature."""
+        if self.max_operating_c is None and temperature is not None and margin is not None:
+            self.max_operating_c = temperature + margin
+            if self.slowdown_c is None and slowdown_margin is not None:
+                self.slowdown_c = self.max_operating_c - slowdown_margin
+
+
+class Pcie(Section, kw_only=True):
+    width: int | None = None
+    max_width: int | None = None
+    max_generation: int | None = None
+    """That both the GPU and the host can do."""
+    replays: int | None = None
+    c2c: bool | None = None
+    """Attached to a Grace CPU by NVLink-C2C."""
+
+
+class NvLinks(Section, kw_only=True):
+    up: list[int] | None = None
+    down: list[int] = []
+    counts: dict[str, int] = {}
+    """Of "replay", "recovery" and "crc" errors, over all links."""
+    fabric_state: str | None = None
+    fabric_status: str | None = None
+    fabric_health: str | None = None
+
+
+class GpuState(msgspec.Struct):
+    memory: MemoryHealth
+    thermal: Thermal
+    pcie: Pcie
+    nvlinks: NvLinks
+
+
+def throttle_reasons(mask: int) -> list[str]:
+    return [name for bit, name in THROTTLE_REASONS.items() if mask & bit]
+
+
+def pci_address(bus_id: str) -> str:
+    """NVML's 00000000:1B:00.0, or an Xid line's 0000:1b:00, as lspci and sysfs spell it."""
+    address = re.sub(r"^0000(?=[0-9a-f]{4}:)", "", bus_id.lower())
+    return address if "." in address else f"{address}.0"

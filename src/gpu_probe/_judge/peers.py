@@ -1,0 +1,39 @@
+"""Holds each node against the others of its class of hardware."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks import of_stage
+from gpu_probe._judge.node import NodeRecords, as_required
+from gpu_probe._records import Finding, Manifest, Stage
+
+
+def judge_peers(manifest: Manifest, stage: Stage, nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
+    for check in of_stage(manifest.checks, stage):
+        for members in classes(nodes) if check.compare else ():
+            evidence = {}
+            for records in members:
+                with contextlib.suppress(msgspec.ValidationError):  # The node's own findings tell of that.
+                    if (own := records.evidence(manifest, check, None)).readings:
+                        evidence[records.node] = own
+            if evidence and check.compare:
+                for finding in check.compare(evidence):
+                    required = finding.status == "skip" and check.name in manifest.config.require
+                    yield replace(as_required(finding) if required else finding, check=check.name)
+
+
+def classes(nodes: Sequence[NodeRecords]) -> Iterator[list[NodeRecords]]:
+    """By machine model and GPU model. A node alone with its GPU model stays with its machine's largest class."""
+    machines: dict[str, dict[object, list[NodeRecords]]] = defaultdict(lambda: defaultdict(list))
+    for records in nodes:
+        stock = records.inventory
+        models = frozenset(gpu.name for gpu in stock.survey.cards) if stock else None
+        machines[stock.machine if stock else ""][models].append(records)
+    for by_model in machines.values():
+        largest, *others = sorted(by_model.values(), key=len, reverse=True)
+        yield [*largest, *(members[0] for members in others if len(members) == 1 and len(largest) > 1)]
+        yield from (members for members in others if len(members) > 1 or len(largest) == 1)

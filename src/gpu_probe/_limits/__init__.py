@@ -1,0 +1,56 @@
+"""What is normal: tables of Xid codes and GPU models, and the rule for comparing peers."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+T = TypeVar("T", bound=Hashable)
+
+OURS = "gpu-probe's default"
+"""The source of a limit that nobody has published."""
+FEWEST_PEERS = 3
+
+
+class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    kind: Literal["application", "sequel", "watch", "reset", "reboot", "inspect", "message"]
+    means: str
+
+
+class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str = ""
+    nvlinks: int | None = None
+    pcie_width: int | None = None
+    grace: bool = False
+    ecc_optional: bool = False
+
+
+def xid(code: int) -> Xid:
+    return _xids().get(str(code), Xid("watch", "a code that is not in gpu-probe's table"))
+
+
+def model(name: str | None) -> Model:
+    return next((entry for entry in _models() if re.search(entry.name, name or "")), Model())
+
+
+def majority(values: Iterable[T]) -> T | None:
+    """What more than half of three or more peers have in common."""
+    counts = Counter(values)
+    if counts.total() < FEWEST_PEERS:
+        return None
+    [(value, count)] = counts.most_common(1)
+    return value if 2 * count > counts.total() else None
+
+
+@functools.cache
+def _xids() -> dict[str, Xid]:
+    return msgspec.toml.decode(Path(__file__).with_name("xids.toml").read_bytes(), type=dict[str, Xid])
+
+
+@functools.cache
+def _models() -> list[Model]:
+    return msgspec.toml.decode(Path(__file__).with_name("gpus.toml").read_bytes(), type=dict[str, list[Model]])["model"]

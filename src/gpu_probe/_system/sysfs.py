@@ -1,0 +1,118 @@
+"""The PCI bus, network ports and the machine's model, from sysfs."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from gpu_probe._system import host
+
+_NVIDIA = "0x10de"
+_DISPLAY_CLASSES = ("0x0300", "0x0302")  # An NVSwitch is a bridge.
+_COUNTERS = (
+    "counters/link_downed",
+    "counters/link_error_recovery",
+    "counters/symbol_error",
+    "counters/port_rcv_errors",
+    "counters/local_link_integrity_errors",
+    "counters/excessive_buffer_overrun_errors",
+    "hw_counters/rx_drops",
+)
+
+
+class BusGpu(msgspec.Struct, frozen=True):
+    address: str
+    responds: bool
+
+
+class Port(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    """As NCCL_IB_HCA has it: mlx5_0:1."""
+    kind: str
+    adapter: str | None = None
+    state: str | None = None
+    physical_state: str | None = None
+    gbps: float | None = None
+    lanes: int | None = None
+    counts: dict[str, int] = {}
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+def gpus_on_bus() -> tuple[BusGpu, ...]:
+    """Less those that another driver has, such as one that passes them to virtual machines."""
+    found = []
+    for device in _children(host.system_path("sys/bus/pci/devices")):
+        if _read(device / "vendor") == _NVIDIA and (_read(device / "class") or "").startswith(_DISPLAY_CLASSES):
+            virtual = (device / "physfn").exists()
+            if _driver(device) in (None, "nvidia") and not virtual:
+                found.append(BusGpu(device.name, _responds(device)))
+    return tuple(found)
+
+
+def ports() -> list[Port]:
+    adapters = _children(host.system_path("sys/class/infiniband"))
+    return [_port(adapter, folder) for adapter in adapters for folder in _children(adapter / "ports")]
+
+
+def machine() -> str:
+    """What tells one kind of node from another, GPUs aside."""
+    cpu = re.search(r"^(?:model name|CPU part)\s*: (.*)", _read(host.system_path("proc/cpuinfo")) or "", re.MULTILINE)
+    return ", ".join(filter(None, (_read(host.system_path("sys/class/dmi/id/product_name")), cpu and cpu[1])))
+
+
+def _port(adapter: Path, folder: Path) -> Port:
+    layer = _read(folder / "link_layer")
+    kind = "EFA" if _driver(adapter / "device") == "efa" else "RoCE" if layer == "Ethernet" else layer or "RDMA"
+    files = {Path(name).name: folder / name for name in _COUNTERS}
+    # An Ethernet port counts its flaps on its network interface.
+    if kind == "RoCE" and len(interfaces := _children(adapter / "device/net")) == 1:
+        files["link_downed"] = interfaces[0] / "carrier_down_count"
+    counts = {name: _read(path) or "" for name, path in files.items()}
+    rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec(?: \((\d+)X)?", _read(folder / "rate") or "")
+    return Port(
+        name=f"{adapter.name}:{folder.name}",
+        kind=kind,
+        adapter=_read(adapter / "hca_type"),
+        state=_after_number(_read(folder / "state")),
+        physical_state=_after_number(_read(folder / "phys_state")),
+        gbps=float(rate[1]) if rate else None,
+        lanes=int(rate[2]) if rate and rate[2] else None,
+        counts={name: int(count) for name, count in counts.items() if count.isdecimal()},
+    )
+
+
+def _responds(device: Path) -> bool:
+    """sysfs remembers a device that has fallen off the bus, but its configuration space reads as all ones."""
+    try:
+        with (device / "config").open("rb", buffering=0) as config:
+            return config.read(4) != b"\xff" * 4
+    except OSError:
+        return True
+
+
+def _driver(device: Path) -> str | None:
+    link = device / "driver"
+    return link.readlink().name if link.is_symlink() else None
+
+
+def _after_number(text: str | None) -> str | None:
+    return text.rpartition(": ")[2] if text else None
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _read(path: Path) -> str | None:
+    """The start of it: /proc/cpuinfo is slow to read whole on a large node."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            return file.read(4096).decode(errors="replace").strip()
+    except OSError:
+        return None

@@ -1,0 +1,338 @@
+"""The passive level through the real command, on a stand-in node with 8 GPUs."""
+
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import PROBE, Verdict, config, judged, probe, records, run, uuid
+from machine import LINKS, address, xid
+
+NO_PERMISSION, NOT_SUPPORTED, LOST, UNKNOWN = 4, 3, 15, 999
+REASONS = "CurrentClocksEventReasons"
+BUSY = {"ComputeRunningProcesses": [1, {"pid": 4242}], "MemoryInfo_v2": [{"used": 2**30, "free": 2**36}]}
+
+
+def passive(*options):
+    return judged("run", "--level", "passive", *options)
+
+
+def alarms(result):
+    return [(alarm["check"], alarm["status"], alarm["gpu"] and alarm["gpu"]["index"]) for alarm in result.alarms]
+
+
+def test_a_healthy_node_passes_and_says_what_it_covered(node):
+    result = passive("--out", "run")
+    assert result.verdict == "pass", result
+    for check in ("memory-health", "thermal", "pcie", "nvlink"):
+        assert [finding["gpu"]["uuid"] for finding in result.having(check=check, status="pass")] == list(
+            map(uuid, range(8))
+        )
+    text = Path("run/report.txt").read_text()
+    assert len(text.splitlines()) <= 24 and all(f" {finding['check']}" in text for finding in result.findings)
+
+
+def test_the_harmless_readings_of_healthy_gpus(node):
+    node.set(0, {REASONS: [0x4], "PowerUsage": [699_000], "UtilizationRates": [{"gpu": 100}]})
+    node.set(1, {"PcieReplayCounter": [67], "CurrPcieLinkGeneration": [1]})
+    node.set(2, {"TotalEccErrors 0 0": [12], "TotalEccErrors 1 1": [2], "RemappedRows": [1, 2, 0, 0]})
+    node.set(3, {"GraphicsRunningProcesses": [1, {"pid": 7}], "MemoryInfo_v2": [{"used": 2**30}]})
+    node.set(4, {"ValidateInforom": NO_PERMISSION, "ApplicationsClock 0": 26, "RepairStatus": 13})
+    node.set(5, {REASONS: [0x21]})
+    node.log("NVRM: GPU0 kfbhubService: FBHUB Interrupt detected. Clearing it.", xid(6, 13), xid(6, 45), xid(6, 43))
+    node.plug(9, kind="0x068000")
+    result = passive()
+    assert result.verdict == "pass", result
+
+
+# The answers of one GPU, then the check, status and a part of the action that they must bring.
+FAULTS = {
+    "uncorrectable ECC": ({"TotalEccErrors 1 0": [2]}, "memory-health", "fail", "reset the GPU"),
+    "many corrected": ({"TotalEccErrors 0 0": [10_001]}, "memory-health", "warn", "--level deep"),
+    "ECC off": ({"EccMode": [0, 0]}, "memory-health", "warn", "nvidia-smi -e 1"),
+    "ECC going off": ({"EccMode": [1, 0]}, "memory-health", "warn", "nvidia-smi -e 1"),
+    "remap pending": ({"RemappedRows": [0, 1, 1, 0]}, "memory-health", "fail", "reset the GPU"),
+    "remap failed": ({"RemappedRows": [0, 9, 0, 1]}, "memory-health", "fail", "replaced"),
+    "SRAM": ({"SramEccErrorStatus": [{"bThresholdExceeded": 1}]}, "memory-health", "fail", "replaced"),
+    "repair pending": ({"RepairStatus": [{"bTpcRepairPending": 1}]}, "memory-health", "fail", "reset the GPU"),
+    "retirement pending": ({"RetiredPagesPendingStatus": [1]}, "memory-health", "fail", "reset the GPU"),
+    "60 retired pages": ({"RetiredPages 0": [50], "RetiredPages 1": [10]}, "memory-health", "fail", "replaced"),
+    "recovery by reset": ({"Field 230 0": [1, 4]}, "memory-health", "fail", "reset the GPU"),
+    "recovery by reboot": ({"Field 230 0": [1, 2]}, "memory-health", "fail", "reboot the node"),
+    "recovery of IMEX": ({"Field 230 0": [1, 5]}, "memory-health", "error", "nvidia-imex"),
+    "InfoROM": ({"ValidateInforom": 14}, "memory-health", "warn", "flash the InfoROM"),
+    "a reading fails": ({"RemappedRows": UNKNOWN}, "memory-health", "error", "nvidia-smi -q"),
+    "lost between calls": ({"PcieReplayCounter": LOST}, "pcie", "fail", "reboot the node"),
+    "at slowdown": ({"Temperature 0": [89]}, "thermal", "fail", "fans"),
+    "at the top temperature": ({"Temperature 0": [87]}, "thermal", "warn", "fans"),
+    "hot memory": ({"Field 82 0": [1, 96]}, "thermal", "warn", "fans"),
+    "no margin left": (
+        {"TemperatureThreshold 1": 3, "TemperatureThreshold 3": 3, "MarginTemperature": [{"marginTemperature": -1}]},
+        *("thermal", "warn", "fans"),
+    ),
+    "thermal slowdown": ({REASONS: [0x48]}, "thermal", "fail", "fans"),
+    "driver's slowdown": ({REASONS: [0x20]}, "thermal", "warn", "fans"),
+    "hardware slowdown": ({REASONS: [0x8]}, "thermal", "fail", "cooling"),
+    "power brake": ({REASONS: [0x88]}, "thermal", "fail", "power supplies"),
+    "power limit": ({"EnforcedPowerLimit": [500_000]}, "thermal", "warn", "nvidia-smi -pl 700"),
+    "clock set low": ({"ApplicationsClock 0": [1200]}, "thermal", "warn", "nvidia-smi -rac"),
+    "clock locked low": ({REASONS: [0x2], "UtilizationRates": [{"gpu": 99}]}, "thermal", "warn", "nvidia-smi -rgc"),
+    "a sensor fails": ({"Temperature 0": UNKNOWN}, "thermal", "error", "nvidia-smi -q"),
+    "narrow link": ({"CurrPcieLinkWidth": [8]}, "pcie", "fail", "reseated"),
+    "replays": ({"PcieReplayCounter": [20_000]}, "pcie", "warn", "reseated"),
+    "NVLink down": ({"NvLinkState 7": [0]}, "nvlink", "fail", "reset all its GPUs"),
+    "all NVLinks down": ({f"NvLinkState {link}": [0] for link in LINKS}, "nvlink", "fail", "reset all its GPUs"),
+    "NVLink errors": ({"Field 162 3": [3, 11]}, "nvlink", "warn", "reset all its GPUs"),
+    "NVLink errors up to Ampere": (
+        {**{f"Field 163 {link}": 3 for link in LINKS}, "NvLinkErrorCounter 3 2": [10**7]},
+        *("nvlink", "warn", "reset all its GPUs"),
+    ),
+    "no fabric manager": ({"GpuFabricInfoV": [{"state": 2}]}, "nvlink", "error", "nvidia-fabricmanager"),
+    "fabric refused": ({"GpuFabricInfoV": [{"state": 3, "status": 23}]}, "nvlink", "error", "nvidia-fabricmanager"),
+    "fabric unhealthy": ({"GpuFabricInfoV": [{"state": 3, "healthSummary": 2}]}, "nvlink", "fail", "reset all"),
+    "fabric degraded": ({"GpuFabricInfoV": [{"state": 3, "healthMask": 1}]}, "nvlink", "warn", "reset all"),
+    "lost": ({"state": "lost"}, "inventory", "fail", "reboot the node"),
+    "silent": ({"state": "unknown"}, "inventory", "error", "nvidia-smi -L"),
+    "in use": (BUSY, "inventory", "warn", "End that work"),
+    "in use by a hidden process": ({"MemoryInfo_v2": [{"used": 2**30}]}, "inventory", "warn", "End that work"),
+    "MIG with no slice": ({"MigMode": [1, 1], "MaxMigDeviceCount": [7]}, "inventory", "error", "Create slices"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_names_its_gpu_and_its_action(node, fault):
+    answers, check, status, action = FAULTS[fault]
+    gpu = list(FAULTS).index(fault) % 8
+    node.set(gpu, answers)
+    result = passive()
+    assert alarms(result) == [(check, status, gpu)], result
+    assert (result.alarms[0]["gpu"]["pci_address"], action in result.alarms[0]["action"]) == (address(gpu), True)
+    assert result.code == {"fail": 1, "error": 3, "warn": 0}[status]
+    assert len(result.having(check="thermal", status="pass")) >= 7
+
+
+@pytest.mark.parametrize(
+    ("answers", "accepts", "demands"),
+    [
+        ({"EnforcedPowerLimit": [500_000]}, "power_limit_w = 500", "power_limit_w = 600"),
+        ({"ApplicationsClock 0": [1200]}, "sm_clock_mhz = 1200", "sm_clock_mhz = 1500"),
+        ({"CurrPcieLinkWidth": [8]}, "pcie_width = 8", "pcie_width = 16"),
+        ({"EccMode": [0, 0]}, "ecc = false", "ecc = true"),
+        ({"NvLinkState 7": [0], "GpuFabricInfoV": 3}, "nvlinks = 17", "nvlinks = 18"),
+    ],
+)
+def test_the_sites_limit_takes_the_place_of_the_cards(node, answers, accepts, demands):
+    node.set_all(answers)
+    assert len(passive("--out", "run").alarms) == 8
+    assert judged("report", "run", config(f"[limits]\n{accepts}")).verdict == "pass"
+    assert len(judged("report", "run", config(f"[limits]\n{demands}")).having(status="fail")) == 8
+
+
+def test_what_a_gpu_does_not_offer_is_not_checked_and_can_be_required(node):
+    node.set_all(dict.fromkeys(["EccMode", "RemappedRows", *(f"TotalEccErrors {k}" for k in ("0 0", "1 0", "1 1"))], 3))
+    result = passive("--out", "run")
+    assert (result.verdict, {finding["status"] for finding in result.having(check="memory-health")}) == (
+        "pass",
+        {"skip"},
+    )
+    assert {p["check"] for p in judged("report", "run", "--require", "memory-health,drift").problems} == {
+        "memory-health",
+        "drift",
+    }
+
+
+def test_grace_has_pcie_x1_and_no_fabric_manager_on_the_host(node):
+    grace = {"Name": ["NVIDIA GB200"], "CurrPcieLinkWidth": [1], "C2cModeInfoV": [{"isC2cEnabled": 1}]}
+    node.set_all(grace | {"MemoryInfo_v2": [{"used": 2**32}]})
+    assert passive().verdict == "pass"
+    node.set(2, {"GpuFabricInfoV": [{"state": 2}]})
+    [problem] = passive().problems
+    assert "switch trays" in problem["action"] and "nvidia-fabricmanager" not in problem["action"]
+
+
+def test_cards_with_no_bridge_have_their_nvlinks_down(node):
+    node.set_all({"Name": ["NVIDIA H100 PCIe"], "GpuFabricInfoV": 3, **{f"NvLinkState {n}": [0] for n in LINKS}})
+    assert passive().verdict == "pass"
+
+
+def unplug(node, gpu):
+    shutil.rmtree(node.root / f"sys/bus/pci/devices/{address(gpu)}")
+
+
+@pytest.mark.parametrize(
+    ("bus", "expected", "status", "says", "named"),
+    [
+        ("gone", "site", "fail", "Only 7 of 8 GPUs are on the PCI bus", False),
+        ("gone", "slurm", "fail", "Only 7 of 8 GPUs are on the PCI bus", False),
+        ("dead", None, "fail", "fallen off the PCI bus", True),
+        ("dead", "slurm", "fail", "fallen off the PCI bus", True),
+        ("fine", "site", "error", "Only 7 of 8 GPUs can be seen", True),
+        ("fine", None, "error", "shows 7 of 8 GPUs on the PCI bus", True),
+    ],
+)
+def test_seven_of_eight(node, monkeypatch, bus, expected, status, says, named):
+    node.tools.gpus(*["ok"] * 7)
+    {"gone": lambda: unplug(node, 7), "dead": lambda: node.plug(7, b"\xff" * 4), "fine": list}[bus]()
+    if expected == "slurm":
+        monkeypatch.setenv("SLURM_GPUS_ON_NODE", "8")
+    [problem] = passive(config("gpus_per_node = 8" if expected == "site" else "")).alarms
+    assert (problem["status"], says in problem["message"]) == (status, True), problem
+    assert (problem["gpu"] and problem["gpu"]["pci_address"]) == (address(7) if named else None)
+
+
+@pytest.mark.parametrize("fence", [{"SLURM_GPUS_ON_NODE": "2"}, {"NVIDIA_VISIBLE_DEVICES": "0,1"}])
+def test_a_job_with_some_of_the_gpus_answers_for_those_alone(node, monkeypatch, fence):
+    node.tools.gpus("ok", "ok")
+    node.plug(5, b"\xff" * 4)
+    node.log(xid(5, 79), xid(6, 48))
+    for name, value in fence.items():
+        monkeypatch.setenv(name, value)
+    result = passive()
+    assert (result.verdict, result.having(check="inventory")[0]["message"].split(", ")[1]) == (
+        "pass",
+        "of 8 on the node",
+    )
+
+
+@pytest.mark.parametrize(
+    ("visible", "tested"), [("5,2", [5, 2]), (f"{uuid(6)}, {uuid(1)[:12]}", [6, 1]), ("3,3", [3]), ("7,", [7])]
+)
+def test_cuda_visible_devices(node, monkeypatch, visible, tested):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    node.set(0, {"state": "lost"})
+    node.set(4, {REASONS: [0x88], **BUSY})
+    result = passive()
+    assert (result.verdict, [finding["gpu"]["index"] for finding in result.having(check="pcie")]) == ("pass", tested)
+
+
+def test_mig_slices_are_counted_and_their_card_is_judged(node, monkeypatch):
+    node.set(2, {"MigMode": [1, 1], "MaxMigDeviceCount": [7], "slices": 2, "Temperature 0": [90]})
+    assert alarms(passive(config("gpus_per_node = 8"))) == [("thermal", "fail", 2)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-00000002-0002-0000-0000-000000000000")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    result = judged("node", "--only", "inventory,thermal,gpu-burn")
+    assert [(alarm["check"], alarm["gpu"]["uuid"]) for alarm in result.alarms] == [("thermal", uuid(2))]
+    assert result.having(check="inventory")[0]["message"].startswith("1 x NVIDIA H200 MIG")
+    assert "MIG is on" in result.having(check="gpu-burn", status="skip")[0]["message"]
+
+
+def test_a_driver_and_library_mismatch_blames_no_hardware(node):
+    node.tools.gpus("mismatch")
+    node.log(xid(1, 48))
+    result = passive()
+    assert (result.code, "reboot the node" in result.problems[0]["action"]) == (3, True)
+
+
+def test_with_no_gpu_that_answers_the_kernel_log_still_says_why(node):
+    node.tools.gpus("no-driver")
+    node.log(xid(1, 79), seconds_ago=30)
+    [failed] = passive().having(status="fail")
+    assert (failed["check"], failed["gpu"]["pci_address"]) == ("kernel-log", address(1))
+
+
+def test_an_earlier_xid_warns_while_its_gpu_answers_and_ages_away(node):
+    node.log(xid(3, 119), seconds_ago=20)
+    result = passive("--out", "run")
+    assert (alarms(result), result.alarms[0]["gpu"]["uuid"]) == ([("kernel-log", "warn", 3)], uuid(3))
+    assert "before this run" in result.alarms[0]["message"] and "reset the GPU" in result.alarms[0]["action"]
+    assert judged("report", "run", config('[limits]\nxid_history = "10s"')).verdict == "pass"
+
+
+def test_an_earlier_xid_fails_a_gpu_that_is_gone(node):
+    node.set(4, {"state": "unknown"})
+    node.log(f"NVRM: The NVIDIA GPU {address(4)}", "NVRM: (PCI ID: 10de:2335) installed in this system has")
+    node.log("NVRM: fallen off the bus and is not responding to commands.")
+    assert alarms(passive()) == [("kernel-log", "fail", 4), ("inventory", "error", 4)]
+
+
+def test_a_programs_xid_is_held_against_the_gpu_only_if_it_follows_it(node):
+    node.log(*(xid(2, 31, f"pid=1, name={program}, Ch 8") for program in ("python", "lammps", "gmx")))
+    assert alarms(passive()) == [("kernel-log", "warn", 2)]
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("")], ids=["absent", "empty"])
+def test_a_kernel_log_that_cannot_be_read_is_not_checked(node, harm):
+    harm(node.root / "dev/kmsg")
+    result = passive("--out", "run")
+    assert (result.verdict, [finding["status"] for finding in result.having(check="kernel-log")]) == ("pass", ["skip"])
+    assert judged("report", "run", "--require", "kernel-log").code == 3
+
+
+@pytest.mark.skipif(not os.access("/dev/kmsg", os.R_OK), reason="needs the kernel log")
+def test_the_real_kernel_log_is_read_to_its_end(tools, monkeypatch):
+    monkeypatch.delenv("GPU_PROBE_HOST_ROOT")
+    passive("--only", "kernel-log")
+    [outcome] = [outcome for outcome in records(".", "outcome") if outcome["check"] == "kernel-log"]
+    assert outcome["state"] == ("done" if run("dmesg").stdout else "skipped")
+
+
+@pytest.mark.parametrize(
+    ("port", "limits", "status", "says"),
+    [
+        ({"state": "1: DOWN"}, "", None, ""),
+        ({"state": "1: DOWN"}, 'ports = ["mlx5_0"]', None, ""),
+        ({"state": "1: DOWN"}, 'ports = "mlx5_0, mlx5_1:1"', "fail", "mlx5_1:1 is DOWN (Polling)"),
+        ({"state": "2: INIT"}, "", "warn", "subnet manager"),
+        ({"state": "2: INIT"}, 'ports = ["mlx5_1"]', "error", "subnet manager"),
+        ({}, 'ports = ["mlx5_9"]', "error", "no port mlx5_9"),
+        ({"rate": "200 Gb/sec (2X NDR)"}, "port_gbps = 400", "fail", "low rate"),
+        ({"rate": "100 Gb/sec (1X NDR)"}, "", "warn", "single lane"),
+        ({"rate": "25 Gb/sec (1X EDR)", "layer": "Ethernet"}, "", None, ""),
+        ({"link_downed": 11}, "", "warn", "link_downed"),
+        ({"link_downed": 1, "symbol_error": "N/A (no PMA)"}, "", None, ""),
+        ({"symbol_error": 65535}, "", "warn", "symbol_error"),
+    ],
+)
+def test_network_ports(node, port, limits, status, says):
+    node.port("mlx5_0")
+    node.port("mlx5_1", **port)
+    found = passive("--only", "network", config(f"[limits]\n{limits}")).alarms
+    assert [(alarm["status"], says in alarm["message"] + alarm["action"]) for alarm in found] == [
+        (status, True)
+    ] * bool(status)
+
+
+def test_roce_counts_its_flaps_on_its_interface_and_efa_is_known_by_its_driver(node):
+    node.port("mlx5_0", layer="Ethernet")
+    node.port("rdmap79s0", layer="Unknown", rate="100 Gb/sec (4X EDR)")
+    node.write("sys/class/infiniband/rdmap79s0/device/vendor", "0x1d0f")
+    (node.root / "sys/class/infiniband/rdmap79s0/device/driver").symlink_to("../../bus/pci/drivers/efa")
+    [finding] = passive("--only", "network").having(check="network")
+    assert finding["message"] == "2 of 2 ports active: EFA at 100 Gb/s, RoCE at 400 Gb/s."
+    node.write("sys/class/infiniband/mlx5_0/device/net/eth2/carrier_down_count", "40\n")
+    assert [alarm["value"] for alarm in passive("--only", "network").alarms] == [40]
+
+
+def test_a_low_limit_on_locked_memory_matters_only_beside_rdma(node):
+    def limited():
+        def lower():
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
+
+        return Verdict(run(*PROBE, "node", "--only", "host", "--format", "json", preexec_fn=lower))
+
+    assert limited().verdict == "pass"
+    node.port("mlx5_0")
+    assert ["LimitMEMLOCK" in alarm["action"] for alarm in limited().alarms] == [True]
+
+
+def test_the_jobs_own_limits_count_where_it_loads_the_gpus(node, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", "1")
+    node.write("proc/self/cgroup", "0::/slurm/job_7/step_0\n")
+    node.write("sys/fs/cgroup/slurm/job_7/memory.max", 2**30)
+    node.write("sys/fs/cgroup/slurm/job_7/step_0/memory.max", "max\n")
+    assert passive().verdict == "pass"
+    found = judged("node", "--only", "host,gpu-burn").alarms
+    assert [(alarm["value"], alarm["unit"], alarm["limit"]) for alarm in found] == [(1, "CPUs", 16), (1, "GiB", 16)]
+
+
+def test_a_gpu_in_use_is_left_out_of_every_load(node):
+    node.set(1, BUSY)
+    node.tools.install("gpu_burn", "")
+    [problem, *_] = judged("node", "--only", "gpu-burn").problems
+    assert (problem["status"], problem["gpu"]["index"]) == ("error", 1)
+    assert problem["message"] == "The GPU is in use by process 4242 (1,024 MiB), so it was not loaded."
+    assert node.tools.call("gpu_burn")[2].split(",") == [uuid(gpu) for gpu in range(8) if gpu != 1]
+    probe("node", "--only", "gpu-burn", config("share_gpus = true"))
+    assert uuid(1) in node.tools.call("gpu_burn")[2]
+    assert passive(config("share_gpus = true")).verdict == "pass"
