@@ -26,9 +26,8 @@ def main() -> None:
                 continue
             times, codes = zip(*(seconds(command) for _ in range(RUNS)), strict=True)
             weight = max(megabytes(command) for _ in range(3))
-            print(
-                f"{name:<18}median {statistics.median(times):.2f} s, worst {max(times):.2f} s, {weight:.0f} MB, exit {set(codes)}"
-            )
+            median, worst = statistics.median(times), max(times)
+            print(f"{name:<18}median {median:.2f} s, worst {worst:.2f} s, {weight:.0f} MB, exit {set(codes)}")
 
 
 if __name__ == "__main__":

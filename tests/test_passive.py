@@ -54,6 +54,7 @@ FAULTS = {
     "ECC going off": ({"EccMode": [1, 0]}, "memory-health", "warn", "nvidia-smi -e 1"),
     "remap pending": ({"RemappedRows": [0, 1, 1, 0]}, "memory-health", "fail", "reset the GPU"),
     "remap failed": ({"RemappedRows": [0, 9, 0, 1]}, "memory-health", "fail", "replaced"),
+    "unrepairable": ({"UnrepairableMemoryFlag": [{"unrepairableMemory": 1}]}, "memory-health", "fail", "replaced"),
     "SRAM": ({"SramEccErrorStatus": [{"bThresholdExceeded": 1}]}, "memory-health", "fail", "replaced"),
     "repair pending": ({"RepairStatus": [{"bTpcRepairPending": 1}]}, "memory-health", "fail", "reset the GPU"),
     "retirement pending": ({"RetiredPagesPendingStatus": [1]}, "memory-health", "fail", "reset the GPU"),

@@ -38,6 +38,7 @@ class MemoryHealth(Section, kw_only=True):
     remap_pending: bool | None = None
     remap_failed: bool | None = None
     repair_pending: bool | None = None
+    unrepairable: bool | None = None
     retired_pages: int | None = None
     retirement_pending: bool | None = None
     recovery_action: str | None = None
@@ -106,6 +107,7 @@ class GpuState(msgspec.Struct):
     thermal: Thermal
     pcie: Pcie
     nvlinks: NvLinks
+    mig: bool | None = None
 
 
 def throttle_reasons(mask: int) -> list[str]:

@@ -46,6 +46,8 @@ def recovery(action: str) -> Finding:
 def _flags(memory: MemoryHealth) -> Iterator[Finding]:
     if memory.remap_failed:
         yield Finding("fail", "A bad memory row could not be remapped.", REPLACE)
+    if memory.unrepairable:
+        yield Finding("fail", "The driver says that the GPU has bad memory which it cannot repair.", REPLACE)
     if memory.sram_worn_out:
         yield Finding("fail", "Uncorrectable SRAM errors are over NVIDIA's threshold for replacement.", REPLACE)
     if memory.remap_pending:

@@ -37,7 +37,7 @@ def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
         # A live run asks for checking. Only a saved log may have gone without on purpose.
         message = "nccl-tests ran with checking off, so its OK says nothing about the values."
         yield Finding("error" if evidence.gpus else "warn", message, "Run it with -c 1.")
-    elif ranks == 1:
+    elif ranks == 1 and not (log.average_too_low and log.peak_busbw):
         yield Finding("pass", f"Right values at {log.sizes} sizes, on one GPU.")
         yield Finding("skip", "With one GPU there is no bandwidth to judge.")
     else:

@@ -78,7 +78,7 @@ def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
 def _summary(link: Pcie) -> Finding:
     if link.width is None:
         return Finding("skip", "The PCIe width is not shown.")
-    replays = "" if link.replays is None else f", {link.replays:,} replays"
+    replays = "" if link.replays is None else f", {link.replays:,} replay{'s' * (link.replays != 1)}"
     grace = ", as it should be beside NVLink-C2C" if _on_grace(link) else ""
     return Finding("pass", f"Width x{link.width}{grace}{replays}.")
 

@@ -21,6 +21,7 @@ from gpu_probe._records import Finding, Gpu
 from gpu_probe._system.survey import Survey
 
 _SMI = "nvidia-smi"
+_UNDER_MIG = Finding("skip", "MIG is on, and the slices' own counts are not read.", check=_SMI)
 _MOST_ALIKE = 20
 _MOST_OF_A_STATUS = 5000
 _SAVE_MORE = "Save the whole output of `nvidia-smi -q`, dmesg, nccl-tests or gpu-burn."
@@ -91,6 +92,7 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
         checks = {"memory": memory_health, "thermal": thermal, "pcie": pcie, "nvlinks": nvlink}
         findings = [
             *(f for part, m in checks.items() for f in by(m.CHECK, [getattr(gpu, part) for gpu in output.gpus])),
+            *(replace(_UNDER_MIG, gpu=gpu.memory.gpu) for gpu in output.gpus if gpu.mig),
             *_gaps(output, config),
         ]
     elif isinstance(output, nvidia_smi.Complaint) and "infoROM" in output.text:

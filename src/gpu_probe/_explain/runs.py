@@ -68,7 +68,7 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
                 under_way[key][1].feed(text)
 
         key = speaker, "nvidia-smi"
-        if key not in under_way or not under_way[key][1].feed(text):
+        if key not in under_way or not layouts.takes(under_way[key][1], text):
             ended = under_way[key][1] if key in under_way else None
             if ended:
                 yield close(key)

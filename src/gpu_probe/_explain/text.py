@@ -24,7 +24,8 @@ _PREFIX = re.compile(
     | \[(?:rank|default)?(?P<rank>\d{{1,7}})\]:?\ ?                                     # MPICH, torchrun
     | (?!nvidia|mlx)(?P<host>[a-z][a-zA-Z_.-]{{0,60}}\d[\w.-]{{0,200}}):(?:\ |$)(?!Test\ )  # pdsh, clush
     | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?:\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many dresses
-      (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?:\ \d{{4}}(?=\]))?\]?:?(?:\ \||\ -)?(?:\ |$)
+      (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?:\ \d{{4}}(?=\]))?\]?:?
+      (?:\ -|\ \|(?=\ [|+]|[^|]*$))?(?:\ |$)                                            # but not a table's own bar
       (?:(?P<unit>[\w.-]{{1,200}})\ [\w.-]{{1,100}}\[\d+\]:(?:\ |$))?                   # the journal
     | \[\ *\d+\.\d+\](?:\ |$)
     | >(?:\ |$)                                                                         # quoted in a mail

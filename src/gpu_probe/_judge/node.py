@@ -133,7 +133,9 @@ def as_required(skip: Finding) -> Finding:
 
 
 def _judge_outcome(outcome: Outcome) -> Finding:
-    detail = outcome.detail[:1].upper() + outcome.detail[1:].rstrip(".") + "."
+    detail = outcome.detail.rstrip(".") + "."
+    if not detail.startswith((outcome.check, "torch")):  # Names keep their case.
+        detail = detail[0].upper() + detail[1:]
     if outcome.state == "skipped":
         return Finding("skip", detail, outcome.action)
     if outcome.action:

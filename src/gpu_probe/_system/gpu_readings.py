@@ -51,6 +51,7 @@ def memory_health(gpu: Gpu, with_inforom: bool = True) -> MemoryHealth:
         remap_pending=_flag(rows[2]),
         remap_failed=_flag(rows[3]),
         repair_pending=any(repairs) if repairs else None,
+        unrepairable=_flag(device.get("UnrepairableMemoryFlag_v1")),
         retired_pages=None if None in pages else sum(map(len, pages)),
         retirement_pending=_flag(device.get("RetiredPagesPendingStatus")),
         recovery_action=None if action is None else dict(enumerate(_RECOVERY_ACTIONS)).get(action, f"action {action}"),

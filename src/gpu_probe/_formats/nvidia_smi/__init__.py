@@ -65,6 +65,6 @@ def parse(lines: Iterable[str]) -> Printout:
     layout = None
     for line in lines:
         layout = layout or layouts.begin(line)
-        if layout and not layout.feed(line):
+        if layout and not layouts.takes(layout, line):
             break
     return finish(layout) if layout else Printout()

@@ -13,6 +13,7 @@ _NAMES = {
     "name": "name; product name; product_name",
     "uuid": "uuid; gpu uuid; gpu/uuid",
     "address": "pci.bus_id; bus id; pci_bus_id",
+    "mig": "mig.mode.current; mig mode/current; current_mig",
     "ecc": "ecc.mode.current; ecc mode/current; current_ecc",
     "ecc_after_reboot": "ecc.mode.pending; ecc mode/pending; pending_ecc",
     "sram_worn_out": "ecc.errors.uncorrected.aggregate.sram.thresholdexceeded; sram threshold exceeded; "
@@ -22,6 +23,7 @@ _NAMES = {
     "remap_pending": "remapped_rows.pending; remapped rows/pending; remapped_row_pending",
     "remap_failed": "remapped_rows.failure; remapping failure occurred; remapped_row_failure",
     "repair_pending": "channel repair pending; tpc repair pending; channel_repair_pending; tpc_repair_pending",
+    "unrepairable": "unrepairable memory; unrepairable_memory",
     "retired_pages": "retired_pages.single_bit_ecc.count; retired_pages.double_bit.count; single bit ecc; "
     "double bit ecc; multiple_single_bit_retirement/retired_count; double_bit_retirement/retired_count",
     "retirement_pending": "retired_pages.pending; pending page blacklist; retired pages/pending; pending_retirement; "
@@ -133,7 +135,9 @@ class Cells:
         """`name` is the layout's own. Values of one field under several names add up."""
         text = text.strip().strip("[]")
         values = self._values.setdefault(field, {})
-        if len(values) < len(_NAMES):
+        # With a heading lost, two values can get one name. The harmless one must not hide the other.
+        hides = text in ("0", "No", "Not Active") and values.get(name)
+        if len(values) < len(_NAMES) and not hides:
             values[name] = "" if _FAILED.search(text) or _ABSENT.search(text) else text or "?"
         if _FAILED.search(text):
             self._errors[field.replace("_", " ")] = text[:80]
@@ -151,7 +155,7 @@ class Cells:
 
     def state(self) -> GpuState:
         gpu = self.gpu()
-        return GpuState(self._memory(gpu), self._thermal(gpu), self._pcie(gpu), self._nvlinks(gpu))
+        return GpuState(self._memory(gpu), self._thermal(gpu), self._pcie(gpu), self._nvlinks(gpu), self._flag("mig"))
 
     def text(self, field: str) -> str | None:
         return next((text[:100] for text in self._known(field)), None)
@@ -202,6 +206,7 @@ class Cells:
             remap_pending=self._flag("remap_pending"),
             remap_failed=self._flag("remap_failed"),
             repair_pending=self._flag("repair_pending"),
+            unrepairable=self._flag("unrepairable"),
             retired_pages=self.count("retired_pages"),
             retirement_pending=self._flag("retirement_pending"),
             recovery_action=asked if asked and action in (None, "None") else action,

@@ -31,9 +31,15 @@ def begin(line: str, after: Layout | None = None) -> Layout | None:
         return Table() if Table.STARTS.search(line) else None
     if "<" in line and Xml.STARTS.search(line):
         return Xml()
-    if ("NVSMI" in line or " : " in line or "GPU 0" in line) and Query.STARTS.search(line):
+    if ("NVSMI" in line or " : " in line or "GPU 0" in line) and Query.starts(line):
         return Query()
     return Csv.from_header(line) if "." in line or "," in line else None
+
+
+def takes(layout: Layout, line: str) -> bool:
+    """Feeds it the line, unless that belongs to a later printing."""
+    other = begin(line)
+    return (other is None or other.name == layout.name) and layout.feed(line)
 
 
 class Query:
@@ -42,10 +48,6 @@ class Query:
     name = "nvidia-smi -q"
     _FIRST = re.compile(r"=NVSMI LOG=|^\s*Attached GPUs\s+: ")
     _GPU = re.compile(rf"^\s*GPU ({ADDRESS})\s*$")
-    STARTS = re.compile(
-        rf"{_FIRST.pattern}|{_GPU.pattern}|^\s*(?:Product Name|Remapping Failure Occurred|Pending Page Blacklist"
-        r"|GPU Current Temp|GPU Recovery Action|HW (?:Thermal |Power Brake )?Slowdown|[SD]RAM Uncorrectable)\s+: "
-    )
     _HEADING = re.compile(r"[A-Z][\w ./-]{2,50}")
 
     def __init__(self) -> None:
@@ -53,6 +55,13 @@ class Query:
         self.attached: int | None = None
         self._heading = self._period = ""
         self._indented = self._ended = False
+
+    @classmethod
+    def starts(cls, line: str) -> bool:
+        """At its head, or at a reading that no other program has a line for."""
+        key = line.partition(" : ")[0].strip().lower()
+        own = " " in key and (field_of(key) or field_of(f"volatile/{key}")) not in (None, "name", "address")
+        return own or bool(cls._FIRST.search(line) or cls._GPU.match(line))
 
     def feed(self, line: str) -> bool:
         text = line.strip()
@@ -66,7 +75,7 @@ class Query:
             return True
         key, colon, value = (part.strip() for part in f"{text} ".partition(" : "))
         if self._ended:
-            return not (line and self.STARTS.search(line)) and len(self.gpus) < (self.attached or 0)
+            return not self.starts(line) and len(self.gpus) < (self.attached or 0)
         if key == "Attached GPUs":
             self.attached = int(value) if value.isdecimal() and len(value) < 4 else None
         elif key == "Processes":
@@ -108,7 +117,9 @@ class Xml:
     """`nvidia-smi -q -x`. The prologue is left out, and with it any entity that a DOCTYPE could define."""
 
     name = "nvidia-smi -q -x"
-    STARTS = re.compile(r"<nvidia_smi_log>|<attached_gpus>|<gpu id=")
+    STARTS = re.compile(
+        r"</?nvidia_smi_log>|<attached_gpus>|<gpu id=|<(?:remapped_row|clocks_\w+_reason_|gpu_temp|dram_)"
+    )
     _FOREIGN = ("mig_devices", "processes", "accounted_processes", "supported_clocks")
     _DEEPEST = 20
 
@@ -124,13 +135,12 @@ class Xml:
         root = line.find("<nvidia_smi_log>")
         if self._ended or (self._parser and root >= 0):
             return False
-        if self._broken:
+        if self._broken or not (root >= 0 or line.lstrip().startswith("<")):  # Or another program's line.
+            self._ended = "</nvidia_smi_log>" in line
             return True
         if not self._parser:
             self._parser = ElementTree.XMLPullParser(("start", "end"))
             line = line[root:] if root >= 0 else f"<nvidia_smi_log>{line}"
-        elif not line.lstrip().startswith("<"):  # Another program's line, in between.
-            return True
         self._size += len(line)
         try:
             self._parser.feed(
@@ -163,7 +173,7 @@ class Xml:
                     break
 
     def gaps(self) -> Iterator[str]:
-        if not self._ended:
+        if self._broken or not self._ended:
             yield "the XML is damaged" if self._broken else "it breaks off"
         else:
             yield from _lost_lines(self.gpus)
@@ -204,7 +214,7 @@ class Csv:
         if not self._started or not line.strip(self._delimiter + " "):
             self._started = True
             return True
-        if begin(line):
+        if Csv.from_header(line):
             return False
         values = _split(line, self._delimiter)
         if not self._is_row(values):
