@@ -1,11 +1,13 @@
 """Logs that `explain` must know, and the ways in which people save them."""
 
+import bz2
 import gzip
 import io
+import lzma
 import re
 
 from helpers import DATA
-from logs import ALL_REDUCES, BURNS
+from logs import ALL_REDUCES, BURNS, DEBUG_LINE, WELL, burn_log, nccl_log
 from machine import xid
 
 from gpu_probe._config import Config
@@ -43,6 +45,11 @@ def two_gpus(first, second):
     return re.sub(r"(Attached GPUs +: )1", r"\g<1>2", first) + (start + rest).replace("00:06.0", "00:07.0")
 
 
+def mig_table(errors):
+    part = f"| MIG devices:  |\n|  0    1   0   0  |    37MiB / 40192MiB | 42      {errors} |  3   0    2    0    0 |\n"
+    return smi("table.txt", (r" 0 \|\n", "On |\n"), (r"(?=\| Processes:)", part))
+
+
 def dmesg(*lines):
     return "".join(f"[{100 + at:5d}.000123] {line}\n" for at, line in enumerate(lines))
 
@@ -69,6 +76,9 @@ LOGS = {
     "-q, unrepairable": (query(Unrepairable_Memory="Yes"), "fail"),
     "-q, recovery": (query(GPU_Recovery_Action="Reset"), "fail"),
     "-q, needs a reset": (query(Fan_Speed="GPU requires reset"), "fail"),
+    "-q, needs a reset, says any cell": (query(Product_Brand="GPU requires reset"), "fail"),
+    "table, needs a reset": (smi("table.txt", ("0MiB / 143771MiB", "GPU requires reset")), "fail"),
+    "csv, then a date": ("temperature.gpu\n41\nFri Dec 25 10:46:40 UTC 2026\n", "pass"),
     "-q, a sensor fails": (query(GPU_Current_Temp="Unknown Error"), "incomplete"),
     "-q, no fabric": (query(State="In Progress"), "incomplete"),
     "-q, power limit": (query(Current_Power_Limit="400.00 W"), "warn"),
@@ -87,7 +97,25 @@ LOGS = {
     "csv, names only": ("name, memory.total [MiB]\nNVIDIA H200, 143771 MiB\n", "incomplete"),
     "table": (smi("table.txt"), "pass"),
     "table, ECC": (smi("table.txt", (r" 0 \|\n", " 2 |\n")), "fail"),
-    "table, ERR!": (smi("table.txt", ("N/A   37C    P0", "ERR!  ERR! ERR!")), "warn"),
+    "table, ERR!": (smi("table.txt", ("N/A   37C    P0", "ERR!  ERR! ERR!")), "incomplete"),
+    "table, no fan": (smi("table.txt", ("N/A   37C", "ERR!  37C")), "warn"),
+    "table, MIG": (mig_table(0), "pass"),
+    "table, MIG, ECC": (mig_table(2), "fail"),
+    "csv, other lines": ("index, ecc.errors.uncorrected.volatile.device_memory\n0, 0\nEpoch 1 done\n1, 2\n", "fail"),
+    "csv, short names": ("index, retired_pages.sbe, retired_pages.dbe\n0, 58, 2\n", "fail"),
+    "csv, flags as numbers": ("remapped_rows.uncorrectable, remapped_rows.pending\n0, 0\n", "pass"),
+    "no BAR": (dmesg(BOOT, "NVRM: The NVIDIA probe routine failed for 1 device(s)."), "incomplete"),
+    "no power": (dmesg("NVRM: GPU 0000:3b:00.0: GPU does not have the necessary power cables connected."), "fail"),
+    "fabric manager": (
+        dmesg(BOOT, "detected NVSwitch fatal error 20034 on NVSwitch pci bus id 00000000:86:00.0"),
+        "fail",
+    ),
+    "gpu-burn on a terminal": (burn_log(WELL).replace("\n", "\nGPU 0: NVIDIA H200 (UUID: GPU-1)\n", 1), "pass"),
+    "gpu-burn, old, stalled": (burn_log([(14, 0)] * 5).partition("\n")[2], "incomplete"),
+    "gpu-burn, its tail": ("Tested 2 GPUs:\n\tGPU 0: OK\n\tGPU 1: FAULTY\n", "fail"),
+    "nccl-tests, stamped debug": (nccl_log(between=f"[2026-12-25 10:00:00] {DEBUG_LINE}"), "pass"),
+    "nccl-tests, UCX": (nccl_log(between="[1700000000.123456] [gpu-07:42:0] ib.c:1 UCX  WARN  x\n"), "pass"),
+    "nccl-tests, a rank lost": (re.sub(r"#  Rank  1.*\n", "", nccl_log(ranks=3)), "incomplete"),
     "lost": (f"{NO_HANDLE} 0000:3B:00.0: GPU is lost.  Reboot the system to recover this GPU\n", "fail"),
     "no handle": (f"{NO_HANDLE}1: 0000:3B:00.0: Unknown Error\n", "incomplete"),
     "mismatch": ("Failed to initialize NVML: Driver/library version mismatch\n", "incomplete"),
@@ -135,6 +163,17 @@ WAYS = {
     "Open MPI 5": each_line("[prterun-n1-77@1,0]<stdout>: "),
     "MPICH": each_line("[0] "),
     "pdsh": each_line("gpu-node07: "),
+    "pdsh, upper case": each_line("DGX01: "),
+    "pdsh, no digit": each_line("atlas: "),
+    "pdsh, an address": each_line("10.0.0.5: "),
+    "pdsh, a vendor's name": each_line("nvidia-dgx01: "),
+    "a heterogeneous job": each_line("P0 0: "),
+    "kubectl": each_line("[pod/probe-0/main] "),
+    "compose": each_line("probe-1  | "),
+    "logging": each_line("2026-12-25 10:00:00,123 - INFO - "),
+    "bzip2": lambda text: bz2.compress(text.encode(), 1),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+    "set -x": lambda text: f"+ dmesg\n+ grep -E 'NVRM: Xid|fallen off the bus'\n{text}",
     "ISO time": each_line("2026-12-25T10:00:00.123456Z "),
     "ts": each_line("Dec 25 10:00:00 "),
     "time and label": each_line("[2026-12-25 10:00:00,123] 3: "),

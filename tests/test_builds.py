@@ -32,7 +32,9 @@ def kernel():
 
 def test_the_pinned_commit_is_built_once_and_then_serves_offline(upstream):
     first = judged("node", "--only", "gpu-burn,nccl-tests")
-    assert [finding["check"] for finding in first.having(status="pass")] == ["nccl-tests", "gpu-burn"], first
+    assert [finding["check"] for finding in first.having(status="pass")] == ["nccl-tests", "gpu-burn", "telemetry"], (
+        first
+    )
     shutil.rmtree(upstream)
     for script in (BURN, NCCL):
         again = run(script)

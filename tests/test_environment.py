@@ -39,8 +39,9 @@ def judge(capability=(9, 0), architectures=NGC_24_07, leak=(0, 2), **versions):
         ({"capability": (10, 3), "architectures": ["sm_100a"]}, "error", "pytorch:25.12-py3"),
         ({"capability": (10, 0)}, "error", "BASE_IMAGE=nvcr.io/nvidia/pytorch:25.05-py3"),
         ({"capability": (7, 0), "architectures": ["sm_75", "sm_120"]}, "error", "pytorch:24.07-py3"),
+        ({"capability": (7, 0), "architectures": ["sm_75"], "cuDNN": None}, "error", "pytorch:24.07-py3"),
         ({"capability": (5, 2)}, "error", "6.0 is the least"),
-        ({"NCCL": None, "cuDNN": None}, "error", "has no NCCL, cuDNN"),
+        ({"NCCL": None, "cuDNN": None}, "error", "has no usable NCCL, cuDNN"),
         ({"leak": (2, 0)}, "error", "did not all come back"),
         ({"leak": (0, 512)}, "error", "did not all come back"),
         ({"leak": None}, "error", "no record"),
@@ -58,7 +59,7 @@ def test_a_missing_backend_or_package_is_named(fault, tmp_path, monkeypatch):
     site = config('packages = ["json", "Broken_Package", "not_there"]')
     result = judged("node", "--device", "cpu", "--ranks", "1", "--only", "environment", site)
     assert result.code == 3
-    says = ("has no gloo", "Broken_Package does not import (OSError: libfoo.so", "not_there does not import")
+    says = ("has no usable gloo", "Broken_Package does not import (OSError: libfoo.so", "not_there does not import")
     assert all(text in problem["message"] for text, problem in zip(says, result.problems, strict=True))
 
 
@@ -78,6 +79,8 @@ def test_the_host(change, says):
     sizes = {"ram": 1000 * GIB, "ram_available": 900 * GIB, "swap": 8 * GIB, "swap_used": 0, "memlock": None}
     have = host.Resources(gpus=8, rdma=True, shm_free=GIB, results_free=GIB, **sizes)
     findings = [
-        f for f in host.judge(Evidence([msgspec.structs.replace(have, **change)], Config())) if f.status != "pass"
+        f
+        for f in host.judge(Evidence([msgspec.structs.replace(have, **change)], Config(), loading=True))
+        if f.status != "pass"
     ]
     assert all(text in finding.message + finding.action for text, finding in zip(says, findings, strict=True))

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import re
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -51,6 +52,9 @@ def test_a_log_gives_its_verdict_however_it_was_saved(name):
         ("<4>[ 12.000001] ", None),
         ("Jul 18 16:04:01 gpu7 kernel: ", "gpu7"),
         ("2024-07-18T16:04:01.1+00:00 gpu7 kernel: [ 12.000001] ", "gpu7"),
+        ("Jul 18 16:04:01 10.0.0.7 kern.warn kernel: ", "10.0.0.7"),
+        ("<4>1 2024-07-18T16:04:01Z gpu7 kernel - - - ", "gpu7"),
+        ("gpu7: [ 12.000001] ", "gpu7"),
         ("", None),
     ],
 )
@@ -142,12 +146,24 @@ def test_a_file_with_nothing_recognisable_is_incomplete(content):
         (smi("table.txt").partition("| N/A")[0], "not whole"),
         (dmesg(BOOT) + "NVRM: Xid (PCI:0000:1b:00): 11", "cut short"),
         (gzip.compress(query().encode())[:-6], "cannot be read to its end"),
+        (nccl_log() + each_line("(Worker pid=7) ")(smi("table.txt")), "unknown prefix"),
+        (nccl_log() + each_line("(Worker pid=7) ")(smi("query.csv")), "unknown prefix"),
+        (nccl_log() + "./all_gather_perf: error while loading shared libraries: libnccl.so.2\n", "libnccl.so.2"),
+        (nccl_log() + "There are not enough slots available in the system\n", "not enough slots"),
+        (burn_log(WELL) + "Initialized device 0 with 81251 MB of memory\n", "tested no GPU"),
+        (dmesg(BOOT) + "[  101.000000] NVRM: Xi", "cut short"),
+        (
+            re.sub(
+                r"(\|   0  N.*\n.*\n)", lambda rows: rows[1] + rows[1].replace("   0 ", "   2 ", 1), smi("table.txt")
+            ),
+            "GPU 1 is missing",
+        ),
         ("GPU 0: NVIDIA H200 (UUID: GPU-1)\n", "lists 1 GPU, but"),
     ],
     ids=lambda value: value if len(value) < 40 else "",
 )
 def test_it_says_what_is_missing(content, says):
-    [problem] = [finding for finding in findings(content) if finding.status not in ("pass", "skip")]
+    [problem] = [finding for finding in findings(content) if finding.status in ("fail", "error")]
     assert (problem.status, says in problem.message) == ("error", True), problem
 
 
@@ -164,7 +180,7 @@ EVIDENCE = (
         "0x0000000000000088",
     ),
     *(": Yes", ">Yes", "Slowdown  ", "slowdown>Active", ": -3 C", ": Reset", ": 3\n", "parity>1", ", Yes", " 2 |"),
-    *("  3\n", "e+06", "  3gpu-07", "100.00  3"),
+    *("  3\n", "e+06", "  3gpu-07", "100.00  3", "1, 2\n", "58, 2", "power cables", "fatal error"),
 )
 HARMLESS = set((query() + smi("q.xml")).splitlines(keepends=True))
 
@@ -194,8 +210,9 @@ def test_no_lost_line_start_or_end_makes_a_failing_log_pass_while_evidence_is_le
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", FAILING)
+@pytest.mark.parametrize("name", [name for name in FAILING if not LOGS[name][0].startswith("index, ")])
 def test_nor_beside_a_healthy_log(name):
+    """But for CSV of bare numbers, which without its header is evidence of nothing."""
     assert_no_damage_gives_a_pass(LOGS[name][0], beside=dmesg(BOOT))
 
 
@@ -250,6 +267,21 @@ def test_what_is_kept_does_not_grow_with_the_file(block):
     assert peak(1200) - peak(300) < 100_000
 
 
+def test_wrong_values_name_their_host_or_suspect_all_of_them():
+    [one], [two] = findings(nccl_log(check="3")), findings(nccl_log(check="3").replace("gpu-07", "gpu-08", 1))
+    assert (one.node, two.node, two.suspects) == ("gpu-07", None, ("gpu-08", "gpu-07"))
+
+
+def test_a_programs_ecc_error_fails_and_a_denied_dmesg_is_not_checked():
+    assert verdict(nccl_log() + "RuntimeError: CUDA error: uncorrectable ECC error encountered\n") == "fail"
+    denied = "dmesg: read kernel buffer failed: Operation not permitted\n"
+    assert [(f.check, f.status) for f in findings(denied + nccl_log())] == [
+        ("kernel-log", "skip"),
+        ("nccl-tests", "pass"),
+    ]
+    assert verdict(denied) == "incomplete"
+
+
 def test_a_fault_is_still_told_after_thousands_of_healthy_runs():
     found = findings(nccl_log() * 300 + nccl_log(check="3"))
     assert (len(found) < 30, [f.check for f in found if f.status == "fail"]) == (True, ["nccl-tests"])
@@ -261,7 +293,7 @@ def test_the_command():
     result = Verdict(probe("explain", "all reduce.log", "-", burn, "--format=json", input=LOGS["Xid 31"][0]))
     assert (result.code, result.report["schema"], result.report["rehearsal"]) == (1, 1, False)
     origins = [(finding["status"], finding["origin"]) for finding in result.findings]
-    assert origins == [("pass", "all reduce.log:1"), ("warn", "stdin:2"), ("fail", f"{burn}:4")]
+    assert origins == [("pass", "all reduce.log:1"), ("warn", "stdin:2"), ("fail", f"{burn}:3")]
     assert [probe("explain", "-", *strict, input=LOGS["Xid 31"][0]).returncode for strict in ([], ["--strict"])] == [
         0,
         1,

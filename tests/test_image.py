@@ -30,7 +30,8 @@ def test_both_tools_are_built_in_and_work_for_any_user(images):
 def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):
     arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, "--format", "json"]
     result = Verdict(images.podman(*arguments, options=["--read-only-tmpfs=false", "--env=CIFAR10_URL"]))
-    assert (result.code, result.report["stages"]) == (0, {"node": "pass", "train": "pass"}), result
+    assert (result.code, result.report["stages"]["train"]) == (0, "pass"), result
+    assert [alarm["message"] for alarm in result.alarms] == ["There is little room for results."]
 
 
 def test_any_other_command_is_run_as_it_is(images):

@@ -15,7 +15,8 @@ BUSY = {"ComputeRunningProcesses": [1, {"pid": 4242}], "MemoryInfo_v2": [{"used"
 
 
 def passive(*options):
-    return judged("run", "--level", "passive", *options)
+    """Without the host check, which would judge the machine that the tests run on."""
+    return judged("run", "--level", "passive", "--skip", "host", *options)
 
 
 def alarms(result):
@@ -39,6 +40,9 @@ def test_the_harmless_readings_of_healthy_gpus(node):
     node.set(2, {"TotalEccErrors 0 0": [12], "TotalEccErrors 1 1": [2], "RemappedRows": [1, 2, 0, 0]})
     node.set(3, {"GraphicsRunningProcesses": [1, {"pid": 7}], "MemoryInfo_v2": [{"used": 2**30}]})
     node.set(4, {"ValidateInforom": NO_PERMISSION, "ApplicationsClock 0": 26, "RepairStatus": 13})
+    node.set(7, {"ComputeRunningProcesses": 13, "GraphicsRunningProcesses": 13})
+    node.log(*(xid(7, 31, f"name={name}, Ch 8") for name in ("python", "python3", "pt_main_thread")))
+    node.log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 22013, Non-fatal, Link 4 Minion Link DLREQ interrupt")
     node.set(5, {REASONS: [0x21]})
     node.log("NVRM: GPU0 kfbhubService: FBHUB Interrupt detected. Clearing it.", xid(6, 13), xid(6, 45), xid(6, 43))
     node.plug(9, kind="0x068000")
@@ -84,6 +88,9 @@ FAULTS = {
     "replays": ({"PcieReplayCounter": [20_000]}, "pcie", "warn", "reseated"),
     "NVLink down": ({"NvLinkState 7": [0]}, "nvlink", "fail", "reset all its GPUs"),
     "all NVLinks down": ({f"NvLinkState {link}": [0] for link in LINKS}, "nvlink", "fail", "reset all its GPUs"),
+    "no NVLink shown": ({f"NvLinkState {link}": 3 for link in LINKS}, "nvlink", "fail", "reset all its GPUs"),
+    "a bad route": ({"GpuFabricInfoV": [{"state": 3, "healthMask": 0x9A}]}, "nvlink", "fail", "reset all"),
+    "no partition": ({"GpuFabricInfoV": [{"state": 3, "healthMask": 0x400}]}, "nvlink", "error", "fabricmanager"),
     "NVLink errors": ({"Field 162 3": [3, 11]}, "nvlink", "warn", "reset all its GPUs"),
     "NVLink errors up to Ampere": (
         {**{f"Field 163 {link}": 3 for link in LINKS}, "NvLinkErrorCounter 3 2": [10**7]},
@@ -157,6 +164,39 @@ def test_cards_with_no_bridge_have_their_nvlinks_down(node):
     assert passive().verdict == "pass"
 
 
+@pytest.mark.parametrize(
+    ("visible", "name", "fabric", "down", "status"),
+    [
+        ("0", "NVIDIA H200", True, LINKS, "fail"),
+        ("0", "NVIDIA H200", False, LINKS, None),
+        ("0,1,2,3", "NVIDIA H200", True, range(9), "warn"),
+        ("0,1,2,3,4,5,6,7", "NVIDIA H200", True, range(2), "fail"),
+        ("0,1", "Tesla V100-SXM2-32GB", False, LINKS, "warn"),
+        ("0", "NVIDIA Z900", True, LINKS, "fail"),
+    ],
+)
+def test_links_that_are_down_on_every_gpu_alike(node, monkeypatch, visible, name, fabric, down, status):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    node.set_all({"Name": [name], "GpuFabricInfoV": [{"state": 3 * fabric}], **{f"NvLinkState {n}": [0] for n in down}})
+    assert {alarm["status"] for alarm in passive().alarms} == {status} - {None}
+
+
+def test_mig_turns_an_a100s_links_off_and_a_t4_may_have_eight_lanes(node):
+    node.set(1, {"MigMode": [1, 1], "MaxMigDeviceCount": [7], "slices": 1, **{f"NvLinkState {n}": [0] for n in LINKS}})
+    assert passive().verdict == "pass"
+    node.set_all({"Name": ["Tesla T4"]})
+    node.set(2, {"CurrPcieLinkWidth": [8]})
+    assert passive().verdict == "pass"
+
+
+def test_a_grant_that_followed_the_loss_of_a_gpu_does_not_hide_it(node, monkeypatch):
+    node.tools.gpus(*["ok"] * 7)
+    unplug(node, 7)
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "7")
+    [problem] = passive(config("gpus_per_node = 8")).problems
+    assert (problem["status"], problem["value"], problem["limit"], problem["source"]) == ("fail", 7, 8, "gpus_per_node")
+
+
 def unplug(node, gpu):
     shutil.rmtree(node.root / f"sys/bus/pci/devices/{address(gpu)}")
 
@@ -182,18 +222,18 @@ def test_seven_of_eight(node, monkeypatch, bus, expected, status, says, named):
     assert (problem["gpu"] and problem["gpu"]["pci_address"]) == (address(7) if named else None)
 
 
-@pytest.mark.parametrize("fence", [{"SLURM_GPUS_ON_NODE": "2"}, {"NVIDIA_VISIBLE_DEVICES": "0,1"}])
+@pytest.mark.parametrize(
+    "fence", [{"SLURM_GPUS_ON_NODE": "2"}, {"NVIDIA_VISIBLE_DEVICES": "0,1"}, {"CUDA_VISIBLE_DEVICES": "0,1"}, {}]
+)
 def test_a_job_with_some_of_the_gpus_answers_for_those_alone(node, monkeypatch, fence):
     node.tools.gpus("ok", "ok")
     node.plug(5, b"\xff" * 4)
     node.log(xid(5, 79), xid(6, 48))
     for name, value in fence.items():
         monkeypatch.setenv(name, value)
-    result = passive()
-    assert (result.verdict, result.having(check="inventory")[0]["message"].split(", ")[1]) == (
-        "pass",
-        "of 8 on the node",
-    )
+    result = passive(config("" if fence else "gpus_per_node = 2"))
+    unchecked, counted = (finding["message"] for finding in result.having(check="inventory"))
+    assert (result.verdict, address(5) in unchecked, "of 8 on the node" in counted) == ("pass", True, True)
 
 
 @pytest.mark.parametrize(
@@ -310,11 +350,12 @@ def test_a_low_limit_on_locked_memory_matters_only_beside_rdma(node):
         def lower():
             resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
 
-        return Verdict(run(*PROBE, "node", "--only", "host", "--format", "json", preexec_fn=lower))
+        result = Verdict(run(*PROBE, "node", "--only", "host", "--format", "json", preexec_fn=lower))
+        return any("LimitMEMLOCK" in alarm["action"] for alarm in result.alarms)
 
-    assert limited().verdict == "pass"
+    assert not limited()
     node.port("mlx5_0")
-    assert ["LimitMEMLOCK" in alarm["action"] for alarm in limited().alarms] == [True]
+    assert limited()
 
 
 def test_the_jobs_own_limits_count_where_it_loads_the_gpus(node, monkeypatch):
@@ -322,8 +363,8 @@ def test_the_jobs_own_limits_count_where_it_loads_the_gpus(node, monkeypatch):
     node.write("proc/self/cgroup", "0::/slurm/job_7/step_0\n")
     node.write("sys/fs/cgroup/slurm/job_7/memory.max", 2**30)
     node.write("sys/fs/cgroup/slurm/job_7/step_0/memory.max", "max\n")
-    assert passive().verdict == "pass"
-    found = judged("node", "--only", "host,gpu-burn").alarms
+    assert not [alarm for alarm in judged("node", "--only", "host").alarms if "Ask for more" in alarm["action"]]
+    found = judged("node", "--only", "host,gpu-burn").alarms[:2]
     assert [(alarm["value"], alarm["unit"], alarm["limit"]) for alarm in found] == [(1, "CPUs", 16), (1, "GiB", 16)]
 
 

@@ -82,9 +82,18 @@ def test_ports_are_expected_up_and_fast_where_the_peers_have_them_so(fleet):
     second = '"name":"mlx5_1:1","kind":"InfiniBand","state":"ACTIVE"'
     down, slow = {second: second.replace("ACTIVE", "DOWN")}, {'"gbps":400.0,"lanes":8': '"gbps":200.0,"lanes":4'}
     assert [alarm[:2] for alarm in alarms(fleet(SAME, down, SAME, slow, SAME))] == [("n1", "fail"), ("n3", "fail")]
-    assert alarms(fleet(down, down, SAME)) == alarms(fleet(SAME, down)) == []
+    assert alarms(fleet(down, down, SAME)) == []
+    assert [alarm[:2] for alarm in alarms(fleet(SAME, down))] == [("n1", "warn")]
+    other_port = {'"ports":[': '"ports":[{"name":"mlx5_9:1","kind":"RoCE","state":"ACTIVE","gbps":25},'}
+    assert [alarm[:2] for alarm in alarms(fleet(SAME, SAME, down | other_port))] == [("n2", "fail")]
     assert alarms(fleet(SAME, SAME, {"mlx5_1": "mlx5_4"})) == []
 
     run = fleet(SAME, down, SAME)
     run = Run(msgspec.structs.replace(run.manifest, stages=("node", "train")), run.records)
     assert survivors(run, "train") == ("n0", "n2")
+
+
+def test_a_node_is_not_incomplete_by_itself_for_want_of_peers(fleet):
+    run = fleet(SAME, SAME)
+    config = msgspec.structs.replace(run.manifest.config, require=("drift",))
+    assert judge(Run(msgspec.structs.replace(run.manifest, config=config), run.records), nodes=["n0"]).verdict == "pass"

@@ -9,6 +9,11 @@ from helpers import PROBE, Verdict, config, judged, probe, records, uuid, wait_f
 from logs import WELL, burn_log
 from machine import address, xid
 
+from gpu_probe._checks import thermal
+from gpu_probe._config import Limits
+from gpu_probe._gpu_state import Sample, Thermal
+from gpu_probe._records import Gpu
+
 REASONS = "CurrentClocksEventReasons"
 LOADED = {"UtilizationRates": [{"gpu": 100, "memory": 40}], REASONS: [0x4], "PowerUsage": [690_000]}
 
@@ -50,7 +55,7 @@ def test_counts_that_grow(node):
         ({"RemappedRows": [0, 1, 1, 0]}, "fail", "remapping is pending"),
         ({"PcieReplayCounter": [900]}, "warn", "send many packets again"),
         ({"CurrPcieLinkWidth": [4]}, "fail", "lost lanes"),
-        ({"NvLinkState 3": [0]}, "fail", "NVLink 3 went down"),
+        ({"NvLinkState 3": 3}, "fail", "NVLink 3 went down"),
         ({"Field 162 0": [3, 1]}, "fail", "recovery errors"),
         ({"Field 163 0": [3, 10**5]}, "warn", "crc errors"),
     ]
@@ -72,13 +77,20 @@ def test_what_the_samples_show(node):
         node.set(2, {"state": "lost"})
         node.set(3, {REASONS: [0x2], "ClockInfo 1": [900]})
         node.set(6, {"CurrPcieLinkGeneration": [5]})
-        time.sleep(1.5)
+        node.set(7, {"CurrPcieLinkGeneration": [1]})
+        time.sleep(2)
         node.set(0, LOADED)
 
     result = during_a_burn(node, harm)
-    assert set(alarms(result)) == {(0, "fail"), (1, "fail"), (2, "fail"), (3, "warn"), (4, "warn")}, result
+    assert set(alarms(result)) == {(0, "fail"), (1, "fail"), (2, "fail"), (3, "warn"), (4, "warn"), (7, "warn")}, result
     assert [finding["gpu"]["index"] for finding in result.having(check="telemetry", status="skip")] == [5]
-    assert [finding["gpu"]["index"] for finding in result.having(check="telemetry", status="pass")] == [5, 6, 7]
+    assert [finding["gpu"]["index"] for finding in result.having(check="telemetry", status="pass")] == [5, 6]
+
+
+@pytest.mark.parametrize(("flags", "statuses"), [([0, 1, 0, 1, 0], []), ([0, 1, 1, 0], ["fail"])])
+def test_the_slowdown_flag_counts_only_if_it_stays(flags, statuses):
+    samples = [Sample(throttle_reasons=["hw_slowdown"] * flag) for flag in flags]
+    assert [f.status for f in thermal.slowdowns(Thermal(gpu=Gpu(0), samples=samples), Limits())] == statuses
 
 
 def test_a_new_xid_fails_even_if_the_load_has_crashed(node):

@@ -93,7 +93,7 @@ class Config(_Section, frozen=True):
     ranks: Annotated[int, Meta(ge=1, le=256)] | None = None
     strict: bool = False
     gpus_per_node: Count | None = None
-    """How many GPUs a node must show, where Slurm has not granted a number."""
+    """How many GPUs a node must have on its bus and, where Slurm has not granted a number, show."""
     share_gpus: bool = False
     """Other processes on a GPU are expected, and do not keep it from being loaded."""
     packages: Names = ("torch", "torchvision", "numpy")

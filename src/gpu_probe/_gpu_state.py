@@ -43,6 +43,7 @@ class MemoryHealth(Section, kw_only=True):
     retirement_pending: bool | None = None
     recovery_action: str | None = None
     inforom_valid: bool | None = None
+    old_binding: bool = False
 
 
 class Sample(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -32,7 +32,7 @@ def measure(task: Task) -> Iterator[Traits]:
     traits = {
         "kernel": platform.release(),
         "VBIOS": _listed(device.get("VbiosVersion") for device in devices),
-        "NVLink count": _listed(str(sum(gpu_readings.link_states(device).values())) for device in devices),
+        "NVLink count": _listed(str(sum(gpu_readings.link_states(device).values()) or "") for device in devices),
         "CUDA of the driver": _driver_cuda() if devices else None,
         "CUDA": _installed(r"nvidia_cuda_runtime(?:_cu\d+)?") or os.environ.get("CUDA_VERSION"),
         "NCCL": _installed(r"nvidia_nccl_cu\d+") or _system_nccl(),

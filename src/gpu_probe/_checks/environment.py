@@ -12,7 +12,7 @@ from gpu_probe._records import Finding
 _OLDEST_CAPABILITY = (6, 0)
 _MOST_DRIVER_MIB = 64  # The driver's own bookkeeping moves a little.
 _NGC = "nvcr.io/nvidia/pytorch"
-_REINSTALL = "Install a CUDA build of torch, or use the image."
+_REINSTALL = "Install a CUDA build of torch, take other builds of its libraries off LD_LIBRARY_PATH, or use the image."
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
@@ -77,8 +77,9 @@ def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
 
 
 def _problems(found: Environment, leak: Leak | None) -> Iterator[Finding]:
-    if missing := [name for name, version in found.versions.items() if not version]:
-        yield Finding("error", f"torch {found.versions['torch']} has no {', '.join(missing)}.", _REINSTALL)
+    missing = [name for name, version in found.versions.items() if not version]
+    if missing and (not found.capability or _has_kernels(found)):
+        yield Finding("error", f"torch {found.versions['torch']} has no usable {', '.join(missing)}.", _REINSTALL)
     for name, error in found.failed_imports.items():
         yield Finding("error", f"{name} does not import ({error}).", "Install it, or take it out of `packages`.")
     if not found.capability:

@@ -35,7 +35,8 @@ def measure(task: Task) -> Iterator[Burn]:
 def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
     run = evidence.readings[0]
     log, gpus = run.output, evidence.gpus
-    findings = [_judge_gpu(run, burned) for burned in log.gpus]
+    stopped = sum(burned.died or not burned.products for burned in log.gpus)
+    findings = [_judge_gpu(run, burned, stopped) for burned in log.gpus]
     if not findings:
         yield upstream.unfinished(run, "gpu-burn tested no GPU", log.complaints)
     elif (expected := len(gpus) or log.tested or len(findings)) != len(findings):
@@ -48,11 +49,13 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
         yield from (replace(finding, gpu=gpus[at] if gpus else None) for at, finding in enumerate(findings))
 
 
-def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu) -> Finding:
+def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
     log = run.output
     if gpu.max_errors or (gpu.reported == "FAULTY" and gpu.products and not gpu.died):
         message = f"gpu-burn counted wrong results in {gpu.products} products."
         return Finding("fail", message, RETEST, value=gpu.max_errors or None, unit="errors", limit=0, source="gpu-burn")
+    if gpu.reported == "FAULTY" and not (log.records or log.complaints or gpu.died):
+        return Finding("fail", "gpu-burn calls the GPU FAULTY; the lines that say why are missing.", RETEST)
     if gpu.died:
         problem = "gpu-burn's worker died"
     elif not gpu.products:
@@ -61,21 +64,22 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu) -> Finding:
         problem = "gpu-burn broke off before its verdict"
     elif log.copies is not None and log.copies < 2:
         problem = "gpu-burn had room for one result only, so it compared nothing"
-    elif log.seconds and _stalled(gpu, log.seconds):
+    elif _stalled(gpu, log.seconds):
         problem = f"gpu-burn finished no work on the GPU after {gpu.last_batch_percent:g}% of the run"
     else:
         message = f"No errors in {gpu.products} products" + (f", at {gpu.gflops:,.0f} GFLOP/s." if gpu.gflops else ".")
         return Finding("pass", message, value=gpu.gflops, unit="GFLOP/s")
     finding = upstream.unfinished(run, problem, log.complaints)
     # A complaint does not say which worker made it, so it convicts only a GPU that is alone in stopping.
-    stopped = sum(other.died or not other.products for other in log.gpus)
     return finding if stopped == 1 and (gpu.died or not gpu.products) else replace(finding, status="error")
 
 
-def _stalled(gpu: gpu_burn.BurnedGpu, seconds: int) -> bool:
+def _stalled(gpu: gpu_burn.BurnedGpu, seconds: int | None) -> bool:
     """A GPU that hangs after its first batch still ends as OK."""
     # Start-up is no part of a batch's time.
     batch_percent = (gpu.last_batch_percent - gpu.first_batch_percent) / max(gpu.batches - 1, 1)
+    if not seconds:  # Old versions do not print it.
+        seconds, batch_percent = _DEFAULT_SECONDS, batch_percent or gpu.first_batch_percent
     return 100 - gpu.last_batch_percent > max(100 * _STALL_SECONDS / seconds, 3 * batch_percent)
 
 

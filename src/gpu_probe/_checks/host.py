@@ -89,9 +89,9 @@ def _shortages(have: Resources, evidence: Evidence[Resources]) -> Iterator[Findi
     if evidence.loading and evidence.cpus and evidence.starved:
         finding = Finding("warn", "There are too few CPUs to feed the GPUs.", "Ask for more: --cpus-per-gpu=4.")
         yield against(finding, evidence.cpus, "CPUs", CPUS_PER_GPU * len(evidence.gpus), _limits.OURS)
-    ram = _usable_ram(have) if evidence.loading else have.ram_available
+    ram, gpus = (_usable_ram(have), have.gpus) if evidence.loading else (have.ram_available, 0)
     action = "Ask for more (--mem-per-gpu=16G), or end what is using it."
-    yield from under(ram, max(_LEAST_GIB, _RAM_GIB_PER_GPU * have.gpus), "Little RAM is free.", action)
+    yield from under(ram, max(_LEAST_GIB, _RAM_GIB_PER_GPU * gpus), "Little RAM is free.", action)
     if have.swap_used > have.swap / 2 and have.ram_available < have.ram / 10:
         finding = Finding("warn", "The host is swapping.", "End what is using its memory.")
         yield against(finding, round(100 * have.swap_used / have.swap), "% of swap", 50, _limits.OURS)

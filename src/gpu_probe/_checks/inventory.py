@@ -24,6 +24,11 @@ class Inventory(msgspec.Struct, frozen=True):
     granted: int | None = None
     machine: str = ""
 
+    def as_the_site_sees_it(self, config: Config) -> Survey:
+        """A site that expects fewer GPUs than the bus has is hiding the others on purpose."""
+        hidden = self.survey.unseen and (config.gpus_per_node or len(self.survey.bus)) < len(self.survey.bus)
+        return replace(self.survey, confined=True) if hidden else self.survey
+
     def free_gpus(self, config: Config) -> tuple[Gpu, ...]:
         """Those that may be loaded."""
         taken = set() if config.share_gpus else {busy.gpu for busy in self.survey.busy}
@@ -40,7 +45,7 @@ def measure(task: Task) -> Iterator[Inventory]:
 
 
 def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
-    found = evidence.readings[0].survey
+    found = evidence.readings[0].as_the_site_sees_it(evidence.config)
     granted = evidence.granted_gpus or evidence.readings[0].granted
     expected, source = (granted, "Slurm's grant") if granted else (evidence.config.gpus_per_node, "gpus_per_node")
     # Slurm counts MIG slices, and a site its cards.
@@ -50,12 +55,17 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
     problems = list(_unusable(found, short=bool(expected and count < expected and expected == len(found.bus))))
     if not found.gpus and not found.silent and not found.mig_cards:
         problems.append(from_error(f"No NVIDIA GPU can be used: {_why_none(found)}.", _GET_A_GPU))
-    elif (finding := _shortfall(found, count, expected)) and not any(problem.status == "fail" for problem in problems):
-        problems.append(replace(finding, **counted))
+    elif not any(problem.status == "fail" for problem in problems):
+        # Slurm's count can follow the GPUs that it detected, so the site's is held against the bus in any case.
+        site = evidence.config.gpus_per_node
+        if finding := _missing_from_bus(found, site, "gpus_per_node") or _missing_from_bus(found, expected, source):
+            problems.append(finding)
+        elif finding := _shortfall(found, count, expected):
+            problems.append(replace(finding, **counted))
     if not evidence.config.share_gpus:
         problems += (_in_use(busy, evidence.loading) for busy in found.busy)
     yield from problems
-    if all(problem.status == "warn" for problem in problems):
+    if all(problem.status in ("warn", "skip") for problem in problems):
         models = " and ".join(sorted({str(gpu.name) for gpu in found.gpus}))
         on_node = max(found.total or 0, len(found.bus))
         others = f", of {on_node} on the node" if on_node != len(found.cards) else ""
@@ -69,22 +79,30 @@ def _unusable(found: Survey, short: bool) -> Iterator[Finding]:
             yield Finding("fail", f"The driver has lost the GPU ({silent.error}).", REBOOT, gpu=silent.gpu)
         else:
             yield Finding("error", f"The GPU does not answer NVML ({silent.error}).", COMPARE, gpu=silent.gpu)
-    for device in found.unseen if short or not found.confined else ():
-        if not device.responds:
+    for device in (device for device in found.unseen if not device.responds):
+        if short or not found.confined:
             message = "The GPU has fallen off the PCI bus: it is listed there, but does not respond."
             yield Finding("fail", message, REBOOT, gpu=Gpu(None, pci_address=device.address))
+        else:
+            message = f"The GPU at {device.address} does not respond on the bus, but may be another job's."
+            yield Finding("skip", message, "If the whole node is yours, set gpus_per_node.")
     for card in found.mig_cards:
         if not any(gpu.index == card.index for gpu in found.gpus):
             action = "Create slices (nvidia-smi mig -cgi), or turn MIG off (nvidia-smi -mig 0)."
             yield Finding("error", "MIG is on, but the GPU has no slice that this process may use.", action, gpu=card)
 
 
+def _missing_from_bus(found: Survey, expected: int | None, source: str) -> Finding | None:
+    if not expected or not 0 < len(found.bus) < expected or (found.mig_cards and source != "gpus_per_node"):
+        return None
+    action = "Exclude the node and power it off and on. If the GPU stays away, have the node serviced."
+    finding = Finding("fail", f"Only {len(found.bus)} of {expected} GPUs are on the PCI bus.", action)
+    return state.against(finding, len(found.bus), "GPUs", expected, source)
+
+
 def _shortfall(found: Survey, count: int, expected: int | None) -> Finding | None:
     unseen = Gpu(None, pci_address=found.unseen[0].address) if len(found.unseen) == 1 else None
     if expected and count < expected:
-        if 0 < len(found.bus) < expected and not found.mig_cards:
-            action = "Exclude the node and power it off and on. If the GPU stays away, have the node serviced."
-            return Finding("fail", f"Only {len(found.bus)} of {expected} GPUs are on the PCI bus.", action)
         gpu = unseen if expected == len(found.bus) else None
         return Finding("error", f"Only {count} of {expected} GPUs can be seen.", COMPARE, gpu=gpu)
     if found.unmatched:

@@ -20,13 +20,30 @@ _MANY_PROGRAMS = 3
 _GET_ACCESS = "Run as root or with kernel.dmesg_restrict=0; in a container, add /dev/kmsg and CAP_SYSLOG."
 _SWITCH = "Exclude the node, and reset all its GPUs and switches or reboot. If this comes back, have it serviced."
 _WATCH = "Burn the GPU in with --level deep, and have it serviced if this comes back."
+_CABLES = "Exclude the node, power it off, and check the GPU's power cables."
 _BY_KIND: dict[str, tuple[Status, str]] = {
     "application": ("warn", "Debug the program. Suspect the GPU only if this follows it from program to program."),
-    "sequel": ("pass", ""),
+    "harmless": ("pass", ""),
     "watch": ("warn", _WATCH),
     "reset": ("fail", RESET),
     "reboot": ("fail", REBOOT),
-    "inspect": ("fail", "Exclude the node, power it off, and check the GPU's power cables."),
+    "inspect": ("fail", _CABLES),
+    "heat": ("warn", "Check the node's fans, airflow or coolant."),
+}
+_WITHOUT_A_CODE = {
+    "off the bus": Finding("fail", "The GPU fell off the bus: it no longer answers the driver.", REBOOT),
+    "no power": Finding("fail", "The GPU's power cables are not all connected.", _CABLES),
+    "not started": Finding(
+        "error",
+        "The driver could not start a GPU.",
+        "Read the NVRM lines before this one, and reboot. If it comes back, check the BIOS, the driver, then the GPU.",
+    ),
+    "mismatch": Finding(
+        "error",
+        "The driver's library and its kernel module differ in version.",
+        "The driver was upgraded under the running kernel: reboot the node.",
+    ),
+    "cut short": Finding("error", "An Xid cannot be read: its line is missing or cut short.", "Get the whole log."),
 }
 
 
@@ -77,45 +94,43 @@ def judge_events(events: Iterable[Event], survey: Survey) -> Iterator[tuple[Even
     events = list(events)
     ours = {gpu.pci_address: gpu for gpu in (*survey.cards, *(silent.gpu for silent in survey.silent))}
     fell = {(event.host, event.address) for event in events if (event.kind, event.code) == ("Xid", 79)}
+    fell |= {(host, None) for host, _ in fell}
     for event in events:
         finding = replace(_judge_event(event), node=event.host)
         if event.kind == "SXid":
             # A switch serves every job on the node, and the line does not say whose link it was.
-            yield event, replace(finding, status="warn") if survey.confined else finding
+            yield event, _softened(finding) if survey.confined else finding
         elif event.kind == "off the bus" and (event.host, event.address) in fell:
             continue
         elif event.address and (event.address in ours or not survey.confined):
             yield event, replace(finding, gpu=ours.get(event.address) or Gpu(None, event.uuid, event.address))
         elif not event.address:
-            yield event, replace(finding, status="warn") if survey.confined and finding.status == "fail" else finding
+            yield event, _softened(finding) if survey.confined else finding
+
+
+def _softened(finding: Finding) -> Finding:
+    return replace(finding, status="warn") if finding.status == "fail" else finding
 
 
 def _judge_event(event: Event) -> Finding:
-    times = f" ({event.lines:,} lines)" if event.lines > 1 else ""
-    if event.kind == "off the bus":
-        return Finding("fail", "The GPU fell off the bus: it no longer answers the driver.", REBOOT)
-    if event.kind == "not started":
-        action = "Reboot the node. If this comes back, check the driver's installation, and then the GPU."
-        return Finding("error", "The driver could not start the GPU: RmInitAdapter failed.", action)
-    if event.kind == "mismatch":
-        action = "The driver was upgraded under the running kernel: reboot the node."
-        return Finding("error", "API mismatch: the driver's library and its kernel module differ in version.", action)
-    if event.kind == "cut short":
-        return Finding("error", "An Xid cannot be read: its line is missing or cut short.", "Get the whole log.")
-    if event.kind == "SXid":
-        message = f"SXid {event.code}: {_severity(event)} error in the NVSwitch at {event.address}{times}."
-        return Finding("fail", message, _SWITCH) if event.fatal else Finding("warn", message, _WATCH)
-
-    entry = _limits.xid(event.code)
+    if event.kind in _WITHOUT_A_CODE:
+        return _WITHOUT_A_CODE[event.kind]
+    name = f"{event.kind} {event.code}" + (f" on the NVSwitch at {event.address}" if event.kind == "SXid" else "")
     if event.recovery_action:
-        finding = memory_health.recovery(event.recovery_action) if event.fatal else Finding("pass", f"{entry.means}.")
-        return replace(finding, message=f"Xid {event.code}: {finding.message[0].lower()}{finding.message[1:]}")
-    if entry.kind == "message":
-        message = f"Xid {event.code}: {_severity(event)} {entry.means.partition(' ')[2]}{times}."
-        return Finding("fail", message, RESET) if event.fatal else Finding("warn", message, _WATCH)
-    programs = f", in {', '.join(event.programs)}" if event.programs and entry.kind == "application" else ""
-    status, action = _BY_KIND["watch" if _follows_the_gpu(event) else entry.kind]
-    return Finding(status, f"Xid {event.code}: {entry.means}{programs}{times}.", action)
+        asked = memory_health.recovery(event.recovery_action)
+        return replace(asked, message=f"{name}: {asked.message}") if event.fatal else Finding("pass", f"{name}.")
+
+    entry = _limits.sxid(event.code) if event.kind == "SXid" else _limits.xid(event.code)
+    kind, details = str(entry.kind), [f"{event.lines:,} lines"] if event.lines > 1 else []
+    if kind == "message" or (event.kind == "SXid" and event.fatal):
+        kind = "reset" if event.fatal else "watch"
+        details.insert(0, {True: "fatal", False: "not fatal", None: "severity unknown"}[event.fatal])
+    elif kind == "application":
+        kind = "watch" if _follows_the_gpu(event) else kind
+        details += event.programs
+    status, action = _BY_KIND[kind]
+    message = f"{name}: {entry.means}" + (f" ({', '.join(details)})." if details else ".")
+    return Finding(status, message, _SWITCH if (event.kind, kind) == ("SXid", "reset") else action)
 
 
 def _follows_the_gpu(event: Event) -> bool:
@@ -137,10 +152,6 @@ def _in_hindsight(event: Event, finding: Finding, age: float, history: float, su
     if finding.status == "warn":
         return finding
     return replace(finding, status="warn", action=f"Unless that was dealt with: {finding.action}")
-
-
-def _severity(event: Event) -> str:
-    return {True: "a fatal", False: "a non-fatal", None: "an ungraded"}[event.fatal]
 
 
 def _span(seconds: float) -> str:

@@ -75,6 +75,10 @@ def _problems(memory: MemoryHealth, limits: Limits) -> Iterator[Finding]:
         action = "Ask the vendor to flash the InfoROM or to replace the GPU."
         yield Finding("warn", "The InfoROM, which holds the GPU's record of bad memory, is corrupt.", action)
 
+    if memory.old_binding:
+        message = "This nvidia-ml-py is too old to ask for pending repairs and worn-out SRAM."
+        yield Finding("skip", message, "Upgrade it, and uninstall any package named pynvml.")
+
     wanted = not _limits.model(memory.gpu.name).ecc_optional if limits.ecc is None else limits.ecc
     action = "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false."
     if wanted and memory.ecc is False:

@@ -51,8 +51,12 @@ def _gap(run: AllReduce, gpus: int) -> str | None:
     ended = log.out_of_bounds is not None and log.average_busbw is not None
     if log.broken_rows or log.sizes < (log.expected_rows or 0) or not ended:
         return f"nccl-tests' table is not whole: it has {log.sizes} of {log.expected_rows or 'its'} sizes"
-    if not log.hosts or (gpus and len(log.hosts) != gpus):
-        return f"nccl-tests ran on {len(log.hosts)} GPUs, not {gpus or 'one or more'}"
+    if not log.hosts:
+        return "nccl-tests' list of ranks is missing"
+    if gpus and len(log.hosts) != gpus:
+        return f"nccl-tests ran on {len(log.hosts)} GPUs, not {gpus}"
+    if len(log.hosts) < log.least_ranks:
+        return f"nccl-tests lists only {len(log.hosts)} of {log.least_ranks} ranks"
     if len(log.hosts) > 1 and not log.peak_busbw:
         return "nccl-tests moved no data"
     if (run.exit_code and not log.average_too_low) or any(line.startswith("Test ") for line in log.complaints):

@@ -53,23 +53,35 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
 def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
     limits = next(iter(nodes.values())).config.limits
     ports = {node: {port.name: port for port in evidence.readings[0].ports} for node, evidence in nodes.items()}
-    active = {node: {name for name, port in own.items() if port.active} for node, own in ports.items()}
-    expected = {
-        name for name in set().union(*active.values()) if _limits.majority(name in up for up in active.values())
-    }
-    rates = defaultdict(list)
+    active, rates = defaultdict(list), defaultdict(list)
     for port in (port for own in ports.values() for port in own.values() if port.active):
+        active[port.name].append(port)
         rates[port.name, port.adapter].append(port.gbps)
-    usual_rates = {key: _limits.majority(found) for key, found in rates.items()}
+    common = {name: alike for name, alike in active.items() if 2 * len(alike) >= len(nodes) and not limits.ports}
+    usual_rates = {key: _limits.majority(found) for key, found in rates.items() if not limits.port_gbps}
 
     for node, own in ports.items():
-        # With as many ports up as its peers, a node is only cabled or numbered otherwise.
-        for name in sorted(expected - active[node]) if len(active[node]) < len(expected) and not limits.ports else ():
-            absent = Finding("warn", f"There is no port {name}, which the node's peers have up.", _ADAPTER)
-            yield replace(_down(own[name], "the node's peers have it up") if name in own else absent, node=node)
-        for port in own.values() if not limits.port_gbps else ():
-            if usual := usual_rates.get((port.name, port.adapter)):
-                yield from (replace(finding, node=node) for finding in _slow(port, usual, "the node's peers"))
+        findings = list(_down_among_peers(own, common, len(nodes)))
+        for port in own.values():
+            findings += _slow(port, usual_rates.get((port.name, port.adapter)) or 0, "the node's peers")
+        yield from (replace(finding, node=node) for finding in findings)
+
+
+def _down_among_peers(own: Mapping[str, Port], common: Mapping[str, list[Port]], nodes: int) -> Iterator[Finding]:
+    """`common` are the ports that half of the nodes or more have up."""
+    lacking = {name: alike for name, alike in common.items() if name not in own or not own[name].active}
+    spares = [
+        (port.kind, port.gbps) for port in own.values() if port.active and 2 * len(common.get(port.name, ())) <= nodes
+    ]
+    for name, alike in lacking.items():
+        if (alike[0].kind, alike[0].gbps) in spares:  # The node is only cabled or numbered otherwise.
+            spares.remove((alike[0].kind, alike[0].gbps))
+        elif 2 * len(alike) > nodes and name in own:
+            yield _down(own[name], "the node's peers have it up")
+        elif 2 * len(alike) > nodes:
+            yield Finding("warn", f"There is no port {name}, which the node's peers have up.", _ADAPTER)
+        elif name in own:
+            yield replace(_down(own[name], "half of the nodes have it up"), status="warn")
 
 
 def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> Iterator[Finding]:

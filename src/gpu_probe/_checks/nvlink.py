@@ -1,6 +1,6 @@
 """NVLinks and their errors, and each GPU's place in the NVSwitch fabric."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpu_probe import _limits
 from gpu_probe._checks import state
@@ -12,7 +12,7 @@ from gpu_probe._system import gpu_readings
 
 _MOST_ERRORS = {"recovery": 10, "replay": 10_000, "crc": 1_000_000}
 _MOST_A_MINUTE = {"replay": 60, "crc": 6000}
-_WHOLE_BOARD = 4  # With fewer, as in a virtual machine, links can lead to GPUs that are not there.
+_WHOLE_BOARD = 8
 _RETRAIN = "Exclude the node, and reset all its GPUs or reboot. If this comes back, have the board or bridge serviced."
 _START_MANAGER = "Start nvidia-fabricmanager, of the driver's version, and read its log."
 _RACK_MANAGER = "This rack runs its fabric manager on the NVLink switch trays: check it, and the partition, there."
@@ -38,7 +38,7 @@ def judge(evidence: Evidence[NvLinks]) -> Iterator[Finding]:
 def changes(before: NvLinks, after: NvLinks, seconds: float) -> Iterator[Finding]:
     known = list(_fabric(before))
     yield from (finding for finding in _fabric(after) if finding not in known)
-    if dropped := sorted(set(before.up or ()) & set(after.down)):
+    if dropped := [] if after.errors else sorted(set(before.up or ()) - set(after.up or ())):
         yield Finding("fail", f"NVLink {_numbers(dropped)} went down.", _RETRAIN)
     for kind in after.counts:
         errors = state.growth(before.counts.get(kind), after.counts[kind])
@@ -68,28 +68,40 @@ def _fabric(links: NvLinks) -> Iterator[Finding]:
 
 def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Finding]:
     site, up = evidence.config.limits.nvlinks, len(links.up or ())
-    alike = [other for other in evidence.readings if other.gpu.name == links.gpu.name]
-    status: Status
-    if site is not None:
-        if links.up is None and site and evidence.survey:
+    sliced = evidence.survey.mig_cards if evidence.survey else ()
+    alike = [other for other in evidence.readings if other.gpu.name == links.gpu.name and other.gpu not in sliced]
+    if links.errors or (links.gpu in sliced and not up):  # MIG turns an A100's links off.
+        return
+    if links.up is None and not any(other.up for other in alike):
+        if site and evidence.survey:
             yield Finding("error", "limits.nvlinks asks for NVLinks, but the driver shows none.", state.COMPARE)
-        floor, status, source = site, "fail", "limits.nvlinks"
-    elif table := _limits.model(links.gpu.name).nvlinks:
-        wired = links.fabric_state is not None or (len(alike) >= _WHOLE_BOARD and any(other.up for other in alike))
-        floor, status, source = table if up or len(alike) > 1 else 0, "fail" if wired else "warn", "the model's count"
-    else:
-        # Bridges are optional, so a card without one need not be broken.
-        floor, status, source = _limits.majority(len(o.up or ()) for o in alike) or 0, "warn", "the node's other GPUs"
-    if links.up is not None and up < floor:
+        return
+    by_site: tuple[int, Status, str] = (site or 0, "fail", "limits.nvlinks")
+    floor, status, source = _expected(links, alike) if site is None else by_site
+    if up < floor:
         down = f": {_numbers(links.down)}" if up and links.down else ""
         yield against(Finding(status, f"NVLinks are down{down}.", _RETRAIN), up, "links up", floor, source)
+
+
+def _expected(links: NvLinks, alike: Sequence[NvLinks]) -> tuple[int, Status, str]:
+    """How many links should be up, what it is to have fewer, and by whose word."""
+    counts, on_fabric = [len(other.up or ()) for other in alike], links.fabric_state is not None
+    if not (table := _limits.model(links.gpu.name).nvlinks):
+        # Off a fabric, bridges are optional, so a card without one need not be broken.
+        usual = _limits.majority(counts) or int(on_fabric)
+        return usual, "fail" if on_fabric else "warn", "the node's other GPUs" if usual > 1 else "the fabric"
+    # A virtual machine with part of a board has the links to the rest turned off, on all its GPUs alike.
+    partitioned = 1 < len(alike) < _WHOLE_BOARD and len(set(counts)) == 1
+    wired = on_fabric or (len(alike) >= _WHOLE_BOARD / 2 and any(counts))
+    lone = len(alike) <= 1 and not links.up and not on_fabric
+    return 0 if lone else table, "fail" if wired and not partitioned else "warn", "the model's count"
 
 
 def _summary(links: NvLinks) -> Finding:
     fabric = "joined to the fabric" if links.fabric_state else ""
     if not links.up:
         if fabric:
-            return Finding("pass", "Joined to the fabric; the links themselves are not shown.")
+            return Finding("pass", f"Joined to the fabric; its links are {'off' if links.down else 'not shown'}.")
         return Finding("skip", "No NVLink is up or shown.")
     errors = f"{sum(links.counts.values()):,} errors" if links.counts else "errors not shown"
     return Finding("pass", f"{', '.join(filter(None, (f'{len(links.up)} links up', errors, fabric)))}.")

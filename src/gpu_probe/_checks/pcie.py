@@ -41,13 +41,13 @@ def under_load(link: Pcie, samples: Sequence[Sample]) -> Iterator[Finding]:
     loaded = [
         s.pcie_generation for s in samples if s.pcie_generation and (s.utilization_percent or 0) >= _LOADED_PERCENT
     ]
-    if any(sample.pcie_generation == link.max_generation for sample in samples):
-        return
-    if len(loaded) < _FEWEST_LOADED_SAMPLES:
-        yield Finding("skip", "The load was too light or too short to judge the PCIe generation.")
-    elif max(loaded) < link.max_generation:
-        finding = Finding("warn", "The PCIe link stayed at a low generation.", _RESEAT)
-        yield against(finding, max(loaded), "generation", link.max_generation, "what the GPU and the host can do")
+    latest = loaded[-_FEWEST_LOADED_SAMPLES:]
+    if len(latest) < _FEWEST_LOADED_SAMPLES:
+        if not any(sample.pcie_generation == link.max_generation for sample in samples):
+            yield Finding("skip", "The load was too light or too short to judge the PCIe generation.")
+    elif max(latest) < link.max_generation:
+        finding = Finding("warn", "The PCIe link ran at a low generation under load.", _RESEAT)
+        yield against(finding, max(latest), "generation", link.max_generation, "what the GPU and the host can do")
 
 
 def _on_grace(link: Pcie) -> bool:
@@ -62,9 +62,10 @@ def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
         return
     peers = _limits.majority(other.width for other in evidence.readings if other.gpu.name == link.gpu.name)
     site = evidence.config.limits.pcie_width
+    fitted = _limits.model(link.gpu.name).pcie_width
     rules: list[tuple[int | None, Status, str]] = [
-        (peers, "fail", "the node's other GPUs"),
-        (_limits.model(link.gpu.name).pcie_width or link.max_width, "warn", "the card's own width"),
+        (peers and min(peers, fitted or peers), "fail", "the node's other GPUs"),
+        (fitted or link.max_width, "warn", "the card's own width"),
     ]
     if site:
         rules = [(site, "fail", "limits.pcie_width")]

@@ -17,6 +17,7 @@ RESET = "Exclude the node and reset the GPU (nvidia-smi -r) or reboot. If this c
 REBOOT = "Exclude and reboot the node. If this comes back, have the GPU serviced."
 REPLACE = "Exclude the node, and send the output of nvidia-bug-report.sh to the vendor to have the GPU replaced."
 COMPARE = "Compare `nvidia-smi -L` on the host and in the job. If the host lacks the GPU too, have the node serviced."
+_SIDE_SENSORS = {"fan", "power", "power limit"}  # The GPU computes without them.
 _LOST = re.compile(r"is lost|requires (?:reset|restart)|fallen off", re.IGNORECASE)
 
 
@@ -43,7 +44,7 @@ def unanswered(errors: Mapping[str, str]) -> Iterator[Finding]:
         yield Finding("fail", f"The driver has lost the GPU ({lost}).", REBOOT)
     elif errors:
         names, texts = ", ".join(list(errors)[:3]), set(errors.values())
-        status: Status = "warn" if texts == {"ERR!"} else "error"
+        status: Status = "warn" if texts == {"ERR!"} and errors.keys() <= _SIDE_SENSORS else "error"
         action = "Run `nvidia-smi -q` on the host. If it shows the same, read the kernel log and reset the GPU."
         yield Finding(status, f"The driver could not read {names} ({min(texts)}).", action)
 

@@ -197,7 +197,9 @@ def _summary(section: Thermal) -> Finding:
     if not peaks:
         return Finding("skip", "No load was sampled.", gpu=section.gpu)
     flags = any(sample.throttle_reasons is not None for sample in section.samples)
-    return Finding("pass", f"Up to {', '.join(peaks)}; {'no slowdown, ' * flags}no new error shown.", gpu=section.gpu)
+    return Finding(
+        "pass", f"Up to {', '.join(peaks)}; {'no slowdown flag, ' * flags}no new error shown.", gpu=section.gpu
+    )
 
 
 CHECK = Check(

@@ -1,5 +1,6 @@
 """Temperatures against the card's own thresholds, hardware slowdowns, and a lowered power limit or clock."""
 
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -63,13 +64,14 @@ def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
     elif not heat and any("sw_thermal" in now and "idle" not in now for now in reasons):
         yield Finding("warn", "The driver has lowered the GPU's clocks because of heat.", _COOLING)
 
-    flagged = sum("hw_slowdown" in now for now in reasons)
-    if flagged and not seen & {"power_brake", "hw_thermal"} and (flagged > 1 or len(reasons) == 1):
-        action = "Exclude the node, and check its cooling, its power supplies and the BMC's event log."
-        if flagged > 1:
-            yield Finding("fail", "The hardware has cut the GPU's clocks, for heat or for power.", action)
-        else:
-            yield Finding("warn", "The hardware slowdown flag is set.", f"Look again. If it stays: {action.lower()}")
+    flags = ["hw_slowdown" in now for now in reasons]
+    if not seen & {"power_brake", "hw_thermal"}:
+        causes = "its cooling, its power supplies and the BMC's event log"
+        if any(map(all, itertools.pairwise(flags))):
+            message = "The hardware has cut the GPU's clocks, for heat or for power."
+            yield Finding("fail", message, f"Exclude the node, and check {causes}.")
+        elif flags == [True]:
+            yield Finding("warn", "The hardware slowdown flag is set.", f"Look again. If it stays, check {causes}.")
     yield from _clock(section, limits)
 
 

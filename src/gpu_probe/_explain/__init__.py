@@ -22,6 +22,17 @@ from gpu_probe._system.survey import Survey
 
 _SMI = "nvidia-smi"
 _UNDER_MIG = Finding("skip", "MIG is on, and the slices' own counts are not read.", check=_SMI)
+_STRAYS = {
+    "headless row": Finding(
+        "warn", "A row of nvidia-smi's CSV has no header, so it was not judged.", "Save it with its header.", "explain"
+    ),
+    "unknown prefix": Finding(
+        "error", "Output of nvidia-smi has an unknown prefix, so it was not judged.", "Cut the prefix off.", "explain"
+    ),
+    "no kernel log": Finding(
+        "skip", "dmesg was not allowed to read the log.", "Run it as root.", kernel_log.CHECK.name
+    ),
+}
 _MOST_ALIKE = 20
 _MOST_OF_A_STATUS = 5000
 _SAVE_MORE = "Save the whole output of `nvidia-smi -q`, dmesg, nccl-tests or gpu-burn."
@@ -37,13 +48,19 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
             if isinstance(run.output, runs.GpuList):
                 gpu_list = run.output
             for line, finding in _judge(run, config):
-                yield replace(finding, node=finding.node or run.speaker, origin=f"{name}:{line}" if line else name)
+                yield replace(
+                    finding,
+                    node=finding.node or (None if finding.suspects else run.speaker),
+                    origin=f"{name}:{line}" if line else name,
+                )
 
     findings = list(_thinned(judged(), name))
     if text.damage:
         message = f"The file cannot be read to its end ({text.damage})."
         findings.append(Finding("error", message, "Copy it again.", "explain", origin=name))
-    elif all(finding.status == "skip" or finding.check == "explain" for finding in findings):
+    elif all(
+        finding.status == "skip" or (finding.check, finding.status) == ("explain", "warn") for finding in findings
+    ):
         if gpu_list:
             slices = f" and {gpu_list.slices} MIG slices" if gpu_list.slices else ""
             message = (
@@ -87,7 +104,7 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
         gpus = tuple(map(Gpu, range(output.tested or len(output.gpus))))
         findings = by(gpu_burn.CHECK, [gpu_burn.Burn(output)], gpus)
     elif isinstance(output, NcclLog):
-        findings = by(nccl_tests.CHECK, [nccl_tests.AllReduce(output)])
+        findings = (_on_its_hosts(finding, output) for finding in by(nccl_tests.CHECK, [nccl_tests.AllReduce(output)]))
     elif isinstance(output, nvidia_smi.Printout):
         checks = {"memory": memory_health, "thermal": thermal, "pcie": pcie, "nvlinks": nvlink}
         findings = [
@@ -100,10 +117,17 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
         findings = (finding for finding in by(memory_health.CHECK, [corrupt]) if "InfoROM" in finding.message)
     elif isinstance(output, nvidia_smi.Complaint):
         findings = [replace(_judge_complaint(output.text), check=inventory.CHECK.name, gpu=output.gpu)]
-    elif isinstance(output, runs.HeadlessRow):
-        message = "A row of nvidia-smi's CSV has no header, so it was not judged."
-        findings = [Finding("warn", message, "Save it with --format=csv, header included.", "explain")]
+    elif isinstance(output, runs.Stray):
+        mishap = from_error(f"A program stopped: {output.text}", "Mend that, and run it again.")
+        findings = [_STRAYS.get(output.kind) or replace(mishap, check="explain")]
     yield from ((run.line, finding) for finding in findings)
+
+
+def _on_its_hosts(finding: Finding, log: NcclLog) -> Finding:
+    hosts = tuple(dict.fromkeys(log.hosts))
+    if len(hosts) > 1 and finding.status == "fail":
+        return replace(finding, suspects=hosts, action="Run it on each node alone, then on pairs, to find the culprit.")
+    return replace(finding, node=hosts[0]) if len(hosts) == 1 else finding
 
 
 def _judge_kernel_log(log: KernelLog) -> Iterator[tuple[int | None, Finding]]:

@@ -1,19 +1,32 @@
 """Sorts a file's lines into the runs of the tools that printed them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from gpu_probe._explain.text import Line
 from gpu_probe._formats import gpu_burn, kernel_log, nccl_tests, nvidia_smi
 from gpu_probe._formats.nvidia_smi import layouts
 
 _MOST_OPEN_RUNS = 4096
+_COMMAND = re.compile(r"\s*(?:\++|\$|\[?[\w.-]+@[\w.-]+[^$#]{0,200}[$#]) ")
+_MISHAP = re.compile(
+    r"(?:(?:_perf\w*|gpu.burn): error while loading shared|There are not enough slots available"
+    r"|uncorrectable ECC error encountered).*"
+)
+_OUT_OF_PLACE = re.compile(
+    r"\| NVIDIA-SMI \d|NVSMI LOG=|<nvidia_smi_log>"
+    r"|(?:temperature\.gpu|ecc\.errors\.[\w.]+|remapped_rows\.\w+)(?:, |$)"
+)
 
 
 @dataclass(frozen=True)
-class HeadlessRow:
-    pass
+class Stray:
+    """A line that is part of no run, but must not be passed over."""
+
+    kind: Literal["headless row", "unknown prefix", "no kernel log", "mishap"]
+    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,7 +41,7 @@ Output = (
     | nvidia_smi.Printout
     | nvidia_smi.Complaint
     | kernel_log.Parser
-    | HeadlessRow
+    | Stray
     | GpuList
 )
 
@@ -50,11 +63,12 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
         return Run(start, key[0], nvidia_smi.finish(parser) if key[1] == "nvidia-smi" else parser.finish())
 
     for number, speaker, text, stamped in lines:
-        if kernel.feed(stamped, speaker, number):
+        # A command can quote the very words that it searches for.
+        if "grep " in text or _COMMAND.match(text) or kernel.feed(stamped, speaker, number):
             continue
         if kind := nvidia_smi.listed(text):
             listed[kind] += 1
-        if complaint := nvidia_smi.complaint(text):
+        if complaint := nvidia_smi.complaint(stamped):
             yield Run(number, speaker, complaint)
             continue
 
@@ -76,7 +90,9 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
                 under_way[key] = number, layout
                 layout.feed(text)
             elif nvidia_smi.is_headless_row(text):
-                yield Run(number, speaker, HeadlessRow())
+                yield Run(number, speaker, Stray("headless row"))
+        if stray := _stray(stamped, text):
+            yield Run(number, speaker, stray)
         while len(under_way) > _MOST_OPEN_RUNS:
             yield close(next(iter(under_way)))
 
@@ -85,3 +101,16 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
         yield Run(None, None, kernel)
     if listed["GPU"]:
         yield Run(None, None, GpuList(listed["GPU"], listed["MIG"]))
+
+
+def _stray(stamped: str, text: str) -> Stray | None:
+    if "dmesg: read kernel buffer failed" in stamped:
+        return Stray("no kernel log")
+    # gpu-burn's and nccl-tests' own complaints are their parsers' to weigh.
+    if (match := _MISHAP.search(stamped)) and not any(
+        words in text for words in ("Failure during", "Couldn't init", "Test ")
+    ):
+        return Stray("mishap", match[0][:200].strip())
+    if _OUT_OF_PLACE.search(text) and "--query" not in text and not layouts.begin(text):
+        return Stray("unknown prefix")
+    return None

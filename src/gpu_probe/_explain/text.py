@@ -12,19 +12,23 @@ from typing import IO, Any, NamedTuple
 
 _LONGEST_LINE = 2**16
 _HEAD_BYTES = 4096
-_PACKED: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_PACKED: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,500}\x07|\x1b\(B")
 _INVISIBLE = {0: None, 0xFEFF: None, 0x200B: None, 0xA0: " "}
 # mpirun tags every write, and nccl-tests prints a row in three.
 _MPIRUN_TAG = re.compile(r"\[[\w.@-]{1,100},(\d{1,7})\](?:\[[\w.:-]{1,300}\])?<std(?:out|err)>: ?")
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_NO_HOSTS = r"kernel:|nvidia(?:-(?:nvswitch\d*|[a-z]+))?:"
 _PREFIX = re.compile(
-    rf"""\ {{0,6}}(?P<task>\d{{1,7}}):(?:\ |$)                                          # srun --label
+    rf"""(?:P\d+)?\ {{0,6}}(?P<task>\d{{1,7}}):(?:\ |$)                                 # srun --label
     | \[(?:rank|default)?(?P<rank>\d{{1,7}})\]:?\ ?                                     # MPICH, torchrun
-    | (?!nvidia|mlx)(?P<host>[a-z][a-zA-Z_.-]{{0,60}}\d[\w.-]{{0,200}}):(?:\ |$)(?!Test\ )  # pdsh, clush
-    | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?:\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many dresses
-      (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?:\ \d{{4}}(?=\]))?\]?:?
+    | (?:-\ )?\[?(?:INFO|DEBUG)\]?(?::[\w.]{{1,60}}:|:?\ (?:-\ )?)                       # Python's logging
+    | (?!{_NO_HOSTS})(?P<host>(?=[a-z]|[\w.-]{{0,200}}\d)[\w.-]{{1,200}}):(?:\ |$)(?!Test\ )     # pdsh, clush
+    | \[(?P<pod>pod/[\w./-]{{1,200}})\](?:\ |$)                                         # kubectl
+    | (?P<service>[a-z][\w.-]{{0,100}}[-_]\d+)\ +\|(?:\ |$)                             # docker compose
+    | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?P<day>\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many dresses
+      (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?(day)(?:\ \d{{4}})?)\]?:?
       (?:\ -|\ \|(?=\ [|+]|[^|]*$))?(?:\ |$)                                            # but not a table's own bar
       (?:(?P<unit>[\w.-]{{1,200}})\ [\w.-]{{1,100}}\[\d+\]:(?:\ |$))?                   # the journal
     | \[\ *\d+\.\d+\](?:\ |$)
@@ -91,13 +95,13 @@ class Text:
         while piece := file.readline(_LONGEST_LINE):
             stamped = _plain(piece.rstrip("\r\n"))
             parts = _MPIRUN_TAG.split(stamped) if "<std" in stamped else [stamped]
-            text, speaker = _without_prefixes(parts[0], speaker)
+            # A label stands only at the start of a line, and gpu-burn's records follow a carriage return.
+            text, speaker = _without_prefixes(parts[0], speaker if "proc'd" in stamped else None)
             if len(parts) == 1 or text.strip():
                 yield Line(number, speaker, text, stamped)
             for rank, part in zip(parts[1::2], parts[2::2], strict=True):
                 text, speaker = _without_prefixes(part, f"task {rank}")
                 yield Line(number, speaker, text, part)
-            # A label stands only at the start of a line, and gpu-burn's records follow a carriage return.
             if piece.endswith("\n"):
                 number, speaker = number + 1, None
 
@@ -122,6 +126,10 @@ def _without_prefixes(text: str, speaker: str | None) -> tuple[str, str | None]:
         if not (match := _PREFIX.match(text)):
             break
         task = match["task"] or match["rank"]
-        speaker = f"task {int(task)}" if task else match["host"] or match["unit"] or speaker
+        speaker = (
+            f"task {int(task)}"
+            if task
+            else match["host"] or match["pod"] or match["service"] or match["unit"] or speaker
+        )
         text = text[match.end() :]
     return text, speaker

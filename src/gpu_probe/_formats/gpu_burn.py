@@ -16,7 +16,8 @@ _TESTED = re.compile(r"Tested (\d{1,3}) GPUs")
 _VERDICT = re.compile(r"\bGPU (\d{1,3}): (OK|FAULTY)\s*$")
 _FIRST_LINE = re.compile(r"\s*GPU 0: .{1,100}\(UUID: ")
 _OWN_LINE = re.compile(
-    r"proc'd:|Burning for \d|Tested \d+ GPUs|GPU \d+: (?:OK|FAULTY)\s*$|Couldn't init (?:CUDA|a GPU test)|No clients"
+    r"proc'd:|Burning for \d|Tested \d+ GPUs|GPU \d+: (?:OK|FAULTY)\s*$|Couldn't init (?:CUDA|a GPU test)"
+    r"|No clients|Initialized device \d+ with|Using compare file"
 )
 _COMPLAINT = re.compile(
     r"(Couldn't init|Failure during|No CUDA devices|No clients are alive|Low mem|terminate called).*"
@@ -45,6 +46,7 @@ class BurnLog(msgspec.Struct):
     copies: int | None = None
     """Results in one batch. They are compared with each other, so one is too few."""
     tested: int | None = None
+    records: int = 0
     complaints: list[str] = []
 
 
@@ -66,7 +68,10 @@ class Parser:
         if self._log.tested is not None and (self.starts(line) or "terminate called" in line):
             return True
         record = _RECORD_START.search(line) if "proc'd" in line else None
-        return float(record[1]) < self._percent if record else bool(_FIRST_LINE.match(line))
+        if record:
+            return float(record[1]) < self._percent
+        # On a terminal the list of GPUs comes after "Burning for".
+        return bool(_FIRST_LINE.match(line) and (self._log.gpus or self._log.complaints or self._log.copies))
 
     def feed(self, line: str) -> None:
         log = self._log
@@ -105,6 +110,7 @@ def _gpu_at(log: BurnLog, position: int) -> BurnedGpu:
 
 
 def _read_progress(log: BurnLog, percent: float, record: str) -> None:
+    log.records += 1
     work, _, rest = record.partition("errors:")
     counts, _, heat = rest.partition("temps:")
     temperatures = _TEMPERATURE.findall(heat)

@@ -11,14 +11,24 @@ from gpu_probe._gpu_state import pci_address
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.\d)?)"
 # The comma shows that the code is whole: 119 cut short is 11.
 _XID = re.compile(rf"\b(S?Xid) \((?:PCI:)?{_ADDRESS}[^)]{{0,40}}\): (\d{{1,6}}),(.*)")
-_BROKEN_XID = re.compile(r"NVRM: Xid|SXid \(")
+_BROKEN_XID = re.compile(r"NVRM: X(?:id|i?$)|SXid \(")
 _IDENTITY = re.compile(rf"NVRM: GPU at (?:PCI:)?{_ADDRESS}: (GPU-[0-9a-f-]{{36}})")
 _GPU = re.compile(rf"NVRM: .{{0,20}}?GPU (?:at )?{_ADDRESS}")
 _PROGRAM = re.compile(r"\bname=([^,<]{1,40}),")
 _FATAL = re.compile(r"\b(non-?)?fatal\b", re.IGNORECASE)
 _RECOVERY = re.compile(r" to 0x\w+ \(([^)]{1,40})\)")
 _KMSG = re.compile(r"(?<!\S)\d{1,4},\d{1,20},(\d{1,20}),[-+c](?:,[^;]{0,80})?;")
-_SYSLOG = re.compile(r"(?:^|\s)(?:([A-Za-z][\w.-]{0,252}) )?kernel: ")
+_SYSLOG = re.compile(r"(?:^|\s)(?:(\w[\w.-]{0,252}) )?(?:kern\.\w+ )?kernel(?:: | - - - )")
+_SWITCH_BY_MANAGER = re.compile(rf"NVSwitch ((?:non[ -]?)?fatal) error (\d{{1,6}}) .{{0,60}}bus id {_ADDRESS}")
+# Trouble that has no Xid. The first can end a message of three lines.
+_WORDS: dict[str, "Kind"] = {
+    "fallen off the bus": "off the bus",
+    "GPU lost from the bus": "off the bus",
+    "necessary power cables": "no power",
+    "RmInitAdapter failed": "not started",
+    "probe routine failed": "not started",
+    "API mismatch": "mismatch",
+}
 _DMESG = re.compile(
     r"\[ *\d+\.\d{6}\]|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[\w{3} ?\d+ \d\d:\d\d\]|T\d\d:\d\d:\d\d,\d{6}[+-]"
 )
@@ -28,7 +38,7 @@ _KERNEL_WORDS = re.compile(
 _MOST_EVENTS = 10_000
 _MOST_PROGRAMS = 8
 
-Kind = Literal["Xid", "SXid", "off the bus", "not started", "mismatch", "cut short"]
+Kind = Literal["Xid", "SXid", "off the bus", "no power", "not started", "mismatch", "cut short"]
 
 
 class Event(msgspec.Struct, omit_defaults=True):
@@ -64,8 +74,8 @@ class Parser:
     def feed(self, line: str, host: str | None = None, number: int | None = None) -> bool:
         """Returns whether the line is surely the kernel's."""
         record = _KMSG.search(line, 0, 120) if ";" in line else None
-        syslog = _SYSLOG.search(line, 0, 330) if "kernel: " in line else None
-        driver = "NVRM" in line or "Xid" in line
+        syslog = _SYSLOG.search(line, 0, 330) if "kernel" in line else None
+        driver = "NVRM" in line or "Xid" in line or "NVSwitch" in line
         if not (record or syslog or driver or _DMESG.search(line, 0, 80)):
             return False
         uptime = int(record[1]) / 1e6 if record else None
@@ -102,12 +112,12 @@ class Parser:
         if match := _XID.search(line):
             event = self.add("SXid" if match[1] == "SXid" else "Xid", int(match[3]), match[2], host)
             _read_details(event, match[4])
-        elif "fallen off the bus" in line:  # With no Xid, this ends a message of three lines.
-            event = self.add("off the bus", 0, self._last_gpu.get(host), host)
-        elif "RmInitAdapter failed" in line:
-            event = self.add("not started", 0, self._last_gpu.get(host) if _GPU.search(line) else None, host)
-        elif "NVRM: API mismatch" in line:
-            event = self.add("mismatch", 0, None, host)
+        elif match := _SWITCH_BY_MANAGER.search(line):
+            event = self.add("SXid", int(match[2]), match[3], host)
+            event.fatal = event.fatal or match[1] == "fatal"
+        elif kind := next((kind for words, kind in _WORDS.items() if words in line and "NVRM" in line), None):
+            named_gpu = _GPU.search(line) or "fallen off" in line
+            event = self.add(kind, 0, self._last_gpu.get(host) if named_gpu else None, host)
         elif _BROKEN_XID.search(line):
             event = self.add("cut short", 0, None, host)
         else:
@@ -126,8 +136,10 @@ def parse(lines: Iterable[str]) -> Parser:
 
 def _read_details(event: Event, text: str) -> None:
     program = _PROGRAM.search(text)
-    if program and program[1] not in event.programs and len(event.programs) < _MOST_PROGRAMS:
-        event.programs.append(program[1])
+    # The name is a thread's, and one Python program has many.
+    name = re.sub(r"^(?:python|pt_).*", "python", program[1]) if program else None
+    if name and name not in event.programs and len(event.programs) < _MOST_PROGRAMS:
+        event.programs.append(name)
     if recovery := _RECOVERY.search(text):
         if not event.fatal or recovery[1] != "None":
             event.fatal, event.recovery_action = recovery[1] != "None", recovery[1]

@@ -10,7 +10,7 @@ import msgspec
 
 _SETTINGS = re.compile(r"minBytes (\d{1,20}) maxBytes (\d{1,20}) step: (\d{1,20})\((factor|bytes)\)")
 _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,20})")
-_RANK = re.compile(r"#\s+Rank\s+\d+ .{0,30}?Pid\s+\d+ on\s+(\S+) device")
+_RANK = re.compile(r"#\s+Rank\s+(\d{1,7}) .{0,30}?Pid\s+\d+ on\s+(\S+) device")
 _HEADER = re.compile(r"#\s+size\s+count\s+type\b")
 _ROW_START = re.compile(r"\s*\d{1,20}\s+\d{1,20}\s+(?:b?float\d*|half|double|u?int\d*|char|f8\w+)(\s|$)")
 _ROW_PART = re.compile(r"(?:[\d\s.e+-]|N/A|inf|nan)+")
@@ -40,6 +40,8 @@ class Row(msgspec.Struct):
 class NcclLog(msgspec.Struct):
     hosts: list[str] = []
     """One entry a rank."""
+    least_ranks: int = 0
+    """By the ranks' own numbers."""
     rows: list[Row] = []
     expected_rows: int | None = None
     broken_rows: int = 0
@@ -98,7 +100,10 @@ class Parser:
         log, raw = self._log, raw[:_LONGEST_LINE]
         if (match := _COMPLAINT.search(raw)) and len(log.complaints) < _MAX_COMPLAINTS:
             log.complaints.append(match[0].strip()[:300])
-        line = _without_nccl_log(raw, log.hosts).rstrip()
+        line = _without_nccl_log(raw, log.hosts)
+        if not line.lstrip().startswith("#"):
+            line = line.partition("[")[0]  # UCX's lines start so, and NCCL's with time stamps on.
+        line = line.rstrip()
         if _ROW_START.match(line):
             self._end_row()
             self._row = line
@@ -125,7 +130,8 @@ class Parser:
         elif (match := _REDUCED.search(line)) and self._settings:
             log.expected_rows = _count_sizes(self._settings, int(match[1]))
         elif (match := _RANK.search(line)) and len(log.hosts) < _MAX_RANKS:
-            log.hosts.append(sys.intern(match[1]))
+            log.hosts.append(sys.intern(match[2]))
+            log.least_ranks = max(log.least_ranks, int(match[1]) + 1)
         elif _HEADER.search(line):
             self._columns = line.split()
         elif match := _OUT_OF_BOUNDS.search(line):

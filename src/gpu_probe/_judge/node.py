@@ -70,7 +70,7 @@ class NodeRecords:
             self.devices.gpus,
             manifest.granted_gpus.get(self.node),
             self.cpus,
-            self.inventory.survey if self.inventory else None,
+            self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
             loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
         )
 

@@ -13,6 +13,7 @@ from gpu_probe._records import Finding, Manifest, Stage
 
 
 def judge_peers(manifest: Manifest, stage: Stage, nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
+    whole_run = len(nodes) == len(manifest.nodes)  # A stage's own verdict has no peers to go by.
     for check in of_stage(manifest.checks, stage):
         for members in classes(nodes) if check.compare else ():
             evidence = {}
@@ -22,7 +23,7 @@ def judge_peers(manifest: Manifest, stage: Stage, nodes: Sequence[NodeRecords]) 
                         evidence[records.node] = own
             if evidence and check.compare:
                 for finding in check.compare(evidence):
-                    required = finding.status == "skip" and check.name in manifest.config.require
+                    required = whole_run and finding.status == "skip" and check.name in manifest.config.require
                     yield replace(as_required(finding) if required else finding, check=check.name)
 
 

@@ -17,7 +17,7 @@ FEWEST_PEERS = 3
 
 
 class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    kind: Literal["application", "sequel", "watch", "reset", "reboot", "inspect", "message"]
+    kind: Literal["application", "harmless", "watch", "reset", "reboot", "inspect", "heat", "message"]
     means: str
 
 
@@ -30,9 +30,14 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def xid(code: int) -> Xid:
-    return _xids().get(str(code), Xid("watch", "a code that is not in gpu-probe's table"))
+    return _xids()["xid"].get(str(code), Xid("watch", "a code that is not in gpu-probe's table"))
 
 
+def sxid(code: int) -> Xid:
+    return _xids()["sxid"].get(str(code), Xid("message", "an error"))
+
+
+@functools.lru_cache(maxsize=256)
 def model(name: str | None) -> Model:
     return next((entry for entry in _models() if re.search(entry.name, name or "")), Model())
 
@@ -47,8 +52,8 @@ def majority(values: Iterable[T]) -> T | None:
 
 
 @functools.cache
-def _xids() -> dict[str, Xid]:
-    return msgspec.toml.decode(Path(__file__).with_name("xids.toml").read_bytes(), type=dict[str, Xid])
+def _xids() -> dict[str, dict[str, Xid]]:
+    return msgspec.toml.decode(Path(__file__).with_name("xids.toml").read_bytes(), type=dict[str, dict[str, Xid]])
 
 
 @functools.cache

@@ -56,6 +56,7 @@ def memory_health(gpu: Gpu, with_inforom: bool = True) -> MemoryHealth:
         retirement_pending=_flag(device.get("RetiredPagesPendingStatus")),
         recovery_action=None if action is None else dict(enumerate(_RECOVERY_ACTIONS)).get(action, f"action {action}"),
         inforom_valid=_inforom_valid(device) if with_inforom and device.handle else None,
+        old_binding=not nvml.constant("nvmlDeviceGetRepairStatus"),
         errors=device.errors,
     )
 
@@ -170,9 +171,13 @@ def nvlinks(gpu: Gpu) -> NvLinks:
     if fabric and fabric.state in _FABRIC_STATES:
         section.fabric_state = _FABRIC_STATES[fabric.state]
         section.fabric_status = nvml.describe(fabric.status) if fabric.status else "Success"
-        section.fabric_health = _FABRIC_HEALTH.get(getattr(fabric, "healthSummary", 0))
-        if getattr(fabric, "healthMask", 0) & 0x3 == 1 and section.fabric_health != "Unhealthy":
-            section.fabric_health = "Limited Capacity"
+        mask = getattr(fabric, "healthMask", 0)
+        # Drivers before 580 give no summary, only the mask's fields: 1 is "true", or for the set-up "no fault".
+        by_mask = 2 if mask >> 4 & 0x3 == 1 else 3 if mask & 0x3 == 1 else 0
+        summary = getattr(fabric, "healthSummary", 0)
+        section.fabric_health = _FABRIC_HEALTH.get(2 if 2 in (by_mask, summary) else max(by_mask, summary))
+        if (fault := mask >> 8 & 0xF) > 1 and not fabric.status:
+            section.fabric_status = f"incorrect configuration, code {fault}"
     return section
 
 

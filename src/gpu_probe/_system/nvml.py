@@ -37,6 +37,8 @@ def call(name: str, *arguments: Any) -> Any:
         return text(getattr(pynvml, f"nvml{name}")(*arguments))
     except pynvml.NVMLError as error:
         raise NvmlError(error.value, str(error)) from None
+    except getattr(pynvml, "NVMLLibraryMismatchError", ()) as error:  # Its word for a driver that is older than it.
+        raise NvmlError(_FUNCTION_NOT_FOUND, str(error)) from None
 
 
 def text(value: Any) -> Any:

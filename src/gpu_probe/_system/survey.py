@@ -58,7 +58,7 @@ def survey() -> Survey:
         nvml.start()
         total, driver = nvml.call("DeviceGetCount"), nvml.call("SystemGetDriverVersion")
     except nvml.NvmlError as error:
-        confined = selection is not None or _is_fenced(len(bus))
+        confined = _is_fenced(len(bus))
         return Survey(selection=selection, error=str(error), bus=bus, unseen=bus, confined=confined)
     # NVML counts in bus order, which gives the address of a GPU that can no longer say it.
     addresses: list[str | None] = [gpu.address for gpu in bus] if len(bus) == total else [None] * total
@@ -83,7 +83,9 @@ def survey() -> Survey:
         busy=busy_gpus(usable),
         bus=bus,
         unseen=tuple(gpu for gpu in bus if gpu.address not in shown),
-        confined=len(chosen) < len(everything) or len(answers) < total or _is_fenced(max(len(bus), total)),
+        confined=len(chosen) < len(everything)
+        or len(answers) < total
+        or (len(bus) != total and _is_fenced(max(len(bus), total))),
     )
 
 
@@ -92,7 +94,9 @@ def busy_gpus(gpus: tuple[Gpu, ...]) -> tuple[BusyGpu, ...]:
     busy = []
     for gpu in gpus:
         device = nvml.Device.of(gpu)
-        pids = tuple(process.pid for process in device.get("ComputeRunningProcesses") or ())
+        computing = device.get("ComputeRunningProcesses")
+        computing = device.get("ComputeRunningProcesses_v2") if computing is None else computing
+        pids = tuple(process.pid for process in computing or ())
         used, _ = gpu_readings.memory_mib(device)
         displays = device.get("GraphicsRunningProcesses") or ()
         # On Grace the kernel keeps its page cache in the GPU's memory.
@@ -103,10 +107,12 @@ def busy_gpus(gpus: tuple[Gpu, ...]) -> tuple[BusyGpu, ...]:
 
 
 def _is_fenced(on_node: int) -> bool:
+    """Whether something may be hiding GPUs from NVML. Other schedulers show only in CUDA_VISIBLE_DEVICES."""
     granted = slurm.granted_gpus()
     if granted is not None:
         return granted != on_node
-    return bool(slurm.job_id()) or os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all"
+    in_a_job = slurm.job_id() or "CUDA_VISIBLE_DEVICES" in os.environ
+    return bool(in_a_job) or os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all"
 
 
 def _identify(index: int, address: str | None) -> Gpu | SilentGpu | None:

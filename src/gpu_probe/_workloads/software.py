@@ -16,7 +16,10 @@ def versions(kind: str) -> dict[str, str | None]:
     if kind != "cuda":
         return {**found, "gloo": "yes" if distributed and dist.is_gloo_available() else None}
     nccl = torch.cuda.nccl.version() if distributed and dist.is_nccl_available() else None
-    cudnn = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
+    try:
+        cudnn = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
+    except RuntimeError:  # Another cuDNN than torch was built with, or one that has dropped this GPU.
+        cudnn = None
     return {
         **found,
         "CUDA": torch.version.cuda,

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import msgspec
 
 from gpu_probe._formats.nvidia_smi import layouts
-from gpu_probe._formats.nvidia_smi.layouts import ADDRESS, Layout
+from gpu_probe._formats.nvidia_smi.cells import ADDRESS
+from gpu_probe._formats.nvidia_smi.layouts import Layout
 from gpu_probe._gpu_state import GpuState, pci_address
 from gpu_probe._records import Gpu
 
