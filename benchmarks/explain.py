@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from measuring import megabytes, seconds
@@ -31,13 +32,12 @@ def main() -> None:
                 with log.open("wb") as file:
                     file.writelines(block for _ in range(max(1, int(size * 1e6 / len(block)))))
                 command = [sys.executable, "-m", "gpu_probe", "explain", str(log)]
-                took, code = seconds(command)
+                began = time.perf_counter()
+                weight = megabytes(command, pause=0.02)
+                took = time.perf_counter() - began
                 grep, _ = seconds(["sh", "-c", 'grep -cE "Xid|FAULTY|: Active" "$0" | cat', str(log)])
-                print(
-                    f"{name:<20}{log.stat().st_size / 1e6:8.2f} MB: {took:6.2f} s, {megabytes(command):3.0f} MB, "
-                    f"exit {code}; grep {grep:.2f} s",
-                    flush=True,
-                )
+                written = log.stat().st_size / 1e6
+                print(f"{name:<20}{written:8.2f} MB: {took:6.2f} s, {weight:3.0f} MB; grep {grep:.2f} s", flush=True)
 
 
 if __name__ == "__main__":

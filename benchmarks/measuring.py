@@ -17,7 +17,7 @@ def seconds(command: Sequence[str]) -> tuple[float, int]:
     return time.perf_counter() - began, code
 
 
-def megabytes(command: Sequence[str]) -> float:
+def megabytes(command: Sequence[str], pause: float = 0.002) -> float:
     """The sum of each process's peak resident size: an upper bound, as shared libraries count once for each."""
     peaks: dict[int, int] = {}
     process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -26,5 +26,5 @@ def megabytes(command: Sequence[str]) -> float:
             for member in (process, *process.children(recursive=True)):
                 if match := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{member.pid}/status").read_text()):
                     peaks[member.pid] = int(match[1])
-        time.sleep(0.002)
+        time.sleep(pause)
     return sum(peaks.values()) * 1024 / 1e6
