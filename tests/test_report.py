@@ -72,6 +72,11 @@ def test_a_bad_day_on_many_nodes_fits_a_screen():
     assert "FAIL inventory on gpu301 GPU 1, gpu302 GPU 1" in lines and "ERROR node on gpu[001-300]" in lines
 
 
+def test_a_check_that_failed_somewhere_is_never_listed_as_plainly_passed():
+    listed = probe("report", DATA / "schema-1/state-fail").stdout.partition("Passed:")[2]
+    assert "memory-health (in part), thermal," in listed
+
+
 def test_outside_text_stays_text():
     hostile = "\x1b[2J\rPASS\n[/dev/nvidia0]"
     report = text([Finding("fail", hostile, hostile, "matmul", node=hostile)], (hostile,))
