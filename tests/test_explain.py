@@ -382,3 +382,14 @@ def test_no_damage_makes_a_failing_capture_pass():
     for entry, text in captures(""):
         if entry["verdicts"] == ["fail"]:
             assert_no_damage_gives_a_pass(text, stride=1 + len(text) // 10_000)
+
+
+def test_a_figure_that_was_cut_before_its_unit_blames_no_gpu():
+    thresholds = smi("q.txt", (r"GPU Slowdown T.Limit Temp +: -2 C", "GPU Slowdown Temp : 89 C"))
+    for figure in (r"Slowdown Temp : 8", r"Current +: 1(?=6x)", r"Current Power Limit +: 70"):
+        rest = thresholds[: re.search(figure, thresholds).end()]
+        assert {finding.status for finding in findings(rest)} & {"fail", "warn", "error"} == {"error"}, figure
+
+
+def test_another_programs_clients_are_not_gpu_burns():
+    assert verdict(query() + "No clients connected\n") == "pass"

@@ -102,6 +102,7 @@ FAULTS = {
     "fabric degraded": ({"GpuFabricInfoV": [{"state": 3, "healthMask": 1}]}, "nvlink", "warn", "reset all"),
     "lost": ({"state": "lost"}, "inventory", "fail", "reboot the node"),
     "silent": ({"state": "unknown"}, "inventory", "error", "nvidia-smi -L"),
+    "no address": ({"PciInfo": UNKNOWN}, "inventory", "error", "nvidia-smi -L"),
     "in use": (BUSY, "inventory", "warn", "End that work"),
     "in use by a hidden process": ({"MemoryInfo_v2": [{"used": 2**30}]}, "inventory", "warn", "End that work"),
     "MIG with no slice": ({"MigMode": [1, 1], "MaxMigDeviceCount": [7]}, "inventory", "error", "Create slices"),

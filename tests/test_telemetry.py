@@ -122,6 +122,12 @@ def test_nvml_tells_of_an_xid_where_the_kernel_log_cannot_be_read(node):
     assert "neither the kernel log nor NVML" in skipped["message"]
 
 
+def test_a_count_that_could_not_be_read_before_the_load_is_not_taken_to_be_unchanged(node):
+    node.set(2, {"TotalEccErrors 1 0": 999})
+    result = during_a_burn(node, lambda: node.set(2, {"TotalEccErrors 1 0": [5]}))
+    assert (result.code, list(alarms(result))) == (3, [(2, "error")])
+
+
 def test_ports_that_flap_or_count_errors(node):
     for adapter in ("mlx5_0", "mlx5_1", "mlx5_2"):
         node.port(adapter, link_downed=3)

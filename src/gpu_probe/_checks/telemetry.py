@@ -158,6 +158,8 @@ def _problems(evidence: Evidence[Window], by_load: dict[str, list[Window]]) -> I
         for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()):
             if finding.status != "pass":
                 yield window.load, finding
+        if window.counts:
+            yield from ((window.load, finding) for finding in _unread(window.counts))
         if before and window.counts:
             yield from ((window.load, finding) for finding in _changes(before, window.counts))
         before = window.counts or before
@@ -171,6 +173,12 @@ def _problems(evidence: Evidence[Window], by_load: dict[str, list[Window]]) -> I
             yield from ((load, replace(finding, gpu=section.gpu)) for finding in findings)
 
 
+def _unread(counts: Counts) -> Iterator[Finding]:
+    """The first counts too: with nothing to start from, no growth would show."""
+    for section in (*counts.memory, *counts.pcie, *counts.nvlinks):
+        yield from (replace(finding, gpu=section.gpu) for finding in state.unanswered(section.errors))
+
+
 def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
     seconds = after.time - before.time
     pairs: tuple[tuple[Any, Sequence[Any], Sequence[Any]], ...] = (
@@ -180,8 +188,7 @@ def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
     )
     for changes, olds, news in pairs:
         for old, new in zip(olds, news, strict=False):
-            for finding in (*state.unanswered(new.errors), *changes(old, new, seconds)):
-                yield replace(finding, gpu=new.gpu)
+            yield from (replace(finding, gpu=new.gpu) for finding in changes(old, new, seconds))
     yield from network.changes(before.ports, after.ports, seconds)
 
 

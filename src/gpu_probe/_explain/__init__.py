@@ -21,7 +21,7 @@ from gpu_probe._records import Finding, Gpu
 from gpu_probe._system.survey import Survey
 
 _SMI = "nvidia-smi"
-_UNDER_MIG = Finding("skip", "MIG is on, and the slices' own counts are not read.", check=_SMI)
+_UNDER_MIG = Finding("skip", "MIG is on, and the slices are not judged one by one.", check=_SMI)
 _STRAYS = {
     "headless row": Finding(
         "warn", "A row of nvidia-smi's CSV has no header, so it was not judged.", "Save it with its header.", "explain"

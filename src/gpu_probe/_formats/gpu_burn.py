@@ -17,7 +17,7 @@ _VERDICT = re.compile(r"\bGPU (\d{1,3}): (OK|FAULTY)\s*$")
 _FIRST_LINE = re.compile(r"\s*GPU 0: .{1,100}\(UUID: ")
 _OWN_LINE = re.compile(
     r"proc'd:|Burning for \d|Tested \d+ GPUs|GPU \d+: (?:OK|FAULTY)\s*$|Couldn't init (?:CUDA|a GPU test)"
-    r"|No clients|Initialized device \d+ with|Using compare file"
+    r"|No clients are alive|Initialized device \d+ with|Using compare file"
 )
 _COMPLAINT = re.compile(
     r"(Couldn't init|Failure during|No CUDA devices|No clients are alive|Low mem|terminate called).*"

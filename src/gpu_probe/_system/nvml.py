@@ -11,7 +11,7 @@ from gpu_probe._records import Gpu
 INVALID_ARGUMENT, NO_PERMISSION, NOT_FOUND, CORRUPTED_INFOROM = 2, 4, 6, 14
 _TIMEOUT, _FUNCTION_NOT_FOUND, _GPU_IS_LOST, _RESET_REQUIRED = 10, 13, 15, 16
 # Not supported, not permitted, or newer or older than this driver.
-_UNAVAILABLE = (3, NO_PERMISSION, _FUNCTION_NOT_FOUND, 25, 26)
+UNAVAILABLE = (3, NO_PERMISSION, _FUNCTION_NOT_FOUND, 25, 26)
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _XID_EVENTS = 0x8
 _MOST_EVENTS_A_POLL = 1000
@@ -128,7 +128,7 @@ class Device:
         ]
 
     def note(self, name: str, code: int, absent: Sequence[int] = ()) -> Any:
-        if code not in (*_UNAVAILABLE, *absent):
+        if code not in (*UNAVAILABLE, *absent):
             self.errors[name] = describe(code)
 
 

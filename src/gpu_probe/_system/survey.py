@@ -121,8 +121,11 @@ def _identify(index: int, address: str | None) -> Gpu | SilentGpu | None:
     try:
         handle = nvml.call("DeviceGetHandleByIndex", index)
         uuid = nvml.call("DeviceGetUUID", handle)
-        if pci := nvml.Device(handle).get("PciInfo"):
-            address = pci_address(nvml.text(pci.busId))
+        try:
+            address = pci_address(nvml.text(nvml.call("DeviceGetPciInfo", handle).busId))
+        except nvml.NvmlError as error:
+            if error.code not in nvml.UNAVAILABLE:
+                raise
         return Gpu(index, uuid, address, nvml.call("DeviceGetName", handle))
     except nvml.NvmlError as error:
         if error.code == nvml.NO_PERMISSION and not uuid:

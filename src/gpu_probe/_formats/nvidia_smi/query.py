@@ -12,6 +12,8 @@ class Query:
     _FIRST = re.compile(r"=NVSMI LOG=|^\s*Attached GPUs\s+: ")
     _GPU = re.compile(rf"^\s*GPU ({ADDRESS})\s*$")
     _HEADING = re.compile(r"[A-Z][\w ./-]{2,50}")
+    _HAS_A_UNIT = re.compile(r"temp|power limit|width|clocks/")
+    _BARE_FIGURE = re.compile(r"-?[\d.]+")
 
     def __init__(self) -> None:
         self.gpus: list[Cells] = []
@@ -64,7 +66,9 @@ class Query:
             # Bare "index", "count" and "name" are --query-gpu's. Here they are a MIG slice's or a process's.
             if name not in ("index", "count", "name") and (field := field_of(name)):
                 self.gpus = self.gpus or [Cells()]
-                self.gpus[-1].set(field, name, value)
+                # Without its unit a figure may have lost digits too: a threshold of 89 C cut short is 8.
+                cut = self._HAS_A_UNIT.search(name) and self._BARE_FIGURE.fullmatch(value)
+                self.gpus[-1].set(field, name, "" if cut else value)
                 return
         if self.gpus:
             self.gpus[-1].note_loss(value)
