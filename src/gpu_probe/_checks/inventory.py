@@ -36,7 +36,7 @@ class Inventory(msgspec.Struct, frozen=True):
 
 
 def measure(task: Task) -> Iterator[Inventory]:
-    state.cards(task)
+    task.need_gpus()
     found = survey.survey()
     if found.busy and task.config.level != "passive" and not task.config.share_gpus:
         time.sleep(_LEAVING_SECONDS)  # The last job's processes may be on their way out.

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe import _limits
-from gpu_probe._checks import memory_health, state
+from gpu_probe._checks import memory_health
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import REBOOT, RESET
 from gpu_probe._errors import NotApplicable
@@ -56,7 +56,7 @@ class History(msgspec.Struct, frozen=True):
 
 
 def measure(task: Task) -> Iterator[History]:
-    state.cards(task)
+    task.need_gpus()
     try:
         with kernel.KernelLog() as log:
             parser = kernel_log.parse(log.lines())

@@ -18,7 +18,7 @@ _WATCH = "Burn the GPU in with --level deep, and have it serviced if the count k
 
 
 def measure(task: Task) -> Iterator[MemoryHealth]:
-    return map(gpu_readings.memory_health, state.cards(task))
+    return map(gpu_readings.memory_health, task.need_gpus())
 
 
 def judge(evidence: Evidence[MemoryHealth]) -> Iterator[Finding]:

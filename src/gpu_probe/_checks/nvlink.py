@@ -19,7 +19,7 @@ _RACK_MANAGER = "This rack runs its fabric manager on the NVLink switch trays: c
 
 
 def measure(task: Task) -> Iterator[NvLinks]:
-    return map(gpu_readings.nvlinks, state.cards(task))
+    return map(gpu_readings.nvlinks, task.need_gpus())
 
 
 def judge(evidence: Evidence[NvLinks]) -> Iterator[Finding]:

@@ -18,7 +18,7 @@ _RESEAT = "Have the GPU and its riser or cable reseated, and check the slot's se
 
 
 def measure(task: Task) -> Iterator[Pcie]:
-    return map(gpu_readings.pcie, state.cards(task))
+    return map(gpu_readings.pcie, task.need_gpus())
 
 
 def judge(evidence: Evidence[Pcie]) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 
 from gpu_probe._config import Config, Level
+from gpu_probe._errors import NotApplicable
 from gpu_probe._records import Finding, Gpu, Stage
 from gpu_probe._system.survey import Survey
 
@@ -29,6 +30,12 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     """A file in the run folder for raw output."""
     cue: str = ""
     """For a watcher: a file that names the load under way, and is removed when the last has ended."""
+
+    def need_gpus(self) -> tuple[Gpu, ...]:
+        """`gpus`, for a check that has nothing to measure in a rehearsal."""
+        if self.config.rehearsal:
+            raise NotApplicable("a rehearsal uses no NVIDIA GPU")
+        return self.gpus
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import Task
-from gpu_probe._errors import NotApplicable
 from gpu_probe._gpu_state import Section
-from gpu_probe._records import Finding, Gpu, Status
+from gpu_probe._records import Finding, Status
 
 S = TypeVar("S", bound=Section)
 
@@ -19,12 +17,6 @@ REPLACE = "Exclude the node, and send the output of nvidia-bug-report.sh to the 
 COMPARE = "Compare `nvidia-smi -L` on the host and in the job. If the host lacks the GPU too, have the node serviced."
 _SIDE_SENSORS = {"fan", "power", "power limit"}  # The GPU computes without them.
 _LOST = re.compile(r"is lost|requires (?:reset|restart)|fallen off", re.IGNORECASE)
-
-
-def cards(task: Task) -> tuple[Gpu, ...]:
-    if task.config.rehearsal:
-        raise NotApplicable("a rehearsal uses no NVIDIA GPU")
-    return task.gpus
 
 
 def judge_each(

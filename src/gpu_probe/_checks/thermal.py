@@ -23,7 +23,7 @@ _CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.
 
 def measure(task: Task) -> Iterator[Thermal]:
     """Twice, since a change of clocks sets the hardware slowdown flag for a moment."""
-    sections = [gpu_readings.thermal(gpu) for gpu in state.cards(task)]
+    sections = [gpu_readings.thermal(gpu) for gpu in task.need_gpus()]
     for pause in (0, _SECOND_LOOK_SECONDS):
         time.sleep(pause)
         for section in sections:

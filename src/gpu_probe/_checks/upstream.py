@@ -32,14 +32,12 @@ def run_script(
     script: str, task: Task, parse: Callable[[Iterable[str]], L], arguments: Sequence[str], env: Mapping[str, str]
 ) -> tuple[L, int, str, str]:
     """Returns the fields of a `ToolRun`. The script bounds the tool's time and output; the supervisor, the script."""
-    if task.config.rehearsal:
-        raise NotApplicable("a rehearsal uses no NVIDIA GPU")
-    log = Path(task.log)
+    gpus, log = task.need_gpus(), Path(task.log)
     settings = {
         **os.environ,
         **env,
         # By UUID, so that the tool's n-th GPU is our n-th.
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid or "" for gpu in task.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid or "" for gpu in gpus),
         "GPU_PROBE_PYTHON": sys.executable,
         "GPU_PROBE_BUILD_TIMEOUT": str(int(task.config.timeouts.build)),
     }

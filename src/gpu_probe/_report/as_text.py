@@ -42,10 +42,10 @@ def _page(head: Sequence[str], findings: Sequence[Finding], nodes: int, foot: Se
 
     problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
     troubled = {finding.check for finding in having("fail", "error", "warn")}
+    by_check = {group[0].check: group for group in _grouped(having("pass"), lambda finding: finding.check)}
     passed = [
         (check + " (in part)" * (check in troubled), _passed(group, check in troubled))
-        for group in _grouped(having("pass"), lambda finding: finding.check)
-        for check in [group[0].check]
+        for check, group in by_check.items()
     ]
     skipped = list(_not_checked(having("skip"), nodes))
 

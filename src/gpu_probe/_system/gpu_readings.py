@@ -74,7 +74,7 @@ def sample(gpu: Gpu) -> Sample:
     device = Device.of(gpu)
     rates = device.get("UtilizationRates")
     used, free = memory_mib(device)
-    reasons = _first_known(device, "CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+    reasons = device.first_known("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
     return Sample(
         utilization_percent=rates.gpu if rates else None,
         memory_utilization_percent=rates.memory if rates else None,
@@ -193,10 +193,6 @@ def _link_errors(device: Device, links: list[int], counters: tuple[int, ...], fi
 def _temperature(device: Device) -> Any:
     degrees = device.get("Temperature", 0)
     return device.get("TemperatureV", 0) if degrees is None else degrees
-
-
-def _first_known(device: Device, *names: str) -> Any:
-    return next((answer for name in names if (answer := device.get(name)) is not None), None)
 
 
 def _flag(value: int | None) -> bool | None:

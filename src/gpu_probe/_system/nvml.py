@@ -108,6 +108,10 @@ class Device:
         except NvmlError as error:
             return self.note(name, error.code, absent)
 
+    def first_known(self, *names: str) -> Any:
+        """For a call that drivers of different ages know by different names."""
+        return next((answer for name in names if (answer := self.get(name)) is not None), None)
+
     def fill(self, name: str, struct: str) -> Any:
         """For the calls that write into a struct of the caller's."""
         if not (kind := constant(struct)):

@@ -94,8 +94,7 @@ def busy_gpus(gpus: tuple[Gpu, ...]) -> tuple[BusyGpu, ...]:
     busy = []
     for gpu in gpus:
         device = nvml.Device.of(gpu)
-        computing = device.get("ComputeRunningProcesses")
-        computing = device.get("ComputeRunningProcesses_v2") if computing is None else computing
+        computing = device.first_known("ComputeRunningProcesses", "ComputeRunningProcesses_v2")
         pids = tuple(process.pid for process in computing or ())
         used, _ = gpu_readings.memory_mib(device)
         displays = device.get("GraphicsRunningProcesses") or ()

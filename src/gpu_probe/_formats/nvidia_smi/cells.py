@@ -48,9 +48,6 @@ class Cells:
         self._values: dict[str, dict[str, str]] = {}
         self._errors: dict[str, str] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._values or self._errors or self.address)
-
     def set(self, field: str, name: str, text: str) -> None:
         """`name` is the layout's own. Values of one field under several names add up."""
         text = text.strip().strip("[]")
