@@ -40,6 +40,10 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 class Limits(_Section, frozen=True):
     nccl_min_busbw: Positive | None = None
     """GB/s that the peak bus bandwidth of nccl-tests must reach."""
+    burn_min_tflops: Positive | None = None
+    """Like the next two, a floor that takes the place of the table's figure."""
+    memory_min_gbps: Positive | None = None
+    transfer_min_gbps: Positive | None = None
     ecc: bool | None = None
     """Whether ECC must be on. By default it is a warning for it to be off on a data-centre GPU."""
     power_limit_w: Positive | None = None
@@ -85,7 +89,7 @@ class Train(_Section, frozen=True):
 class Config(_Section, frozen=True):
     level: Level = "standard"
     duration: Seconds | None = None
-    """The longest load: gpu-burn at `standard`, the burn-in at `deep`."""
+    """Of the burn and, below `deep`, of gpu-burn."""
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     require: tuple[str, ...] = ()
@@ -105,10 +109,6 @@ class Config(_Section, frozen=True):
     @property
     def rehearsal(self) -> bool:
         return self.device != "cuda"
-
-    @property
-    def burn_in_seconds(self) -> float:
-        return (self.duration or 1800) if self.level == "deep" else 0
 
 
 Overrides = Mapping[str, Any]

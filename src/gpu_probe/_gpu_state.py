@@ -17,6 +17,7 @@ THROTTLE_REASONS = {
     0x80: "power_brake",
     0x100: "display_clock",
 }
+LOWERED_CLOCK = 0.75  # Of the top clock. Some models' default is only 78% of it.
 
 
 class Section(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -101,6 +102,33 @@ class NvLinks(Section, kw_only=True):
     fabric_state: str | None = None
     fabric_status: str | None = None
     fabric_health: str | None = None
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a GPU's expected speeds follow from."""
+
+    model: str | None = None
+    is_slice: bool = False
+    sms: int | None = None
+    capability: str | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    clock_setting_mhz: float | None = None
+    default_clock_mhz: float | None = None
+    max_clock_mhz: float | None = None
+    memory_peak_gbps: float | None = None
+    pcie_generation: int | None = None
+    pcie_width: int | None = None
+    c2c: bool | None = None
+
+    @property
+    def lowered_clock_mhz(self) -> float | None:
+        usual = self.default_clock_mhz or LOWERED_CLOCK * (self.max_clock_mhz or 0)
+        return self.clock_setting_mhz if (self.clock_setting_mhz or usual) < 0.99 * usual else None
+
+    @property
+    def settings(self) -> tuple[float | None, float | None]:
+        return self.power_limit_w, self.lowered_clock_mhz
 
 
 class GpuState(msgspec.Struct):

@@ -46,6 +46,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     stages: tuple[Stage, ...]
     checks: tuple[str, ...]
     config: Config
+    drill: str | None = None
+    """The fault that is put in on purpose."""
 
 
 class Roster(msgspec.Struct, frozen=True, kw_only=True):
@@ -167,12 +169,16 @@ class Finding(msgspec.Struct, frozen=True):
     suspects: tuple[str, ...] = ()
     origin: str | None = None
     """FILE:LINE, for saved output."""
+    speed: str | None = None
+    """Which one, if `value` is a speed."""
+    expected: float | None = None
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
     verdict: Verdict
     rehearsal: bool
+    drill: str | None = None
     attempt: str
     created: str
     level: str

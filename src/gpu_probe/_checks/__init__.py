@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpu_probe._checks import (
+    arithmetic,
+    burn,
     drift,
     environment,
     gpu_burn,
@@ -11,6 +13,7 @@ from gpu_probe._checks import (
     inventory,
     kernel_log,
     matmul,
+    memory,
     memory_health,
     nccl_tests,
     network,
@@ -19,6 +22,7 @@ from gpu_probe._checks import (
     telemetry,
     thermal,
     training,
+    transfer,
 )
 from gpu_probe._checks.spec import Check
 from gpu_probe._config import LEVELS, Config
@@ -26,7 +30,7 @@ from gpu_probe._errors import UsageError, unknown_name
 from gpu_probe._records import Stage
 
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
-_LOADED = (environment, matmul, nccl_tests, gpu_burn, training, telemetry)
+_LOADED = (environment, matmul, arithmetic, transfer, memory, burn, nccl_tests, gpu_burn, training, telemetry)
 CHECKS: dict[str, Check[Any]] = {module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_LOADED)}
 UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
 

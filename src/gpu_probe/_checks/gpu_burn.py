@@ -7,29 +7,35 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpu_probe._checks import upstream
-from gpu_probe._checks.spec import RETEST, Check, Evidence, Task
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
 from gpu_probe._config import Config
 from gpu_probe._formats import gpu_burn
+from gpu_probe._gpu_state import Card
+from gpu_probe._limits import speeds as normal
 from gpu_probe._records import Finding
+from gpu_probe._system import gpu_readings
 
 _DEFAULT_SECONDS = 30
 _GRACE_SECONDS = 45
 _STALL_SECONDS = 5
+_FIND_THE_CAUSE = "Exclude the node, and run `gpu-probe node --level quick` on it, which also looks for the cause."
 
 
 class Burn(upstream.ToolRun[gpu_burn.BurnLog], frozen=True):
-    pass
+    cards: tuple[Card, ...] = ()
+    """None are known for saved output."""
 
 
-def _seconds(config: Config) -> int:
+def seconds(config: Config) -> int:
     return math.ceil(config.duration) if config.duration and config.level != "deep" else _DEFAULT_SECONDS
 
 
 def measure(task: Task) -> Iterator[Burn]:
     # By itself the script allows 10 s, which a cold driver with many GPUs can use up in starting.
     grace = os.environ.get("GPU_BURN_GRACE") or str(int(min(_GRACE_SECONDS, 10 + task.config.timeouts.check)))
-    arguments = [str(_seconds(task.config))]
-    yield Burn(*upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, arguments, {"GPU_BURN_GRACE": grace}))
+    arguments = [str(seconds(task.config))]
+    run = upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, arguments, {"GPU_BURN_GRACE": grace})
+    yield Burn(*run, cards=tuple(map(gpu_readings.card, task.gpus)))
 
 
 def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
@@ -67,20 +73,43 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
     elif _stalled(gpu, log.seconds):
         problem = f"gpu-burn finished no work on the GPU after {gpu.last_batch_percent:g}% of the run"
     else:
-        message = f"No errors in {gpu.products} products" + (f", at {gpu.gflops:,.0f} GFLOP/s." if gpu.gflops else ".")
-        return Finding("pass", message, value=gpu.gflops, unit="GFLOP/s")
+        value = gpu.usual_gflops or gpu.gflops
+        return Finding("pass", f"No errors in {gpu.products} products.", value=value, unit="GFLOP/s")
     finding = upstream.unfinished(run, problem, log.complaints)
     # A complaint does not say which worker made it, so it convicts only a GPU that is alone in stopping.
     return finding if stopped == 1 and (gpu.died or not gpu.products) else replace(finding, status="error")
 
 
-def _stalled(gpu: gpu_burn.BurnedGpu, seconds: int | None) -> bool:
+def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
+    run = evidence.readings[0]
+    log, named = run.output, run.output.models[0] if len(run.output.models) == 1 else None
+    if len(log.gpus) != len(evidence.gpus):
+        return
+    cards = run.cards or [Card(model=named)] * len(log.gpus)
+    mode = "fp32" if run.cards else log.mode
+    for gpu, card, burned in zip(evidence.gpus, cards, log.gpus, strict=True):
+        if (gflops := burned.usual_gflops) and not burned.died:
+            yield Speed(
+                name=mode or "Products",
+                unit="GFLOP/s",
+                values=[gflops],
+                norm=normal.gpu_burn(card, evidence.config.limits, mode, log.matrix_size, gflops),
+                peers=None if len(log.models) > 1 and not run.cards else (card.model, log.matrix_size),
+                settings=card.settings,
+                peers_can_fail=bool(card.model),
+                action=_FIND_THE_CAUSE,
+                excuses=[evidence.excuse_for_a_tool(gpu)],
+                gpu=gpu,
+            )
+
+
+def _stalled(gpu: gpu_burn.BurnedGpu, length: int | None) -> bool:
     """A GPU that hangs after its first batch still ends as OK."""
     # Start-up is no part of a batch's time.
     batch_percent = (gpu.last_batch_percent - gpu.first_batch_percent) / max(gpu.batches - 1, 1)
-    if not seconds:  # Old versions do not print it.
-        seconds, batch_percent = _DEFAULT_SECONDS, batch_percent or gpu.first_batch_percent
-    return 100 - gpu.last_batch_percent > max(100 * _STALL_SECONDS / seconds, 3 * batch_percent)
+    if not length:  # Old versions do not print it.
+        length, batch_percent = _DEFAULT_SECONDS, batch_percent or gpu.first_batch_percent
+    return 100 - gpu.last_batch_percent > max(100 * _STALL_SECONDS / length, 3 * batch_percent)
 
 
 CHECK = Check(
@@ -91,5 +120,6 @@ CHECK = Check(
     reading=Burn,
     measure=measure,
     judge=judge,
-    deadline=lambda config: config.timeouts.build + config.timeouts.check + _seconds(config) + _GRACE_SECONDS,
+    speeds=speeds,
+    deadline=lambda config: config.timeouts.build + config.timeouts.check + seconds(config) + _GRACE_SECONDS,
 )

@@ -1,64 +1,62 @@
-"""The device multiplies matrices correctly, by the host's account. At `deep` it keeps doing so on fresh data."""
+"""The device multiplies whole numbers exactly as the host does, in every type that it has."""
 
-import itertools
-import time
 from collections.abc import Iterator
 
 import msgspec
 
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Task
+from gpu_probe._checks.state import against
 from gpu_probe._records import Finding
 
-_REPEATS = 8
-_SECONDS_A_READING = 10
 
-
-class Products(msgspec.Struct):
+class Products(msgspec.Struct, omit_defaults=True):
     elements: int
     wrong: int
     example: str | None = None
+    number_type: str = "fp32"
+    refusal: str | None = None
+    """Why torch would not use the type."""
 
 
 def measure(task: Task) -> Iterator[Products]:
-    from gpu_probe._workloads import devices, gemm
+    from gpu_probe._workloads import devices, gemm, number_types
 
-    device = devices.open_device(task.config.device, task.gpus[0] if task.gpus else None)
-    largest = 512 if task.config.rehearsal else 2048
-    began = stored = time.monotonic()
-    tally = Products(0, 0)
-    for seed in itertools.count():
-        result = gemm.verify_product(device, largest - seed * 37 % 256, _REPEATS, seed)
-        tally = Products(tally.elements + result.elements, result.wrong, result.example)
-        now = time.monotonic()
-        last = result.wrong > 0 or now - began >= task.config.burn_in_seconds
-        if last or now - stored >= _SECONDS_A_READING:
-            yield tally
-            tally, stored = Products(0, 0), now
-        if last:
-            return
+    device = devices.open_for_checking(task.config.device, task.gpus)
+    kinds, refused = number_types.available(device)
+    yield from (Products(0, 0, number_type=name, refusal=why) for name, why in refused.items())
+    for kind in kinds:
+        results = [gemm.verify_product(device, kind, shape) for shape in gemm.shapes(device)]
+        example = next((result.example for result in results if result.example), None)
+        yield Products(sum(each.elements for each in results), sum(each.wrong for each in results), example, kind.name)
 
 
 def judge(evidence: Evidence[Products]) -> Iterator[Finding]:
-    elements = sum(reading.elements for reading in evidence.readings)
-    wrong = sum(reading.wrong for reading in evidence.readings)
-    if wrong:
-        example = next(reading.example for reading in evidence.readings if reading.wrong)
-        finding = Finding("fail", f"{wrong:,} of {elements:,} elements of fp32 products are wrong: {example}.", RETEST)
-    elif elements:
-        finding = Finding("pass", f"All {elements:,} elements of fp32 products equal the host's.")
+    tested = [reading for reading in evidence.readings if not reading.refusal]
+    faulty = [reading for reading in tested if reading.wrong]
+
+    def count(readings: list[Products]) -> str:
+        types = ", ".join(dict.fromkeys(reading.number_type for reading in readings))
+        return f"{sum(reading.elements for reading in readings):,} elements of {types} products"
+
+    wrong = sum(reading.wrong for reading in faulty)
+    if faulty:
+        finding = Finding("fail", f"{wrong:,} of {count(faulty)} are wrong: {faulty[0].example}.", RETEST)
+    elif tested and all(reading.elements for reading in tested):
+        finding = Finding("pass", f"All {count(tested)} equal the host's.")
     else:
         finding = Finding("error", "No element was compared.", "Run again.")
-    yield msgspec.structs.replace(finding, value=wrong, unit="wrong elements", limit=0, source="exact arithmetic")
+    yield against(finding, wrong, "wrong elements", 0, "exact arithmetic")
+    for reading in (reading for reading in evidence.readings if reading.refusal):
+        yield Finding("skip", f"torch cannot multiply in {reading.number_type} here ({reading.refusal}).")
 
 
 CHECK = Check(
     name="matmul",
-    proves="fp32 matrix products equal the host's exact answer, element for element.",
+    proves="Matrix products of whole numbers equal the host's exact answer, in every type that the GPU has.",
     level="quick",
     scope="gpu",
     reading=Products,
     measure=measure,
     judge=judge,
     runs_on_slices=True,
-    deadline=lambda config: config.timeouts.check + config.burn_in_seconds,
 )

@@ -1,4 +1,4 @@
-"""all_reduce_perf across the node's GPUs: right values, a whole table and, where the site sets one, a floor."""
+"""all_reduce_perf across the node's GPUs: right values, a whole table, and the usual bandwidth."""
 
 import os
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpu_probe._checks import upstream
-from gpu_probe._checks.spec import RETEST, Check, Evidence, Task
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
 from gpu_probe._formats import nccl_tests
+from gpu_probe._limits import speeds as normal
 from gpu_probe._records import Finding
 
 _CHECK_LINKS = "Exclude the node, and look at `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."
@@ -71,7 +72,7 @@ def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> 
     if floor:
         finding = replace(finding, limit=floor, source="limits.nccl_min_busbw")
     if not log.average_too_low and not (floor and peak < floor):
-        return finding if floor else replace(finding, message=f"{measured} (no floor is set).")
+        return finding
     if evidence.starved:
         message = f"{measured}: too low, but not judged, as {evidence.cpus:g} CPUs cannot feed these GPUs."
         return replace(finding, status="error", message=message, action="Run again with --cpus-per-gpu=4.")
@@ -79,13 +80,36 @@ def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> 
     return replace(finding, status="fail", message=f"{measured}, {under}.", action=_CHECK_LINKS)
 
 
+def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
+    """At the largest size that the table knows. A site's floor takes the table's place."""
+    log = evidence.readings[0].output
+    rates = {row.size_bytes: row.busbw for row in log.rows if row.busbw}
+    ranks = len(log.hosts)
+    if not rates or ranks < max(2, log.least_ranks) or not log.models or evidence.config.limits.nccl_min_busbw:
+        return
+    comparable = log.all_reduce and len(set(log.hosts)) == len(log.models) == 1
+    size, norm = (comparable and normal.all_reduce(log.models[0], ranks, rates)) or (max(rates), None)
+    amount = f"{size / 2**20:,.0f} MiB" if size >= 2**20 else f"{size:,} B"
+    yield Speed(
+        name=f"{'All-reduce' if log.all_reduce else 'Bus bandwidth'} of {amount} on {ranks} GPUs",
+        unit="GB/s",
+        values=[rates[size]],
+        norm=norm,
+        # Other GPUs of the same node may be joined by other links.
+        peers=(log.models[0], tuple(gpu.index for gpu in evidence.gpus)) if comparable else None,
+        action=_CHECK_LINKS,
+        excuses=[evidence.excuse_for_a_tool(*evidence.gpus)],
+    )
+
+
 CHECK = Check(
     name="nccl-tests",
-    proves="All-reduce over the node's GPUs gives right values, and reaches the site's floor if one is set.",
+    proves="All-reduce over the node's GPUs gives right values, at the usual bandwidth.",
     level="standard",
     scope="node",
     reading=AllReduce,
     measure=measure,
     judge=judge,
+    speeds=speeds,
     deadline=lambda config: config.timeouts.build + config.timeouts.check + _MARGIN_SECONDS,
 )

@@ -1,19 +1,21 @@
 """What a check is: a value that names its needs, a `measure` that runs in a worker, and a pure `judge`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from gpu_probe._config import Config, Level
 from gpu_probe._errors import NotApplicable
+from gpu_probe._limits.speeds import Norm
 from gpu_probe._records import Finding, Gpu, Stage
 from gpu_probe._system.survey import Survey
 
-R = TypeVar("R", bound=msgspec.Struct)
+R = TypeVar("R", bound=msgspec.Struct, covariant=True)
 
 RETEST = "Exclude the node and test it again. If this repeats, send the report and its logs to the vendor."
+NEIGHBOUR = "a neighbour: another process was using the GPU"
 CPUS_PER_GPU = 2
 
 
@@ -30,6 +32,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     """A file in the run folder for raw output."""
     cue: str = ""
     """For a watcher: a file that names the load under way, and is removed when the last has ended."""
+    again: bool = False
+    """The check has run, and only its speeds are to be measured once more."""
 
     def need_gpus(self) -> tuple[Gpu, ...]:
         """`gpus`, for a check that has nothing to measure in a rehearsal."""
@@ -53,11 +57,55 @@ class Evidence(Generic[R]):
     """The inventory's. None in a rehearsal, and for saved output."""
     loading: bool = False
     """Whether the stage has a check that loads the GPUs."""
+    gpu: Gpu | None = None
+    """The worker's or rank's own."""
 
     @property
     def starved(self) -> bool:
         """With too few CPUs to feed the GPUs, a low speed says nothing about them."""
         return self.cpus is not None and self.cpus < CPUS_PER_GPU * len(self.gpus)
+
+    def was_busy(self, *gpus: Gpu | None) -> bool:
+        return bool(self.survey and any(busy.gpu in gpus for busy in self.survey.busy))
+
+    def excuse_for_a_tool(self, *gpus: Gpu) -> str:
+        """Why a low speed of another program would say nothing about these GPUs. Empty if it would."""
+        return NEIGHBOUR if self.was_busy(*gpus) else "too few CPUs to feed the GPUs" if self.starved else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speed:
+    """A figure for the judge to hold against its norm and its peers."""
+
+    name: str
+    unit: str
+    values: Sequence[float]
+    """Each time that it was measured. `causes`, `excuses` and `times` are empty, or have as many entries."""
+    norm: Norm | None
+    peers: Hashable | None
+    """Equal for speeds that can be compared. None for one that has no peers."""
+    settings: Hashable = None
+    """What a site may have set otherwise on some GPUs."""
+    peers_can_fail: bool = True
+    causes: Sequence[tuple[str, str]] = ()
+    """What would explain a low figure, and the action."""
+    action: str = RETEST
+    """Where there are no `causes`."""
+    excuses: Sequence[str] = ()
+    """Where not empty, why a low figure would say nothing of the hardware."""
+    times: Sequence[str] = ()
+    gpu: Gpu | None = None
+    """For a check of the whole node."""
+
+
+class Fingerprint(NamedTuple):
+    """Of a result that every healthy GPU gives bit for bit, under equal conditions."""
+
+    case: str
+    conditions: str
+    digest: str
+    wrong: str | None = None
+    """Where the host found it beyond its bound."""
 
 
 def usual_deadline(config: Config) -> float:
@@ -80,6 +128,10 @@ class Check(Generic[R]):
     deadline: Callable[[Config], float] = usual_deadline
     compare: Callable[[Mapping[str, Evidence[R]]], Iterable[Finding]] | None = None
     """Judges the nodes of one class of hardware against each other. Its findings name their node."""
+    speeds: Callable[[Evidence[R]], Iterable[Speed]] | None = None
+    fingerprints: Callable[[Evidence[R]], Iterable[Fingerprint]] | None = None
+    prepare: Callable[[Task], None] | None = None
+    """Slow set-up that a GPU's worker may do in the background, during earlier checks."""
     loads_gpus: bool = True
     runs_on_slices: bool = False
     """Whether a load can be given MIG slices."""

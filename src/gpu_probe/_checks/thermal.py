@@ -9,16 +9,15 @@ from gpu_probe._checks import state
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import against
 from gpu_probe._config import Limits
-from gpu_probe._gpu_state import Thermal
+from gpu_probe._gpu_state import LOWERED_CLOCK, Thermal
 from gpu_probe._records import Finding, Status
 from gpu_probe._system import gpu_readings
 
 _SECOND_LOOK_SECONDS = 0.1
 _HOT_FOR_ANY_GPU_C = 90
-_LOWERED_CLOCK = 0.75  # Of the top clock. Some models' default is only 78% of it.
-_COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU's heat sink."
-_POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
-_CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
+COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU's heat sink."
+POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
+CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
 
 
 def measure(task: Task) -> Iterator[Thermal]:
@@ -56,13 +55,13 @@ def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
     reasons = [set(sample.throttle_reasons or ()) for sample in section.samples]
     seen = set().union(*reasons)
     if "power_brake" in seen:
-        yield Finding("fail", "The power brake is on: the board's power supply has told the GPU to slow down.", _POWER)
+        yield Finding("fail", "The power brake is on: the board's power supply has told the GPU to slow down.", POWER)
     heat = list(_heat(section))
     yield from heat
     if "hw_thermal" in seen and not any(finding.status == "fail" for finding in heat):
-        yield Finding("fail", "The hardware has cut the GPU's clocks because of heat.", _COOLING)
+        yield Finding("fail", "The hardware has cut the GPU's clocks because of heat.", COOLING)
     elif not heat and any("sw_thermal" in now and "idle" not in now for now in reasons):
-        yield Finding("warn", "The driver has lowered the GPU's clocks because of heat.", _COOLING)
+        yield Finding("warn", "The driver has lowered the GPU's clocks because of heat.", COOLING)
 
     flags = ["hw_slowdown" in now for now in reasons]
     if not seen & {"power_brake", "hw_thermal"}:
@@ -86,7 +85,7 @@ def _heat(section: Thermal) -> Iterator[Finding]:
     )
     for degrees, limit, status, part, source in rules:
         if degrees is not None and limit is not None and degrees >= limit:
-            yield against(Finding(status, f"The {part} is too hot.", _COOLING), degrees, "C", limit, source)
+            yield against(Finding(status, f"The {part} is too hot.", COOLING), degrees, "C", limit, source)
             return
 
 
@@ -103,9 +102,9 @@ def _clock(section: Thermal, limits: Limits) -> Iterator[Finding]:
     elif section.default_clock_mhz:
         floor, source = section.default_clock_mhz, "the card's default"
     else:
-        floor, source = _LOWERED_CLOCK * (section.max_clock_mhz or 0), "three quarters of the card's top clock"
+        floor, source = LOWERED_CLOCK * (section.max_clock_mhz or 0), "three quarters of the card's top clock"
     if setting and setting < 0.99 * floor:
-        finding = Finding("fail" if limits.sm_clock_mhz else "warn", "The GPU's clock is set low.", _CLOCKS)
+        finding = Finding("fail" if limits.sm_clock_mhz else "warn", "The GPU's clock is set low.", CLOCKS)
         yield against(finding, setting, "MHz", floor, source)
 
 

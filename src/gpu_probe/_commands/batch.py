@@ -18,10 +18,10 @@ import sys
 from gpu_probe import _checks
 from gpu_probe._commands import options, stage
 from gpu_probe._config import overlay
-from gpu_probe._engine import batch_job, planning
+from gpu_probe._engine import batch_job, planning, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
-from gpu_probe._formats.slurm import fold_hosts, parse_job
+from gpu_probe._formats.slurm import Job, fold_hosts, parse_job
 from gpu_probe._records import STAGES, Verdict, exit_code
 from gpu_probe._system import host, slurm
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.out:
         raise UsageError("`batch` needs --out")
     folder, job = RunFolder(arguments.out), parse_job(sys.stdin.read())
-    attempt = folder.current() if arguments.after else _plan(folder, arguments, job.granted)
+    attempt = folder.current() if arguments.after else _plan(folder, arguments, job)
     upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
     if upcoming:
         _order(attempt, upcoming)
@@ -48,8 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(folder: RunFolder, arguments: argparse.Namespace, granted: dict[str, int]) -> Attempt:
-    if not granted:
+def _plan(folder: RunFolder, arguments: argparse.Namespace, job: Job) -> Attempt:
+    if not job.granted:
         raise UsageError("found no NodeList in the output of `scontrol --details show job`")
     config = options.config(arguments)
     if host.in_shipped_image() and not config.rehearsal:
@@ -60,8 +60,10 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, granted: dict[str, i
         # Home is not mounted in the container, and the results folder is known to be shared.
         config = overlay(config, {"train": {"data_path": str(folder.path.parent / "data")}})
     # A node that Slurm has dropped already is still one that the job was meant to test.
-    nodes = tuple(dict.fromkeys((*slurm.job_nodes(), *granted)))
-    return folder.publish(planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=granted))
+    nodes = tuple(dict.fromkeys((*slurm.job_nodes(), *job.granted)))
+    manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=job.granted)
+    time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN, job.seconds_left)
+    return folder.publish(manifest)
 
 
 def _order(attempt: Attempt, upcoming: batch_job.NextStage) -> None:

@@ -35,7 +35,7 @@ def add_limits(parser: argparse.ArgumentParser, formats: Collection[str]) -> Non
 
 def add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--level", metavar="|".join(_config.LEVELS), help="default standard")
-    parser.add_argument("--duration", metavar="TIME", help="gpu-burn's time (30s) or, at deep, the burn-in's (30m)")
+    parser.add_argument("--duration", metavar="TIME", help="of the burn (10s; 30m at deep) and gpu-burn (30s)")
     parser.add_argument("--only", action="append", metavar="CHECKS", help="run just these, separated by commas")
     parser.add_argument("--skip", action="append", metavar="CHECKS", help="leave these out")
     parser.add_argument("--device", metavar="cuda|cpu|mps", help="default cuda; any other is a rehearsal")

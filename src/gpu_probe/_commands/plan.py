@@ -6,7 +6,8 @@ import logging
 import msgspec
 
 from gpu_probe._commands import options
-from gpu_probe._engine import planning
+from gpu_probe._drill.faults import FAULTS
+from gpu_probe._engine import planning, time_limit
 from gpu_probe._formats.slurm import expand_hosts, fold_hosts
 from gpu_probe._system import host, slurm
 
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nodes", metavar="LIST", help="such as gpu[01-16] (default: the Slurm job's, or this machine)"
     )
+    parser.add_argument("--inject", choices=FAULTS, help=argparse.SUPPRESS)  # Private: see docs/testing.md.
     options.add_common(parser)
     options.add_training(parser)
 
@@ -24,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     nodes = slurm.job_nodes() or (host.node_name(),) if arguments.nodes is None else expand_hosts(arguments.nodes)
     manifest = planning.make_manifest(options.config(arguments), planning.new_attempt_id(), nodes)
+    manifest = msgspec.structs.replace(manifest, drill=arguments.inject)
+    time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN)
     folder = options.run_folder(arguments, manifest.attempt)
     folder.publish(manifest)
     log.info("planned %s on %s", ", ".join(manifest.checks), fold_hosts(nodes))

@@ -3,7 +3,7 @@
 import argparse
 
 from gpu_probe._commands import options, stage
-from gpu_probe._engine import planning, stages
+from gpu_probe._engine import planning, stages, time_limit
 from gpu_probe._errors import UsageError
 from gpu_probe._records import exit_code
 
@@ -18,6 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     if len(launch.nodes) > 1:
         raise UsageError("`run` is for one machine: on several, use `gpu-probe node` or `gpu-probe template sbatch`")
     manifest = planning.make_manifest(config, launch.attempt, launch.nodes)
+    time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN)
     attempt = options.run_folder(arguments, launch.attempt).publish(manifest)
     for name in manifest.stages:
         roster = planning.call_roll(attempt, name, config, launch.step, launch.nodes)

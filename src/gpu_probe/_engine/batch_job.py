@@ -51,7 +51,7 @@ def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
     config = attempt.manifest.config
     yield config.timeouts.silence + inventory.CHECK.deadline(config)
     for check in of_stage(attempt.manifest.checks, stage):
-        yield check.deadline(config)
+        yield check.deadline(config) * (2 if check.speeds else 1)  # It may be measured again.
         if check.scope == "rank":
             yield math.prod(training.sizes(config)[:2]) * config.timeouts.step
 

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from gpu_probe import __version__, _checks, _judge
 from gpu_probe._config import Config, Overrides, overlay
+from gpu_probe._engine import time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.slurm import fold_hosts
@@ -83,6 +84,8 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
             )
         config = overlay(current.config, *settings)
         _refuse_changes(current.config, config, stage)
+        if stage == "node":
+            time_limit.refuse_overrun(current, time_limit.FOR_A_STAGE)
         attempt = Attempt(folder, current)
         if stage not in current.stages:
             checks = _extended(current, alone)
@@ -90,6 +93,7 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
     else:
         if current:
             _refuse_narrowing(folder, current, stage, launch)
+        time_limit.refuse_overrun(alone, time_limit.FOR_A_STAGE)
         # One srun can run a stage twice.
         names = (launch.attempt + f"-{number}" * (number > 1) for number in itertools.count(1))
         candidates = (Attempt(folder, replace(alone, attempt=name)) for name in names)

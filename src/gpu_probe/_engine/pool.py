@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpu_probe._checks import kernel_log
+from gpu_probe._checks import kernel_log, of_stage
 from gpu_probe._checks.spec import Check
+from gpu_probe._engine import placement
 from gpu_probe._engine.channel import Channel
 from gpu_probe._engine.supervisor import Supervisor
 from gpu_probe._records import Gpu, Outcome, Reading
@@ -37,11 +38,19 @@ class Worker:
         return [Outcome(check=check.name, slot=self.slot, state="crashed", detail=detail, trace=trace)]
 
 
-def start_worker(supervisor: Supervisor, name: str, slot: Slot, env: Mapping[str, str], sharers: int) -> Worker:
+def start_worker(
+    supervisor: Supervisor,
+    name: str,
+    slot: Slot,
+    env: Mapping[str, str | None],
+    sharers: int,
+    upcoming: Sequence[str] = (),
+) -> Worker:
     ours, theirs = socket.socketpair()
-    output = supervisor.scratch / f"{name}.log"
+    output, drill = supervisor.scratch / f"{name}.log", supervisor.plan.attempt.manifest.drill
+    program = ["gpu_probe._drill.worker", drill] if drill and slot == 0 else ["gpu_probe._engine.worker"]
     with theirs:
-        command = [sys.executable, "-m", "gpu_probe._engine.worker", str(theirs.fileno())]
+        command = [sys.executable, "-m", *program, str(theirs.fileno()), *upcoming]
         child = supervisor.start(command, output, env, sharers, [theirs.fileno()])
     return Worker(slot, child, Channel(ours), output)
 
@@ -53,20 +62,25 @@ class Pool:
         self._workers: dict[Slot, Worker] = {}
         self._stuck: set[Slot] = set()
 
-    def measure(self, check: Check[Any], gpus: Sequence[Gpu], slots: int) -> None:
-        """Ends with an outcome on record for every worker that the check needs."""
-        self._supervisor.announce(check)
+    def warm_up(self, gpus: Sequence[Gpu], slots: int) -> None:
+        """The GPUs' workers import torch while the passive checks run."""
+        for slot in range(slots):
+            self._start(slot, gpus, slots)
+
+    def measure(self, check: Check[Any], gpus: Sequence[Gpu], slots: int, again: Sequence[int] | None = None) -> None:
+        """Ends with an outcome on record for every worker that the check needs, or for those to be timed `again`."""
+        self._supervisor.announce(check, "a speed is low, so measuring again" if again else "")
         if check.scope == "node" and check.loads_gpus:
             # Idle workers hold memory and, in exclusive mode, the GPU itself.
             self.dismiss(slot for slot in self._workers if slot is not None)
         busy = []
-        for slot in [None] if check.scope == "node" else range(slots):
+        for slot in [None] if check.scope == "node" else range(slots) if again is None else again:
             if refusal := self._supervisor.interruption(check.name, slot) or self._blocked(check, slot):
                 self._journal.write(refusal)
                 continue
             own = gpus if slot is None else gpus[slot : slot + 1]
-            worker = self._workers.get(slot) or self._start(slot, own, slots)
-            worker.channel.send(self._supervisor.request(check, slot, own))
+            worker = self._workers.get(slot) or self._start(slot, gpus, slots)
+            worker.channel.send(self._supervisor.request(check, slot, own, bool(again)))
             busy.append(worker)
         self.dismiss(self._collect(check, busy))
 
@@ -86,9 +100,17 @@ class Pool:
         return Outcome(check=check.name, slot=slot, state="blocked", detail=detail, action="Reboot the node.")
 
     def _start(self, slot: Slot, gpus: Sequence[Gpu], sharers: int) -> Worker:
-        env = {"CUDA_VISIBLE_DEVICES": gpus[0].uuid or ""} if gpus and slot is not None else {}
-        self._workers[slot] = start_worker(self._supervisor, f"worker-{slot}", slot, env, sharers)
-        return self._workers[slot]
+        name, plan = f"worker-{slot}", self._supervisor.plan
+        if slot is None:
+            worker = start_worker(self._supervisor, name, slot, {}, sharers)
+        else:
+            upcoming = [c.name for c in of_stage(plan.attempt.manifest.checks, plan.stage) if c.scope == "gpu"]
+            env = placement.variables(gpus[slot] if gpus else None)
+            worker = start_worker(self._supervisor, name, slot, env, sharers, upcoming)
+            if gpus:
+                placement.bind(worker.child.pid, gpus[slot], gpus)
+        self._workers[slot] = worker
+        return worker
 
     def _collect(self, check: Check[Any], busy: list[Worker]) -> list[Slot]:
         """Records what the workers send. Returns the slots whose worker is not fit for another check."""

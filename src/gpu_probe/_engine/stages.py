@@ -11,6 +11,7 @@ from gpu_probe._engine.planning import StagePlan
 from gpu_probe._engine.pool import Pool
 from gpu_probe._engine.supervisor import Supervisor, supervise
 from gpu_probe._errors import UsageError
+from gpu_probe._judge import speeds
 from gpu_probe._judge.node import NodeRecords
 from gpu_probe._records import Devices, Outcome
 
@@ -43,6 +44,8 @@ def run_stage(plan: StagePlan) -> None:
         if inventory.CHECK in checks and (slots or cards):
             supervisor.log_findings(inventory.CHECK)
 
+        if any(check.scope == "gpu" for check in checks):
+            pool.warm_up(gpus, slots)
         cue = None
         if telemetry.CHECK in checks and slots:
             # Before the kernel log is read, so that no event falls between the two.
@@ -78,3 +81,8 @@ def _load(supervisor: Supervisor, pool: Pool, check: Check[Any], devices: Device
         ranks.measure(supervisor, check, devices.gpus, devices.slots)
     else:
         pool.measure(check, devices.gpus, devices.slots)
+        records = NodeRecords(supervisor.journal.node, supervisor.journal.records)
+        if check.scope == "gpu" and speeds.is_in_doubt(supervisor.plan.attempt.manifest, check, records):
+            # With the others under load too, as at first. A worker that failed must keep that as its outcome.
+            done = [slot for slot in range(devices.slots) if records.is_done(check, slot)]
+            pool.measure(check, devices.gpus, devices.slots, again=done)

@@ -20,6 +20,7 @@ from gpu_probe._engine.channel import Request
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._judge.node import NodeRecords, judge_check
+from gpu_probe._judge.peers import judge_peers
 from gpu_probe._records import Gpu, Outcome
 from gpu_probe._system import host, processes
 
@@ -53,14 +54,19 @@ class Supervisor:
         detail = f"the probe was interrupted by {signal.Signals(self._signal).name}"
         return Outcome(check=check, slot=slot, state="interrupted", detail=detail, action="Run again.")
 
-    def request(self, check: Check[Any], slot: int | None, gpus: Sequence[Gpu]) -> Request:
+    def request(self, check: Check[Any], slot: int | None, gpus: Sequence[Gpu], again: bool = False) -> Request:
         raw_log = self.plan.attempt.log_path(check.name, self.journal.node)
         blind = replace(self.config, limits=Limits())
-        task = Task(check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log))
+        task = Task(check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log), again=again)
         return Request(task, str(self._stack_file(slot)))
 
     def start(
-        self, command: Sequence[str], output: Path, env: Mapping[str, str], sharers: int, pass_fds: Sequence[int] = ()
+        self,
+        command: Sequence[str],
+        output: Path,
+        env: Mapping[str, str | None],
+        sharers: int,
+        pass_fds: Sequence[int] = (),
     ) -> processes.Child:
         """`sharers` is how many processes like it share the node's CPUs."""
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, min(_MAX_THREADS, int(host.usable_cpus() / sharers))))
@@ -109,9 +115,11 @@ class Supervisor:
     def log_findings(self, check: Check[Any]) -> None:
         records = NodeRecords(self.journal.node, self.journal.records)
         manifest, said = self.plan.attempt.manifest, defaultdict(list)
-        for slot in records.slots(check):
-            for finding in judge_check(manifest, records, check, slot):
-                said[finding.status, finding.message, finding.rank].append(finding.gpu)
+        findings = [f for slot in records.slots(check) for f in judge_check(manifest, records, check, slot)]
+        if not check.compare:  # That is for nodes among each other.
+            findings += judge_peers(manifest, check, [records])
+        for finding in findings:
+            said[finding.status, finding.message, finding.rank].append(finding.gpu)
         for (status, message, rank), gpus in said.items():
             numbers = ",".join(gpu.label for gpu in gpus if gpu)
             where = (f" GPU {numbers}" if numbers else "") + ("" if rank is None else f" rank {rank}")

@@ -1,6 +1,8 @@
 """The measuring side. A worker stays warm, with torch imported, and measures what it is sent."""
 
+import contextlib
 import faulthandler
+import importlib
 import os
 import queue
 import signal
@@ -9,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -45,10 +47,13 @@ def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
     yield msgspec.structs.replace(outcome, slot=task.slot, rank=rank, seconds=seconds, time=time.time())
 
 
-def serve(channel: Channel, rank: int | None = None) -> Iterator[Outcome]:
+def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = ()) -> Iterator[Outcome]:
     """Measures each task that arrives, and yields how it ended."""
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
+    if upcoming:
+        with contextlib.suppress(Exception):  # The first check will meet the same trouble, and report it.
+            importlib.import_module("gpu_probe._workloads.devices")
     while True:
         request = requests.get()
         # A C handler: it works while the main thread is inside the driver.
@@ -59,6 +64,11 @@ def serve(channel: Channel, rank: int | None = None) -> Iterator[Outcome]:
             channel.send(result)
             if isinstance(result, Outcome):
                 yield result
+        # Not sooner: the first check opens the GPU, and must be alone in importing and in allocating.
+        for name in upcoming:
+            if name != request.task.check and (prepare := CHECKS[name].prepare):
+                threading.Thread(target=prepare, args=(request.task,), daemon=True).start()
+        upcoming = ()
 
 
 def _listen(channel: Channel, requests: queue.SimpleQueue[Request]) -> None:
@@ -69,6 +79,12 @@ def _listen(channel: Channel, requests: queue.SimpleQueue[Request]) -> None:
     processes.kill_own_family()  # The supervisor is gone, perhaps by KILL. No load may outlive it.
 
 
-if __name__ == "__main__":
-    for _ in serve(Channel(socket.socket(fileno=int(sys.argv[1])))):
+def main(arguments: Sequence[str]) -> None:
+    """After the socket's descriptor, a GPU's worker is told the checks that it will be sent."""
+    descriptor, *upcoming = arguments
+    for _ in serve(Channel(socket.socket(fileno=int(descriptor))), upcoming=upcoming):
         pass
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -17,6 +17,7 @@ from gpu_probe._formats.gpu_burn import BurnLog
 from gpu_probe._formats.kernel_log import Parser as KernelLog
 from gpu_probe._formats.nccl_tests import NcclLog
 from gpu_probe._gpu_state import MemoryHealth
+from gpu_probe._judge.speeds import judge_together
 from gpu_probe._records import Finding, Gpu
 from gpu_probe._system.survey import Survey
 
@@ -80,7 +81,7 @@ def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
     kept: Counter[Any] = Counter()
     dropped: Counter[Any] = Counter()
     for finding in findings:
-        key = finding.status, finding.check, finding.node, finding.gpu, finding.action
+        key = finding.status, finding.check, finding.node, finding.gpu, finding.action, bool(finding.speed)
         if alike[key] < _MOST_ALIKE and kept[finding.status] < _MOST_OF_A_STATUS:
             alike[key] += 1
             kept[finding.status] += 1
@@ -93,7 +94,9 @@ def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
 
 def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]]:
     def by(check: Check[Any], readings: list[Any], gpus: tuple[Gpu, ...] = ()) -> Iterator[Finding]:
-        return (replace(finding, check=check.name) for finding in check.judge(Evidence(readings, config, gpus)))
+        evidence = Evidence(readings, config, gpus)
+        speeds = judge_together(list(check.speeds(evidence)), config) if check.speeds else ()
+        return (replace(finding, check=check.name) for finding in (*check.judge(evidence), *speeds))
 
     output = run.output
     findings: Iterable[Finding] = ()

@@ -10,6 +10,7 @@ from gpu_probe._formats import gpu_burn, kernel_log, nccl_tests, nvidia_smi
 from gpu_probe._formats.nvidia_smi import layouts
 
 _MOST_OPEN_RUNS = 4096
+_MOST_LISTED = 16
 _COMMAND = re.compile(r"\s*(?:\++|\$|\[?[\w.-]+@[\w.-]+[^$#]{0,200}[$#]) ")
 _MISHAP = re.compile(
     r"(?:(?:_perf\w*|gpu.burn): error while loading shared|There are not enough slots available"
@@ -53,9 +54,26 @@ class Run:
     output: Output
 
 
+class _Lists:
+    """gpu-burn opens with the list of `nvidia-smi -L`, which is known to be its own only by what follows."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str | None, list[str]] = {}
+
+    def note(self, speaker: str | None, text: str) -> None:
+        earlier = [] if text.lstrip().startswith("GPU 0:") else self._latest.pop(speaker, [])
+        self._latest[speaker] = [*earlier[-_MOST_LISTED:], text[:200]]
+        if len(self._latest) > _MOST_OPEN_RUNS:
+            self.take(next(iter(self._latest)))
+
+    def take(self, speaker: str | None) -> list[str]:
+        return self._latest.pop(speaker, [])
+
+
 def split(lines: Iterable[Line]) -> Iterator[Run]:
     """Each run as soon as it is over, so that a long file needs no more memory than a short one."""
     kernel, listed = kernel_log.Parser(), {"GPU": 0, "MIG": 0}
+    lists = _Lists()
     under_way: dict[tuple[str | None, str], tuple[int, Any]] = {}
 
     def close(key: tuple[str | None, str]) -> Run:
@@ -68,6 +86,7 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
             continue
         if kind := nvidia_smi.listed(text):
             listed[kind] += 1
+            lists.note(speaker, text)
         if complaint := nvidia_smi.complaint(stamped):
             yield Run(number, speaker, complaint)
             continue
@@ -78,6 +97,8 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
                 yield close(key)
             if key not in under_way and tool.starts(text):
                 under_way[key] = number, tool()
+                for earlier in lists.take(speaker) if tool is gpu_burn.Parser else ():
+                    under_way[key][1].feed(earlier)
             if key in under_way:
                 under_way[key][1].feed(text)
 

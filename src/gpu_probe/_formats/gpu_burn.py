@@ -1,6 +1,8 @@
 """Parses gpu-burn's output. Its last lines and its exit code say too little, so every progress record is read."""
 
+import math
 import re
+import statistics
 from collections.abc import Iterable
 
 import msgspec
@@ -12,6 +14,9 @@ _ERRORS = re.compile(r"(-?\d{1,20}) *(\(DIED!\))?")
 _TEMPERATURE = re.compile(r"(\d{1,4}) C|--")
 _DURATION = re.compile(r"Burning for (\d{1,9}) seconds")
 _COPIES = re.compile(r"thus performing (\d{1,20}) iterations")
+_RESULT_BYTES = re.compile(r"Results are (\d{1,20}) bytes each")
+_MODE = re.compile(r"of it\), using (FLOATS|DOUBLES)(, using Tensor Cores)?")
+_MODEL = re.compile(r"\s*(GPU \d{1,3}:|MIG) (.{1,100}?) +(?:Device +\d+: )?\(UUID: ")
 _TESTED = re.compile(r"Tested (\d{1,3}) GPUs")
 _VERDICT = re.compile(r"\bGPU (\d{1,3}): (OK|FAULTY)\s*$")
 _FIRST_LINE = re.compile(r"\s*GPU 0: .{1,100}\(UUID: ")
@@ -24,6 +29,8 @@ _COMPLAINT = re.compile(
 )
 _MAX_COMPLAINTS = 5
 _MAX_GPUS = 1000
+_MAX_MODELS = 8
+_MAX_RATES = 25
 
 
 class BurnedGpu(msgspec.Struct):
@@ -37,6 +44,12 @@ class BurnedGpu(msgspec.Struct):
     last_batch_percent: float = 0
     died: bool = False
     reported: str | None = None
+    rates: list[float] = []
+    """Of the last batches, in GFLOP/s. Never the first one's, which includes the start."""
+
+    @property
+    def usual_gflops(self) -> float | None:
+        return statistics.median_high(self.rates) if self.rates else None
 
 
 class BurnLog(msgspec.Struct):
@@ -48,6 +61,16 @@ class BurnLog(msgspec.Struct):
     tested: int | None = None
     records: int = 0
     complaints: list[str] = []
+    models: list[str] = []
+    """Each once, of all that nvidia-smi lists, whether tested or not. MIG slices are "MIG"."""
+    mode: str | None = None
+    """Such as "fp32" or "fp64 -tc". Lost when the workers are killed before they have flushed their output."""
+    result_bytes: int | None = None
+
+    @property
+    def matrix_size(self) -> int | None:
+        width = 8 if (self.mode or "").startswith("fp64") else 4
+        return math.isqrt(self.result_bytes // width) if self.result_bytes else None
 
 
 class Parser:
@@ -88,6 +111,13 @@ class Parser:
             log.seconds = log.seconds or int(match[1])
         elif match := _COPIES.search(line):
             log.copies = min(int(match[1]), int(match[1]) if log.copies is None else log.copies)
+            log.result_bytes = int(size[1]) if (size := _RESULT_BYTES.search(line)) else log.result_bytes
+        elif match := _MODE.search(line):
+            log.mode = {"FLOATS": "fp32", "DOUBLES": "fp64"}[match[1]] + " -tc" * bool(match[2])
+        elif "(UUID: " in line and (match := _MODEL.match(line)):
+            model = "MIG" if match[1] == "MIG" else match[2]
+            if model not in log.models and len(log.models) < _MAX_MODELS:
+                log.models.append(model)
         elif match := _TESTED.search(line):
             log.tested = int(match[1])
         elif match := _VERDICT.search(line):
@@ -127,6 +157,8 @@ def _read_progress(log: BurnLog, percent: float, record: str) -> None:
             gpu.last_batch_percent = percent
             if gpu.batches == 1:
                 gpu.first_batch_percent = gpu.last_batch_percent
+            elif gpu.gflops:
+                gpu.rates = [*gpu.rates[1 - _MAX_RATES :], gpu.gflops]
         if position < len(temperatures) and temperatures[position]:
             gpu.max_temperature_c = max(gpu.max_temperature_c or 0, int(temperatures[position]))
 

@@ -10,7 +10,7 @@ import msgspec
 
 _SETTINGS = re.compile(r"minBytes (\d{1,20}) maxBytes (\d{1,20}) step: (\d{1,20})\((factor|bytes)\)")
 _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,20})")
-_RANK = re.compile(r"#\s+Rank\s+(\d{1,7}) .{0,30}?Pid\s+\d+ on\s+(\S+) device")
+_RANK = re.compile(r"#\s+Rank\s+(\d{1,7}) .{0,30}?Pid\s+\d+ on\s+(\S+) device(?:\s+\d+ \[[\w:.]+\] (.{1,100}))?")
 _HEADER = re.compile(r"#\s+size\s+count\s+type\b")
 _ROW_START = re.compile(r"\s*\d{1,20}\s+\d{1,20}\s+(?:b?float\d*|half|double|u?int\d*|char|f8\w+)(\s|$)")
 _ROW_PART = re.compile(r"(?:[\d\s.e+-]|N/A|inf|nan)+")
@@ -24,6 +24,7 @@ _COMPLAINT = re.compile(
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure|Test timeout")
 _MAX_COMPLAINTS = 5
 _LONGEST_LINE = 1000
+_FEW_DIGITS_GBPS = 0.5
 _MAX_ROWS = 128
 _MAX_RANKS = 2**17
 
@@ -52,6 +53,9 @@ class NcclLog(msgspec.Struct):
     average_too_low: bool = False
     """The tool's own judgement, under NCCL_TESTS_MIN_BW."""
     complaints: list[str] = []
+    models: list[str] = []
+    """Of the first rank, and of the first that differs from it."""
+    all_reduce: bool | None = None
 
     @property
     def sizes(self) -> int:
@@ -132,6 +136,8 @@ class Parser:
         elif (match := _RANK.search(line)) and len(log.hosts) < _MAX_RANKS:
             log.hosts.append(sys.intern(match[2]))
             log.least_ranks = max(log.least_ranks, int(match[1]) + 1)
+            if match[3] and match[3] not in log.models and len(log.models) < 2:
+                log.models.append(match[3])
         elif _HEADER.search(line):
             self._columns = line.split()
         elif match := _OUT_OF_BOUNDS.search(line):
@@ -159,14 +165,17 @@ def _without_nccl_log(line: str, hosts: list[str]) -> str:
 
 def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
     size, _count, _type, *cells = line.split()
-    if cells and cells[0].isalpha():
-        del cells[0]  # redop, which old versions leave blank for some collectives
-    if "root" in columns:
-        del cells[:1]
+    # Old versions leave redop blank for some collectives.
+    reduces = bool(cells) and cells[0].isalpha() and cells.pop(0) != "none"
+    rooted = "root" in columns and bool(cells) and cells.pop(0) != "-1"
     halves = list(itertools.takewhile(_is_half, (cells[:4], cells[4:8])))
     speeds = [speed for half in halves if (speed := _number(half[2])) is not None]
     checks = [float(half[3]) for half in halves if half[3] != "N/A"]
     log.broken_rows += len(speeds) < 2
+    if halves and (algbw := _number(halves[0][1]) or 0) >= _FEW_DIGITS_GBPS and (ranks := len(log.hosts)) > 1:
+        # Old versions do not name the collective, but each has its own ratio of the two bandwidths.
+        ratio = (_number(halves[0][2]) or 0) / algbw
+        log.all_reduce = reduces and not rooted and math.isclose(ratio, 2 * (ranks - 1) / ranks, rel_tol=0.03)
     if halves:
         # The older `error` column is a rounding delta, and above 0 when all is well.
         wrong = sum(checks) if checks and "#wrong" in columns else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, telemetry
+from gpu_probe._checks import CHECKS, of_stage, telemetry
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.node import NodeRecords, judge_node
 from gpu_probe._judge.peers import judge_peers
@@ -39,6 +39,7 @@ def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] 
     return Report(
         verdict=verdict_of(findings),
         rehearsal=config.rehearsal,
+        drill=manifest.drill,
         attempt=manifest.attempt,
         created=manifest.created,
         level=config.level,
@@ -84,7 +85,8 @@ def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str
             own, waiting = judge_node(run.manifest, stage, present[-1])
             findings += own
             stranded += waiting
-    findings += judge_peers(run.manifest, stage, present)
+    for check in of_stage(run.manifest.checks, stage):
+        findings += judge_peers(run.manifest, check, present)
     return findings + list(judge_stranded(stranded, cause_known=bool(_troubled(findings))))
 
 

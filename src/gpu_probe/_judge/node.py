@@ -1,5 +1,6 @@
 """Judges one node's records of one stage: first that they are whole, then what they say."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from gpu_probe._records import (
     Devices,
     Ended,
     Finding,
+    Gpu,
     Lost,
     Manifest,
     Outcome,
@@ -54,6 +56,14 @@ class NodeRecords:
     def slots(self, check: Check[Any]) -> Sequence[int | None]:
         return [None] if check.scope in ("node", "watch") else range(self.devices.slots)
 
+    def gpu(self, slot: int | None) -> Gpu | None:
+        gpus = self.devices.gpus
+        return gpus[slot % len(gpus)] if gpus and slot is not None else None
+
+    def is_done(self, check: Check[Any], slot: int | None) -> bool:
+        outcome = self.outcomes.get((check.name, slot))
+        return bool(outcome and outcome.state == "done")
+
     @functools.cached_property
     def inventory(self) -> Inventory | None:
         try:
@@ -72,7 +82,15 @@ class NodeRecords:
             self.cpus,
             self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
             loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
+            gpu=self.gpu(slot),
         )
+
+    def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
+        """By slot, where there is some that can be read. The node's own findings tell of the rest."""
+        for slot in self.slots(check):
+            with contextlib.suppress(msgspec.ValidationError):
+                if (evidence := self.evidence(manifest, check, slot)).readings:
+                    yield slot, evidence
 
 
 def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[list[Finding], list[Outcome]]:
@@ -111,7 +129,7 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
     except msgspec.ValidationError as error:
         findings = [Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")]
     if outcome and outcome.state == "done":
-        if not findings and not (readings and check.compare):
+        if not findings and not (readings and (check.compare or check.fingerprints)):
             findings = [Finding("error", "The check ended with no result.", "Run again.")]
     else:
         findings = [finding for finding in findings if finding.status in ("fail", "warn")]
@@ -121,8 +139,7 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
     if check.name in manifest.config.require and findings and all(f.status == "skip" for f in findings):
         findings = [as_required(finding) for finding in findings]
 
-    gpus = records.devices.gpus
-    gpu = gpus[slot % len(gpus)] if gpus and slot is not None else None
+    gpu = records.gpu(slot)
     rank = next((result.rank for result in (outcome, *readings) if result and result.rank is not None), None)
     return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
 

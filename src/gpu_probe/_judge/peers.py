@@ -1,30 +1,27 @@
-"""Holds each node against the others of its class of hardware."""
+"""Holds each node and GPU against the others."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import of_stage
+from gpu_probe._checks.spec import Check
+from gpu_probe._judge.fingerprints import judge_fingerprints
 from gpu_probe._judge.node import NodeRecords, as_required
-from gpu_probe._records import Finding, Manifest, Stage
+from gpu_probe._judge.speeds import judge_speeds
+from gpu_probe._records import Finding, Manifest
 
 
-def judge_peers(manifest: Manifest, stage: Stage, nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
+def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
     whole_run = len(nodes) == len(manifest.nodes)  # A stage's own verdict has no peers to go by.
-    for check in of_stage(manifest.checks, stage):
-        for members in classes(nodes) if check.compare else ():
-            evidence = {}
-            for records in members:
-                with contextlib.suppress(msgspec.ValidationError):  # The node's own findings tell of that.
-                    if (own := records.evidence(manifest, check, None)).readings:
-                        evidence[records.node] = own
-            if evidence and check.compare:
-                for finding in check.compare(evidence):
-                    required = whole_run and finding.status == "skip" and check.name in manifest.config.require
-                    yield replace(as_required(finding) if required else finding, check=check.name)
+    yield from judge_fingerprints(manifest, check, nodes)
+    for members in classes(nodes) if check.compare or check.speeds else ():
+        yield from judge_speeds(manifest, check, members)
+        if check.compare and (evidence := {r.node: e for r in members for _, e in r.each_evidence(manifest, check)}):
+            for finding in check.compare(evidence):
+                required = whole_run and finding.status == "skip" and check.name in manifest.config.require
+                yield replace(as_required(finding) if required else finding, check=check.name)
 
 
 def classes(nodes: Sequence[NodeRecords]) -> Iterator[list[NodeRecords]]:

@@ -25,6 +25,8 @@ def render(report: Report, folder: Path) -> str:
     headline = _headline(report.verdict, f"do not train on {_hosts(failed)}" if failed else "do not train here")
     if report.rehearsal:
         headline = f"REHEARSAL, no NVIDIA GPU was tested. {headline}"
+    if report.drill:
+        headline = f"DRILL, with the fault {report.drill}. {headline}"
     return _page([headline, _scope(report)], report.findings, len(report.nodes), [f"Run folder: {folder}"])
 
 
@@ -42,17 +44,22 @@ def _page(head: Sequence[str], findings: Sequence[Finding], nodes: int, foot: Se
 
     problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
     troubled = {finding.check for finding in having("fail", "error", "warn")}
-    by_check = {group[0].check: group for group in _grouped(having("pass"), lambda finding: finding.check)}
+    untimed = [finding for finding in having("pass", "skip") if not finding.speed]
+    # What holds between GPUs is told apart from what each GPU showed.
+    passes = _grouped((f for f in untimed if f.status == "pass"), lambda f: (f.check, f.node is None))
     passed = [
-        (check + " (in part)" * (check in troubled), _passed(group, check in troubled))
-        for check, group in by_check.items()
+        (group[0].check + " (in part)" * (group[0].check in troubled), _passed(group, group[0].check in troubled))
+        for group in passes
     ]
-    skipped = list(_not_checked(having("skip"), nodes))
+    skipped = list(_not_checked((f for f in untimed if f.status == "skip"), nodes))
+    timed = _grouped((f for f in having("pass", "skip") if f.speed), lambda f: (f.check, f.speed, f.status, f.source))
+    speeds = [(group[0].check, _passed(group, False)) for group in timed]
 
     # Problems get the room first, but the rest is always named.
     room = _HEIGHT - len(head) - len(foot) - 1
-    least = _LEAST_SECTION * (bool(passed) + bool(skipped))
+    least = _LEAST_SECTION * (bool(passed) + bool(skipped) + bool(speeds))
     body = [*_fit(problems, room - least - 1), ""] if problems else []
+    body += _section("Speeds", speeds, max(room - len(body) - least + _LEAST_SECTION, _LEAST_SECTION))
     room -= len(body)
     not_checked = _section("Not checked", skipped, max(room - len(passed) - 1, room // 3, _LEAST_SECTION))
     tail = [*_section("Passed", passed, max(room - len(not_checked), _LEAST_SECTION)), *not_checked]

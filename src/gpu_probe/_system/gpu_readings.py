@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Sample, Thermal, throttle_reasons
+from gpu_probe._gpu_state import Card, MemoryHealth, NvLinks, Pcie, Sample, Thermal, throttle_reasons
 from gpu_probe._records import Gpu
 from gpu_probe._system import nvml
 from gpu_probe._system.nvml import Device
@@ -137,6 +137,26 @@ def pcie(gpu: Gpu) -> Pcie:
         replays=device.get("PcieReplayCounter"),
         c2c=has_c2c(device),
         errors=device.errors,
+    )
+
+
+def card(gpu: Gpu) -> Card:
+    """What cannot be read stays unknown: other checks tell of that."""
+    whole = Gpu(gpu.index) if gpu.is_slice else gpu
+    device, settings, link = Device.of(whole), thermal(whole), pcie(whole)
+    bus_bits, memory_mhz = device.get("MemoryBusWidth"), device.get("MaxClockInfo", _MEMORY_CLOCK)
+    return Card(
+        model=gpu.name,
+        is_slice=gpu.is_slice,
+        power_limit_w=settings.power_limit_w,
+        default_power_limit_w=settings.default_power_limit_w,
+        clock_setting_mhz=settings.clock_setting_mhz,
+        default_clock_mhz=settings.default_clock_mhz,
+        max_clock_mhz=settings.max_clock_mhz,
+        memory_peak_gbps=round(bus_bits / 8 * 2 * memory_mhz / 1000) if bus_bits and memory_mhz else None,
+        pcie_generation=link.max_generation,
+        pcie_width=link.width,
+        c2c=link.c2c,
     )
 
 

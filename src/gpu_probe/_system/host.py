@@ -1,9 +1,12 @@
 """This machine, as this process sees it."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpu_probe._errors import Obstacle
@@ -64,6 +67,16 @@ def memory_limit() -> int | None:
     return min(limits, default=None)
 
 
+def loaded_libraries(prefixes: tuple[str, ...]) -> list[tuple[str, int]]:
+    """By name and size, since a wheel's libraries have only their major version in the name."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for path in {Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}:
+            if path.name.startswith(prefixes):
+                found.add((path.name, path.stat().st_size if path.exists() else 0))
+    return sorted(found)
+
+
 def in_shipped_image() -> bool:
     return os.environ.get("GPU_PROBE_IMAGE") == "1"
 
@@ -87,6 +100,22 @@ def make_scratch() -> Path:
             with contextlib.suppress(OSError):
                 return Path(tempfile.mkdtemp(prefix="gpu-probe-", dir=Path(root).absolute()))
     raise Obstacle("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
+
+
+@contextlib.contextmanager
+def turn(name: str, patience: float) -> Iterator[bool]:
+    """One worker of a stage at a time. Goes on regardless, with False, if another keeps its turn too long."""
+    deadline, mine = time.monotonic() + patience, False
+    with Path(tempfile.gettempdir(), f"{name}.turn").open("w") as lock:
+        while not mine and time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                mine = True
+            except BlockingIOError:
+                time.sleep(0.01)
+            except OSError:  # A file system without locks.
+                break
+        yield mine
 
 
 def free_port() -> int:

@@ -15,15 +15,15 @@ _TEARDOWN_SECONDS = 10  # A healthy driver can take seconds to free a killed pro
 
 
 class Child:
-    """A process in a session of its own, with its output appended to a file."""
+    """A process in a session of its own, with its output appended to a file. None in `env` unsets a variable."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str], output: Path, pass_fds: Sequence[int] = ()
+        self, command: Sequence[str], env: Mapping[str, str | None], output: Path, pass_fds: Sequence[int] = ()
     ) -> None:
         with output.open("ab") as sink:
             self._popen = subprocess.Popen(
                 command,
-                env={**os.environ, **env},
+                env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,

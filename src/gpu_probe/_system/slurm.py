@@ -1,12 +1,15 @@
-"""What Slurm's variables say about this process. Its client programs are not in the image."""
+"""What Slurm's variables say about this process. Its client programs are not in the image, so none is needed."""
 
 import os
+import subprocess
+import time
 from dataclasses import dataclass
 
 from gpu_probe._errors import UsageError
-from gpu_probe._formats.slurm import expand_hosts
+from gpu_probe._formats.slurm import expand_hosts, parse_span
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps on one node only.
+_SQUEUE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,21 @@ def job_nodes() -> tuple[str, ...]:
 
 def granted_gpus() -> int | None:
     return _number("SLURM_GPUS_ON_NODE")
+
+
+def seconds_left() -> float | None:
+    """Until the job's time limit. Before Slurm 23.02 only squeue can say."""
+    if end := _number("SLURM_JOB_END_TIME"):
+        return end - time.time()
+    if (job := _number("SLURM_JOB_ID")) is None:
+        return None
+    try:
+        command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+        return parse_span(
+            subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=_SQUEUE_SECONDS)
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
 
 
 def job_port() -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpu_probe._records import Gpu
 from gpu_probe._system import host
 
 _NVIDIA = "0x10de"
@@ -50,6 +51,15 @@ def gpus_on_bus() -> tuple[BusGpu, ...]:
             if _driver(device) in (None, "nvidia") and not virtual:
                 found.append(BusGpu(device.name, _responds(device)))
     return tuple(found)
+
+
+def cpus_near(gpu: Gpu) -> frozenset[int]:
+    """Those of the GPU's NUMA node. None where that is not known, as in many virtual machines."""
+    device = host.system_path(f"sys/bus/pci/devices/{gpu.pci_address}")
+    if not (_read(device / "numa_node") or "").isdecimal():
+        return frozenset()
+    spans = re.findall(r"(\d+)(?:-(\d+))?", _read(device / "local_cpulist") or "")
+    return frozenset(cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1))
 
 
 def ports() -> list[Port]:

@@ -1,9 +1,12 @@
 """Opens the device that a worker or rank was given, and no other."""
 
+from collections.abc import Sequence
+
 import torch
 
 from gpu_probe._errors import Obstacle
 from gpu_probe._records import Gpu
+from gpu_probe._workloads import repeatable
 from gpu_probe.device import get_device_from_env
 
 
@@ -22,3 +25,18 @@ def open_device(kind: str, gpu: Gpu | None, position: int | None = 0) -> torch.d
     if gpu and gpu.uuid and not gpu.is_slice and not gpu.uuid.endswith(opened):
         raise Obstacle(f"CUDA opened device {opened} in place of {gpu.uuid}", "Check CUDA_VISIBLE_DEVICES.")
     return device
+
+
+def open_for_checking(kind: str, gpus: Sequence[Gpu]) -> torch.device:
+    """A worker's own device, set to give the same bits every time."""
+    repeatable.insist()
+    return open_device(kind, gpus[0] if gpus else None)
+
+
+def facts(device: torch.device) -> tuple[int | None, str | None, int]:
+    """The SMs, the compute capability, and the MiB in use that are not torch's."""
+    if device.type != "cuda":
+        return None, None, 0
+    properties, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
+    outside = total - free - torch.cuda.memory_reserved(device)
+    return properties.multi_processor_count, f"{properties.major}.{properties.minor}", outside >> 20

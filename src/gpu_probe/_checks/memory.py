@@ -1,0 +1,106 @@
+"""Nearly all of the GPU's free memory holds every pattern, and copies at its usual speed."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from gpu_probe import _limits
+from gpu_probe._checks import pace
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
+from gpu_probe._checks.state import against
+from gpu_probe._limits import speeds as normal
+from gpu_probe._records import Finding
+
+_LEAST_PERCENT = 95
+
+
+class Fault(msgspec.Struct, frozen=True):
+    pattern: str
+    words: int
+    offset: int
+    """Of the first wrong word, in bytes from the start of the tested memory."""
+    bits: str
+    written_to: int | None = None
+    """The offset whose value it holds."""
+
+
+class Coverage(msgspec.Struct, frozen=True):
+    tested: int
+    free: int
+    patterns: int
+    unfused: str | None = None
+    """Why the slower, plain torch code was used."""
+
+
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+    gbps: float | None = None
+    setting: pace.Setting | None = None
+    fault: Fault | None = None
+    coverage: Coverage | None = None
+
+
+def prepare(task: Task) -> None:
+    from gpu_probe._workloads import devices, memory
+
+    memory.sweeper(devices.open_device(task.config.device, None))
+
+
+def measure(task: Task) -> Iterator[Part]:
+    from gpu_probe._workloads import devices, memory
+
+    device = devices.open_for_checking(task.config.device, task.gpus)
+    sweeper, unfused = memory.sweeper(device)
+    yield Part(round(memory.copy_gbps(device), 1), pace.setting(task, devices.facts(device)))
+    if task.again:
+        return
+    patterns = list(memory.all_patterns(thorough=task.config.level == "deep" and not unfused))
+    with memory.nearly_all(device) as (words, free):
+        for pattern in patterns:
+            swept = memory.sweep(words, pattern, sweeper)
+            if wrong := swept.mismatch:
+                source = None if swept.written_to is None else 8 * swept.written_to
+                yield Part(fault=Fault(pattern.name, wrong.words, 8 * wrong.first, f"{wrong.bits:#018x}", source))
+        yield Part(coverage=Coverage(words.nbytes, free, len(patterns), unfused))
+
+
+def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
+    faults = [part.fault for part in evidence.readings if part.fault]
+    coverage = next((part.coverage for part in evidence.readings if part.coverage), None)
+    if faults:
+        fault = next((fault for fault in faults if fault.written_to is not None), faults[0])
+        if fault.written_to is None:
+            what = f"at offset {fault.offset:#x}, bits {fault.bits} are wrong"
+        else:
+            what = f"offset {fault.offset:#x} holds what was written to {fault.written_to:#x}, so the two are aliased"
+        names = ", ".join(dict.fromkeys(fault.pattern for fault in faults))
+        finding = Finding("fail", f"Memory does not hold what is written: {what}. Patterns that fail: {names}.", RETEST)
+        yield against(finding, max(fault.words for fault in faults), "wrong words", 0, "what was written")
+    elif not coverage or not coverage.patterns:
+        yield Finding("error", "No pattern was read back.", "Run again.")
+    else:
+        percent = 100 * coverage.tested / max(coverage.free, 1)
+        told = f"{coverage.patterns} patterns held in {coverage.tested >> 20:,} MiB, {percent:.0f}% of what was free"
+        finding = Finding("pass", f"{told}.")
+        if percent < _LEAST_PERCENT:
+            finding = Finding("error", f"{told}: the rest could not be had.", "End other work on the GPU; run again.")
+        yield against(finding, round(percent, 1), "%", _LEAST_PERCENT, _limits.OURS)
+
+
+def speeds(evidence: Evidence[Part]) -> Iterator[Speed]:
+    if measured := [(part.gbps, part.setting) for part in evidence.readings if part.gbps and part.setting]:
+        norm = normal.memory(measured[-1][1].card, evidence.config.limits)
+        yield pace.speed(evidence, "Copy", "GB/s", measured, norm)
+
+
+CHECK = Check(
+    name="memory",
+    proves="At least 95% of the free memory holds fixed, walking, address and random patterns, at its usual speed.",
+    level="quick",
+    scope="gpu",
+    reading=Part,
+    measure=measure,
+    judge=judge,
+    speeds=speeds,
+    prepare=prepare,
+    runs_on_slices=True,
+)

@@ -1,0 +1,108 @@
+"""What the checks that time a GPU have in common: what to note beside a speed, and what that says of its cause."""
+
+import statistics
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks.spec import NEIGHBOUR, RETEST, Evidence, Speed, Task
+from gpu_probe._checks.thermal import CLOCKS, COOLING, POWER
+from gpu_probe._gpu_state import Card, Sample
+from gpu_probe._limits.speeds import Norm
+from gpu_probe._system import gpu_readings, survey
+
+_OWN_CONTEXT_MIB = 2048  # CUDA's context and libraries take about 800.
+
+
+class Setting(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The GPU, and its state while it was timed."""
+
+    card: Card
+    throttle_reasons: list[str] = []
+    """Of any sample."""
+    sm_clock_mhz: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    processes: int = 0
+    outside_torch_mib: int = 0
+
+    @property
+    def shows_a_neighbour(self) -> bool:
+        """By its memory too, since a container may not be shown others' processes."""
+        return self.processes > 1 or self.outside_torch_mib > _OWN_CONTEXT_MIB
+
+
+def sample(task: Task) -> Sample:
+    return gpu_readings.sample(task.gpus[0]) if task.gpus else Sample()
+
+
+def setting(task: Task, facts: tuple[int | None, str | None, int], samples: Sequence[Sample] = ()) -> Setting:
+    """`facts` are torch's: the SMs, the compute capability, and the MiB in use that are not its own."""
+    if not task.gpus:
+        return Setting(card=Card())
+
+    def middle(field: str) -> float | None:
+        values = [value for each in samples if (value := getattr(each, field)) is not None]
+        return statistics.median(values) if values else None
+
+    sms, capability, outside = facts
+    card = replace(gpu_readings.card(task.gpus[0]), sms=sms, capability=capability)
+    if samples and all(each.throttle_reasons == ["clock_setting"] for each in samples):
+        card = replace(card, clock_setting_mhz=middle("sm_clock_mhz"))  # A locked clock shows only so.
+    return Setting(
+        card=card,
+        throttle_reasons=sorted({reason for each in samples for reason in each.throttle_reasons or ()}),
+        sm_clock_mhz=middle("sm_clock_mhz"),
+        power_w=middle("power_w"),
+        temperature_c=middle("temperature_c"),
+        processes=sum(len(set(busy.pids)) for busy in survey.busy_gpus(task.gpus)),
+        outside_torch_mib=outside,
+    )
+
+
+def speed(
+    evidence: Evidence[msgspec.Struct],
+    name: str,
+    unit: str,
+    measured: Sequence[tuple[float, Setting]],
+    norm: Norm | None,
+    *alike: object,
+) -> Speed:
+    """`alike` is what peers must have in common, beside the model."""
+    values, settings = zip(*measured, strict=True)
+    card = settings[-1].card
+    busy = evidence.was_busy(evidence.gpu)
+    return Speed(
+        name=name,
+        unit=unit,
+        values=values,
+        norm=norm,
+        peers=(card.model, card.sms, *alike),
+        settings=card.settings,
+        peers_can_fail=not card.is_slice,  # Slices of one card share its power, and its host link.
+        causes=[_cause(each) for each in settings],
+        excuses=[NEIGHBOUR if busy or each.shows_a_neighbour else "" for each in settings],
+    )
+
+
+def _cause(setting: Setting) -> tuple[str, str]:
+    """And the action."""
+    card, reasons = setting.card, set(setting.throttle_reasons)
+    readings = ((setting.sm_clock_mhz, "MHz"), (setting.power_w, "W"), (setting.temperature_c, "C"))
+    state = ", ".join(f"{value:,.0f} {unit}" for value, unit in readings if value is not None)
+    state = f" ({state})" if state else ""
+    if "power_brake" in reasons:
+        return f"The cause is the power brake{state}.", POWER
+    if reasons & {"hw_thermal", "sw_thermal"}:
+        return f"The cause is heat{state}.", COOLING
+    if "hw_slowdown" in reasons:
+        return f"The hardware cut the clocks, for heat or for power{state}.", f"{COOLING} Check its power supplies too."
+    if (full := card.default_power_limit_w) and card.power_limit_w and card.power_limit_w < 0.99 * full:
+        message = f"Its power limit is set to {card.power_limit_w:g} W, not {full:g}{state}."
+        return message, f"Restore the limit (nvidia-smi -pl {full:g}), and look for a cap from the BMC."
+    if card.lowered_clock_mhz:
+        return f"Its clock is set to {card.lowered_clock_mhz:,.0f} MHz.", CLOCKS
+    if "power_cap" in reasons:
+        return f"It shows no cause but its usual power limit{state}.", RETEST
+    return f"It shows no cause{state}." if state else "", RETEST

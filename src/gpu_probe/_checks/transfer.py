@@ -1,0 +1,102 @@
+"""Data crosses the host link unharmed in both directions, at the link's usual speed."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+
+from gpu_probe._checks import pace
+from gpu_probe._checks.spec import Check, Evidence, Speed, Task
+from gpu_probe._checks.state import against
+from gpu_probe._limits import speeds as normal
+from gpu_probe._records import Finding
+from gpu_probe._system import host, sysfs
+
+_TURN_SECONDS = 20
+_SERVICE = "Exclude the node. Have the GPU's slot, riser and PCIe switch looked at, and test the host's RAM."
+_SLOW = "Look at the link (nvidia-smi -q, `lspci -vv`), the IOMMU and ACS settings, and other jobs' use of the host."
+
+
+class Copies(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    direction: str
+    copies: int
+    bytes_each: int
+    gbps: float
+    corrupted: int = 0
+    example: str | None = None
+    near: bool = False
+    """Whether the worker, and so its memory, was on the GPU's NUMA node."""
+    alone: bool = True
+    """Whether the node's other workers were keeping off their links."""
+    setting: pace.Setting
+
+
+def measure(task: Task) -> Iterator[Copies]:
+    from gpu_probe._workloads import devices, transfer
+
+    device = devices.open_for_checking(task.config.device, task.gpus)
+    buffers = transfer.Buffers(device)
+    near = bool(task.gpus) and os.sched_getaffinity(0) <= sysfs.cpus_near(task.gpus[0])
+    # GPUs behind one PCIe switch share its uplink, and would halve each other's figure.
+    with host.turn("transfer", _TURN_SECONDS) as alone:
+        results = {direction: buffers.copy(direction) for direction in transfer.DIRECTIONS}
+    setting = pace.setting(task, devices.facts(device))
+    for direction, result in results.items():
+        examples = (f"at offset {8 * each.first:#x}, bits {each.bits:#018x}" for each in result.corrupted if each)
+        yield Copies(
+            direction=direction,
+            copies=transfer.COPIES,
+            bytes_each=result.bytes_each,
+            gbps=round(result.gbps, 2),
+            corrupted=len(result.corrupted),
+            example=next(examples, None),
+            near=near,
+            alone=alone,
+            setting=setting,
+        )
+
+
+def judge(evidence: Evidence[Copies]) -> Iterator[Finding]:
+    readings = evidence.readings
+    for reading in (harmed := [reading for reading in readings if reading.corrupted]):
+        message = f"{reading.corrupted} of {reading.copies} copies {reading.direction} arrived corrupted"
+        finding = Finding("fail", f"{message}: {reading.example}." if reading.example else f"{message}.", _SERVICE)
+        yield against(finding, reading.corrupted, "corrupted copies", 0, "what was sent")
+    if not harmed and len({reading.direction for reading in readings if reading.copies}) < 2:
+        yield Finding("error", "Copies were not verified in both directions.", "Run again.")
+    elif not harmed:
+        copies, size = sum(reading.copies for reading in readings), readings[0].bytes_each >> 20
+        where = ", from the GPU's NUMA node" if readings[0].near else ""
+        yield Finding("pass", f"{copies} copies of {size} MiB arrived unharmed{where}.")
+
+
+def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
+    for direction in dict.fromkeys(reading.direction for reading in evidence.readings):
+        own = [reading for reading in evidence.readings if reading.direction == direction]
+        norm = normal.host_link(own[-1].setting.card, evidence.config.limits)
+        measured = [(reading.gbps, reading.setting) for reading in own]
+        speed = pace.speed(evidence, direction.capitalize(), "GB/s", measured, norm, own[-1].near)
+        crowded = "other GPUs' copies, which were under way at the same time"
+        yield replace(
+            speed,
+            # From an unknown NUMA node, a healthy link can be the slower one.
+            peers_can_fail=speed.peers_can_fail and own[-1].near,
+            causes=[
+                ("" if each.near else "The worker may not have been on the GPU's NUMA node.", _SLOW) for each in own
+            ],
+            excuses=[excuse if each.alone else crowded for each, excuse in zip(own, speed.excuses, strict=True)],
+        )
+
+
+CHECK = Check(
+    name="transfer",
+    proves="Pinned copies to the GPU and back arrive unharmed, at the link's usual speed.",
+    level="quick",
+    scope="gpu",
+    reading=Copies,
+    measure=measure,
+    judge=judge,
+    speeds=speeds,
+    runs_on_slices=True,
+)

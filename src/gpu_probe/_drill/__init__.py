@@ -1,0 +1,1 @@
+"""Known faults, put into a real run to show that it catches them."""

@@ -1,0 +1,11 @@
+"""Takes the place of the first GPU's worker in a run that was planned as a drill."""
+
+import sys
+
+from gpu_probe._drill.faults import FAULTS
+from gpu_probe._engine import worker
+from gpu_probe._workloads import seam
+
+if __name__ == "__main__":
+    seam.hook = FAULTS[sys.argv[1]]
+    worker.main(sys.argv[2:])

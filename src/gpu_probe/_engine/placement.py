@@ -1,0 +1,40 @@
+"""Where a GPU's worker runs, and with which variables."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+from gpu_probe._records import Gpu
+from gpu_probe._system import sysfs
+
+# The first four change what a type means: NVIDIA's image sets one, which turns fp32 into tf32. The others cost speed.
+_UNSET = (
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "NVIDIA_TF32_OVERRIDE",
+    "CUBLAS_EMULATE_SINGLE_PRECISION",
+    "CUBLAS_EMULATE_DOUBLE_PRECISION",
+    "CUDA_LAUNCH_BLOCKING",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_TUNABLEOP_ENABLED",
+)
+_SET = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # Without a fixed one, cuBLAS need not repeat itself.
+    # The host's references take half the time when freed arrays are kept, not faulted in anew.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**29),
+}
+
+
+def variables(gpu: Gpu | None) -> dict[str, str | None]:
+    return {**dict.fromkeys(_UNSET), **_SET, **({"CUDA_VISIBLE_DEVICES": gpu.uuid or ""} if gpu else {})}
+
+
+def bind(pid: int, gpu: Gpu, gpus: Sequence[Gpu]) -> None:
+    """To the GPU's NUMA node, where its memory then lies too, if the job has a CPU there for each of its GPUs."""
+    if near := sysfs.cpus_near(gpu):
+        usable = near & os.sched_getaffinity(0)
+        if len(usable) >= sum(sysfs.cpus_near(other) == near for other in gpus):
+            with contextlib.suppress(OSError):  # The worker reports where it really ran.
+                os.sched_setaffinity(pid, usable)

@@ -1,0 +1,122 @@
+"""Holds each speed against its expected figure, and against the median of its peers."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpu_probe._checks.spec import Check, Speed
+from gpu_probe._config import Config
+from gpu_probe._judge.node import NodeRecords
+from gpu_probe._limits import FEWEST_PEERS
+from gpu_probe._limits.speeds import Norm
+from gpu_probe._records import Finding, Manifest, Status
+
+_PEER_WARN, _PEER_FAIL = 0.95, 0.9
+_MARGIN = 0.05
+_WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "pass")
+
+
+def judge_speeds(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
+    """`nodes` are of one class of hardware."""
+    found = [(records, slot, speed) for records in nodes for slot, speed in _speeds(manifest, check, records)]
+    findings = judge_together([speed for _, _, speed in found], manifest.config)
+    for (records, slot, _), finding in zip(found, findings, strict=True):
+        # A check that broke off can fail a GPU, but not pass it.
+        if finding.status != "pass" or records.is_done(check, slot):
+            yield replace(finding, check=check.name, node=records.node, gpu=finding.gpu or records.gpu(slot))
+
+
+def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
+    """Whether a GPU's last figure is low enough that it, or its peers on other nodes, could get it blamed."""
+    speeds = [speed for _, speed in _speeds(manifest, check, records)]
+    for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
+        lines = [norm.value * _PEER_WARN if norm.is_measured else norm.warn for norm in (speed.norm, peers) if norm]
+        if not manifest.config.rehearsal and speed.values[-1] < max(lines, default=0):
+            return True
+    return False
+
+
+def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding]:
+    """One finding for each."""
+    for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
+        finding = _judge(speed, [] if config.rehearsal else [norm for norm in (speed.norm, peers) if norm], config)
+        yield replace(finding, speed=speed.name, value=_figure(speed), unit=speed.unit, gpu=speed.gpu)
+
+
+def _speeds(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[tuple[int | None, Speed]]:
+    if check.speeds:
+        for slot, evidence in records.each_evidence(manifest, check):
+            yield from ((slot, speed) for speed in check.speeds(evidence))
+
+
+def _counted(speed: Speed) -> int:
+    """Which measurement stands for all: the lowest that the one after it, or before it, bears out."""
+    pairs = [max(at - 1, at, key=speed.values.__getitem__) for at in range(1, len(speed.values))]
+    return min(pairs, key=speed.values.__getitem__, default=0)
+
+
+def _figure(speed: Speed) -> float:
+    return speed.values[_counted(speed)]
+
+
+def _excuse(speed: Speed) -> str:
+    return speed.excuses[_counted(speed)] if speed.excuses else ""
+
+
+def _peer_norms(speeds: Sequence[Speed]) -> Iterator[Norm | None]:
+    """GPUs that are set alike are each other's peers. One or two that are set otherwise go with the most."""
+    groups: dict[object, dict[object, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for speed in speeds:
+        if speed.peers is not None and not _excuse(speed):
+            groups[speed.name, speed.peers][speed.settings].append(_figure(speed))
+    medians = {}
+    for key, by_settings in groups.items():
+        few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
+        most = max(by_settings.values(), key=len)
+        for settings, values in by_settings.items():
+            peers = values if len(values) >= FEWEST_PEERS else most if len(most) >= FEWEST_PEERS else few
+            if len(peers) >= FEWEST_PEERS:
+                medians[key, settings] = statistics.median(peers), len(peers)
+    for speed in speeds:
+        median, count = medians.get(((speed.name, speed.peers), speed.settings), (0, 0))
+        fail = _PEER_FAIL * median if speed.peers_can_fail else None
+        yield Norm(median, f"the median of {count:,} peers", _PEER_WARN * median, fail) if count else None
+
+
+def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
+    value = _figure(speed)
+    told = f"{speed.name} at {_rounded(value)} {speed.unit}"
+    if not norms:
+        why = "in a rehearsal" if config.rehearsal else "with no known figure and too few peers"
+        return Finding("skip", f"{told}; not judged {why}.")
+
+    def status(norm: Norm) -> Status:
+        return "fail" if norm.fail and value < norm.fail else "warn" if value < norm.warn else "pass"
+
+    norm = min(norms, key=lambda norm: _WORST_FIRST.index(status(norm)))
+    limit = norm.fail if norm.fail and status(norm) == "fail" else norm.warn
+    finding = Finding(status(norm), "", expected=round(norm.value, 2), limit=round(limit, 2), source=norm.source)
+    expected = f"{'at least' if norm.is_floor else 'expected'} {_rounded(norm.value)}"
+    if finding.status == "pass":
+        return replace(finding, message=f"{told}; {expected} ({norm.source}).")
+
+    at, under = _counted(speed), f"{told}, {1 - value / norm.value:.0%} slow; {expected}"
+    if excuse := _excuse(speed):
+        action = "Run again with the GPU to itself and --cpus-per-gpu=4."
+        message = f"{under}. Not judged, because of {excuse}."
+        return replace(finding, status="skip" if config.share_gpus else "error", message=message, action=action)
+    cause, action = speed.causes[at] if speed.causes else ("", speed.action)
+    onset = next(position for position, each in enumerate(speed.values) if each < limit)
+    since = f" It first slowed {speed.times[onset]}." if onset and speed.times else ""
+    if finding.status == "fail" and len(speed.values) < 2 and value >= limit - _MARGIN * norm.value:
+        finding, action = replace(finding, status="warn"), "It is near the limit, and was measured once: run again."
+    elif finding.status == "warn":
+        action = f"Compare it with others of its kind. If it stays slow: {action[0].lower()}{action[1:]}"
+    return replace(finding, message=f"{under}.{since} {cause}".strip(), action=action)
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,182 @@
+"""What speed is normal: the site's floor, else the table's figure for the model, else a derived one."""
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from gpu_probe import _limits
+from gpu_probe._config import Limits
+from gpu_probe._gpu_state import Card
+
+_WARN, _FAIL = 0.85, 0.7
+_WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet than those in the table.
+_NOT_THIS_MODE = 1.3
+
+
+@dataclass(frozen=True)
+class Norm:
+    value: float
+    source: str
+    warn: float
+    fail: float | None = None
+    """None for a figure that can only warn."""
+    is_floor: bool = False
+    is_measured: bool = False
+    """On this very model, so that healthy ones come close to it."""
+
+
+class _Figure(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    value: float
+    source: str
+    least: float | None = None
+
+
+class _GpuBurn(_Figure, frozen=True):
+    mode: str
+    size: int = 8192
+
+
+class _AllReduce(_Figure, frozen=True):
+    ranks: int
+    mib: tuple[int, int]
+    without_nvls: float | None = None
+
+
+class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str = ""
+    datasheet_tflops: float | None = None
+    datasheet_gbps: float | None = None
+    watts: float | None = None
+    burn: _Figure | None = None
+    memory: _Figure | None = None
+    host_link: _Figure | None = None
+    gpu_burn: tuple[_GpuBurn, ...] = ()
+    all_reduce: tuple[_AllReduce, ...] = ()
+
+
+class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    sources: dict[str, str]
+    flop_per_clock: dict[str, int]
+    pcie: dict[int, _Figure]
+    model: list[_Model]
+
+
+def burn(card: Card, limits: Limits) -> Norm | None:
+    model = _model(card)
+    if limits.burn_min_tflops:
+        return _floor(limits.burn_min_tflops, "burn_min_tflops")
+    if model.burn:
+        return _held_back(_measured(model.burn), card, limits)
+    share = min(m.burn.value / m.datasheet_tflops for m in _table().model if m.burn and m.datasheet_tflops)
+    per_clock = _table().flop_per_clock.get(card.capability or "")
+    if model.datasheet_tflops:
+        norm = _derived(share * model.datasheet_tflops, "the datasheet")
+    elif per_clock and card.sms and card.max_clock_mhz:
+        norm = _derived(share * per_clock * card.sms * card.max_clock_mhz / 1e6, "its SMs and clock")
+    else:
+        return None
+    return _held_back(norm, card, limits)
+
+
+def memory(card: Card, limits: Limits) -> Norm | None:
+    model = _model(card)
+    if limits.memory_min_gbps:
+        return _floor(limits.memory_min_gbps, "memory_min_gbps")
+    if model.memory:
+        return _held_back(_measured(model.memory), card, limits)
+    share = min(m.memory.value / m.datasheet_gbps for m in _table().model if m.memory and m.datasheet_gbps)
+    if card.is_slice or not (peak := model.datasheet_gbps or card.memory_peak_gbps):
+        return None
+    basis = "the datasheet" if model.datasheet_gbps else "its bus width and clock"
+    return _held_back(_derived(share * peak, basis, warn=_FAIL), card, limits)
+
+
+def host_link(card: Card, limits: Limits) -> Norm | None:
+    """It depends on the host as much as on the GPU, so no figure but the site's can fail it."""
+    if limits.transfer_min_gbps:
+        return _floor(limits.transfer_min_gbps, "transfer_min_gbps")
+    if figure := _model(card).host_link:
+        return _warning_only(figure)
+    if card.c2c or _limits.model(card.model).grace or not card.pcie_generation or not card.pcie_width:
+        return None
+    if card.pcie_width == 16 and (figure := _table().pcie.get(card.pcie_generation)):
+        return _warning_only(figure)
+    newest = max(_table().pcie)
+    gbps = _table().pcie[newest].value * 2.0 ** (card.pcie_generation - newest) * card.pcie_width / 16
+    return _derived(gbps, f"its Gen{card.pcie_generation} x{card.pcie_width} link")
+
+
+def gpu_burn(card: Card, limits: Limits, mode: str | None, size: int | None, gflops: float) -> Norm | None:
+    """Many logs do not show the mode. It is then the slowest in which a healthy GPU could reach `gflops`."""
+    figures = [figure for figure in _model(card).gpu_burn if figure.size == (size or 8192)]
+    if mode:
+        return next((_held_back(_measured(f), card, limits) for f in figures if f.mode == mode), None)
+    possible = [figure for figure in figures if gflops <= _NOT_THIS_MODE * figure.value]
+    if not (figure := min(possible, key=lambda figure: figure.value, default=None)):
+        return None
+    source = f"{_table().sources[figure.source]}, if the mode was {figure.mode}"
+    return _held_back(Norm(figure.value, source, _WARN * figure.value), card, limits)
+
+
+def all_reduce(model: str, ranks: int, sizes: Iterable[int]) -> tuple[int, Norm] | None:
+    """The largest of `sizes`, in bytes, that the table has a figure for, and that figure."""
+    for size in sorted(sizes, reverse=True):
+        for figure in _model(Card(model=model)).all_reduce:
+            if figure.ranks == ranks and figure.mib[0] <= size / 2**20 <= figure.mib[1]:
+                norm = _measured(figure)
+                if figure.without_nvls:
+                    source = f"{norm.source}; {figure.without_nvls:g} without NVLS"
+                    norm = Norm(norm.value, source, norm.warn, norm.fail, is_measured=True)
+                return size, norm
+    return None
+
+
+def _floor(value: float, setting: str) -> Norm:
+    return Norm(value, f"limits.{setting}", value, value, is_floor=True)
+
+
+def _measured(figure: _Figure) -> Norm:
+    value = figure.value
+    return Norm(value, _table().sources[figure.source], _WARN * value, _FAIL * value, is_measured=True)
+
+
+def _warning_only(figure: _Figure) -> Norm:
+    source = _table().sources[figure.source] + (f"; {figure.least:g} on some hosts" if figure.least else "")
+    return Norm(figure.value, source, _WARN * (figure.least or figure.value))
+
+
+def _derived(value: float, basis: str, warn: float = _WARN_IF_DERIVED) -> Norm:
+    return Norm(value, f"derived from {basis}", warn * value)
+
+
+def _held_back(norm: Norm, card: Card, limits: Limits) -> Norm:
+    """Speed falls less than in step with power or clock, so scaling by them asks too little rather than too much."""
+    watts, full_watts = card.power_limit_w or limits.power_limit_w, _model(card).watts or card.default_power_limit_w
+    megahertz = card.lowered_clock_mhz or limits.sm_clock_mhz
+    shares = {}
+    if watts and (not full_watts or watts < 0.99 * full_watts):
+        shares[f"{watts:g} W"] = watts / (full_watts or watts)
+    if megahertz and (not card.max_clock_mhz or megahertz < 0.99 * card.max_clock_mhz):
+        shares[f"{megahertz:g} MHz"] = megahertz / (card.max_clock_mhz or megahertz)
+    if not shares:
+        return norm
+    setting, share = min(shares.items(), key=lambda item: item[1])
+    return Norm(share * norm.value, f"derived for {setting} from {norm.value:,.0f}, {norm.source}", share * norm.warn)
+
+
+def _model(card: Card) -> _Model:
+    return _Model() if card.is_slice else _named(card.model)
+
+
+@functools.lru_cache(maxsize=256)
+def _named(name: str | None) -> _Model:
+    return next((entry for entry in _table().model if re.search(entry.name, name or "")), _Model())
+
+
+@functools.cache
+def _table() -> _Table:
+    return msgspec.toml.decode(Path(__file__).with_name("speeds.toml").read_bytes(), type=_Table, strict=False)
