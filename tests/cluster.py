@@ -6,7 +6,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import BRIEF_TRAINING, REPO, TOOLS, judged, run, wait_for
+from helpers import BRIEF_TRAINING, REPO, TOOLS, judged, run, wait_for, without_torch
+
+BRIEF = f"--device cpu --ranks 1 {without_torch('matmul')}"
 
 
 class Cluster:
@@ -20,7 +22,7 @@ class Cluster:
     def submit(self, *options, **settings):
         defaults = {
             "CONTAINER_RUNTIME": "none",
-            "PROBE_ARGS": "--device cpu --ranks 1",
+            "PROBE_ARGS": BRIEF,
             "TRAIN_ARGS": " ".join(BRIEF_TRAINING),
             "RESULTS_DIR": "results",
         }

@@ -15,6 +15,7 @@ DATA = REPO / "tests/data"
 CAPTURES = REPO.parent / "shared/captures"
 
 PROBE = [sys.executable, "-m", "gpu_probe"]
+BUILT_IN = ["environment", "matmul", "arithmetic", "packages", "transfer", "memory", "burn"]
 BRIEF_TRAINING = ["--epochs", "1", "--batches_per_epoch", "3", "--batch_size", "4"]
 
 
@@ -46,6 +47,11 @@ class Verdict:
 
 def judged(*arguments):
     return Verdict(probe(*arguments, "--format", "json"))
+
+
+def without_torch(*but):
+    """The option that skips the checks that need torch, but for these."""
+    return f"--skip={','.join(name for name in BUILT_IN if name not in but)}"
 
 
 def records(folder, kind):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from helpers import probe
+from helpers import BUILT_IN, probe
 
 from gpu_probe import _checks
 from gpu_probe._config import Config, Limits, Timeouts, Train, overlay, read_file
@@ -95,12 +95,12 @@ def test_the_template_changes_nothing_and_names_every_setting():
     ("settings", "names"),
     [
         ({"level": "passive"}, PASSIVE),
-        ({"level": "quick"}, f"{PASSIVE} environment matmul train telemetry"),
-        ({}, f"{PASSIVE} environment matmul nccl-tests gpu-burn train telemetry"),
+        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} train telemetry"),
+        ({}, f"{PASSIVE} {' '.join(BUILT_IN)} nccl-tests gpu-burn train telemetry"),
         ({"level": "quick", "only": "gpu-burn"}, "gpu-burn telemetry"),
         (
             {"level": "quick", "skip": "train", "require": "gpu-burn"},
-            f"{PASSIVE} environment matmul gpu-burn telemetry",
+            f"{PASSIVE} {' '.join(BUILT_IN)} gpu-burn telemetry",
         ),
     ],
 )
@@ -113,7 +113,7 @@ def test_which_checks_are_selected(settings, names):
     [
         ("run --only matmull", "did you mean 'matmul'"),
         ("run --skip matmul --require matmul", "both required and skipped"),
-        ("run --level passive --only gpu-burn", "never does"),
+        ("run --level passive --only gpu-burn", "never loads the GPUs"),
         ("train --level passive", "no check of the train stage"),
         ("run --dev cpu", "unrecognized arguments"),
         ("run --batch_size 1", "train.batch_size"),

@@ -56,10 +56,16 @@ def test_a_missing_backend_or_package_is_named(fault, tmp_path, monkeypatch):
     fault("no-gloo")
     (tmp_path / "Broken_Package.py").write_text("raise OSError('libfoo.so is missing')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    site = config('packages = ["json", "Broken_Package", "not_there"]')
-    result = judged("node", "--device", "cpu", "--ranks", "1", "--only", "environment", site)
+    (tmp_path / "crasher.py").write_text("import os; os._exit(9)")
+    site = config('packages = ["json", "Broken_Package", "crasher", "not_there"]')
+    result = judged("node", "--device", "cpu", "--ranks", "1", "--only", "environment,packages", site)
     assert result.code == 3
-    says = ("has no usable gloo", "Broken_Package does not import (OSError: libfoo.so", "not_there does not import")
+    says = (
+        "has no usable gloo",
+        "Broken_Package does not import (OSError: libfoo.so",
+        "crasher does not import (Python ended with code 9",
+        "not_there does not import",
+    )
     assert all(text in problem["message"] for text, problem in zip(says, result.problems, strict=True))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import cifar
 import pytest
-from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config
+from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config, without_torch
 from image import SITE
 
 pytestmark = pytest.mark.image
@@ -20,9 +20,7 @@ def test_with_no_arguments_it_tests_the_node(images):
 
 
 def test_both_tools_are_built_in_and_work_for_any_user(images):
-    result = Verdict(
-        images.podman("--skip", "environment,matmul", "--format", "json", options=[*ONE_GPU, "--user=4242"])
-    )
+    result = Verdict(images.podman(without_torch(), "--format", "json", options=[*ONE_GPU, "--user=4242"]))
     passed = {finding["check"] for finding in result.having(status="pass")}
     assert (result.code, {"inventory", "thermal", "nccl-tests", "gpu-burn"} <= passed) == (0, True), result
 

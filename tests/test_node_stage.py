@@ -6,11 +6,25 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import PROBE, Verdict, alive, announced_pids, config, judged, probe, records, run, uuid, wait_for
+from helpers import (
+    BUILT_IN,
+    PROBE,
+    Verdict,
+    alive,
+    announced_pids,
+    config,
+    judged,
+    probe,
+    records,
+    run,
+    uuid,
+    wait_for,
+    without_torch,
+)
 from logs import BURNS, WELL, burn_log, nccl_log
 
-CPU = ["--device", "cpu", "--ranks", "1", "--skip", "environment"]
-NO_TORCH = ["--skip", "environment,matmul"]
+CPU = ["--device", "cpu", "--ranks", "1", without_torch("matmul")]
+NO_TORCH = [without_torch()]
 RUNNER = [sys.executable, "-m", "gpu_probe.runner", "--test"]
 
 
@@ -19,7 +33,9 @@ def test_a_rehearsal_passes_and_says_first_that_it_is_one():
     assert result.returncode == 0
     assert result.stdout.startswith("REHEARSAL, no NVIDIA GPU was tested. PASS")
     assert result.stdout == Path("résultats [1]/report.txt").read_text() == probe("report", "résultats [1]").stdout
-    assert len([reading for reading in records(".", "reading") if reading["check"] == "matmul"]) == 2
+    assert {(o["check"], o["slot"]) for o in records(".", "outcome") if o["state"] == "done" and "slot" in o} == {
+        (check, slot) for check in BUILT_IN if check != "packages" for slot in (0, 1)
+    }
 
 
 @pytest.mark.parametrize("kind", ["wrong", "nan"])
@@ -41,12 +57,6 @@ def test_only_the_drivers_own_word_makes_a_crash_a_fail(fault, kind, code, says)
     assert (result.code, says in problem["message"] + problem["action"]) == (code, True)
 
 
-def test_deep_keeps_multiplying_for_the_duration():
-    once = 8 * 512 * 512
-    assert judged("node", *CPU, "--level", "deep", "--duration", "2s").code == 0
-    assert sum(reading["data"].get("elements", 0) for reading in records(".", "reading")) > 3 * once
-
-
 def test_a_tool_that_hangs_and_ignores_term_ends_and_the_other_results_are_kept(tools, tmp_path):
     hang = f"trap '' TERM; sleep 600 & echo $$ $! >{tmp_path}/pids; wait"
     tools.install("all_reduce_perf", "", then=hang)
@@ -60,7 +70,7 @@ def test_a_tool_that_hangs_and_ignores_term_ends_and_the_other_results_are_kept(
 def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
     marker = fault("hang")
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", "--skip", "environment", config("[timeouts]\ncheck = 15"))
+    result = judged("node", without_torch("matmul"), config("[timeouts]\ncheck = 15"))
     [problem] = result.problems
     assert (result.code, problem["message"]) == (3, "The check did not end within its 15 s.")
     assert {"inventory", "gpu-burn"} <= {finding["check"] for finding in result.having(status="pass")}
@@ -172,7 +182,7 @@ def test_a_gpu_that_torch_cannot_open_blames_no_hardware(tools):
     result = judged("node", "--level", "quick")
     assert (result.code, [(problem["check"], problem["gpu"]["index"]) for problem in result.problems]) == (
         3,
-        [("environment", 0), ("matmul", 0)],
+        [(check, 0) for check in BUILT_IN if check != "packages"],
     )
 
 

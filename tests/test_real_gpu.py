@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import REPO, STAND_INS, Verdict, judged, records, run
+from helpers import REPO, STAND_INS, Verdict, judged, records, run, without_torch
 
 pytestmark = pytest.mark.gpu
 
@@ -23,8 +23,12 @@ def test_a_healthy_gpu_passes(real_burn, gpu):
     assert not result.having(check="telemetry", status="skip"), result
     windows = [reading["data"] for reading in records(".", "reading") if reading["data"].get("load") == "gpu-burn"]
     assert max(max(table["utilization_percent"]) for window in windows for table in window.get("gpus", ())) > 90
-    for check in ("environment", "matmul", "gpu-burn", "train"):
-        [finding] = result.having(check=check, status="pass")
+    speeds = {(finding["check"], finding["status"]) for finding in result.findings if finding["speed"]}
+    assert speeds == {(check, "pass") for check in ("transfer", "memory", "burn", "gpu-burn")}
+    [coverage] = [part["data"]["coverage"] for part in records(".", "reading") if "coverage" in part["data"]]
+    assert coverage["unfused"] is None
+    for check in ("environment", "matmul", "arithmetic", "transfer", "memory", "burn", "gpu-burn", "train"):
+        [finding] = result.having(check=check, status="pass", speed=None)
         assert finding["gpu"].items() >= gpu.items()
     first, last = re.search(r"1 x cuda: loss (\S+) to ([\d.]+)", finding["message"]).groups()
     assert float(last) < float(first) / 2
@@ -33,7 +37,7 @@ def test_a_healthy_gpu_passes(real_burn, gpu):
 @pytest.mark.parametrize(("kind", "code", "status"), [("big", 1, "fail"), ("die", 3, "error")])
 def test_a_fault_in_gpu_burn_names_the_gpu(real_burn, gpu, monkeypatch, kind, code, status):
     monkeypatch.setenv("FAULT", kind)
-    result = judged("run", "--duration", "6")
+    result = judged("run", "--duration", "6", without_torch())
     [problem] = result.problems
     assert (result.code, problem["status"], problem["check"]) == (code, status, "gpu-burn")
     assert problem["gpu"].items() >= gpu.items()
@@ -42,7 +46,7 @@ def test_a_fault_in_gpu_burn_names_the_gpu(real_burn, gpu, monkeypatch, kind, co
 
 def test_a_wrong_product_names_the_gpu(gpu, fault):
     fault("wrong")
-    [problem] = judged("node", "--level", "quick").problems
+    [problem] = judged("node", "--only", "matmul").problems
     assert (problem["status"], problem["value"], problem["gpu"]["uuid"]) == ("fail", 1, gpu["uuid"])
 
 

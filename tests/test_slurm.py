@@ -7,7 +7,8 @@ from pathlib import Path
 
 import cifar
 import pytest
-from helpers import BRIEF_TRAINING, announced_pids, config, judged, records, run, uuid
+from cluster import BRIEF
+from helpers import BRIEF_TRAINING, announced_pids, config, judged, records, run, uuid, without_torch
 from logs import WELL, burn_log
 
 pytestmark = pytest.mark.slurm
@@ -18,12 +19,13 @@ ALL = ["node1", "node2", "node3"]
 
 
 def impatient():
-    return "--device cpu --ranks 1 --skip environment " + config("[timeouts]\nsilence = 8")
+    return f"{BRIEF} " + config("[timeouts]\nsilence = 8")
 
 
 def test_the_job_passes(cluster):
-    job = cluster.submit(*THREE).wait()
+    job = cluster.submit(*THREE, PROBE_ARGS="--device cpu --ranks 1").wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ALL)
+    assert job.result.having(check="burn", node=None)[0]["message"] == "3 workers agree bit for bit."
     assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]
     assert (job.folder / "report.txt").read_text() in job.log
     assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
@@ -70,7 +72,7 @@ def test_a_node_that_slurm_gives_up_on_does_not_end_the_others(cluster, fault):
 
 
 def test_a_node_cut_off_from_the_start_does_not_hide_the_others(cluster):
-    job = cluster.submit(*THREE, "--hold", PROBE_ARGS="--device cpu --ranks 1 --skip train")
+    job = cluster.submit(*THREE, "--hold", PROBE_ARGS=f"{BRIEF},train")
     cluster.cut_link("node3")
     run("scontrol", "release", job.number, check=True)
     assert (job.wait().codes, job.named) == ((3, 3, 0), ["node3"])
@@ -89,7 +91,7 @@ def test_a_training_rank_that_dies_is_named_alone(cluster, fault, node):
 def test_a_node_lost_in_training_is_named_alone(cluster, fault, harm):
     marker = fault("train-pause@node2")
     site = config("[timeouts]\nsilence = 8\nstep = 15")
-    job = cluster.submit(*THREE, PROBE_ARGS=f"--device cpu --ranks 1 {site}")
+    job = cluster.submit(*THREE, PROBE_ARGS=f"{BRIEF} {site}")
     _, torchrun = announced_pids(marker)
     if harm == "link":
         cluster.cut_link("node2")
@@ -126,6 +128,7 @@ def test_near_the_time_limit_the_report_is_still_written(cluster, fault):
     ("settings", "code", "says"),
     [
         ({"PROBE_ARGS": "--level quik"}, 2, "did you mean 'quick'"),
+        ({"PROBE_ARGS": "--level deep --duration 1h"}, 2, "shorten --duration"),
         ({"PROBE_ARGS": "--config 'no such.toml'"}, 2, "/no such.toml"),
         ({"TRAIN_ARGS": "--epochs '$(touch sprung)'"}, 2, "train.epochs"),
         ({"CONTAINER_RUNTIME": "docker"}, 2, "must be pyxis, apptainer or none"),
@@ -141,7 +144,7 @@ def test_a_set_up_problem_is_not_a_fail(cluster, settings, code, says):
 
 def test_the_shipped_image_must_have_its_tools(cluster, tools):
     tools.install("gpu_burn", burn_log(WELL))
-    arguments = {"PROBE_ARGS": "--skip environment,matmul,train"}
+    arguments = {"PROBE_ARGS": f"{without_torch()},train"}
     assert cluster.submit(*TWO, **arguments).wait().codes == (0, 0, 0)
     job = cluster.submit(*TWO, **arguments, GPU_PROBE_IMAGE="1").wait()
     assert (job.codes, {problem["check"] for problem in job.result.problems}) == ((3, 3, 0), {"nccl-tests"})
@@ -191,3 +194,8 @@ def test_unequal_numbers_of_ranks_train_together(cluster):
     train = f"gpu-probe train --device cpu --ranks $((SLURM_NODEID + 1)) --out run {' '.join(BRIEF_TRAINING)}"
     assert run("srun", "-N2", "bash", "-c", train).returncode == 0
     assert [finding["rank"] for finding in judged("report", "run").having(check="train", status="pass")] == [0, 1, 2]
+
+
+def test_a_one_off_refuses_a_burn_that_outlasts_its_job(cluster):
+    result = run("srun", "--time=20", "gpu-probe", "node", "--level=deep", "--device=cpu", "--out=run")
+    assert (result.returncode, "takes 30.0 min" in result.stderr, Path("run").exists()) == (2, True, False), result

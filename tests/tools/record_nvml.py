@@ -44,6 +44,7 @@ gpu = survey.survey().cards[0]
 for read in (gpu_readings.memory_health, gpu_readings.thermal, gpu_readings.pcie, gpu_readings.nvlinks):
     read(gpu)
 gpu_readings.sample(gpu)
+gpu_readings.card(gpu)
 list(drift.measure(Task(check="drift", config=Config(), gpus=(gpu,))))
 list(nvml.XidListener([gpu]).poll())
 kept = {key: answer for key, answer in sorted(answers.items()) if not key.startswith(LEFT_OUT)}

@@ -18,6 +18,7 @@ from gpu_probe._checks import (
     nccl_tests,
     network,
     nvlink,
+    packages,
     pcie,
     telemetry,
     thermal,
@@ -30,8 +31,8 @@ from gpu_probe._errors import UsageError, unknown_name
 from gpu_probe._records import Stage
 
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
-_LOADED = (environment, matmul, arithmetic, transfer, memory, burn, nccl_tests, gpu_burn, training, telemetry)
-CHECKS: dict[str, Check[Any]] = {module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_LOADED)}
+_ACTIVE = (environment, matmul, arithmetic, packages, transfer, memory, burn, nccl_tests, gpu_burn, training, telemetry)
+CHECKS: dict[str, Check[Any]] = {module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE)}
 UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
 
 
@@ -46,7 +47,7 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     in_level = {name for name, check in CHECKS.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
     names = (set(config.only) or in_level) - set(config.skip) | set(config.require)
     if config.level == "passive" and (loads := names - in_level):
-        raise UsageError(f"{min(loads)} loads the GPUs, which --level passive never does")
+        raise UsageError(f"{min(loads)} is too heavy for --level passive, which never loads the GPUs or imports torch")
     watcher = telemetry.CHECK.name
     if any(CHECKS[name].loads_gpus for name in names):
         names |= {watcher} - set(config.skip)

@@ -65,7 +65,7 @@ def measure(task: Task) -> Iterator[Round]:
         timed = usual and (number <= 0 or left >= _SHORTEST_TIMED_SHARE * longest)
         yield from _round(task, burner, number, min(longest, left), timed)
         del burner  # The next one needs its memory.
-        if (left := end - time.monotonic()) <= 0:
+        if (left := min(left - longest, end - time.monotonic())) <= 0:
             return
 
 

@@ -1,6 +1,5 @@
 """This Python can use the GPU: torch and its libraries are there, have kernels for it, and leak no memory."""
 
-import importlib
 import re
 from collections.abc import Iterator
 
@@ -18,7 +17,6 @@ _REINSTALL = "Install a CUDA build of torch, take other builds of its libraries 
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str | None]
     """Of torch and the libraries that this device needs. None for one that is not available."""
-    failed_imports: dict[str, str] = {}
     model: str | None = None
     capability: tuple[int, int] | None = None
     architectures: list[str] = []
@@ -42,23 +40,14 @@ def measure(task: Task) -> Iterator[Part]:
     from gpu_probe._workloads import devices, software
 
     versions = software.versions(task.config.device)
-    failed = {} if task.slot else dict(_failed_imports(task.config.packages))  # One worker speaks for the node.
     if task.config.rehearsal or not versions["CUDA"]:
-        yield Part(Environment(versions=versions, failed_imports=failed))
+        yield Part(Environment(versions=versions))
         return
     device = devices.open_device(task.config.device, task.gpus[0])
-    found = Environment(versions=versions, failed_imports=failed, **software.describe(device))
+    found = Environment(versions=versions, **software.describe(device))
     yield Part(found)
     if _has_kernels(found):
         yield Part(leak=Leak(*software.leaked_mib(device)))
-
-
-def _failed_imports(names: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    for name in names:
-        try:
-            importlib.import_module(name)
-        except (Exception, SystemExit) as error:
-            yield name, f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
 
 
 def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
@@ -80,8 +69,6 @@ def _problems(found: Environment, leak: Leak | None) -> Iterator[Finding]:
     missing = [name for name, version in found.versions.items() if not version]
     if missing and (not found.capability or _has_kernels(found)):
         yield Finding("error", f"torch {found.versions['torch']} has no usable {', '.join(missing)}.", _REINSTALL)
-    for name, error in found.failed_imports.items():
-        yield Finding("error", f"{name} does not import ({error}).", "Install it, or take it out of `packages`.")
     if not found.capability:
         return
     has = f"The {found.model} has compute capability {_dotted(found.capability)}"
@@ -124,7 +111,7 @@ def _dotted(capability: tuple[int, int]) -> str:
 
 CHECK = Check(
     name="environment",
-    proves="torch, CUDA, NCCL and cuDNN are there and have kernels for the GPU, packages import, and memory is freed.",
+    proves="torch, CUDA, NCCL and cuDNN are there and have kernels for the GPU, and memory is freed.",
     level="quick",
     scope="gpu",
     reading=Part,

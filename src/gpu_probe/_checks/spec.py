@@ -130,8 +130,8 @@ class Check(Generic[R]):
     """Judges the nodes of one class of hardware against each other. Its findings name their node."""
     speeds: Callable[[Evidence[R]], Iterable[Speed]] | None = None
     fingerprints: Callable[[Evidence[R]], Iterable[Fingerprint]] | None = None
-    prepare: Callable[[Task], None] | None = None
-    """Slow set-up that a GPU's worker may do in the background, during earlier checks."""
+    prepare: Callable[[Task], object] | None = None
+    """Slow set-up that its worker may do in the background, during earlier checks."""
     loads_gpus: bool = True
     runs_on_slices: bool = False
     """Whether a load can be given MIG slices."""

@@ -46,7 +46,7 @@ def _only_fp16(tapped: "Tapped") -> None:
 
 def _steady_lowest_bit(tapped: "Tapped") -> None:
     """Within every bound, and the same each time: only other GPUs can show it."""
-    if (tapped.site, tapped.number_type) == ("arithmetic", "fp32"):
+    if (tapped.site, tapped.number_type) == ("arithmetic", "fp32") and _has_the_element(tapped):
         _flip_lowest_bit(tapped)
 
 

@@ -61,6 +61,7 @@ class Pool:
         self._journal = supervisor.journal
         self._workers: dict[Slot, Worker] = {}
         self._stuck: set[Slot] = set()
+        self._measured: set[str] = set()
 
     def warm_up(self, gpus: Sequence[Gpu], slots: int) -> None:
         """The GPUs' workers import torch while the passive checks run."""
@@ -83,6 +84,7 @@ class Pool:
             worker.channel.send(self._supervisor.request(check, slot, own, bool(again)))
             busy.append(worker)
         self.dismiss(self._collect(check, busy))
+        self._measured.add(check.name)
 
     def dismiss(self, slots: Iterable[Slot]) -> None:
         leaving = [self._workers.pop(slot) for slot in list(slots)]
@@ -100,17 +102,15 @@ class Pool:
         return Outcome(check=check.name, slot=slot, state="blocked", detail=detail, action="Reboot the node.")
 
     def _start(self, slot: Slot, gpus: Sequence[Gpu], sharers: int) -> Worker:
-        name, plan = f"worker-{slot}", self._supervisor.plan
-        if slot is None:
-            worker = start_worker(self._supervisor, name, slot, {}, sharers)
-        else:
-            upcoming = [c.name for c in of_stage(plan.attempt.manifest.checks, plan.stage) if c.scope == "gpu"]
-            env = placement.variables(gpus[slot] if gpus else None)
-            worker = start_worker(self._supervisor, name, slot, env, sharers, upcoming)
-            if gpus:
-                placement.bind(worker.child.pid, gpus[slot], gpus)
-        self._workers[slot] = worker
-        return worker
+        plan, scope = self._supervisor.plan, "node" if slot is None else "gpu"
+        planned = of_stage(plan.attempt.manifest.checks, plan.stage)
+        upcoming = [check.name for check in planned if check.scope == scope and check.name not in self._measured]
+        gpu = gpus[slot] if gpus and slot is not None else None
+        env = {} if slot is None else placement.variables(gpu)
+        self._workers[slot] = start_worker(self._supervisor, f"worker-{slot}", slot, env, sharers, upcoming)
+        if gpu:
+            placement.bind(self._workers[slot].child.pid, gpu, gpus)
+        return self._workers[slot]
 
     def _collect(self, check: Check[Any], busy: list[Worker]) -> list[Slot]:
         """Records what the workers send. Returns the slots whose worker is not fit for another check."""

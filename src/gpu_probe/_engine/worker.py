@@ -51,7 +51,7 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
     """Measures each task that arrives, and yields how it ended."""
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
-    if upcoming:
+    if any(CHECKS[name].scope == "gpu" for name in upcoming):
         with contextlib.suppress(Exception):  # The first check will meet the same trouble, and report it.
             importlib.import_module("gpu_probe._workloads.devices")
     while True:
@@ -64,7 +64,7 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
             channel.send(result)
             if isinstance(result, Outcome):
                 yield result
-        # Not sooner: the first check opens the GPU, and must be alone in importing and in allocating.
+        # Not sooner: a GPU's first check opens it, and must be alone in importing and in allocating.
         for name in upcoming:
             if name != request.task.check and (prepare := CHECKS[name].prepare):
                 threading.Thread(target=prepare, args=(request.task,), daemon=True).start()
@@ -80,7 +80,7 @@ def _listen(channel: Channel, requests: queue.SimpleQueue[Request]) -> None:
 
 
 def main(arguments: Sequence[str]) -> None:
-    """After the socket's descriptor, a GPU's worker is told the checks that it will be sent."""
+    """After the socket's descriptor, a worker is told the checks that it will be sent."""
     descriptor, *upcoming = arguments
     for _ in serve(Channel(socket.socket(fileno=int(descriptor))), upcoming=upcoming):
         pass

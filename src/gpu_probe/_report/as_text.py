@@ -51,7 +51,9 @@ def _page(head: Sequence[str], findings: Sequence[Finding], nodes: int, foot: Se
         (group[0].check + " (in part)" * (group[0].check in troubled), _passed(group, group[0].check in troubled))
         for group in passes
     ]
-    skipped = list(_not_checked((f for f in untimed if f.status == "skip"), nodes))
+    skipped = list(
+        _not_checked((f for f in untimed if f.status == "skip"), nodes, {group[0].check for group in passes})
+    )
     timed = _grouped((f for f in having("pass", "skip") if f.speed), lambda f: (f.check, f.speed, f.status, f.source))
     speeds = [(group[0].check, _passed(group, False)) for group in timed]
 
@@ -155,12 +157,14 @@ def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
     return f"{lowest.check} ({which} of {len(group)}): {lowest.message}"
 
 
-def _not_checked(skips: Iterable[Finding], all_nodes: int) -> Iterator[tuple[str, str]]:
+def _not_checked(skips: Iterable[Finding], all_nodes: int, passed: set[str]) -> Iterator[tuple[str, str]]:
     for group in _grouped(skips, lambda finding: finding.message):
-        checks = ", ".join(dict.fromkeys(finding.check for finding in group))
+        names = dict.fromkeys(finding.check for finding in group)
+        checks = ", ".join(names)
         nodes = {finding.node for finding in group if finding.node}
         where = f" on {_hosts(nodes)}" if 0 < len(nodes) < all_nodes else ""
-        yield checks, f"{checks}{where}: {group[0].message} {group[0].action}"
+        in_short = ", ".join(name + " (in part)" * (name in passed) for name in names)
+        yield in_short, f"{checks}{where}: {group[0].message} {group[0].action}"
 
 
 def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> list[str]:

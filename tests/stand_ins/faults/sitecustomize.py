@@ -1,9 +1,12 @@
 """Puts a fault into torch, in whichever process uses it. TEST_FAULT is KIND or KIND@WHERE.
 
 WHERE is a host name, a GPU's UUID or "rankN". Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
+Any KIND, "none" too, also gives the stand-in's GPUs the CPU to compute on.
 """
 
 import itertools
+import json
+import math
 import os
 import signal
 import socket
@@ -14,6 +17,7 @@ from pathlib import Path
 
 KIND, _, WHERE = os.environ.get("TEST_FAULT", "").partition("@")
 HERE = WHERE in ("", socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), f"rank{os.environ.get('RANK')}")
+SHRUNK = 64**3  # The burn's product, on a CPU.
 
 
 def announce(*pids):
@@ -76,8 +80,8 @@ IN_TORCH = {
 def on_second_call(owner, name, fault):
     real, calls = getattr(owner, name), itertools.count(1)
 
-    def faulty(*arguments):
-        result = real(*arguments)
+    def faulty(*arguments, **options):
+        result = real(*arguments, **options)
         if next(calls) == 2:
             fault(result)
         return result
@@ -85,13 +89,36 @@ def on_second_call(owner, name, fault):
     setattr(owner, name, faulty)
 
 
+def keep_an_h200s_time(torch, shares):
+    """The burn's clock moves only by products, at an H200's rate times each round's share, so no load can upset it."""
+    matmul, generator, now, rounds = torch.matmul, torch.Generator, [0.0], []
+
+    def timed(left, right, **options):
+        share = shares[min(len(rounds), len(shares)) - 1]
+        now[0] += 2 * left.numel() * right.shape[1] * SHRUNK / (662e12 * share)
+        return matmul(left, right, **options)
+
+    def next_round(device):
+        burner = sys.modules["gpu_probe._workloads.burn"].Burner
+        burner.flop = property(lambda self: 2 * math.prod(self.shape) * SHRUNK)
+        rounds.append(device)
+        return generator(device)
+
+    torch.matmul, torch.Tensor.__matmul__, torch.Generator = timed, timed, next_round
+    time.perf_counter = lambda: now[0]
+
+
 class WhenAWorkloadIsImported:
     def find_spec(self, name, path=None, target=None):
         if name == "gpu_probe._workloads.gemm" and KIND in ON_A_PRODUCT:
             on_second_call(__import__("torch"), "matmul", ON_A_PRODUCT[KIND] if HERE else id)
-            if "TEST_GPUS" in os.environ:  # NVML's stand-in has GPUs that torch cannot open.
-                devices = sys.modules["gpu_probe._workloads.devices"]
-                devices.open_device = lambda kind, gpu: devices.torch.device("cpu")
+        devices = sys.modules.get("gpu_probe._workloads.devices")
+        if "TEST_GPUS" in os.environ and hasattr(
+            devices, "open_device"
+        ):  # NVML's stand-in has GPUs that torch cannot open.
+            devices.open_device = lambda kind, gpu: devices.torch.device("cpu")
+        if name == "gpu_probe._workloads.reference" and KIND.startswith("pace"):
+            keep_an_h200s_time(__import__("torch"), json.loads(KIND.removeprefix("pace") or "[1]") if HERE else [1])
         if name == "gpu_probe._workloads.software" and KIND in IN_TORCH:
             IN_TORCH[KIND](__import__("torch"))
         if name == "gpu_probe._workloads.resnet" and KIND in ON_A_LOSS and HERE:

@@ -1,0 +1,48 @@
+"""Stored runs of many GPUs, made from the records of one real H100."""
+
+import json
+
+import msgspec
+from helpers import DATA, uuid
+
+from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._judge import judge
+from gpu_probe._records import Devices, Ended, Outcome, Reading, Run
+
+replace = msgspec.structs.replace
+REAL = RunFolder(DATA / "schema-1/h100-quick").current().load()
+[RECORDS] = REAL.records.values()
+CHECKS = ("arithmetic", "transfer", "memory", "burn")
+
+
+def fleet(change, nodes=1, gpus=8, **config):
+    """`change(node, gpu, check, readings)` edits one GPU's readings in place."""
+    [card] = next(record for record in RECORDS if isinstance(record, Devices)).gpus
+    devices = Devices(gpus=tuple(replace(card, index=gpu, uuid=uuid(gpu)) for gpu in range(gpus)), slots=gpus)
+    shared = [
+        r for r in RECORDS if getattr(r, "check", "inventory") == "inventory" and not isinstance(r, Devices | Ended)
+    ]
+    stored = {}
+    for node in range(nodes):
+        records = [*shared, devices]
+        for check in CHECKS:
+            real = json.dumps([r.data for r in RECORDS if isinstance(r, Reading) and r.check == check])
+            for gpu in range(gpus):
+                change(node, gpu, check, readings := json.loads(real))
+                records += (Reading(check=check, slot=gpu, data=data) for data in readings)
+                records.append(Outcome(check=check, slot=gpu, state="done"))
+        records = [*records, Ended(lines=len(records))]
+        stamp = {"node": f"n{node}", "stage": "node", "attempt": REAL.manifest.attempt}
+        stored["node", f"n{node}"] = [replace(record, **stamp) for record in records]
+    names = tuple(name for _, name in stored)
+    return Run(
+        replace(REAL.manifest, nodes=names, checks=CHECKS, config=replace(REAL.manifest.config, **config)), stored
+    )
+
+
+def alarms(run):
+    return [finding for finding in judge(run).findings if finding.status not in ("pass", "skip")]
+
+
+def named(run):
+    return [(f.status, f.check, f.node or f.suspects, f.gpu and f.gpu.index) for f in alarms(run)]
