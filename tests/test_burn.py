@@ -18,7 +18,7 @@ def test_a_healthy_speed_is_shown_beside_the_expected_one_and_measured_once(tool
     fault("pace")
     result = probe(*BURN)
     assert (result.returncode, len(rounds())) == (0, 1)
-    assert "burn: fp32 at 662 TFLOP/s; expected 662 (measured for gpu-probe)." in result.stdout
+    assert "burn: fp32 at 662 TFLOP/s; expected 662 (gpu-probe's measurement)." in result.stdout
 
 
 @pytest.mark.parametrize(("shares", "status", "value"), [("[0.6, 1]", "pass", 662), ("[0.8]", "warn", 529.6)])

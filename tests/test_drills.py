@@ -67,7 +67,7 @@ def test_a_fault_is_caught_and_named_on_a_gpu(gpu, name):
 
 def assert_35_percent_slow(result):
     [problem] = result.alarms
-    assert (result.code, problem["check"], problem["source"]) == (1, "burn", "measured for gpu-probe")
+    assert (result.code, problem["check"], problem["source"]) == (1, "burn", "gpu-probe's measurement")
     assert problem["value"] / problem["expected"] == pytest.approx(0.65, abs=0.03)
     assert len([reading for reading in records("run", "reading") if "tflops" in reading["data"]]) == 2
 

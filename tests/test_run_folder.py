@@ -29,7 +29,9 @@ def test_a_stored_run_of_schema_1_opens_whole(folder):
 
     def substance(findings):
         keys = ("check", "status", "node", "gpu", "rank", "value", "limit", "suspects")
-        return [[finding[key] for key in keys] for finding in findings if finding["status"] != "skip"]
+        # A speed's limit comes from the table, which may be corrected.
+        kept = (finding | {"limit": None} if finding.get("speed") else finding for finding in findings)
+        return [[finding[key] for key in keys] for finding in kept if finding["status"] != "skip"]
 
     assert (now.verdict, now.report["rehearsal"]) == (then["verdict"], then["rehearsal"])
     assert substance(now.findings) == substance(then["findings"])

@@ -31,7 +31,7 @@ from gpu_probe._errors import UsageError, unknown_name
 from gpu_probe._records import Stage
 
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
-_ACTIVE = (environment, matmul, arithmetic, packages, transfer, memory, burn, nccl_tests, gpu_burn, training, telemetry)
+_ACTIVE = (environment, matmul, arithmetic, transfer, memory, burn, packages, nccl_tests, gpu_burn, training, telemetry)
 CHECKS: dict[str, Check[Any]] = {module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE)}
 UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
 

@@ -45,8 +45,10 @@ def _page(head: Sequence[str], findings: Sequence[Finding], nodes: int, foot: Se
     problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
     troubled = {finding.check for finding in having("fail", "error", "warn")}
     untimed = [finding for finding in having("pass", "skip") if not finding.speed]
+    named = {(f.check, f.node, f.gpu) for f in having("fail", "error", "warn") if f.gpu}
+    clean = (f for f in untimed if f.status == "pass" and (f.check, f.node, f.gpu) not in named)
     # What holds between GPUs is told apart from what each GPU showed.
-    passes = _grouped((f for f in untimed if f.status == "pass"), lambda f: (f.check, f.node is None))
+    passes = _grouped(clean, lambda f: (f.check, f.node is None))
     passed = [
         (group[0].check + " (in part)" * (group[0].check in troubled), _passed(group, group[0].check in troubled))
         for group in passes
