@@ -59,6 +59,13 @@ def test_deep_rotates_types_shapes_and_data_and_stores_as_it_goes():
     assert len(done) > 2
 
 
+def test_a_hang_in_a_long_burn_does_not_cost_the_whole_duration(fault):
+    fault("hang")
+    options = ["--device", "cpu", "--ranks", "1", "--level", "deep", config("[timeouts]\ncheck = 4")]
+    [problem] = judged("node", "--only", "burn", *options).problems
+    assert problem["message"] == "The check made no progress for 14 s."
+
+
 @pytest.mark.parametrize("command", ["run", "node", "plan"])
 def test_a_burn_beyond_the_jobs_time_limit_is_refused(monkeypatch, tmp_path, command):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 1800))

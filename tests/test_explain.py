@@ -268,7 +268,7 @@ def test_what_is_kept_does_not_grow_with_the_file(block):
 
 
 def test_wrong_values_name_their_host_or_suspect_all_of_them():
-    [one], [two] = findings(nccl_log(check="3")), findings(nccl_log(check="3").replace("gpu-07", "gpu-08", 1))
+    [one, _], [two, _] = findings(nccl_log(check="3")), findings(nccl_log(check="3").replace("gpu-07", "gpu-08", 1))
     assert (one.node, two.node, two.suspects) == ("gpu-07", None, ("gpu-08", "gpu-07"))
 
 
@@ -278,13 +278,14 @@ def test_a_programs_ecc_error_fails_and_a_denied_dmesg_is_not_checked():
     assert [(f.check, f.status) for f in findings(denied + nccl_log())] == [
         ("kernel-log", "skip"),
         ("nccl-tests", "pass"),
+        ("nccl-tests", "skip"),
     ]
     assert verdict(denied) == "incomplete"
 
 
 def test_a_fault_is_still_told_after_thousands_of_healthy_runs():
     found = findings(nccl_log() * 300 + nccl_log(check="3"))
-    assert (len(found) < 30, [f.check for f in found if f.status == "fail"]) == (True, ["nccl-tests"])
+    assert (len(found) < 50, [f.check for f in found if f.status == "fail"]) == (True, ["nccl-tests"])
 
 
 def test_the_command():
@@ -292,7 +293,7 @@ def test_the_command():
     burn = DATA / "gpu-burn/faulty-h200.txt"
     result = Verdict(probe("explain", "all reduce.log", "-", burn, "--format=json", input=LOGS["Xid 31"][0]))
     assert (result.code, result.report["schema"], result.report["rehearsal"]) == (1, 1, False)
-    origins = [(finding["status"], finding["origin"]) for finding in result.findings]
+    origins = [(finding["status"], finding["origin"]) for finding in result.having(speed=None)]
     assert origins == [("pass", "all reduce.log:1"), ("warn", "stdin:2"), ("fail", f"{burn}:3")]
     assert [probe("explain", "-", *strict, input=LOGS["Xid 31"][0]).returncode for strict in ([], ["--strict"])] == [
         0,

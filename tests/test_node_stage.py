@@ -129,7 +129,7 @@ def test_a_gpu_that_does_not_answer_is_named_and_the_others_are_still_tested(too
     tools.install("gpu_burn", burn_log(WELL, WELL))
     result = judged("node", "--only", "gpu-burn")
     assert (result.code, [problem["gpu"]["index"] for problem in result.problems]) == (code, [1])
-    assert [finding["gpu"]["index"] for finding in result.having(check="gpu-burn", status="pass")] == [0, 2]
+    assert [finding["gpu"]["index"] for finding in result.having(check="gpu-burn", speed="fp32")] == [0, 2]
 
 
 def test_a_driver_that_hangs_costs_one_deadline(tools):

@@ -155,4 +155,5 @@ CHECK = Check(
     fingerprints=fingerprints,
     runs_on_slices=True,
     deadline=lambda config: config.timeouts.check + seconds(config),
+    patience=lambda config: config.timeouts.check + _ROUND_SECONDS,
 )

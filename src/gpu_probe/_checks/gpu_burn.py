@@ -13,7 +13,6 @@ from gpu_probe._formats import gpu_burn
 from gpu_probe._gpu_state import Card
 from gpu_probe._limits import speeds as normal
 from gpu_probe._records import Finding
-from gpu_probe._system import gpu_readings
 
 _DEFAULT_SECONDS = 30
 _GRACE_SECONDS = 45
@@ -22,8 +21,7 @@ _FIND_THE_CAUSE = "Exclude the node, and run `gpu-probe node --level quick` on i
 
 
 class Burn(upstream.ToolRun[gpu_burn.BurnLog], frozen=True):
-    cards: tuple[Card, ...] = ()
-    """None are known for saved output."""
+    pass
 
 
 def seconds(config: Config) -> int:
@@ -34,8 +32,7 @@ def measure(task: Task) -> Iterator[Burn]:
     # By itself the script allows 10 s, which a cold driver with many GPUs can use up in starting.
     grace = os.environ.get("GPU_BURN_GRACE") or str(int(min(_GRACE_SECONDS, 10 + task.config.timeouts.check)))
     arguments = [str(seconds(task.config))]
-    run = upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, arguments, {"GPU_BURN_GRACE": grace})
-    yield Burn(*run, cards=tuple(map(gpu_readings.card, task.gpus)))
+    yield Burn(*upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, arguments, {"GPU_BURN_GRACE": grace}))
 
 
 def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
@@ -81,20 +78,19 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
 
 
 def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
-    run = evidence.readings[0]
-    log, named = run.output, run.output.models[0] if len(run.output.models) == 1 else None
+    log, saved = evidence.readings[0].output, evidence.survey is None
     if len(log.gpus) != len(evidence.gpus):
         return
-    cards = run.cards or [Card(model=named)] * len(log.gpus)
-    mode = "fp32" if run.cards else log.mode
-    for gpu, card, burned in zip(evidence.gpus, cards, log.gpus, strict=True):
+    listed, mode = Card(model=log.models[0] if len(log.models) == 1 else None), log.mode if saved else "fp32"
+    for gpu, burned in zip(evidence.gpus, log.gpus, strict=True):
+        card = evidence.cards.get(gpu.uuid or "", listed)
         if (gflops := burned.usual_gflops) and not burned.died:
             yield Speed(
                 name=mode or "Products",
                 unit="GFLOP/s",
                 values=[gflops],
                 norm=normal.gpu_burn(card, evidence.config.limits, mode, log.matrix_size, gflops),
-                peers=None if len(log.models) > 1 and not run.cards else (card.model, log.matrix_size),
+                peers=None if len(log.models) > 1 and saved else (card.model, log.matrix_size),
                 settings=card.settings,
                 peers_can_fail=bool(card.model),
                 action=_FIND_THE_CAUSE,

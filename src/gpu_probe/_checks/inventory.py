@@ -11,8 +11,9 @@ from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import COMPARE, REBOOT
 from gpu_probe._config import Config
+from gpu_probe._gpu_state import Card
 from gpu_probe._records import Finding, Gpu
-from gpu_probe._system import slurm, survey, sysfs
+from gpu_probe._system import gpu_readings, slurm, survey, sysfs
 from gpu_probe._system.survey import BusyGpu, Survey
 
 _GET_A_GPU = "Ask for GPUs (srun --gpus-per-node, docker --gpus all), or rehearse with --device cpu."
@@ -23,6 +24,8 @@ class Inventory(msgspec.Struct, frozen=True):
     survey: Survey
     granted: int | None = None
     machine: str = ""
+    cards: dict[str, Card] = {}
+    """By UUID. For the speeds of other programs, whose long deadlines must not be spent on NVML."""
 
     def as_the_site_sees_it(self, config: Config) -> Survey:
         """A site that expects fewer GPUs than the bus has is hiding the others on purpose."""
@@ -41,7 +44,8 @@ def measure(task: Task) -> Iterator[Inventory]:
     if found.busy and task.config.level != "passive" and not task.config.share_gpus:
         time.sleep(_LEAVING_SECONDS)  # The last job's processes may be on their way out.
         found = replace(found, busy=survey.busy_gpus(found.gpus))
-    yield Inventory(found, slurm.granted_gpus(), sysfs.machine())
+    cards = {gpu.uuid or "": gpu_readings.card(gpu) for gpu in found.gpus if task.config.level != "passive"}
+    yield Inventory(found, slurm.granted_gpus(), sysfs.machine(), cards)
 
 
 def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:

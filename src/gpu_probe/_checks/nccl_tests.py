@@ -85,16 +85,18 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
     log = evidence.readings[0].output
     rates = {row.size_bytes: row.busbw for row in log.rows if row.busbw}
     ranks = len(log.hosts)
-    if not rates or ranks < max(2, log.least_ranks) or not log.models or evidence.config.limits.nccl_min_busbw:
+    if not rates or ranks < max(2, log.least_ranks) or not log.models:
         return
     comparable = log.all_reduce and len(set(log.hosts)) == len(log.models) == 1
-    size, norm = (comparable and normal.all_reduce(log.models[0], ranks, rates)) or (max(rates), None)
+    floor = evidence.config.limits.nccl_min_busbw
+    size, norm = (comparable and not floor and normal.all_reduce(log.models[0], ranks, rates)) or (max(rates), None)
     amount = f"{size / 2**20:,.0f} MiB" if size >= 2**20 else f"{size:,} B"
     yield Speed(
         name=f"{'All-reduce' if log.all_reduce else 'Bus bandwidth'} of {amount} on {ranks} GPUs",
         unit="GB/s",
         values=[rates[size]],
         norm=norm,
+        has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.
         peers=(log.models[0], tuple(gpu.index for gpu in evidence.gpus)) if comparable else None,
         action=_CHECK_LINKS,

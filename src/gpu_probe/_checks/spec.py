@@ -1,13 +1,14 @@
 """What a check is: a value that names its needs, a `measure` that runs in a worker, and a pure `judge`."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from gpu_probe._config import Config, Level
 from gpu_probe._errors import NotApplicable
+from gpu_probe._gpu_state import Card
 from gpu_probe._limits.speeds import Norm
 from gpu_probe._records import Finding, Gpu, Stage
 from gpu_probe._system.survey import Survey
@@ -59,6 +60,8 @@ class Evidence(Generic[R]):
     """Whether the stage has a check that loads the GPUs."""
     gpu: Gpu | None = None
     """The worker's or rank's own."""
+    cards: Mapping[str, Card] = field(default_factory=dict)
+    """The inventory's, by UUID."""
 
     @property
     def starved(self) -> bool:
@@ -82,6 +85,8 @@ class Speed:
     values: Sequence[float]
     """Each time that it was measured. `causes`, `excuses` and `times` are empty, or have as many entries."""
     norm: Norm | None
+    has_own_floor: bool = False
+    """Its check holds it against one, so only peers are left to say anything."""
     peers: Hashable | None
     """Equal for speeds that can be compared. None for one that has no peers."""
     settings: Hashable = None
@@ -126,6 +131,8 @@ class Check(Generic[R]):
     judge: Callable[[Evidence[R]], Iterable[Finding]]
     """The caller fills in each finding's check, node, rank and, for one GPU's check, the GPU."""
     deadline: Callable[[Config], float] = usual_deadline
+    patience: Callable[[Config], float] | None = None
+    """For a long check: the most time between two readings."""
     compare: Callable[[Mapping[str, Evidence[R]]], Iterable[Finding]] | None = None
     """Judges the nodes of one class of hardware against each other. Its findings name their node."""
     speeds: Callable[[Evidence[R]], Iterable[Speed]] | None = None

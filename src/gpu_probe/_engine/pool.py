@@ -115,10 +115,14 @@ class Pool:
     def _collect(self, check: Check[Any], busy: list[Worker]) -> list[Slot]:
         """Records what the workers send. Returns the slots whose worker is not fit for another check."""
         allowed = check.deadline(self._supervisor.config)
-        deadline = time.monotonic() + allowed
-        spent = []
-        while busy and time.monotonic() < deadline and not self._supervisor.interruption(check.name, None):
+        patience = min(allowed, (check.patience or check.deadline)(self._supervisor.config))
+        heard = time.monotonic()
+        deadline, spent = heard + allowed, []
+        while busy and time.monotonic() < min(deadline, heard + patience):
+            if self._supervisor.interruption(check.name, None):
+                break
             for worker in self._supervisor.wait(busy):
+                heard = time.monotonic()
                 for result in worker.receive(check):
                     self._journal.write(result)
                     if isinstance(result, Outcome):
@@ -128,8 +132,10 @@ class Pool:
 
         late = [worker for worker in busy if not self._supervisor.interruption(check.name, worker.slot)]
         stacks = self._supervisor.stacks({worker.slot: worker.child.pid for worker in late})
+        detail = f"the check did not end within its {allowed:g} s"
+        if heard + patience < deadline:
+            detail = f"the check made no progress for {patience:g} s"
         for slot in (worker.slot for worker in busy):
-            detail = f"the check did not end within its {allowed:g} s"
             timeout = Outcome(check=check.name, slot=slot, state="timeout", detail=detail, trace=stacks.get(slot, ""))
             self._journal.write(self._supervisor.interruption(check.name, slot) or timeout)
             spent.append(slot)

@@ -96,7 +96,7 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
     def by(check: Check[Any], readings: list[Any], gpus: tuple[Gpu, ...] = ()) -> Iterator[Finding]:
         evidence = Evidence(readings, config, gpus)
         speeds = judge_together(list(check.speeds(evidence)), config) if check.speeds else ()
-        return (replace(finding, check=check.name) for finding in (*check.judge(evidence), *speeds))
+        return (replace(finding, check=check.name) for finding in (*check.judge(evidence), *speeds) if finding)
 
     output = run.output
     findings: Iterable[Finding] = ()

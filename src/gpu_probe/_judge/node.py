@@ -83,6 +83,7 @@ class NodeRecords:
             self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
             loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
             gpu=self.gpu(slot),
+            cards=self.inventory.cards if self.inventory else {},
         )
 
     def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:

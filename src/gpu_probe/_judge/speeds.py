@@ -25,7 +25,7 @@ def judge_speeds(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeReco
     findings = judge_together([speed for _, _, speed in found], manifest.config)
     for (records, slot, _), finding in zip(found, findings, strict=True):
         # A check that broke off can fail a GPU, but not pass it.
-        if finding.status != "pass" or records.is_done(check, slot):
+        if finding and (finding.status != "pass" or records.is_done(check, slot)):
             yield replace(finding, check=check.name, node=records.node, gpu=finding.gpu or records.gpu(slot))
 
 
@@ -39,11 +39,12 @@ def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> 
     return False
 
 
-def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding]:
-    """One finding for each."""
+def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding | None]:
+    """One for each. None where there is nothing to add to what its check says."""
     for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
         finding = _judge(speed, [] if config.rehearsal else [norm for norm in (speed.norm, peers) if norm], config)
-        yield replace(finding, speed=speed.name, value=_figure(speed), unit=speed.unit, gpu=speed.gpu)
+        finding = replace(finding, speed=speed.name, value=_figure(speed), unit=speed.unit, gpu=speed.gpu)
+        yield None if speed.has_own_floor and not peers else finding
 
 
 def _speeds(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[tuple[int | None, Speed]]:
