@@ -12,7 +12,7 @@ from gpu_probe._records import Devices, Ended, Outcome, Reading, Run
 replace = msgspec.structs.replace
 REAL = RunFolder(DATA / "schema-1/h100-quick").current().load()
 [RECORDS] = REAL.records.values()
-CHECKS = ("arithmetic", "transfer", "memory", "burn")
+CHECKS = ("matmul", "arithmetic", "transfer", "memory", "burn")
 
 
 def fleet(change, nodes=1, gpus=8, **config):

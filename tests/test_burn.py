@@ -1,10 +1,11 @@
 """The burn through the real command, on the CPU behind stand-in GPUs that keep an H200's time."""
 
 import os
+import subprocess
 import time
 
 import pytest
-from helpers import config, judged, probe, records, uuid
+from helpers import PROBE, config, judged, probe, records, uuid, wait_for
 from machine import address
 
 BURN = ["node", "--only", "burn", "--duration", "3"]
@@ -59,11 +60,22 @@ def test_deep_rotates_types_shapes_and_data_and_stores_as_it_goes():
     assert len(done) > 2
 
 
-def test_a_hang_in_a_long_burn_does_not_cost_the_whole_duration(fault):
-    fault("hang")
-    options = ["--device", "cpu", "--ranks", "1", "--level", "deep", config("[timeouts]\ncheck = 4")]
-    [problem] = judged("node", "--only", "burn", *options).problems
-    assert problem["message"] == "The check made no progress for 14 s."
+def test_a_gpu_that_stalls_in_a_long_burn_is_no_pass_though_it_comes_back(tools, fault):
+    tools.gpus("ok", "ok")
+    marker = fault(f"pause@{uuid(1)}")
+    command = [
+        *PROBE,
+        *BURN[:3],
+        "--duration=22",
+        "--format=json",
+        "--out=run",
+        config("[timeouts]\ncheck = 8\n[limits]\nburn_min_tflops = 1e-9"),
+    ]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL):
+        wait_for(lambda: marker.exists() and any(o["state"] == "timeout" for o in records("run", "outcome")))
+        marker.unlink()
+    [problem] = judged("report", "run").problems
+    assert (problem["gpu"]["index"], problem["message"]) == (1, "The check made no progress for 18 s.")
 
 
 @pytest.mark.parametrize("command", ["run", "node", "plan"])

@@ -43,6 +43,23 @@ def test_the_vote(digests, wrong, found):
     assert [(status, who) for status, _, who, _ in named(run)] == found
 
 
+@pytest.mark.parametrize(
+    ("check", "symptom", "if_on_most"),
+    [
+        ("matmul", {"wrong": 9, "example": "[0] is 1, not 2"}, "error"),
+        ("arithmetic", {"unsteady": {CASE: "[0] is 1, not 2"}}, "error"),
+        ("burn", {"wrong": 1500, "example": "[0] is 1, not 2"}, "error"),
+        ("burn", {"wrong": 1, "example": "[0] is 1, not 2"}, "fail"),
+    ],
+)
+@pytest.mark.parametrize("faulty", [2, 3])
+def test_what_most_gpus_get_wrong_alike_blames_no_hardware(check, symptom, if_on_most, faulty):
+    run = fleet(
+        lambda node, gpu, name, readings: name == check and gpu < faulty and readings[0].update(symptom), gpus=4
+    )
+    assert named(run) == [(if_on_most if faulty == 3 else "fail", check, "n0", gpu) for gpu in range(faulty)]
+
+
 def test_two_gpus_of_one_node_that_disagree_are_both_suspects():
     [tie] = alarms(fleet(giving("ab"), gpus=2))
     assert (tie.node, tie.gpu, tie.suspects) == (None, None, ("n0",))

@@ -110,7 +110,7 @@ def test_a_first_node_that_hangs_at_start_does_not_stop_the_others(cluster, tool
 
 
 def test_when_no_node_passes_nothing_trains(cluster, fault):
-    fault("wrong")
+    fault("ecc")
     job = cluster.submit(*TWO).wait()
     assert (job.codes, job.named, job.trained) == ((1, 1, 3), ["node1", "node2"], [])
 

@@ -9,10 +9,13 @@ from fleet import alarms, fleet, named
 from helpers import config, judged, probe
 from logs import WELL, burn_log, captured
 
+from gpu_probe._checks import CHECKS
 from gpu_probe._config import Limits
 from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._gpu_state import Card
 from gpu_probe._judge import judge, survivors
+from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.speeds import is_in_doubt
 from gpu_probe._limits import speeds
 
 FIELDS = {"burn": "tflops", "memory": "gbps", "transfer": "gbps"}
@@ -64,7 +67,8 @@ def test_stored_records_of_8_gpus_with_one_12_percent_slow_name_that_one():
         ((1, 0.88), None),
         ((0.88,), "warn"),
         ((0.8,), "fail"),
-        ((1, 0.5, 1, 0.5, 1), None),
+        ((1, 1, 0.5, 1, 1), None),
+        ((1, 0.5, 1, 0.5, 1), "fail"),
         ((1, 0.88, 0.88, 1), "fail"),
     ],
 )
@@ -107,9 +111,11 @@ def test_a_healthy_fleet_with_noise_gets_no_fail():
         ({"throttle_reasons": ["power_cap", "sw_thermal"]}, "fail", "The cause is heat"),
         ({"throttle_reasons": ["hw_slowdown", "power_brake"]}, "fail", "The cause is the power brake"),
         ({"throttle_reasons": ["hw_slowdown"]}, "fail", "for heat or for power"),
-        ({"card": {"power_limit_w": 500}}, "fail", "power limit is set to 500 W, not 700"),
+        ({"card": {"power_limit_w": 400}}, "fail", "power limit is set to 400 W, not 700"),
+        ({"card": {"power_limit_w": 650}}, "fail", "no cause but"),
+        ({"outside_torch_mib": 9000, "card": {"c2c": True}}, "fail", "no cause but"),
         ({"card": {"clock_setting_mhz": 900}}, "fail", "clock is set to 900 MHz"),
-        ({}, "fail", "no cause but its usual power limit"),
+        ({}, "fail", "no cause but the power cap"),
         ({"processes": 2}, "error", "a neighbour"),
         ({"outside_torch_mib": 9000}, "error", "a neighbour"),
         ({"reading": {"ran_dry": True}}, "error", "the host"),
@@ -118,6 +124,15 @@ def test_a_healthy_fleet_with_noise_gets_no_fail():
 def test_a_slowdown_has_its_cause(state, status, says):
     [problem] = alarms(fleet(slowed(0.6, 0.6, **state)))
     assert (problem.status, problem.gpu.index, says in problem.message) == (status, 5, True), problem
+
+
+def test_a_disturbed_measurement_bears_out_no_other():
+    def change(node, gpu, check, readings):
+        slowed(0.6, 0.5)(node, gpu, check, readings)
+        if (gpu, check) == (5, "burn"):
+            readings[-1]["ran_dry"] = True
+
+    assert named(fleet(change)) == [("error", "burn", "n0", 5)]
 
 
 def test_a_neighbour_that_the_site_expects_is_no_error():
@@ -133,7 +148,38 @@ def test_capped_nodes_and_slices_are_not_failed_against_a_whole_card(share, card
         return fleet(slowed(share, share, who=lambda node, gpu: node == 0, card=card), nodes=3, gpus=4)
 
     assert named(capped(share)) == []
-    assert named(capped(share / 5)) == [("warn", "burn", "n0", gpu) for gpu in range(4)]
+    status = "warn" if "is_slice" in card else "fail"
+    assert named(capped(share / 5)) == [(status, "burn", "n0", gpu) for gpu in range(4)]
+
+
+def test_a_power_cap_does_not_excuse_slow_memory():
+    run = fleet(slowed(0.5, 0.5, check="memory", who=everyone, card={"power_limit_w": 400}), gpus=1)
+    assert named(run) == [("warn", "memory", "n0", 0)]
+
+
+def test_the_sites_floor_is_for_whole_cards():
+    change = slowed(0.12, who=everyone, card={"is_slice": True, "sms": 16})
+    assert named(fleet(change, limits=Limits(burn_min_tflops=600))) == []
+
+
+def test_a_slow_gpu_is_no_pass_where_all_have_neighbours():
+    def change(node, gpu, check, readings):
+        slowed(0.88 if gpu == 5 else 1, who=everyone, processes=2)(node, gpu, check, readings)
+
+    assert named(fleet(change)) == [("error", "burn", "n0", 5)]
+
+
+def test_a_narrower_slot_is_no_peer_of_the_others():
+    assert named(fleet(slowed(0.5, check="transfer", card={"pcie_width": 8}, reading={"near": True}))) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "nodes", "share", "again"),
+    [(None, 2, 0.97, False), (None, 1, 0.93, True), ("NVIDIA B200", 1, 2, False), ("NVIDIA B200", 2, 2, True)],
+)
+def test_a_node_measures_again_wherever_other_nodes_could_get_it_blamed(model, nodes, share, again):
+    run = fleet(slowed(share, who=everyone, card=model and {"model": model}), nodes=nodes)
+    assert is_in_doubt(run.manifest, CHECKS["burn"], NodeRecords("n0", run.records["node", "n0"])) == again
 
 
 @pytest.mark.parametrize(("near", "status"), [(True, "fail"), (False, "warn")])
@@ -228,6 +274,12 @@ def test_explain_says_whether_a_gpu_burn_figure_is_normal(log, verdict, expected
     assert (found, speed["expected"], speed["status"] == "skip") == (verdict, expected, expected is None)
 
 
+@pytest.mark.parametrize("rate", ["0", "inf"])
+def test_explain_says_when_gpu_burn_gave_no_speed(rate):
+    Path("saved.log").write_text(gpu_burn(rate))
+    assert "no speed to judge" in judged("explain", "saved.log").having(status="skip")[0]["message"]
+
+
 def test_explain_allows_for_the_sites_power_cap():
     assert explained(gpu_burn(30000), config("[limits]\npower_limit_w = 400"))[0] == "pass"
 
@@ -262,6 +314,7 @@ def all_reduce(busbw, model="NVIDIA H200", ranks=8, size=8 << 30, hosts=1, facto
         (all_reduce(470), "pass", 473),
         (all_reduce(366), "warn", 473),
         (all_reduce(200), "fail", 473),
+        (all_reduce(0.07), "fail", 473),
         (all_reduce(360, ranks=4), "pass", 363),
         (all_reduce(250, "NVIDIA GB200", 4, 8 << 20), "pass", 253),
         (all_reduce(250, "NVIDIA GB200", 4, 256 << 20), "fail", 594),
@@ -271,7 +324,7 @@ def all_reduce(busbw, model="NVIDIA H200", ranks=8, size=8 << 30, hosts=1, facto
         (all_reduce(200, factor=7 / 8), "pass", None),
         (all_reduce(200, factor=1, operation="sum  0"), "pass", None),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_explain_says_whether_an_all_reduce_is_normal_for_that_gpu_rank_count_and_size(log, verdict, expected):
     found, [speed] = explained(log)

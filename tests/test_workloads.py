@@ -20,6 +20,7 @@ from gpu_probe._workloads import (
     number_types,
     patterns,
     reference,
+    repeatable,
     seam,
     transfer,
 )
@@ -29,6 +30,14 @@ CPU = torch.device("cpu")
 KINDS = number_types.available(CPU)[0]
 PATTERNS = list(memory.all_patterns(thorough=False))
 every_type = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def as_in_a_worker():
+    repeatable.insist()
+    yield
+    torch._C._set_deterministic_algorithms(False)
+    torch._C._set_mkldnn_enabled(True)
 
 
 def spoil(monkeypatch, site, how):
@@ -115,6 +124,13 @@ def test_the_host_finds_a_wrong_reference(kind, value, where):
     for matrix in {"wide": [wide], "both": [wide, kept[0]], "second": kept[1:]}[where]:
         matrix[31, 30] = value
     assert reference.check(kind, left, right, wide, kept)[1].startswith(f"[31, 30] is {value}, not ")
+
+
+def test_a_host_that_is_always_late_is_so_in_the_last_window_too(monkeypatch):
+    burner = burn.Burner(CPU, TYPES["fp32"], Shape(16, 16, 16), seed=0)
+    monkeypatch.setattr(burn.Mark, "ran_dry", lambda self: True)
+    monkeypatch.setattr(burn.Mark, "seconds_since", lambda self, earlier: 1.1)
+    assert burn.sustained_tflops(burner, list(burner.burn(3)))[1]
 
 
 def test_time_that_the_host_lost_is_not_the_gpus():

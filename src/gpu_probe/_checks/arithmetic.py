@@ -71,6 +71,7 @@ CHECK = Check(
     reading=Trials,
     measure=measure,
     judge=judge,
+    symptom=lambda evidence: tuple(group for reading in evidence.readings for group in reading.unsteady),
     fingerprints=fingerprints,
     runs_on_slices=True,
 )

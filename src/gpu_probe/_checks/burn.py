@@ -151,6 +151,8 @@ CHECK = Check(
     reading=Round,
     measure=measure,
     judge=judge,
+    # A library that does not repeat itself spoils most products. Stray errors on many GPUs are still the machine's.
+    symptom=lambda evidence: _types([each for each in evidence.readings if 2 * each.wrong > each.products]),
     speeds=speeds,
     fingerprints=fingerprints,
     runs_on_slices=True,

@@ -50,6 +50,8 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
         yield upstream.unfinished(run, "gpu-burn said OK but did not end cleanly", log.complaints)
     else:
         yield from (replace(finding, gpu=gpus[at] if gpus else None) for at, finding in enumerate(findings))
+        if any(finding.status == "pass" and not each.rates for finding, each in zip(findings, log.gpus, strict=True)):
+            yield Finding("skip", "gpu-burn gave no speed to judge, beyond its first batch's.", "Run it for longer.")
 
 
 def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:

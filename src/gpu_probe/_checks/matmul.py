@@ -58,5 +58,6 @@ CHECK = Check(
     reading=Products,
     measure=measure,
     judge=judge,
+    symptom=lambda evidence: tuple((each.number_type, each.example) for each in evidence.readings if each.wrong),
     runs_on_slices=True,
 )

@@ -29,8 +29,8 @@ class Setting(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def shows_a_neighbour(self) -> bool:
-        """By its memory too, since a container may not be shown others' processes."""
-        return self.processes > 1 or self.outside_torch_mib > _OWN_CONTEXT_MIB
+        """By its memory too, since a container may not be shown others' processes. Grace keeps page cache there."""
+        return self.processes > 1 or (self.outside_torch_mib > _OWN_CONTEXT_MIB and not self.card.c2c)
 
 
 def sample(task: Task) -> Sample:
@@ -81,13 +81,13 @@ def speed(
         peers=(card.model, card.sms, *alike),
         settings=card.settings,
         peers_can_fail=not card.is_slice,  # Slices of one card share its power, and its host link.
-        causes=[_cause(each) for each in settings],
+        causes=[_cause(each, within_its_means=not norm or value >= norm.warn) for value, each in measured],
         excuses=[NEIGHBOUR if busy or each.shows_a_neighbour else "" for each in settings],
     )
 
 
-def _cause(setting: Setting) -> tuple[str, str]:
-    """And the action."""
+def _cause(setting: Setting, within_its_means: bool) -> tuple[str, str]:
+    """And the action. A lowered limit or clock is no cause of a speed that is low even for it."""
     card, reasons = setting.card, set(setting.throttle_reasons)
     readings = ((setting.sm_clock_mhz, "MHz"), (setting.power_w, "W"), (setting.temperature_c, "C"))
     state = ", ".join(f"{value:,.0f} {unit}" for value, unit in readings if value is not None)
@@ -98,11 +98,12 @@ def _cause(setting: Setting) -> tuple[str, str]:
         return f"The cause is heat{state}.", COOLING
     if "hw_slowdown" in reasons:
         return f"The hardware cut the clocks, for heat or for power{state}.", f"{COOLING} Check its power supplies too."
-    if (full := card.default_power_limit_w) and card.power_limit_w and card.power_limit_w < 0.99 * full:
+    full = card.default_power_limit_w
+    if within_its_means and full and card.power_limit_w and card.power_limit_w < 0.99 * full:
         message = f"Its power limit is set to {card.power_limit_w:g} W, not {full:g}{state}."
         return message, f"Restore the limit (nvidia-smi -pl {full:g}), and look for a cap from the BMC."
-    if card.lowered_clock_mhz:
+    if within_its_means and card.lowered_clock_mhz:
         return f"Its clock is set to {card.lowered_clock_mhz:,.0f} MHz.", CLOCKS
     if "power_cap" in reasons:
-        return f"It shows no cause but its usual power limit{state}.", RETEST
+        return f"It shows no cause but the power cap, which every loaded GPU has{state}.", RETEST
     return f"It shows no cause{state}." if state else "", RETEST

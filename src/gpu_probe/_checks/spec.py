@@ -137,6 +137,8 @@ class Check(Generic[R]):
     """Judges the nodes of one class of hardware against each other. Its findings name their node."""
     speeds: Callable[[Evidence[R]], Iterable[Speed]] | None = None
     fingerprints: Callable[[Evidence[R]], Iterable[Fingerprint]] | None = None
+    symptom: Callable[[Evidence[R]], Hashable] | None = None
+    """What a GPU's `fail` looks like, for one that software could cause too. Empty for none."""
     prepare: Callable[[Task], object] | None = None
     """Slow set-up that its worker may do in the background, during earlier checks."""
     loads_gpus: bool = True

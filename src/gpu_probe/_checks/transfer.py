@@ -74,9 +74,10 @@ def judge(evidence: Evidence[Copies]) -> Iterator[Finding]:
 def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
     for direction in dict.fromkeys(reading.direction for reading in evidence.readings):
         own = [reading for reading in evidence.readings if reading.direction == direction]
-        norm = normal.host_link(own[-1].setting.card, evidence.config.limits)
+        card = own[-1].setting.card
+        norm, link = normal.host_link(card, evidence.config.limits), (card.pcie_generation, card.pcie_width)
         measured = [(reading.gbps, reading.setting) for reading in own]
-        speed = pace.speed(evidence, direction.capitalize(), "GB/s", measured, norm, own[-1].near)
+        speed = pace.speed(evidence, direction.capitalize(), "GB/s", measured, norm, link, own[-1].near)
         crowded = "other GPUs' copies, which were under way at the same time"
         yield replace(
             speed,

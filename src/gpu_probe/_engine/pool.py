@@ -70,7 +70,7 @@ class Pool:
 
     def measure(self, check: Check[Any], gpus: Sequence[Gpu], slots: int, again: Sequence[int] | None = None) -> None:
         """Ends with an outcome on record for every worker that the check needs, or for those to be timed `again`."""
-        self._supervisor.announce(check, "a speed is low, so measuring again" if again else "")
+        self._supervisor.announce(check, "measuring its speed again" if again else "")
         if check.scope == "node" and check.loads_gpus:
             # Idle workers hold memory and, in exclusive mode, the GPU itself.
             self.dismiss(slot for slot in self._workers if slot is not None)
@@ -115,28 +115,27 @@ class Pool:
     def _collect(self, check: Check[Any], busy: list[Worker]) -> list[Slot]:
         """Records what the workers send. Returns the slots whose worker is not fit for another check."""
         allowed = check.deadline(self._supervisor.config)
-        patience = min(allowed, (check.patience or check.deadline)(self._supervisor.config))
-        heard = time.monotonic()
-        deadline, spent = heard + allowed, []
-        while busy and time.monotonic() < min(deadline, heard + patience):
-            if self._supervisor.interruption(check.name, None):
-                break
-            for worker in self._supervisor.wait(busy):
-                heard = time.monotonic()
+        patience = (check.patience or check.deadline)(self._supervisor.config)
+        heard, deadline = dict.fromkeys(busy, time.monotonic()), time.monotonic() + allowed
+        spent: list[Slot] = []
+        while heard and time.monotonic() < deadline and not self._supervisor.interruption(check.name, None):
+            for worker in self._supervisor.wait(heard):
                 for result in worker.receive(check):
                     self._journal.write(result)
+                    heard[worker] = time.monotonic()
                     if isinstance(result, Outcome):
-                        busy.remove(worker)
+                        del heard[worker]
                         if result.state in ("raised", "crashed"):  # After a CUDA error every later call fails too.
                             spent.append(worker.slot)
+            if check.patience and (quiet := [w for w, last in heard.items() if time.monotonic() - last > patience]):
+                spent += self._give_up(check, quiet, f"the check made no progress for {patience:g} s")
+                heard = {worker: last for worker, last in heard.items() if worker not in quiet}
+        return spent + self._give_up(check, list(heard), f"the check did not end within its {allowed:g} s")
 
-        late = [worker for worker in busy if not self._supervisor.interruption(check.name, worker.slot)]
+    def _give_up(self, check: Check[Any], workers: Sequence[Worker], detail: str) -> list[Slot]:
+        late = [worker for worker in workers if not self._supervisor.interruption(check.name, worker.slot)]
         stacks = self._supervisor.stacks({worker.slot: worker.child.pid for worker in late})
-        detail = f"the check did not end within its {allowed:g} s"
-        if heard + patience < deadline:
-            detail = f"the check made no progress for {patience:g} s"
-        for slot in (worker.slot for worker in busy):
+        for slot in (worker.slot for worker in workers):
             timeout = Outcome(check=check.name, slot=slot, state="timeout", detail=detail, trace=stacks.get(slot, ""))
             self._journal.write(self._supervisor.interruption(check.name, slot) or timeout)
-            spent.append(slot)
-        return spent
+        return [worker.slot for worker in workers]

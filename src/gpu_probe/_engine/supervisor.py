@@ -20,7 +20,7 @@ from gpu_probe._engine.channel import Request
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._judge.node import NodeRecords, judge_check
-from gpu_probe._judge.peers import judge_peers
+from gpu_probe._judge.peers import judge_peers, note_shared_symptoms
 from gpu_probe._records import Gpu, Outcome
 from gpu_probe._system import host, processes
 
@@ -115,6 +115,7 @@ class Supervisor:
     def log_findings(self, check: Check[Any]) -> None:
         records = NodeRecords(self.journal.node, self.journal.records)
         manifest, said = self.plan.attempt.manifest, defaultdict(list)
+        note_shared_symptoms(manifest, check, [records])
         findings = [f for slot in records.slots(check) for f in judge_check(manifest, records, check, slot)]
         if not check.compare:  # That is for nodes among each other.
             findings += judge_peers(manifest, check, [records])

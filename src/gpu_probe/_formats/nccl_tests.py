@@ -24,7 +24,6 @@ _COMPLAINT = re.compile(
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure|Test timeout")
 _MAX_COMPLAINTS = 5
 _LONGEST_LINE = 1000
-_FEW_DIGITS_GBPS = 0.5
 _MAX_ROWS = 128
 _MAX_RANKS = 2**17
 
@@ -172,10 +171,10 @@ def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
     speeds = [speed for half in halves if (speed := _number(half[2])) is not None]
     checks = [float(half[3]) for half in halves if half[3] != "N/A"]
     log.broken_rows += len(speeds) < 2
-    if halves and (algbw := _number(halves[0][1]) or 0) >= _FEW_DIGITS_GBPS and (ranks := len(log.hosts)) > 1:
-        # Old versions do not name the collective, but each has its own ratio of the two bandwidths.
+    if halves and (algbw := _number(halves[0][1])) and (ranks := len(log.hosts)) > 1:
+        # Old versions do not name the collective, but all-reduce's ratio of the bandwidths is twice reduce-scatter's.
         ratio = (_number(halves[0][2]) or 0) / algbw
-        log.all_reduce = reduces and not rooted and math.isclose(ratio, 2 * (ranks - 1) / ranks, rel_tol=0.03)
+        log.all_reduce = reduces and not rooted and ratio > 1.5 * (ranks - 1) / ranks
     if halves:
         # The older `error` column is a rounding delta, and above 0 when all is well.
         wrong = sum(checks) if checks and "#wrong" in columns else None

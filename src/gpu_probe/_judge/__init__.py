@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gpu_probe._checks import CHECKS, of_stage, telemetry
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.node import NodeRecords, judge_node
-from gpu_probe._judge.peers import judge_peers
+from gpu_probe._judge.peers import judge_peers, note_shared_symptoms
 from gpu_probe._records import STAGES, Devices, Finding, Report, Run, Stage, Verdict
 
 
@@ -75,18 +75,21 @@ def _troubled(findings: Iterable[Finding]) -> set[str]:
 
 
 def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str]) -> list[Finding]:
-    findings, stranded, present = [], [], []
+    manifest, findings, stranded = run.manifest, [], []
+    expected = (node for node in nodes if (stage, node) in run.records or node not in troubled)
+    present = {node: NodeRecords(node, run.records.get((stage, node), [])) for node in expected}
+    checks, everyone = of_stage(manifest.checks, stage), list(present.values())
+    for check in checks:
+        note_shared_symptoms(manifest, check, everyone)
     for node in nodes:
-        records = run.records.get((stage, node))
-        if records is None and node in troubled:
-            findings.append(Finding("skip", "Left out, as it did not pass an earlier stage.", check=stage, node=node))
-        else:
-            present.append(NodeRecords(node, records or []))
-            own, waiting = judge_node(run.manifest, stage, present[-1])
+        if node in present:
+            own, waiting = judge_node(manifest, stage, present[node])
             findings += own
             stranded += waiting
-    for check in of_stage(run.manifest.checks, stage):
-        findings += judge_peers(run.manifest, check, present)
+        else:
+            findings.append(Finding("skip", "Left out, as it did not pass an earlier stage.", check=stage, node=node))
+    for check in checks:
+        findings += judge_peers(manifest, check, everyone)
     return findings + list(judge_stranded(stranded, cause_known=bool(_troubled(findings))))
 
 

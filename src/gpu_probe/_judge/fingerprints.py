@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.spec import RETEST, Check, Fingerprint
 from gpu_probe._checks.state import against
-from gpu_probe._judge.node import NodeRecords
-from gpu_probe._limits import majority
+from gpu_probe._judge.node import NodeRecords, on_the_software
+from gpu_probe._limits import is_most, majority
 from gpu_probe._records import Finding, Gpu, Manifest
 
 _MOST_NAMED = 4
-_SOFTWARE = "Try another build of torch or CUDA, and tell gpu-probe's maintainers."
 _BREAK_THE_TIE = "Test these again together with more GPUs of the same model, so that a majority can decide."
 
 
@@ -48,19 +47,15 @@ def _count(ballots: Sequence[Ballot]) -> Iterator[Finding]:
     for ballot in ballots:
         votes = Counter(mark.digest for mark in ballot.values())
         for voter, mark in ballot.items():
-            if mark.wrong:  # Hardware does not go wrong in the very same way on most GPUs.
-                (all_wrong if 2 * votes[mark.digest] > max(len(ballot), 2) else wrong)[voter].append(mark)
+            if mark.wrong:
+                (all_wrong if is_most(votes[mark.digest], len(ballot)) else wrong)[voter].append(mark)
         right = {voter: mark for voter, mark in ballot.items() if not mark.wrong}
         if len(votes) > 1 and (winner := majority(mark.digest for mark in right.values())):
             for voter in (voter for voter, mark in right.items() if mark.digest != winner):
                 outvoted[voter].append((right[voter].case, votes[winner]))
 
-    for voter, marks in wrong.items():
-        finding = Finding("fail", _beyond_bounds(marks), RETEST, node=voter.node, gpu=voter.gpu)
-        yield against(finding, len(marks), "results", 0, "the host's answer")
-    for voter, marks in all_wrong.items():
-        message = f"{_beyond_bounds(marks)} Most GPUs give these very bits, which points to the software."
-        yield Finding("error", message, _SOFTWARE, node=voter.node, gpu=voter.gpu)
+    yield from (_beyond_bounds(voter, marks) for voter, marks in wrong.items())
+    yield from (on_the_software(_beyond_bounds(voter, marks)) for voter, marks in all_wrong.items())
     for voter, lost in outvoted.items():
         who = "Its" if voter.gpu else f"Worker {voter.slot}'s"
         message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
@@ -94,8 +89,10 @@ def _agreement(ballots: Sequence[Ballot], troubled: set[Voter]) -> Iterator[Find
         yield Finding("skip", message, node=voter.node, gpu=voter.gpu)
 
 
-def _beyond_bounds(marks: Sequence[Fingerprint]) -> str:
-    return f"Wrong by more than rounding can explain, in {_some([mark.case for mark in marks])}: {marks[0].wrong}."
+def _beyond_bounds(voter: Voter, marks: Sequence[Fingerprint]) -> Finding:
+    message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in marks])}: {marks[0].wrong}."
+    finding = Finding("fail", message, RETEST, node=voter.node, gpu=voter.gpu)
+    return against(finding, len(marks), "results", 0, "the host's answer")
 
 
 def _some(names: Sequence[str]) -> str:

@@ -49,6 +49,8 @@ class NodeRecords:
         self.outcomes = {(outcome.check, outcome.slot): outcome for outcome in self.all(Outcome)}
         self.devices = next(iter(self.all(Devices)), Devices(slots=0))
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
+        self.like_most: set[tuple[str, int | None]] = set()
+        """The checks and slots whose symptom most GPUs share."""
 
     def all(self, kind: type[R]) -> list[R]:
         return [record for record in self._records if isinstance(record, kind)]
@@ -129,6 +131,8 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
         findings = list(check.judge(records.evidence(manifest, check, slot))) if readings else []
     except msgspec.ValidationError as error:
         findings = [Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")]
+    if (check.name, slot) in records.like_most:
+        findings = [on_the_software(finding) if finding.status == "fail" else finding for finding in findings]
     if outcome and outcome.state == "done":
         if not findings and not (readings and (check.compare or check.fingerprints)):
             findings = [Finding("error", "The check ended with no result.", "Run again.")]
@@ -143,6 +147,13 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
     gpu = records.gpu(slot)
     rank = next((result.rank for result in (outcome, *readings) if result and result.rank is not None), None)
     return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
+
+
+def on_the_software(fail: Finding) -> Finding:
+    """Hardware does not go wrong in the very same way on most GPUs."""
+    message = f"{fail.message} Most GPUs show the very same, which points to the software."
+    action = "Try another build of torch or CUDA, and tell gpu-probe's maintainers."
+    return replace(fail, status="error", message=message, action=action)
 
 
 def as_required(skip: Finding) -> Finding:

@@ -1,6 +1,6 @@
 """Holds each node and GPU against the others."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +10,7 @@ from gpu_probe._checks.spec import Check
 from gpu_probe._judge.fingerprints import judge_fingerprints
 from gpu_probe._judge.node import NodeRecords, as_required
 from gpu_probe._judge.speeds import judge_speeds
+from gpu_probe._limits import is_most
 from gpu_probe._records import Finding, Manifest
 
 
@@ -22,6 +23,20 @@ def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecor
             for finding in check.compare(evidence):
                 required = whole_run and finding.status == "skip" and check.name in manifest.config.require
                 yield replace(as_required(finding) if required else finding, check=check.name)
+
+
+def note_shared_symptoms(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> None:
+    """Among GPUs of one model. Comes before the nodes' own judging, which it changes."""
+    if symptom := check.symptom:
+        found = [
+            (records, slot, evidence.gpu and evidence.gpu.name, symptom(evidence))
+            for records in nodes
+            for slot, evidence in records.each_evidence(manifest, check)
+        ]
+        models, alike = Counter(each[2] for each in found), Counter(each[2:] for each in found)
+        for records, slot, model, shown in found:
+            if shown and is_most(alike[model, shown], models[model]):
+                records.like_most.add((check.name, slot))
 
 
 def classes(nodes: Sequence[NodeRecords]) -> Iterator[list[NodeRecords]]:

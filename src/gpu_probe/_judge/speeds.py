@@ -1,7 +1,7 @@
 """Holds each speed against its expected figure, and against the median of its peers."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,8 +33,10 @@ def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> 
     """Whether a GPU's last figure is low enough that it, or its peers on other nodes, could get it blamed."""
     speeds = [speed for _, speed in _speeds(manifest, check, records)]
     for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
+        # With no figure that healthy GPUs come close to, a node cannot tell how it will stand among the others.
+        blind = len(manifest.nodes) > 1 and len(speed.values) == 1 and not (speed.norm and speed.norm.is_measured)
         lines = [norm.value * _PEER_WARN if norm.is_measured else norm.warn for norm in (speed.norm, peers) if norm]
-        if not manifest.config.rehearsal and speed.values[-1] < max(lines, default=0):
+        if not manifest.config.rehearsal and (blind or speed.values[-1] < max(lines, default=0)):
             return True
     return False
 
@@ -54,9 +56,10 @@ def _speeds(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iter
 
 
 def _counted(speed: Speed) -> int:
-    """Which measurement stands for all: the lowest that the one after it, or before it, bears out."""
-    pairs = [max(at - 1, at, key=speed.values.__getitem__) for at in range(1, len(speed.values))]
-    return min(pairs, key=speed.values.__getitem__, default=0)
+    """Which measurement stands for all: the lowest that another bears out."""
+    every = range(len(speed.values))
+    fair = [at for at in every if not (speed.excuses and speed.excuses[at])]
+    return sorted(fair if len(fair) > 1 else every, key=speed.values.__getitem__)[:2][-1]
 
 
 def _figure(speed: Speed) -> float:
@@ -64,14 +67,16 @@ def _figure(speed: Speed) -> float:
 
 
 def _excuse(speed: Speed) -> str:
-    return speed.excuses[_counted(speed)] if speed.excuses else ""
+    """None is needed where two measurements were undisturbed."""
+    return max(speed.excuses, default="") if speed.excuses.count("") < 2 else ""
 
 
 def _peer_norms(speeds: Sequence[Speed]) -> Iterator[Norm | None]:
     """GPUs that are set alike are each other's peers. One or two that are set otherwise go with the most."""
     groups: dict[object, dict[object, list[float]]] = defaultdict(lambda: defaultdict(list))
+    fair = Counter((speed.name, speed.peers) for speed in speeds if not _excuse(speed))
     for speed in speeds:
-        if speed.peers is not None and not _excuse(speed):
+        if speed.peers is not None and (not _excuse(speed) or fair[speed.name, speed.peers] < FEWEST_PEERS):
             groups[speed.name, speed.peers][speed.settings].append(_figure(speed))
     medians = {}
     for key, by_settings in groups.items():
@@ -115,7 +120,8 @@ def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
     if finding.status == "fail" and len(speed.values) < 2 and value >= limit - _MARGIN * norm.value:
         finding, action = replace(finding, status="warn"), "It is near the limit, and was measured once: run again."
     elif finding.status == "warn":
-        action = f"Compare it with others of its kind. If it stays slow: {action[0].lower()}{action[1:]}"
+        first = "Compare it with others of its kind" if norm is speed.norm else "Test it again"
+        action = f"{first}. If it stays slow: {action[0].lower()}{action[1:]}"
     return replace(finding, message=f"{under}.{since} {cause}".strip(), action=action)
 
 

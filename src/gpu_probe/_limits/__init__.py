@@ -51,6 +51,11 @@ def majority(values: Iterable[T]) -> T | None:
     return value if 2 * count > counts.total() else None
 
 
+def is_most(count: int, total: int) -> bool:
+    """More than half, and more than one."""
+    return 2 * count > max(total, 2)
+
+
 @functools.cache
 def _xids() -> dict[str, dict[str, Xid]]:
     return msgspec.toml.decode(Path(__file__).with_name("xids.toml").read_bytes(), type=dict[str, dict[str, Xid]])

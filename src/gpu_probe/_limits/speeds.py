@@ -67,7 +67,7 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def burn(card: Card, limits: Limits) -> Norm | None:
     model = _model(card)
-    if limits.burn_min_tflops:
+    if limits.burn_min_tflops and not card.is_slice:
         return _floor(limits.burn_min_tflops, "burn_min_tflops")
     if model.burn:
         return _held_back(_measured(model.burn), card, limits)
@@ -84,15 +84,15 @@ def burn(card: Card, limits: Limits) -> Norm | None:
 
 def memory(card: Card, limits: Limits) -> Norm | None:
     model = _model(card)
-    if limits.memory_min_gbps:
+    if limits.memory_min_gbps and not card.is_slice:
         return _floor(limits.memory_min_gbps, "memory_min_gbps")
     if model.memory:
-        return _held_back(_measured(model.memory), card, limits)
+        return _held_back(_measured(model.memory), card, limits, in_step=False)
     share = min(m.memory.value / m.datasheet_gbps for m in _table().model if m.memory and m.datasheet_gbps)
     if card.is_slice or not (peak := model.datasheet_gbps or card.memory_peak_gbps):
         return None
     basis = "the datasheet" if model.datasheet_gbps else "its bus width and clock"
-    return _held_back(_derived(share * peak, basis, warn=_FAIL), card, limits)
+    return _held_back(_derived(share * peak, basis, warn=_FAIL), card, limits, in_step=False)
 
 
 def host_link(card: Card, limits: Limits) -> Norm | None:
@@ -153,8 +153,8 @@ def _derived(value: float, basis: str, warn: float = _WARN_IF_DERIVED) -> Norm:
     return Norm(value, f"derived from {basis}", warn * value)
 
 
-def _held_back(norm: Norm, card: Card, limits: Limits) -> Norm:
-    """Speed falls less than in step with power or clock, so scaling by them asks too little rather than too much."""
+def _held_back(norm: Norm, card: Card, limits: Limits, in_step: bool = True) -> Norm:
+    """Arithmetic falls at most in step with power or clock, so scaling by them asks too little. Memory falls less."""
     watts, full_watts = card.power_limit_w or limits.power_limit_w, _model(card).watts or card.default_power_limit_w
     megahertz = card.lowered_clock_mhz or limits.sm_clock_mhz
     shares = {}
@@ -165,7 +165,11 @@ def _held_back(norm: Norm, card: Card, limits: Limits) -> Norm:
     if not shares:
         return norm
     setting, share = min(shares.items(), key=lambda item: item[1])
-    return Norm(share * norm.value, f"derived for {setting} from {norm.value:,.0f}, {norm.source}", share * norm.warn)
+    fail = _FAIL * share * norm.fail if norm.fail and share < 1 else None
+    if not in_step:
+        return Norm(norm.value, f"{norm.source}; this GPU is held to {setting}", _FAIL * norm.value, fail)
+    source = f"derived for {setting} from {norm.value:,.0f}, {norm.source}"
+    return Norm(share * norm.value, source, share * norm.warn, fail)
 
 
 def _model(card: Card) -> _Model:

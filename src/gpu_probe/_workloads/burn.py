@@ -91,11 +91,12 @@ class Burner:
 
     def burn(self, seconds: float) -> Iterator[Window]:
         """The next batch is always queued before the last one is looked at."""
-        window, total = Window(), 0.0
+        window, total, was_late = Window(), 0.0, False
         began, queued = Mark(self.device), self._queue_batch()
         while True:
             (notes, ended), following = queued, self._queue_batch() if total < seconds else None
-            window.ran_dry |= bool(following) and ended.ran_dry()
+            # If the next batch comes late, the wait is part of its time.
+            window.ran_dry, was_late = window.ran_dry or was_late, bool(following) and ended.ran_dry()
             elapsed = ended.seconds_since(began)
             self._read(notes, window)
             window.seconds, total = window.seconds + elapsed, total + elapsed

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gpu_probe._workloads import repeatable
 from gpu_probe._workloads.number_types import TYPES, NumberType, Shape, largest_partial_sum, unit
 
-Array = np.typing.NDArray[np.float64]
+Array = NDArray[np.float64]
 Answer = tuple[Array, Array | float]
 
 # Not cuDNN's, which is compiled at its first use.

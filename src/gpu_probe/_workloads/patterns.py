@@ -10,8 +10,8 @@ FIXED, WALKING, ADDRESS, RANDOM = range(4)
 SPREAD, STIR = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 WORD = 2**64
 
-_PARTS = 1024  # So that three temporaries fit into what is left free.
-_SMALLEST_PART = {"cuda": 2**22, "cpu": 2**16, "mps": 2**20}
+_PARTS = 1024  # So that five temporaries fit into what is left free.
+_SMALLEST_PART = {"cuda": 2**20, "cpu": 2**16, "mps": 2**20}
 
 
 class Pattern(NamedTuple):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gpu_probe import __version__
 from gpu_probe._system import host, sysfs
@@ -20,6 +21,7 @@ def insist() -> None:
     # The public switch also imports torch's compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
+    torch._C._set_mkldnn_enabled(False)  # On some CPUs its int8 sums overflow.
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.allow_tf32 = False
@@ -53,7 +55,7 @@ def fingerprint(tensors: Iterable[torch.Tensor], earlier: str = "") -> str:
     return digest.hexdigest()[:12]
 
 
-def first_position(marked: "np.typing.NDArray[np.bool_]") -> tuple[int, ...]:
+def first_position(marked: NDArray[np.bool_]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(marked.argmax()), marked.shape)))
 
 
