@@ -192,3 +192,39 @@ def test_a_worker_that_keeps_its_turn_does_not_hold_up_the_others(monkeypatch, t
         assert (first, second) == (True, False)
     with host.turn("link", 1) as third:
         assert third
+
+
+@pytest.mark.gpu
+def test_every_type_and_shape_of_a_deep_burn_is_right_on_a_healthy_gpu(gpu):
+    program = """
+import torch
+from gpu_probe._workloads import burn, devices, number_types
+device = devices.open_for_checking("cuda", [])
+kinds, refused = number_types.available(device)
+assert not refused
+for turn in range(4 * len(kinds)):
+    kind, shape = burn.rotation(turn, kinds)
+    burner = burn.Burner(device, kind, burn.sized_for(device, kind, shape), turn)
+    examples = [*(window.example for window in burner.burn(0.1)), burner.host_check.result()[1]]
+    assert not any(examples), (kind.name, shape, examples)
+"""
+    result = run(sys.executable, "-c", program)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.gpu
+def test_plain_torch_has_room_to_test_the_memory_of_a_small_slice(gpu):
+    program = """
+import torch
+from gpu_probe._workloads import burn, devices, memory, patterns
+device = devices.open_for_checking("cuda", [])
+taken = torch.empty(torch.cuda.mem_get_info()[0] - 4 * 2**30, dtype=torch.uint8, device=device)
+with memory.nearly_all(device) as (words, free):
+    assert words.nbytes >= 0.95 * free
+    assert not any(memory.sweep(words, pattern, patterns).mismatch for pattern in memory.all_patterns(False))
+kind = burn.main_type(device)
+burner = burn.Burner(device, kind, burn.sized_for(device, kind, burn.SHAPE), 0)
+assert not any(window.wrong for window in burner.burn(1)) and not burner.host_check.result()[1]
+"""
+    result = run(sys.executable, "-c", program)
+    assert result.returncode == 0, result.stderr
