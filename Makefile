@@ -3,7 +3,7 @@ BIN := .venv/bin
 SIDE_BY_SIDE := --numprocesses=2 --dist=loadgroup
 SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
 
-.PHONY: probe test test-long lint
+.PHONY: probe test test-long lint compiled
 
 # With no NVIDIA GPU or driver on the machine this rehearses. With a broken one it must not.
 probe: .venv/installed
@@ -13,11 +13,15 @@ probe: .venv/installed
 		$(BIN)/gpu-probe run --device cpu $(ARGS); \
 	fi
 
-test: .venv/installed-dev
+test: compiled
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(ARGS)
 
-test-long: .venv/installed-dev
+test-long: compiled
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(ARGS)
+
+# The tests start Python hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile the package anew.
+compiled: .venv/installed-dev
+	$(BIN)/python -m compileall -q src tests/stand_ins
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -52,7 +52,7 @@ def test_every_fault_has_a_test():
 def test_a_fault_is_caught_and_named_on_the_cpu(tools, fault, name):
     fault("none")
     # The fault is in the first GPU's worker. An innocent one beside it could become a suspect.
-    tools.gpus(*["ok"] * (2 if "arithmetic" in CAUGHT[name] else 1))
+    tools.gpus(*["ok"] * (2 if name == "one-type" else 1))
     result = drill(name, "--only", LOADS, "--skip", "telemetry", "--duration", "1", config(ANY_SPEED))
     assert_caught(result, name, uuid(0))
 

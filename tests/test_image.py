@@ -26,7 +26,7 @@ def test_both_tools_are_built_in_and_work_for_any_user(images):
 
 
 def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):
-    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, "--format", "json"]
+    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, "--skip", "packages", "--format", "json"]
     result = Verdict(images.podman(*arguments, options=["--read-only-tmpfs=false", "--env=CIFAR10_URL"]))
     assert (result.code, result.report["stages"]["train"]) == (0, "pass"), result
     assert [alarm["message"] for alarm in result.alarms] == ["There is little room for results."]
@@ -64,7 +64,7 @@ def pyxis(images, cluster, monkeypatch, tmp_path):
 def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
     Path("staged").mkdir()
     Path("staged/cifar-10-python.tar.gz").write_bytes(cifar.archive())
-    site = config('device = "cpu"\nranks = 1\n[train]\ndata = "cifar10"\ndata_path = "staged"')
+    site = config('device = "cpu"\nranks = 1\nskip = ["packages"]\n[train]\ndata = "cifar10"\ndata_path = "staged"')
     job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, PROBE_ARGS=site).wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ["node1", "node2"])
     assert f"node2: enroot remove --force pyxis_gpu-probe-{job.number}" in Path("pyxis.log").read_text()

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import BRIEF_TRAINING, DATA, REPO, judged, probe, run
+from helpers import BRIEF_TRAINING, DATA, REPO, judged, probe, run, without_torch
 
 from gpu_probe._checks import CHECKS
 
@@ -58,7 +58,7 @@ def test_the_light_install_reports_and_runs_the_passive_level(tools, no_torch):
 
 
 def test_the_supervisor_imports_neither_torch_nor_nvml():
-    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING]
+    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, without_torch("burn")]
     program = (
         f"import sys, gpu_probe._commands as c; print(c.main({arguments}), {{'torch', 'pynvml'}} & set(sys.modules))"
     )

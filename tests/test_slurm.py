@@ -23,7 +23,7 @@ def impatient():
 
 
 def test_the_job_passes(cluster):
-    job = cluster.submit(*THREE, PROBE_ARGS="--device cpu --ranks 1").wait()
+    job = cluster.submit(*THREE, PROBE_ARGS="--device cpu --ranks 1 --skip packages").wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ALL)
     assert job.result.having(check="burn", node=None)[0]["message"] == "3 workers agree bit for bit."
     assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]

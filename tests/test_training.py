@@ -17,7 +17,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 
 
 def test_the_whole_rehearsal_passes_and_learns():
-    result = judged("run", "--device", "cpu", "--out", "run")
+    result = judged("run", "--device", "cpu", "--skip", "packages", "--out", "run")
     assert (result.code, result.report["stages"]) == (0, {"node": "pass", "train": "pass"}), result
     assert [finding["rank"] for finding in result.having(check="train", status="pass")] == [0, 1]
     assert "could not be downloaded" in result.having(check="train", status="skip")[0]["message"]

@@ -10,7 +10,7 @@ import msgspec
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._config import Config
 from gpu_probe._records import Finding
-from gpu_probe._system import host
+from gpu_probe._system import host, imports
 
 _DOWNLOAD_SECONDS = {"auto": 30, "cifar10": 600, "synthetic": 0}
 _SECONDS_A_READING = 0.5
@@ -44,6 +44,7 @@ def start_deadline(config: Config) -> float:
 
 
 def measure(task: Task) -> Iterator[Steps]:
+    imports.quickly("torchvision")
     from gpu_probe._workloads import group, images, resnet
 
     config, settings, node = task.config, task.config.train, host.node_name()

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from gpu_probe._system import processes
+from gpu_probe._system import imports, processes
 
 
 def _watch(parent: int) -> None:
@@ -21,4 +21,5 @@ def _watch(parent: int) -> None:
 if __name__ == "__main__":
     threading.Thread(target=_watch, args=(int(sys.argv[1]),), daemon=True).start()
     sys.argv = sys.argv[2:]
+    imports.quickly(sys.argv[0].rpartition(".")[0])
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import importlib
 import os
 import queue
 import signal
@@ -21,7 +20,7 @@ from gpu_probe._checks.spec import Task
 from gpu_probe._engine.channel import Channel, Request
 from gpu_probe._errors import NotApplicable, Obstacle
 from gpu_probe._records import Outcome, Reading
-from gpu_probe._system import processes
+from gpu_probe._system import imports, processes
 
 _INSTALL = "Install gpu-probe with its dependencies: the light install only runs the passive level."
 
@@ -53,7 +52,7 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
     if any(CHECKS[name].scope == "gpu" for name in upcoming):
         with contextlib.suppress(Exception):  # The first check will meet the same trouble, and report it.
-            importlib.import_module("gpu_probe._workloads.devices")
+            imports.quickly("gpu_probe._workloads.devices")
     while True:
         request = requests.get()
         # A C handler: it works while the main thread is inside the driver.

@@ -1,11 +1,22 @@
-"""Tries to import Python modules, in a process that then ends and takes with it whatever they started."""
+"""Imports heavy Python modules: quickly, or on trial in a process that takes with it whatever they started."""
 
+import gc
 import importlib
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+
+def quickly(name: str) -> None:
+    """The garbage collector takes a third of the time of importing torch, and finds next to nothing."""
+    gc.disable()
+    try:
+        importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def failures(names: Sequence[str]) -> dict[str, str]:
@@ -25,7 +36,7 @@ def failures(names: Sequence[str]) -> dict[str, str]:
 
 def _error(name: str) -> str:
     try:
-        importlib.import_module(name)
+        quickly(name)
     except (Exception, SystemExit) as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
     return ""
