@@ -37,10 +37,12 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Clusters and training take all cores, and the image is built once, so those tests run one after another."""
+    """Clusters take all cores, and the image is built once. Training does too, and goes beside the image's build."""
     for item in items:
-        if any(item.get_closest_marker(marker) for marker in NEEDS) or item.path.name == "test_training.py":
+        if any(item.get_closest_marker(marker) for marker in NEEDS):
             item.add_marker(pytest.mark.xdist_group("heavy"))
+        elif item.path.name == "test_training.py":
+            item.add_marker(pytest.mark.xdist_group("training"))
 
 
 @pytest.hookimpl(wrapper=True)

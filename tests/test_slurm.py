@@ -49,17 +49,24 @@ def test_a_node_that_computes_wrongly_is_named_and_the_others_train(cluster, fau
     assert "FAIL: do not train on node1." in job.log
 
 
-@pytest.mark.parametrize("harm", ["KILL", "STOP", "link"])
-def test_a_node_lost_in_its_checks_is_named_and_the_others_train(cluster, fault, harm):
+@pytest.mark.parametrize(
+    ("harm", "trains"),
+    [
+        ("link", True),
+        *((harm, False) for harm in ("KILL", "STOP")),
+        *(pytest.param(harm, True, marks=pytest.mark.long) for harm in ("KILL", "STOP")),
+    ],
+)
+def test_a_node_lost_in_its_checks_is_named_and_the_others_go_on(cluster, fault, harm, trains):
     marker = fault("pause@node2")
-    job = cluster.submit(*THREE, PROBE_ARGS=impatient())
+    job = cluster.submit(*THREE, PROBE_ARGS=impatient() + " --skip train" * (not trains))
     _, supervisor = announced_pids(marker)
     if harm == "link":
         cluster.cut_link("node2")
     else:
         cluster.manage("exec", "node2", "bash", "-c", f"kill -{harm} {supervisor}")
     marker.unlink()
-    assert (job.wait().codes, job.named, job.trained) == ((3, 3, 0), ["node2"], ["node1", "node3"])
+    assert (job.wait().codes, job.named, job.trained) == ((3, 3, 0), ["node2"], ["node1", "node3"] * trains)
 
 
 @pytest.mark.long
