@@ -253,7 +253,7 @@ def test_mig_slices_are_counted_and_their_card_is_judged(node, monkeypatch):
     assert alarms(passive(config("gpus_per_node = 8"))) == [("thermal", "fail", 2)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-00000002-0002-0000-0000-000000000000")
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
-    result = judged("node", "--only", "inventory,thermal,gpu-burn")
+    result = judged("node", "--only", "inventory,thermal,gpu-burn", "--skip", "telemetry")
     assert [(alarm["check"], alarm["gpu"]["uuid"]) for alarm in result.alarms] == [("thermal", uuid(2))]
     assert result.having(check="inventory")[0]["message"].startswith("1 x NVIDIA H200 MIG")
     assert "MIG is on" in result.having(check="gpu-burn", status="skip")[0]["message"]
