@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SIDE_BY_SIDE := --numprocesses=2 --dist=loadgroup
+# Many tests wait for a deadline, so three keep two cores busy.
+SIDE_BY_SIDE := --numprocesses=3 --dist=loadgroup
 SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
 
 .PHONY: probe test test-long lint compiled

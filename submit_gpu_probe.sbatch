@@ -1,5 +1,5 @@
 #!/bin/bash
-# Checks every node, trains across those that passed, and reports. Give the size when you submit:
+# Checks every node and the fabric, trains across the nodes that passed, and reports. Give the size when you submit:
 #   sbatch --nodes=4 --gpus-per-node=8 submit_gpu_probe.sbatch
 # Exit: 0 pass, 1 fail, 2 wrong setting, 3 incomplete.
 #
@@ -95,12 +95,14 @@ ask() {
 
 # watch_stage NAME FOLDER SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
 watch_stage() {
-    local files sizes seen='' changed=$SECONDS
-    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= (${#files[@]} < tasks ? START_SECONDS : $3))); do
+    local files sizes seen='' changed=$SECONDS patience=$START_SECONDS
+    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= patience)); do
         sleep 1
         files=("$run/$2/$1".*.jsonl)
         sizes=$(stat -c %s / "${files[@]}" | tail -n +2)
         [[ $sizes == "$seen" ]] || seen=$sizes changed=$SECONDS
+        ((${#files[@]} < tasks)) || patience=$3
+        [[ ! -e $run/$2/$1.over ]] || patience=$(($3 < 15 ? $3 : 15)) # The nodes have done the waiting already.
     done
     jobs -pr | xargs -r kill
     wait

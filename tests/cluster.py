@@ -61,14 +61,15 @@ class Job:
 
 
 @pytest.fixture
-def cluster(monkeypatch):
-    """Three nodes, with 2, 1 and 2 GPUs that only Slurm believes in."""
+def cluster(monkeypatch, request):
+    """Three nodes or, by an indirect parameter, more. They have 2, 1, 2... GPUs that only Slurm believes in."""
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp") as folder:
         monkeypatch.setenv("MINI_CLUSTER_DIR", folder)
         monkeypatch.setenv("MINI_CLUSTER_GPUS", "2,1,2")
         monkeypatch.setenv("SLURM_CONF", f"{folder}/etc/slurm.conf")
         slurm = Cluster()
-        slurm.manage("up", 3)
+        slurm.size = getattr(request, "param", 3)
+        slurm.manage("up", slurm.size)
         monkeypatch.setenv("PATH", f"{folder}/bin", prepend=":")
         yield slurm
         slurm.manage("down")

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 NOWHERE = "http://127.0.0.1:9/nothing"
 NEEDS = {
-    "slurm": ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"],
+    "slurm": ["slurmctld", "slurmd", "sbatch", "munged", "ip", "tc", "nft", "unshare", "nsenter"],
     "image": ["buildah", "podman", "runc", "mmdebstrap", "nvcc"],
     "gpu": ["nvidia-smi"],
 }
@@ -37,12 +37,12 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Clusters take all cores, and the image is built once. Training does too, and goes beside the image's build."""
+    """The image is built once. Tests with many processes go one after another, as their deadlines assume."""
     for item in items:
-        if any(item.get_closest_marker(marker) for marker in NEEDS):
-            item.add_marker(pytest.mark.xdist_group("heavy"))
-        elif item.path.name == "test_training.py":
-            item.add_marker(pytest.mark.xdist_group("training"))
+        if item.get_closest_marker("image") or item.path.name == "test_training.py":
+            item.add_marker(pytest.mark.xdist_group("image and training"))
+        elif any(item.get_closest_marker(marker) for marker in NEEDS):
+            item.add_marker(pytest.mark.xdist_group("clusters"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -51,7 +51,7 @@ def judged(*arguments):
 
 def without_torch(*but):
     """The option that skips the checks that need torch, but for these."""
-    return f"--skip={','.join(name for name in BUILT_IN if name not in but)}"
+    return f"--skip={','.join(name for name in [*BUILT_IN, 'fabric'] if name not in but)}"
 
 
 def records(folder, kind):

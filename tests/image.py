@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from helpers import REPO, git_repository, run
+from helpers import REPO, TOOLS, git_repository, run
 
 SITE = Path(sysconfig.get_path("purelib"))
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
@@ -38,13 +38,11 @@ class Images:
         return checked("buildah", *self.storage, *arguments)
 
     def make_base(self):
-        sources = next(
-            filter(Path.exists, map(Path, ["/etc/apt/sources.list.d/debian.sources", "/etc/apt/sources.list"]))
-        )
-        packages = "--include=python3,python3-pip,ca-certificates"
-        checked("mmdebstrap", "--variant=apt", packages, "bookworm", self.folder / "base.tar", sources)
+        """TEST_BASE_IMAGE names a root file system that base-image.sh has made already."""
+        if not (base := os.environ.get("TEST_BASE_IMAGE")):
+            checked(TOOLS / "base-image.sh", base := self.folder / "base.tar")
         container = self.buildah("from", "scratch")
-        self.buildah("add", container, self.folder / "base.tar", "/")
+        self.buildah("add", container, base, "/")
         site = Path(self.buildah("mount", container), "usr/local/lib/python3.11/dist-packages")
         for entry in SITE.iterdir():
             if not entry.name.lower().startswith((*INSTALLED_BY_THE_IMAGE, "__pycache__")):
@@ -87,6 +85,8 @@ class Images:
         return image
 
     def for_apptainer(self):
+        if (self.folder / "probe").exists():
+            return self.folder / "probe"
         self.buildah("push", "localhost/probe", f"docker-archive:{self.folder}/probe.tar")
         env = os.environ | {"APPTAINER_DISABLE_CACHE": "1"}
         checked(

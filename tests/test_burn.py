@@ -1,11 +1,11 @@
 """The burn through the real command, on the CPU behind stand-in GPUs that keep an H200's time."""
 
 import os
-import subprocess
 import time
 
 import pytest
-from helpers import PROBE, config, judged, probe, records, uuid, wait_for
+from helpers import config, judged, probe, records, uuid
+from logs import WELL, burn_log
 from machine import address
 
 BURN = ["node", "--only", "burn", "--duration", "3"]
@@ -60,22 +60,11 @@ def test_deep_rotates_types_shapes_and_data_and_stores_as_it_goes():
     assert len(done) > 2
 
 
-def test_a_gpu_that_stalls_in_a_long_burn_is_no_pass_though_it_comes_back(tools, fault):
-    tools.gpus("ok", "ok")
-    marker = fault(f"pause@{uuid(1)}")
-    command = [
-        *PROBE,
-        *BURN[:3],
-        "--duration=22",
-        "--format=json",
-        "--out=run",
-        config("[timeouts]\ncheck = 8\n[limits]\nburn_min_tflops = 1e-9"),
-    ]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL):
-        wait_for(lambda: marker.exists() and any(o["state"] == "timeout" for o in records("run", "outcome")))
-        marker.unlink()
-    [problem] = judged("report", "run").problems
-    assert (problem["gpu"]["index"], problem["message"]) == (1, "The check made no progress for 18 s.")
+def test_a_worker_that_stalls_in_a_long_burn_is_given_up_on_long_before_its_end(fault):
+    """One worker only: on a busy machine a healthy one beside it could miss so short a deadline too."""
+    fault("pause")
+    result = judged(*BURN[:3], "--device=cpu", "--ranks=1", "--duration=1h", config("[timeouts]\ncheck = 10"))
+    assert (result.code, [p["message"] for p in result.problems]) == (3, ["The check made no progress for 20 s."])
 
 
 @pytest.mark.parametrize("command", ["run", "node", "plan"])
@@ -114,3 +103,15 @@ def test_deep_on_a_gpu_without_triton_and_with_tf32_forced(gpu, monkeypatch, tmp
     [coverage] = [r["data"]["coverage"] for r in records(".", "reading") if "coverage" in r["data"]]
     print([(outcome["check"], outcome["seconds"]) for outcome in records(".", "outcome")])
     assert (result.verdict, "not here" in coverage["unfused"], len(rounds())) == ("pass", True, 3), result
+
+
+def test_gpu_burn_is_held_against_a_clock_that_the_burn_found_locked(node, fault):
+    node.tools.gpus("ok")
+    node.tools.install("gpu_burn", burn_log(WELL).replace("50000", "26000"))
+    node.set(0, {"CurrentClocksEventReasons": [0x2], "ClockInfo 1": [990]})
+    fault("pace[0.55]")
+    result = judged(*BURN, "--only", "gpu-burn", "--skip", "telemetry", config("gpus_per_node = 1"))
+    assert [(f["check"], f["status"]) for f in result.findings if f["speed"]] == [
+        ("burn", "pass"),
+        ("gpu-burn", "pass"),
+    ]

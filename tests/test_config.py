@@ -6,9 +6,10 @@ import pytest
 from helpers import BUILT_IN, probe
 
 from gpu_probe import _checks
-from gpu_probe._config import Config, Limits, Timeouts, Train, overlay, read_file
+from gpu_probe._config import Config, Fabric, Limits, Timeouts, Train, overlay, read_file
 from gpu_probe._errors import UsageError
 
+FABRIC = "peer-copies collectives node-bandwidth framework links all-nodes parallel-groups"
 CLEAN = (
     '# Zürich\nlevel = "quick"\nskip = ["gpu-burn", "train"]\n[timeouts]\ncheck = 300\n[limits]\nnccl_min_busbw = 400\n'
 )
@@ -87,7 +88,9 @@ def test_the_template_changes_nothing_and_names_every_setting():
     template = probe("template", "config").stdout
     assert load(template) == Config()
     load(re.sub(r"^# (\w+ = )", r"\1", template, flags=re.MULTILINE))
-    fields = {field.name for kind in (Config, Limits, Timeouts, Train) for field in msgspec.structs.fields(kind)}
+    fields = {
+        field.name for kind in (Config, Fabric, Limits, Timeouts, Train) for field in msgspec.structs.fields(kind)
+    }
     assert set(re.findall(r"^(?:# |\[)(\w+)(?: = |\])", template, re.MULTILINE)) == fields
 
 
@@ -95,11 +98,12 @@ def test_the_template_changes_nothing_and_names_every_setting():
     ("settings", "names"),
     [
         ({"level": "passive"}, PASSIVE),
-        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} train telemetry"),
-        ({}, f"{PASSIVE} {' '.join(BUILT_IN)} nccl-tests gpu-burn train telemetry"),
+        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} {FABRIC} train telemetry"),
+        ({}, f"{PASSIVE} {' '.join(BUILT_IN)} nccl-tests gpu-burn {FABRIC} train telemetry"),
         ({"level": "quick", "only": "gpu-burn"}, "gpu-burn telemetry"),
+        ({"level": "deep", "only": "Fabric"}, f"{FABRIC} fabric-load telemetry"),
         (
-            {"level": "quick", "skip": "train", "require": "gpu-burn"},
+            {"level": "quick", "skip": "train,fabric", "require": "gpu-burn"},
             f"{PASSIVE} {' '.join(BUILT_IN)} gpu-burn telemetry",
         ),
     ],
@@ -112,6 +116,8 @@ def test_which_checks_are_selected(settings, names):
     ("arguments", "says"),
     [
         ("run --only matmull", "did you mean 'matmul'"),
+        ("run --skip fabrik", "did you mean 'fabric'"),
+        ("run --require fabric", "by name"),
         ("run --skip matmul --require matmul", "both required and skipped"),
         ("run --level passive --only gpu-burn", "never loads the GPUs"),
         ("train --level passive", "no check of the train stage"),

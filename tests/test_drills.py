@@ -45,7 +45,7 @@ def assert_caught(result, fault, gpu_uuid):
 
 
 def test_every_fault_has_a_test():
-    assert set(FAULTS) == {*CAUGHT, "steady-lowest-bit", "slow"}
+    assert set(FAULTS) == {*CAUGHT, "steady-lowest-bit", "slow", "corrupt-sender"}
 
 
 @pytest.mark.parametrize("name", CAUGHT)

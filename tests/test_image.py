@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cifar
 import pytest
+from cluster import BRIEF
 from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config, without_torch
 from image import SITE
 
@@ -26,7 +27,18 @@ def test_both_tools_are_built_in_and_work_for_any_user(images):
 
 
 def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):
-    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, "--skip", "packages", "--format", "json"]
+    arguments = [
+        "run",
+        "--device",
+        "cpu",
+        "--ranks",
+        "1",
+        *BRIEF_TRAINING,
+        "--only",
+        "host,fabric,train",
+        "--format",
+        "json",
+    ]
     result = Verdict(images.podman(*arguments, options=["--read-only-tmpfs=false", "--env=CIFAR10_URL"]))
     assert (result.code, result.report["stages"]["train"]) == (0, "pass"), result
     assert [alarm["message"] for alarm in result.alarms] == ["There is little room for results."]
@@ -64,7 +76,9 @@ def pyxis(images, cluster, monkeypatch, tmp_path):
 def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
     Path("staged").mkdir()
     Path("staged/cifar-10-python.tar.gz").write_bytes(cifar.archive())
-    site = config('device = "cpu"\nranks = 1\nskip = ["packages"]\n[train]\ndata = "cifar10"\ndata_path = "staged"')
+    site = config(
+        'device = "cpu"\nranks = 1\nonly = ["host", "links", "train"]\n[train]\ndata = "cifar10"\ndata_path = "staged"'
+    )
     job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, PROBE_ARGS=site).wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ["node1", "node2"])
     assert f"node2: enroot remove --force pyxis_gpu-probe-{job.number}" in Path("pyxis.log").read_text()
@@ -72,7 +86,9 @@ def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
 
 @pytest.mark.slurm
 def test_a_container_that_cannot_start_on_the_batch_host_is_incomplete(cluster, pyxis):
-    job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, TEST_BROKEN_CONTAINER="node1").wait()
+    job = cluster.submit(
+        "--nodes=2", "--gres=gpu:1", **pyxis, TEST_BROKEN_CONTAINER="node1", PROBE_ARGS=f"{BRIEF},matmul"
+    ).wait()
     assert (job.codes, job.named, job.trained) == ((3, 3, 0), ["node1"], ["node2"])
 
 
@@ -84,7 +100,10 @@ def test_a_registry_name_takes_enroots_form(cluster, pyxis):
 
 @pytest.mark.slurm
 @pytest.mark.skipif(not shutil.which("apptainer"), reason="needs apptainer")
-def test_the_job_passes_under_apptainer(images, cluster):
+@pytest.mark.parametrize("checks", ["host", pytest.param("host,matmul,fabric,train", marks=pytest.mark.long)])
+def test_the_job_passes_under_apptainer(images, cluster, checks):
     settings = {"DOCKER_IMAGE": str(images.for_apptainer()), "CONTAINER_MOUNTS": f"{SITE}:{SITE}:ro"}
-    job = cluster.submit("--nodes=2", "--gres=gpu:1", CONTAINER_RUNTIME="apptainer", APPTAINER_NO_PRIVS="1", **settings)
-    assert (job.wait().codes, job.trained) == ((0, 0, 0), ["node1", "node2"])
+    settings |= {"CONTAINER_RUNTIME": "apptainer", "APPTAINER_NO_PRIVS": "1"}
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", PROBE_ARGS=f"--device cpu --ranks 1 --only {checks}", **settings)
+    assert (job.wait().codes, job.trained) == ((0, 0, 0), ["node1", "node2"] * ("train" in checks))
+    assert len(job.result.having(check="host", status="pass")) == 2

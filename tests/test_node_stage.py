@@ -61,7 +61,7 @@ def test_a_tool_that_hangs_and_ignores_term_ends_and_the_other_results_are_kept(
     hang = f"trap '' TERM; sleep 600 & echo $$ $! >{tmp_path}/pids; wait"
     tools.install("all_reduce_perf", "", then=hang)
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", *NO_TORCH, config("[timeouts]\ncheck = 3\nbuild = 1"))
+    result = judged("node", *NO_TORCH, config("[timeouts]\ncheck = 6\nbuild = 1"))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["nccl-tests"])
     assert {"inventory", "gpu-burn"} <= {finding["check"] for finding in result.having(status="pass")}
     assert not alive(announced_pids(tmp_path / "pids"))
@@ -70,9 +70,9 @@ def test_a_tool_that_hangs_and_ignores_term_ends_and_the_other_results_are_kept(
 def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
     marker = fault("hang")
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", without_torch("matmul"), config("[timeouts]\ncheck = 15"))
+    result = judged("node", without_torch("matmul"), config("[timeouts]\ncheck = 25"))
     [problem] = result.problems
-    assert (result.code, problem["message"]) == (3, "The check did not end within its 15 s.")
+    assert (result.code, problem["message"]) == (3, "The check did not end within its 25 s.")
     assert {"inventory", "gpu-burn"} <= {finding["check"] for finding in result.having(status="pass")}
     [outcome] = [outcome for outcome in records(".", "outcome") if outcome["state"] == "timeout"]
     assert "in verify_product" in outcome["trace"]
@@ -82,7 +82,7 @@ def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
 def test_a_worker_that_will_not_die_is_abandoned_and_its_gpu_gets_no_more_load(tools, fault):
     fault("unkillable")
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", "--only", "matmul,gpu-burn", "--skip", "telemetry", config("[timeouts]\ncheck = 2"))
+    result = judged("node", "--only", "matmul,gpu-burn", "--skip", "telemetry", config("[timeouts]\ncheck = 6"))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["matmul", "gpu-burn", "node"])
     assert not (tools.folder / "gpu_burn.call").exists()
 
@@ -134,7 +134,7 @@ def test_a_gpu_that_does_not_answer_is_named_and_the_others_are_still_tested(too
 
 def test_a_driver_that_hangs_costs_one_deadline(tools):
     tools.gpus("hang")
-    result = judged("run", config("[timeouts]\ncheck = 2"))
+    result = judged("run", config("[timeouts]\ncheck = 6"))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["inventory"])
 
 

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import BRIEF_TRAINING, DATA, REPO, judged, probe, run, without_torch
+from helpers import DATA, REPO, judged, probe, run
 
 from gpu_probe._checks import CHECKS
 
@@ -52,17 +52,9 @@ def no_torch(monkeypatch, tmp_path):
 def test_the_light_install_reports_and_runs_the_passive_level(tools, no_torch):
     assert judged("run", "--level", "passive").code == judged("report", DATA / "schema-1/rehearsal-pass").code == 0
     assert judged("explain", DATA / "gpu-burn/faulty-h200.txt").code == 1
-    for stage in ("node", "train"):
+    for stage in ("node", "fabric", "train"):
         result = judged(stage, "--device", "cpu", "--ranks", "1")
         assert (result.code, "No module named" in result.problems[0]["message"]) == (3, True), result
-
-
-def test_the_supervisor_imports_neither_torch_nor_nvml():
-    arguments = ["run", "--device", "cpu", "--ranks", "1", *BRIEF_TRAINING, without_torch("burn")]
-    program = (
-        f"import sys, gpu_probe._commands as c; print(c.main({arguments}), {{'torch', 'pynvml'}} & set(sys.modules))"
-    )
-    assert run(sys.executable, "-c", program).stdout.endswith("\n0 set()\n")
 
 
 def test_checks_lists_them_all_and_the_manual_describes_each():

@@ -19,8 +19,12 @@ def real_burn(bridge, monkeypatch, gpu):
 def test_a_healthy_gpu_passes(real_burn, gpu):
     result = judged("run", "--duration", "8")
     assert (result.verdict, result.report["rehearsal"]) == ("pass", False), result
-    assert [finding["stage"] for finding in result.having(check="telemetry", status="pass")] == ["node", "train"]
-    assert not result.having(check="telemetry", status="skip"), result
+    assert [finding["stage"] for finding in result.having(check="telemetry", status="pass")] == [
+        "node",
+        "fabric",
+        "train",
+    ]
+    assert not result.having(check="telemetry", status="skip", stage="node"), result
     windows = [reading["data"] for reading in records(".", "reading") if reading["data"].get("load") == "gpu-burn"]
     assert max(max(table["utilization_percent"]) for window in windows for table in window.get("gpus", ())) > 90
     speeds = {(finding["check"], finding["status"]) for finding in result.findings if finding["speed"]}

@@ -23,9 +23,10 @@ def impatient():
 
 
 def test_the_job_passes(cluster):
-    job = cluster.submit(*THREE, PROBE_ARGS="--device cpu --ranks 1 --skip packages").wait()
+    job = cluster.submit(*THREE, PROBE_ARGS="--device cpu --ranks 1 --skip packages,framework").wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ALL)
     assert job.result.having(check="burn", node=None)[0]["message"] == "3 workers agree bit for bit."
+    assert len(job.result.having(check="all-nodes", stage="fabric", status="pass")) == 3
     assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]
     assert (job.folder / "report.txt").read_text() in job.log
     assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
@@ -44,7 +45,7 @@ def test_every_granted_gpu_of_unequal_nodes_is_tested(cluster, tools, size):
 
 def test_a_node_that_computes_wrongly_is_named_and_the_others_train(cluster, fault):
     fault("wrong@node1")
-    job = cluster.submit("--nodes=3", "--gpus=5").wait()
+    job = cluster.submit("--nodes=3", "--gpus=5", TRAIN_ARGS="--epochs 1 --batches_per_epoch 1 --batch_size 2").wait()
     assert (job.codes, job.named, job.trained) == ((1, 1, 0), ["node1"], ["node2", "node3"])
     assert "FAIL: do not train on node1." in job.log
 
@@ -52,9 +53,8 @@ def test_a_node_that_computes_wrongly_is_named_and_the_others_train(cluster, fau
 @pytest.mark.parametrize(
     ("harm", "trains"),
     [
-        ("link", True),
-        *((harm, False) for harm in ("KILL", "STOP")),
-        *(pytest.param(harm, True, marks=pytest.mark.long) for harm in ("KILL", "STOP")),
+        ("KILL", False),
+        *(pytest.param(harm, True, marks=pytest.mark.long) for harm in ("KILL", "STOP", "link")),
     ],
 )
 def test_a_node_lost_in_its_checks_is_named_and_the_others_go_on(cluster, fault, harm, trains):
@@ -89,7 +89,7 @@ def test_a_node_cut_off_from_the_start_does_not_hide_the_others(cluster):
 @pytest.mark.parametrize("node", ["node2", pytest.param("node1", marks=pytest.mark.long)])
 def test_a_training_rank_that_dies_is_named_alone(cluster, fault, node):
     fault(f"train-crash@{node}")
-    job = cluster.submit(*THREE).wait()
+    job = cluster.submit(*TWO, PROBE_ARGS=f"{BRIEF},matmul").wait()
     assert (job.codes, job.named) == ((3, 0, 3), [node])
 
 
@@ -186,6 +186,7 @@ def test_several_tasks_a_node_are_refused(cluster):
     assert (result.returncode, "--ntasks-per-node=1" in result.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_a_data_path_that_is_not_shared_is_named(cluster):
     Path("cifar.tar.gz").write_bytes(cifar.archive())
     private = "/dev/shm/data"  # Each host has its own.

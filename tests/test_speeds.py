@@ -329,3 +329,12 @@ def all_reduce(busbw, model="NVIDIA H200", ranks=8, size=8 << 30, hosts=1, facto
 def test_explain_says_whether_an_all_reduce_is_normal_for_that_gpu_rank_count_and_size(log, verdict, expected):
     found, [speed] = explained(log)
     assert (found, speed["expected"], speed["status"] == "skip") == (verdict, expected, expected is None)
+
+
+@pytest.mark.parametrize("check", ["burn", "memory"])
+def test_a_finished_check_with_no_speed_is_no_pass(check):
+    def forget(node, gpu, name, readings):
+        for reading in readings if (gpu, name) == (2, check) else ():
+            reading.pop("setting", None)
+
+    assert named(fleet(forget)) == [("error", check, "n0", 2)]

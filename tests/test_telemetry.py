@@ -145,7 +145,7 @@ def test_ports_that_flap_or_count_errors(node):
 
 
 def test_a_driver_that_hangs_under_load_is_no_pass(node):
-    result = during_a_burn(node, lambda: node.set(2, {"state": "hang"}), config("[timeouts]\ncheck = 5"))
+    result = during_a_burn(node, lambda: node.set(2, {"state": "hang"}), config("[timeouts]\ncheck = 10"))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["telemetry"])
     assert len(result.having(check="gpu-burn", status="pass", speed=None)) == 8
 

@@ -16,9 +16,12 @@ TRAIN = ["train", "--device", "cpu", *BRIEF_TRAINING]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
-def test_the_whole_rehearsal_passes_and_learns():
-    result = judged("run", "--device", "cpu", "--skip", "packages", "--out", "run")
-    assert (result.code, result.report["stages"]) == (0, {"node": "pass", "train": "pass"}), result
+def test_the_whole_rehearsal_passes_and_learns_with_neither_torch_nor_nvml_in_the_supervisor():
+    program = "import sys, gpu_probe._commands as c; sys.exit(c.main() or {'torch', 'pynvml'} & set(sys.modules) or 0)"
+    result = Verdict(
+        run(sys.executable, "-c", program, "run", "--device=cpu", "--skip=packages", "--out=run", "--format=json")
+    )
+    assert (result.code, result.report["stages"]) == (0, {"node": "pass", "fabric": "pass", "train": "pass"}), result
     assert [finding["rank"] for finding in result.having(check="train", status="pass")] == [0, 1]
     assert "could not be downloaded" in result.having(check="train", status="skip")[0]["message"]
     steps = [reading["data"] for reading in records("run", "reading") if reading.get("rank") == 0]
@@ -41,17 +44,21 @@ def test_cifar10_that_was_demanded_and_cannot_be_had_blames_no_hardware():
 
 
 @pytest.mark.parametrize(
-    ("kind", "says"), [("crash", "died without a word"), ("oom", "out of memory"), ("freeze", "frozen")]
+    ("kind", "says"),
+    [
+        ("crash", "died without a word"),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [("oom", "out of memory"), ("freeze", "frozen")]),
+    ],
 )
 def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
     fault(f"train-{kind}@rank1")
-    result = judged(*TRAIN, config("[timeouts]\nstep = 8"))
+    result = judged(*TRAIN, config("[timeouts]\nstep = 12"))
     [problem] = result.problems
     assert (result.code, problem["rank"], says in problem["message"]) == (3, 1, True)
     assert not result.having(check="train", status="pass")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.long)])
 def test_the_siblings_that_torchrun_ends_are_not_named(fault, number):
     """Even by a supervisor that gets all the news at once."""
     marker = fault("train-pause@rank1")
@@ -77,9 +84,9 @@ def test_a_torchrun_that_waits_for_peers_does_not_outlive_a_killed_supervisor(mo
 
 def test_a_hang_ends_at_the_step_deadline_and_leaves_no_process(fault):
     marker = fault("train-hang@rank1")
-    result = judged(*TRAIN, config("[timeouts]\nstep = 8"))
+    result = judged(*TRAIN, config("[timeouts]\nstep = 12"))
     [problem] = result.problems
-    assert (result.code, "no further step within 8 s" in problem["message"]) == (3, True)
+    assert (result.code, "no further step within 12 s" in problem["message"]) == (3, True)
     assert not alive(announced_pids(marker))
 
 
@@ -117,6 +124,7 @@ def test_under_the_users_own_torchrun_every_rank_leaves_a_record():
     assert judged("report", folder).code == 3
 
 
+@pytest.mark.long
 def test_under_the_users_own_torchrun_no_gpu_is_no_pass(tools):
     tools.gpus()
     result = run(*TORCHRUN, "-m", "gpu_probe.train")

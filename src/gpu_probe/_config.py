@@ -19,6 +19,7 @@ else:
 
 Level = Literal["passive", "quick", "standard", "deep"]
 Device = Literal["cuda", "cpu", "mps"]
+Backend = Literal["nccl", "gloo"]
 DataChoice = Literal["auto", "cifar10", "synthetic"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 
@@ -55,6 +56,10 @@ class Limits(_Section, frozen=True):
     """RDMA ports that must be active: "mlx5_0:1", or "mlx5_0" for all of an adapter's."""
     port_gbps: Positive | None = None
     """The rate of those ports or, if none is named, of every active one."""
+    rail_min_gbps: Positive | None = None
+    """GB/s between two nodes for each GPU, in place of what its port's rate allows."""
+    all_nodes_min_busbw: Positive | None = None
+    """GB/s that an all-reduce across all nodes must reach."""
     xid_history: Seconds = 7 * 86400
     """How far back an event from before the run is worth a warning."""
 
@@ -70,6 +75,24 @@ class Timeouts(_Section, frozen=True):
     """One training step."""
     silence: Seconds = 60
     """How long the batch job waits for nodes that have stopped writing records."""
+
+
+class Fabric(_Section, frozen=True):
+    tensor_model_parallel_size: Count = 1
+    pipeline_model_parallel_size: Count = 1
+    use_tp_pp_dp_mapping: bool = False
+    """Rank order tensor, pipeline, data in place of tensor, data, pipeline."""
+    distributed_backend: Backend | None = None
+    distributed_timeout_minutes: Annotated[float, Meta(ge=0.05, le=1000)] = 1
+    """For a group to get on, and for a node that is silent or has not arrived."""
+    pairs_budget: Seconds = 600
+    """For trying every pair of nodes."""
+    hold: Seconds | None = None
+    """Of the load across all nodes. By default a sixth of the burn-in."""
+
+    @property
+    def patience(self) -> float:
+        return 60 * self.distributed_timeout_minutes
 
 
 class Train(_Section, frozen=True):
@@ -104,11 +127,17 @@ class Config(_Section, frozen=True):
     """Python modules that must import."""
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
+    fabric: Fabric = Fabric()
     train: Train = Train()
 
     @property
     def rehearsal(self) -> bool:
         return self.device != "cuda"
+
+    @property
+    def backend(self) -> Backend:
+        """The fabric stage's."""
+        return self.fabric.distributed_backend or ("gloo" if self.rehearsal else "nccl")
 
 
 Overrides = Mapping[str, Any]

@@ -11,8 +11,10 @@ from gpu_probe._config import Config
 
 SCHEMA = 1
 
-Stage = Literal["node", "train"]
-STAGES: tuple[Stage, ...] = ("node", "train")
+Stage = Literal["node", "fabric", "train"]
+STAGES: tuple[Stage, ...] = ("node", "fabric", "train")
+Purpose = Literal["adapters", "nvlink", "all"]
+"""Of a round of the fabric stage: pairs of nodes by either path, or all nodes in one group."""
 Status = Literal["pass", "warn", "fail", "error", "skip"]
 Verdict = Literal["pass", "warn", "fail", "incomplete"]
 
@@ -89,6 +91,8 @@ class Result(Record, frozen=True, kw_only=True):
     slot: int | None = None
     """None for a check of the whole node."""
     rank: int | None = None
+    round: int | None = None
+    """Of the fabric stage, for a check that meets other nodes. Such a check's own outcome has none."""
 
 
 class Reading(Result, frozen=True, kw_only=True):
@@ -119,6 +123,40 @@ class Outcome(Result, frozen=True, kw_only=True):
     seconds: float | None = None
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    """An active port or network interface."""
+
+    name: str
+    kind: str
+    gbps: float | None = None
+
+
+class Arrival(Record, frozen=True, kw_only=True):
+    """The node has done its own part of the fabric stage, and waits for the others."""
+
+    fit: bool
+    hosts: tuple[str, ...] = ()
+    port: int = 0
+    """Of its store."""
+    timed: bool = False
+    hardware: str = ""
+    switch: str | None = None
+    nvlink_domain: str | None = None
+    adapters: tuple[Adapter, ...] = ()
+
+
+class Turn(Record, frozen=True, kw_only=True):
+    """The node has done its part of a round."""
+
+    round: int
+    purpose: Purpose
+    fit: bool
+    """For another."""
+    nodes: int
+    partner: str | None = None
+    first_rank: int = 0
+
+
 class Alive(Record, frozen=True):
     """A heartbeat, by which the batch job tells a long check from a stopped task."""
 
@@ -142,7 +180,7 @@ class Damaged(Record, frozen=True, kw_only=True):
     reason: str
 
 
-StoredRecord = Began | Devices | Reading | Outcome | Alive | Lost | Ended
+StoredRecord = Began | Devices | Reading | Outcome | Arrival | Turn | Alive | Lost | Ended
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -172,6 +210,30 @@ class Finding(msgspec.Struct, frozen=True):
     speed: str | None = None
     """Which one, if `value` is a speed."""
     expected: float | None = None
+
+
+class Meeting(msgspec.Struct, frozen=True, array_like=True):
+    """Nodes that form a group, at the store of the first."""
+
+    nodes: tuple[str, ...]
+    slots: tuple[int, ...]
+    hosts: tuple[str, ...]
+    port: int
+    timed: bool
+
+
+class Round(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What all nodes do next in the fabric stage. Written once, so that all agree."""
+
+    number: int
+    purpose: Purpose | None = None
+    """None ends the stage."""
+    meetings: tuple[Meeting, ...] = ()
+    sweep: bool = False
+    """Part of trying every pair."""
+    gone: tuple[str, ...] = ()
+    problems: tuple[Finding, ...] = ()
+    """At the end, for the nodes' exit codes. The report judges the records anew."""
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@
 #   MINI_CLUSTER_DIR    config, state and logs (default /tmp/mini-cluster); keep it short
 #   MINI_CLUSTER_GPUS   fake GPUs per node (default 2); a list such as 2,1,2 gives unequal nodes
 #   MINI_CLUSTER_CONF   a file of extra slurm.conf lines (Prolog=, HealthCheckProgram=...)
+#   MINI_CLUSTER_TOPOLOGY  a topology.conf to use, with a TopologyPlugin line in the above
 #   MINI_CLUSTER_PLUGSTACK  a plugstack.conf to use (default: no SPANK plugins)
 set -euo pipefail
 
@@ -100,6 +101,7 @@ PartitionName=gpu Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 CONF
     [[ -z ${MINI_CLUSTER_CONF:-} ]] || cat "$MINI_CLUSTER_CONF" >>"$SLURM_CONF"
     cat "${MINI_CLUSTER_PLUGSTACK:-/dev/null}" >"$DIR/etc/plugstack.conf"
+    cat "${MINI_CLUSTER_TOPOLOGY:-/dev/null}" >"$DIR/etc/topology.conf"
 
     # Slurm sets CUDA_VISIBLE_DEVICES only for GPUs with a File=. These are /dev/null twins.
     echo "AutoDetect=off" >"$DIR/etc/gres.conf"

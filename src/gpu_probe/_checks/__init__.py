@@ -1,25 +1,33 @@
 """The checks, in the order they run. A new one is a file here, an entry in this list and its test."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpu_probe._checks import (
+    all_nodes,
     arithmetic,
     burn,
+    collectives,
     drift,
     environment,
+    fabric_load,
+    framework,
     gpu_burn,
     host,
     inventory,
     kernel_log,
+    links,
     matmul,
     memory,
     memory_health,
     nccl_tests,
     network,
+    node_bandwidth,
     nvlink,
     packages,
+    parallel_groups,
     pcie,
+    peer_copies,
     telemetry,
     thermal,
     training,
@@ -31,21 +39,33 @@ from gpu_probe._errors import UsageError, unknown_name
 from gpu_probe._records import Stage
 
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
-_ACTIVE = (environment, matmul, arithmetic, transfer, memory, burn, packages, nccl_tests, gpu_burn, training, telemetry)
-CHECKS: dict[str, Check[Any]] = {module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE)}
+_ACTIVE = (environment, matmul, arithmetic, transfer, memory, burn, packages, nccl_tests, gpu_burn)
+_FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, all_nodes, parallel_groups, fabric_load)
+CHECKS: dict[str, Check[Any]] = {
+    module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE, *_FABRIC, training, telemetry)
+}
 UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
 
 
 def select(config: Config) -> tuple[Check[Any], ...]:
     """The level's checks, or those in `only`, less `skip`, plus `require`. Telemetry comes with any load."""
-    for name in (*config.only, *config.skip, *config.require):
+    in_level = {name for name, check in CHECKS.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
+    fabric = {module.CHECK.name for module in _FABRIC}
+
+    def named(names: Sequence[str], of_fabric: set[str]) -> set[str]:
+        """The fabric stage has no check of its own name, as training has, so that name stands for all of them."""
+        return set(names) - {"fabric"} | (of_fabric if "fabric" in names else set())
+
+    only, skip = named(config.only, fabric & in_level or fabric), named(config.skip, fabric)
+    if "fabric" in config.require:
+        raise UsageError(f"require the fabric stage's checks by name: {', '.join(sorted(fabric))}")
+    for name in (*sorted(only), *sorted(skip), *config.require):
         if name not in CHECKS:
-            raise unknown_name("check", name, CHECKS)
-    if both := set(config.skip) & set(config.require):
+            raise unknown_name("check", name, [*CHECKS, "fabric"])
+    if both := skip & set(config.require):
         raise UsageError(f"{min(both)} is both required and skipped")
 
-    in_level = {name for name, check in CHECKS.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
-    names = (set(config.only) or in_level) - set(config.skip) | set(config.require)
+    names = (only or in_level) - skip | set(config.require)
     if config.level == "passive" and (loads := names - in_level):
         raise UsageError(f"{min(loads)} is too heavy for --level passive, which never loads the GPUs or imports torch")
     watcher = telemetry.CHECK.name

@@ -108,9 +108,8 @@ def judge(evidence: Evidence[Round]) -> Iterator[Finding]:
     elif not products or {each.number for each in rounds} != {each.number for each in rounds if each.fingerprint}:
         yield Finding("error", "The burn verified no product against a checked reference.", "Run again.")
     elif not any(each.wrong_reference for each in rounds):
-        finding = Finding(
-            "pass", f"Every element of {products:,} products in {burned:.3g} s of {_types(rounds)} is right."
-        )
+        length = f"{burned:.3g}" if burned < 100 else f"{burned:,.0f}"
+        finding = Finding("pass", f"Every element of {products:,} products in {length} s of {_types(rounds)} is right.")
         yield against(finding, 0, "wrong products", 0, "the reference product")
 
 

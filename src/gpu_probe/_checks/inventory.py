@@ -26,6 +26,7 @@ class Inventory(msgspec.Struct, frozen=True):
     machine: str = ""
     cards: dict[str, Card] = {}
     """By UUID. For the speeds of other programs, whose long deadlines must not be spent on NVML."""
+    nvlink_domain: str | None = None
 
     def as_the_site_sees_it(self, config: Config) -> Survey:
         """A site that expects fewer GPUs than the bus has is hiding the others on purpose."""
@@ -45,7 +46,8 @@ def measure(task: Task) -> Iterator[Inventory]:
         time.sleep(_LEAVING_SECONDS)  # The last job's processes may be on their way out.
         found = replace(found, busy=survey.busy_gpus(found.gpus))
     cards = {gpu.uuid or "": gpu_readings.card(gpu) for gpu in found.gpus if task.config.level != "passive"}
-    yield Inventory(found, slurm.granted_gpus(), sysfs.machine(), cards)
+    domain = gpu_readings.nvlink_domain(found.gpus[0]) if cards else None
+    yield Inventory(found, slurm.granted_gpus(), sysfs.machine(), cards, domain)
 
 
 def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from gpu_probe._formats import nccl_tests
 from gpu_probe._limits import speeds as normal
 from gpu_probe._records import Finding
 
-_CHECK_LINKS = "Exclude the node, and look at `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."
+CHECK_LINKS = "Exclude the node, and look at `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."
 _MARGIN_SECONDS = 30
 
 
@@ -77,7 +77,7 @@ def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> 
         message = f"{measured}: too low, but not judged, as {evidence.cpus:g} CPUs cannot feed these GPUs."
         return replace(finding, status="error", message=message, action="Run again with --cpus-per-gpu=4.")
     under = "and an average under NCCL_TESTS_MIN_BW" if log.average_too_low else "under the site's floor"
-    return replace(finding, status="fail", message=f"{measured}, {under}.", action=_CHECK_LINKS)
+    return replace(finding, status="fail", message=f"{measured}, {under}.", action=CHECK_LINKS)
 
 
 def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
@@ -99,7 +99,7 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.
         peers=(log.models[0], tuple(gpu.index for gpu in evidence.gpus)) if comparable else None,
-        action=_CHECK_LINKS,
+        action=CHECK_LINKS,
         excuses=[evidence.excuse_for_a_tool(*evidence.gpus)],
     )
 

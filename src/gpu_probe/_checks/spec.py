@@ -12,11 +12,24 @@ from gpu_probe._gpu_state import Card
 from gpu_probe._limits.speeds import Norm
 from gpu_probe._records import Finding, Gpu, Stage
 from gpu_probe._system.survey import Survey
+from gpu_probe._traffic import Seat
 
 R = TypeVar("R", bound=msgspec.Struct, covariant=True)
 
+Scope = Literal[
+    "node",  # Measured once a node,
+    "gpu",  # by each GPU's worker,
+    "rank",  # by each training rank,
+    "watch",  # beside all of any stage's loads,
+    "between-gpus",  # by one process with several of a node's GPUs,
+    "node-ranks",  # by a node's ranks as a group,
+    "pairs",  # by two nodes' ranks of one slot, in rounds,
+    "all-ranks",  # or by all nodes' ranks as a group.
+]
+
 RETEST = "Exclude the node and test it again. If this repeats, send the report and its logs to the vendor."
 NEIGHBOUR = "a neighbour: another process was using the GPU"
+NEEDS_WHOLE_GPUS = "MIG is on, and this check needs whole GPUs"
 CPUS_PER_GPU = 2
 
 
@@ -35,6 +48,10 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     """For a watcher: a file that names the load under way, and is removed when the last has ended."""
     again: bool = False
     """The check has run, and only its speeds are to be measured once more."""
+    seat: Seat | None = None
+    """For a rank of the fabric stage."""
+    among: tuple[int, ...] = ()
+    """For a check between a node's GPUs: the slots of those to take."""
 
     def need_gpus(self) -> tuple[Gpu, ...]:
         """`gpus`, for a check that has nothing to measure in a rehearsal."""
@@ -61,7 +78,7 @@ class Evidence(Generic[R]):
     gpu: Gpu | None = None
     """The worker's or rank's own."""
     cards: Mapping[str, Card] = field(default_factory=dict)
-    """The inventory's, by UUID."""
+    """By UUID."""
 
     @property
     def starved(self) -> bool:
@@ -101,6 +118,10 @@ class Speed:
     times: Sequence[str] = ()
     gpu: Gpu | None = None
     """For a check of the whole node."""
+    unjudged: str = ""
+    """Why it is only reported."""
+    fallback: tuple[str, str] | None = None
+    """A slower way that the software took, and the cure. With one, a low figure blames no hardware."""
 
 
 class Fingerprint(NamedTuple):
@@ -123,13 +144,15 @@ class Check(Generic[R]):
     proves: str
     level: Level
     """The lowest level that includes it."""
-    scope: Literal["node", "gpu", "rank", "watch"]
-    """Measured once a node, by each GPU's worker, by each training rank, or beside all of any stage's loads."""
+    scope: Scope
     reading: type[R]
     measure: Callable[[Task], Iterable[R]]
     """Each reading is stored as it is yielded. Raises `Obstacle` or `NotApplicable` where it cannot measure."""
     judge: Callable[[Evidence[R]], Iterable[Finding]]
-    """The caller fills in each finding's check, node, rank and, for one GPU's check, the GPU."""
+    """The caller fills in each finding's check, node, rank and, for one GPU's check, the GPU.
+
+    In the fabric stage it is given a group's first rank, and only if all finished with right values.
+    """
     deadline: Callable[[Config], float] = usual_deadline
     patience: Callable[[Config], float] | None = None
     """For a long check: the most time between two readings."""
@@ -145,3 +168,7 @@ class Check(Generic[R]):
     runs_on_slices: bool = False
     """Whether a load can be given MIG slices."""
     stage: Stage = "node"
+
+    @property
+    def meets_other_nodes(self) -> bool:
+        return self.scope in ("pairs", "all-ranks")

@@ -18,7 +18,7 @@ import sys
 from gpu_probe import _checks
 from gpu_probe._commands import options, stage
 from gpu_probe._config import overlay
-from gpu_probe._engine import batch_job, planning, time_limit
+from gpu_probe._engine import batch_job, parallel_sizes, planning, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.slurm import Job, fold_hosts, parse_job
@@ -32,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--after", choices=STAGES, help="the stage that has just ended")
     parser.add_argument("--last", action="store_true", help="start no further stage")
     options.add_common(parser)
-    options.add_training(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -63,6 +62,7 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, job: Job) -> Attempt
     nodes = tuple(dict.fromkeys((*slurm.job_nodes(), *job.granted)))
     manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=job.granted)
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN, job.seconds_left)
+    parallel_sizes.refuse_misfit(manifest, nodes)
     return folder.publish(manifest)
 
 

@@ -16,5 +16,5 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps({"checks": rows}, indent=2))
     else:
         for row in [{column: column.upper() for column in rows[0]}, *rows]:
-            print("{name:<15}{stage:<7}{level:<10}{proves}".format(**row))
+            print("{name:<17}{stage:<8}{level:<10}{proves}".format(**row))
     return 0

@@ -7,7 +7,6 @@ from gpu_probe._commands import options, stage
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
-    options.add_training(parser)  # Not used here, but the batch file gives PROBE_ARGS to every stage.
 
 
 def run(arguments: argparse.Namespace) -> int:

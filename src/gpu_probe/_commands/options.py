@@ -19,6 +19,13 @@ _TRAINING = {
     "master_addr": ("HOST", "how the nodes reach the first one (default: its host name)"),
     "master_port": ("PORT", "default: derived from the Slurm job id"),
 }
+_FABRIC = {
+    "tensor_model_parallel_size": ("N", "default 1"),
+    "pipeline_model_parallel_size": ("N", "default 1"),
+    "use_tp_pp_dp_mapping": (None, "rank order tensor, pipeline, data instead of tensor, data, pipeline"),
+    "distributed_backend": ("nccl|gloo", "default nccl; gloo in a rehearsal"),
+    "distributed_timeout_minutes": ("MINUTES", "for a group to get on, and for a silent or late node (default 1)"),
+}
 _TOP_LEVEL = ("level", "duration", "only", "skip", "require", "device", "ranks", "strict")
 
 
@@ -42,9 +49,20 @@ def add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ranks", metavar="N", help="ranks a node (default: one a GPU; 2 in a rehearsal)")
     parser.add_argument("--out", type=Path, metavar="RUN_DIR", help="default: a new folder in ./gpu-probe-results")
     add_judging(parser)
+    # Every stage takes the others' options too, since the batch file gives PROBE_ARGS to all.
+    _add_fabric(parser)
+    _add_training(parser)
 
 
-def add_training(parser: argparse.ArgumentParser) -> None:
+def _add_fabric(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("fabric")
+    for name, (metavar, description) in _FABRIC.items():
+        takes: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_const", "const": True}
+        group.add_argument(f"--{name.replace('_', '-')}", help=description, **takes)
+        group.add_argument(f"--{name}", help=argparse.SUPPRESS, **takes)
+
+
+def _add_training(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("training (dashes work too)")
     for name, (metavar, description) in _TRAINING.items():
         group.add_argument(f"--{name}", metavar=metavar, help=description)
@@ -58,6 +76,7 @@ def settings(arguments: argparse.Namespace) -> list[_config.Overrides]:
     """The config file's settings, then the flags'."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     flags: dict[str, Any] = {name: given[name] for name in _TOP_LEVEL if name in given}
+    flags["fabric"] = {name: given[name] for name in _FABRIC if name in given}
     flags["train"] = {name: given[name] for name in _TRAINING if name in given}
     if "data_path" in given:
         flags["train"]["data_path"] = str(Path(given["data_path"]).expanduser().absolute())

@@ -7,7 +7,7 @@ import msgspec
 
 from gpu_probe._commands import options
 from gpu_probe._drill.faults import FAULTS
-from gpu_probe._engine import planning, time_limit
+from gpu_probe._engine import parallel_sizes, planning, time_limit
 from gpu_probe._formats.slurm import expand_hosts, fold_hosts
 from gpu_probe._system import host, slurm
 
@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--inject", choices=FAULTS, help=argparse.SUPPRESS)  # Private: see docs/testing.md.
     options.add_common(parser)
-    options.add_training(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -28,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     manifest = planning.make_manifest(options.config(arguments), planning.new_attempt_id(), nodes)
     manifest = msgspec.structs.replace(manifest, drill=arguments.inject)
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN)
+    parallel_sizes.refuse_misfit(manifest, nodes)
     folder = options.run_folder(arguments, manifest.attempt)
     folder.publish(manifest)
     log.info("planned %s on %s", ", ".join(manifest.checks), fold_hosts(nodes))

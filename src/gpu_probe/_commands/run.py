@@ -1,16 +1,15 @@
-"""Run the whole job on this machine: node checks, training, report."""
+"""Run the whole job on this machine: node checks, fabric, training, report."""
 
 import argparse
 
 from gpu_probe._commands import options, stage
-from gpu_probe._engine import planning, stages, time_limit
+from gpu_probe._engine import parallel_sizes, planning, stages, time_limit
 from gpu_probe._errors import UsageError
 from gpu_probe._records import exit_code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
-    options.add_training(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,6 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("`run` is for one machine: on several, use `gpu-probe node` or `gpu-probe template sbatch`")
     manifest = planning.make_manifest(config, launch.attempt, launch.nodes)
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN)
+    parallel_sizes.refuse_misfit(manifest, launch.nodes)
     attempt = options.run_folder(arguments, launch.attempt).publish(manifest)
     for name in manifest.stages:
         roster = planning.call_roll(attempt, name, config, launch.step, launch.nodes)

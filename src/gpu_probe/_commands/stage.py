@@ -3,12 +3,13 @@
 import argparse
 import logging
 import sys
+from collections.abc import Sequence
 
 from gpu_probe import _judge, _report
 from gpu_probe._commands import options, progress
 from gpu_probe._engine import planning, stages
 from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._records import Report, Stage, exit_code
+from gpu_probe._records import Finding, Report, Stage, exit_code
 from gpu_probe._system import host
 
 log = logging.getLogger(__name__)
@@ -23,14 +24,15 @@ def run_alone(stage: Stage, arguments: argparse.Namespace) -> int:
             "%s: this node is left out, as it has not passed the earlier stages in %s", stage, plan.attempt.folder.path
         )
         return exit_code("incomplete", plan.config.strict)
-    stages.run_stage(plan)
-    return conclude_own_part(plan.attempt, stage, arguments)
+    return conclude_own_part(plan.attempt, stage, arguments, stages.run_stage(plan))
 
 
-def conclude_own_part(attempt: Attempt, stage: Stage, arguments: argparse.Namespace) -> int:
+def conclude_own_part(
+    attempt: Attempt, stage: Stage, arguments: argparse.Namespace, told: Sequence[Finding] = ()
+) -> int:
     node = host.node_name()
     run = attempt.load(node)
-    report = _judge.judge(run, [stage], [node])
+    report = _judge.judge(run, [stage], [node], told)
     if attempt.manifest.nodes == (node,):
         _report.store(_judge.judge(run), attempt.folder.path)
     show(report, attempt, arguments.format)

@@ -10,7 +10,6 @@ from gpu_probe._engine import rank
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
-    options.add_training(parser)
     parser.add_argument("--supervisor", help=argparse.SUPPRESS)
 
 

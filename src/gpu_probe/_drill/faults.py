@@ -60,6 +60,11 @@ def _aliased_addresses(tapped: "Tapped") -> None:
         tapped.data[_ALIASED_WORDS[0]] = tapped.data[_ALIASED_WORDS[1]]
 
 
+def _corrupt_sender(tapped: "Tapped") -> None:
+    if tapped.site == "sent":
+        _flip_lowest_bit(tapped)
+
+
 def _slow(tapped: "Tapped") -> None:
     """By work that is not counted. In a pause the GPU would save power, and make up for some of the lost time."""
     if tapped.site == "burn":
@@ -79,4 +84,5 @@ FAULTS: dict[str, Fault] = {
     "corrupted-upload": _once("to device", 3, _flip_lowest_bit),
     "corrupted-download": _once("to host", 4, _flip_lowest_bit),
     "slow": _slow,
+    "corrupt-sender": _corrupt_sender,
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gpu_probe import _judge
 from gpu_probe._checks import inventory, of_stage, training
-from gpu_probe._engine import planning
+from gpu_probe._engine import agenda, planning
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._errors import UsageError
@@ -52,6 +52,9 @@ def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
     yield config.timeouts.silence + inventory.CHECK.deadline(config)
     for check in of_stage(attempt.manifest.checks, stage):
         yield check.deadline(config) * (2 if check.speeds else 1)  # It may be measured again.
+        if check.meets_other_nodes:  # Each round can cost the deadline, and as much again to notice a silence.
+            rounds = 2 * agenda.MOST_FOLLOW_UPS if check.scope == "pairs" else agenda.MOST_TRIES
+            yield rounds * (check.deadline(config) + config.fabric.patience) + config.fabric.pairs_budget
         if check.scope == "rank":
             yield math.prod(training.sizes(config)[:2]) * config.timeouts.step
 

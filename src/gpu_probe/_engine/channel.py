@@ -10,7 +10,7 @@ from gpu_probe._records import Outcome, Reading
 
 
 class Hello(msgspec.Struct, frozen=True, tag_field="kind", tag="hello"):
-    """A rank's first words, since torchrun started it and not the supervisor."""
+    """A rank's first words, since another process started it and not the supervisor."""
 
     slot: int
     rank: int
@@ -21,9 +21,17 @@ class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
     task: Task
     stack_file: str
     """Where to write the stack on SIGUSR1 or SIGTERM."""
+    env: dict[str, str] = {}
+    """For a process that was forked, and so could not be started with them."""
 
 
-Message = Hello | Request | Reading | Outcome
+class Listening(msgspec.Struct, frozen=True, tag_field="kind", tag="listening"):
+    """The node's store is open."""
+
+    port: int
+
+
+Message = Hello | Listening | Request | Reading | Outcome
 _MESSAGE = msgspec.json.Decoder(Message)
 
 

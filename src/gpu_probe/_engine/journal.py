@@ -19,6 +19,7 @@ class Journal:
     def __init__(self, attempt: Attempt, stage: Stage, node: str, writer: str = "") -> None:
         self.attempt, self.stage, self.node = attempt, stage, node
         self.records: list[Record] = []
+        self.longest_quiet = min(_LONGEST_QUIET_SECONDS, attempt.manifest.config.timeouts.silence / 4)
         self._path = attempt.record_path(stage, node, writer)
         self._written_at = time.monotonic()
         try:
@@ -43,8 +44,7 @@ class Journal:
         self._written_at = time.monotonic()
 
     def beat(self) -> None:
-        quiet = min(_LONGEST_QUIET_SECONDS, self.attempt.manifest.config.timeouts.silence / 4)
-        if time.monotonic() - self._written_at >= quiet:
+        if time.monotonic() - self._written_at >= self.longest_quiet:
             self.write(Alive())
 
     def end(self, abandoned: int = 0) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from gpu_probe import __version__, _checks, _judge
 from gpu_probe._config import Config, Overrides, overlay
-from gpu_probe._engine import time_limit
+from gpu_probe._engine import parallel_sizes, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.slurm import fold_hosts
@@ -83,9 +83,11 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
                 f"{node} is not a node of the run in {folder.path}: see `plan --nodes`, or choose another --out"
             )
         config = overlay(current.config, *settings)
-        _refuse_changes(current.config, config, stage)
+        _refuse_changes(current, config, stage)
         if stage == "node":
             time_limit.refuse_overrun(current, time_limit.FOR_A_STAGE)
+        if stage == "fabric" and config.fabric != current.config.fabric:  # The plan's own were tried with the plan.
+            parallel_sizes.refuse_misfit(replace(current, config=config, stages=(stage,)), current.nodes)
         attempt = Attempt(folder, current)
         if stage not in current.stages:
             checks = _extended(current, alone)
@@ -94,12 +96,13 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
         if current:
             _refuse_narrowing(folder, current, stage, launch)
         time_limit.refuse_overrun(alone, time_limit.FOR_A_STAGE)
+        parallel_sizes.refuse_misfit(alone, launch.nodes)
         # One srun can run a stage twice.
         names = (launch.attempt + f"-{number}" * (number > 1) for number in itertools.count(1))
         candidates = (Attempt(folder, replace(alone, attempt=name)) for name in names)
         attempt = folder.publish(next(c for c in candidates if not c.has_begun(stage, node)).manifest)
         config = alone.config
-    # A node stage may be spread over several sruns. Training needs all its nodes in one.
+    # A node stage may be spread over several sruns. The others need all their nodes in one.
     partial = stage == "node" and not set(attempt.manifest.nodes) <= set(launch.nodes)
     step = None if partial else launch.step
     roster = attempt.roster(stage) or call_roll(attempt, stage, config, step, launch.nodes if step else None)
@@ -154,11 +157,15 @@ def _refuse_narrowing(folder: RunFolder, current: Manifest, stage: Stage, launch
     )
 
 
-def _refuse_changes(planned: Config, given: Config, stage: Stage) -> None:
+def _refuse_changes(manifest: Manifest, given: Config, stage: Stage) -> None:
     """The run is judged by its manifest, so a stage must not quietly do something else."""
-    for name, value in asdict(given).items():
-        binding = name not in ("ranks", "timeouts", "train") if stage == "node" else name == "device"
-        if binding and value != getattr(planned, name):
+    planned, binding = manifest.config, ["device"]
+    if stage == "node":
+        binding = [name for name in asdict(given) if name not in ("ranks", "timeouts", "fabric", "train")]
+    elif stage == "fabric":
+        binding += ["backend", "limits", "require", *(("level", "only", "skip") if stage in manifest.stages else ())]
+    for name in binding:
+        if (value := getattr(given, name)) != getattr(planned, name):
             raise UsageError(
                 f"the run was planned with {name} = {getattr(planned, name)!r}, not {value!r}: "
                 "give `plan` the same options, or choose another --out"

@@ -21,7 +21,7 @@ _SHUTDOWN_SECONDS = 10
 _CANCELLED: tuple[State, str] = ("cancelled", "ended because another rank on the node had failed")
 
 # By default torch aborts a rank whose peer is gone, and the victim then looks like the culprit.
-_RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": "0"}
+RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 
 def measure(supervisor: Supervisor, check: Check[Any], gpus: Sequence[Gpu], slots: int) -> None:
@@ -69,7 +69,7 @@ class _Watch:
         self._allowed = check.deadline(supervisor.config)
         self._deadline = time.monotonic() + self._allowed
         command = _torchrun(supervisor, slots, self._allowed + supervisor.config.timeouts.step, listener.getsockname())
-        self._torchrun = supervisor.start(command, self._log, _RANK_ENV, slots)
+        self._torchrun = supervisor.start(command, self._log, RANK_ENV, slots)
 
     def run(self) -> None:
         supervisor = self._supervisor

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from gpu_probe._errors import UsageError
-from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster, Run, Stage, StoredRecord
+from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster, Round, Run, Stage, StoredRecord
 
 T = TypeVar("T")
 
@@ -88,6 +88,32 @@ class Attempt:
         """The first proposal stands."""
         write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
         return self.roster(stage) or proposal
+
+    def round(self, number: int) -> Round | None:
+        with contextlib.suppress(FileNotFoundError):
+            # NFS remembers that a file was missing until its folder is opened again.
+            os.close(os.open(self.path / "rounds", os.O_RDONLY))
+        return _read(self.path / "rounds" / f"{number}.json", Round)
+
+    def agree_on_round(self, proposal: Round) -> Round:
+        """The first proposal stands."""
+        (self.path / "rounds").mkdir(exist_ok=True)
+        path = self.path / "rounds" / f"{proposal.number}.json"
+        write_whole(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
+        agreed = self.round(proposal.number) or proposal
+        if not agreed.purpose:
+            (self.path / "fabric.over").touch()  # The batch file need not wait long for a task that is stopped.
+        return agreed
+
+    def read_on(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
+        """What a node has written since `offset`, and the offset for next time."""
+        try:
+            with self.record_path(stage, node).open("rb") as file:
+                file.seek(offset)
+                whole = file.read().rpartition(b"\n")[0]
+            return list(_RECORD.decode_lines(whole)), offset + len(whole) + bool(whole)
+        except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
+            return [], offset
 
     def load(self, node: str | None = None) -> Run:
         """Reads the records of all nodes, or of one."""

@@ -5,21 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpu_probe._checks import CHECKS, inventory, kernel_log, of_stage, telemetry
-from gpu_probe._checks.spec import Check
-from gpu_probe._engine import monitor, ranks
+from gpu_probe._checks.spec import NEEDS_WHOLE_GPUS, Check
+from gpu_probe._engine import fabric, monitor, ranks
+from gpu_probe._engine.crew import Crew
+from gpu_probe._engine.parallel_sizes import REHEARSAL_RANKS
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._engine.pool import Pool
 from gpu_probe._engine.supervisor import Supervisor, supervise
 from gpu_probe._errors import UsageError
 from gpu_probe._judge import speeds
-from gpu_probe._judge.node import NodeRecords
-from gpu_probe._records import Devices, Outcome
-
-_REHEARSAL_RANKS = 2
+from gpu_probe._records import Devices, Finding, Outcome
 
 
-def run_stage(plan: StagePlan) -> None:
-    """Leaves records. Nothing here decides a verdict."""
+def run_stage(plan: StagePlan) -> Sequence[Finding]:
+    """Leaves records. Nothing here decides a verdict. Returns what only other nodes' records show of this one."""
     config, manifest = plan.config, plan.attempt.manifest
     if unknown := set(manifest.checks) - set(CHECKS):
         raise UsageError(
@@ -28,15 +27,16 @@ def run_stage(plan: StagePlan) -> None:
     checks = of_stage(manifest.checks, plan.stage)
 
     with supervise(plan) as supervisor, contextlib.ExitStack() as watching:
+        crew = Crew(supervisor) if plan.stage == "fabric" else None  # First, as it takes long to import torch.
         pool = Pool(supervisor)
         pool.measure(inventory.CHECK, (), 1)
-        stock = NodeRecords(supervisor.journal.node, supervisor.journal.records).inventory
+        stock = supervisor.records().inventory
         cards = stock.survey.cards if stock else ()
         gpus = stock.survey.gpus if stock else ()
         if stock and any(check.loads_gpus for check in checks):
             gpus = stock.free_gpus(config)
         if config.rehearsal:
-            slots = config.ranks or _REHEARSAL_RANKS
+            slots = config.ranks or REHEARSAL_RANKS
         else:
             slots = config.ranks if config.ranks and gpus and plan.stage != "node" else len(gpus)
         devices = Devices(gpus=gpus, slots=slots)
@@ -51,6 +51,8 @@ def run_stage(plan: StagePlan) -> None:
             # Before the kernel log is read, so that no event falls between the two.
             loaded = [card for card in cards if any(gpu.index == card.index for gpu in gpus)]
             cue = watching.enter_context(monitor.watching(supervisor, loaded))
+        if crew:
+            return fabric.run(supervisor, crew, [check for check in checks if check.stage == "fabric"], cue)
         for check in _possible(checks, stock, slots):
             if cue and check.loads_gpus:
                 cue.write_text(check.name)
@@ -59,6 +61,7 @@ def run_stage(plan: StagePlan) -> None:
             else:
                 _load(supervisor, pool, check, devices)
             supervisor.log_findings(check)
+    return ()
 
 
 def _possible(checks: Sequence[Check[Any]], stock: inventory.Inventory | None, slots: int) -> list[Check[Any]]:
@@ -74,14 +77,12 @@ def _possible(checks: Sequence[Check[Any]], stock: inventory.Inventory | None, s
 
 def _load(supervisor: Supervisor, pool: Pool, check: Check[Any], devices: Devices) -> None:
     if any(gpu.is_slice for gpu in devices.gpus) and not check.runs_on_slices:
-        detail = "MIG is on, and this check needs whole GPUs"
-        for slot in [None] if check.scope == "node" else range(devices.slots):
-            supervisor.journal.write(Outcome(check=check.name, slot=slot, state="skipped", detail=detail))
+        supervisor.leave_out(check, Outcome(check=check.name, state="skipped", detail=NEEDS_WHOLE_GPUS))
     elif check.scope == "rank":
         ranks.measure(supervisor, check, devices.gpus, devices.slots)
     else:
         pool.measure(check, devices.gpus, devices.slots)
-        records = NodeRecords(supervisor.journal.node, supervisor.journal.records)
+        records = supervisor.records()
         if check.scope == "gpu" and speeds.is_in_doubt(supervisor.plan.attempt.manifest, check, records):
             # With the others under load too, as at first. A worker that failed must keep that as its outcome.
             done = [slot for slot in range(devices.slots) if records.is_done(check, slot)]

@@ -38,7 +38,7 @@ _SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # A queue.py in the working folder must no
 class Supervisor:
     def __init__(self, plan: StagePlan, journal: Journal, scratch: Path) -> None:
         self.plan, self.config, self.journal, self.scratch = plan, plan.config, journal, scratch
-        self.children: set[processes.Child] = set()
+        self.children: set[processes.Family] = set()
         self.abandoned = 0
         self.background: dict[Any, Callable[[], None]] = {}
         """Sources that are served during every wait."""
@@ -76,7 +76,7 @@ class Supervisor:
         self.children.add(child)
         return child
 
-    def stop(self, children: Iterable[processes.Child]) -> set[processes.Child]:
+    def stop(self, children: Iterable[processes.Family]) -> set[processes.Family]:
         """Returns those that would not die."""
         stopping = set(children)
         stuck = processes.stop(stopping)
@@ -112,8 +112,15 @@ class Supervisor:
     def announce(self, check: Check[Any], detail: str = "") -> None:
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})
 
+    def records(self) -> NodeRecords:
+        return NodeRecords(self.journal.node, self.journal.records)
+
+    def leave_out(self, check: Check[Any], why: Outcome) -> None:
+        for slot in self.records().slots(check):
+            self.journal.write(replace(why, check=check.name, slot=slot))
+
     def log_findings(self, check: Check[Any]) -> None:
-        records = NodeRecords(self.journal.node, self.journal.records)
+        records = self.records()
         manifest, said = self.plan.attempt.manifest, defaultdict(list)
         note_shared_symptoms(manifest, check, [records])
         findings = [f for slot in records.slots(check) for f in judge_check(manifest, records, check, slot)]

@@ -1,6 +1,6 @@
 """Refuses a burn that the job's time limit would cut short, before any of it is spent."""
 
-from gpu_probe._checks import burn, gpu_burn
+from gpu_probe._checks import burn, fabric_load, gpu_burn
 from gpu_probe._errors import UsageError
 from gpu_probe._records import Manifest
 from gpu_probe._system import slurm
@@ -13,7 +13,7 @@ def refuse_overrun(manifest: Manifest, spare: float, seconds_left: float | None 
     config = manifest.config
     if not config.duration and config.level != "deep":
         return
-    loads = (burn,) if config.rehearsal else (burn, gpu_burn)
+    loads = (burn, fabric_load) if config.rehearsal else (burn, fabric_load, gpu_burn)
     needed = sum(load.seconds(config) for load in loads if load.CHECK.name in manifest.checks)
     left = slurm.seconds_left() if needed and seconds_left is None else seconds_left
     if needed and left is not None and needed + spare > left:

@@ -19,7 +19,7 @@ from gpu_probe._checks import CHECKS
 from gpu_probe._checks.spec import Task
 from gpu_probe._engine.channel import Channel, Request
 from gpu_probe._errors import NotApplicable, Obstacle
-from gpu_probe._records import Outcome, Reading
+from gpu_probe._records import Outcome, Reading, State
 from gpu_probe._system import imports, processes
 
 _INSTALL = "Install gpu-probe with its dependencies: the light install only runs the passive level."
@@ -32,18 +32,20 @@ def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
     try:
         for reading in CHECKS[task.check].measure(task):
             yield Reading(check=task.check, slot=task.slot, rank=rank, data=msgspec.to_builtins(reading))
-    except Obstacle as obstacle:
-        skipped = isinstance(obstacle, NotApplicable)
-        outcome = Outcome(
-            check=task.check, state="skipped" if skipped else "blocked", detail=str(obstacle), action=obstacle.action
-        )
-    except ModuleNotFoundError as error:
-        outcome = Outcome(check=task.check, state="blocked", detail=str(error), action=_INSTALL)
     except Exception as error:
-        detail = f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
-        outcome = Outcome(check=task.check, state="raised", detail=detail, trace=traceback.format_exc()[-4000:])
+        outcome = outcome_of(error, task.check)
     seconds = round(time.monotonic() - began, 3)
     yield msgspec.structs.replace(outcome, slot=task.slot, rank=rank, seconds=seconds, time=time.time())
+
+
+def outcome_of(error: Exception, check: str) -> Outcome:
+    if isinstance(error, Obstacle):
+        state: State = "skipped" if isinstance(error, NotApplicable) else "blocked"
+        return Outcome(check=check, state=state, detail=str(error), action=error.action)
+    if isinstance(error, ModuleNotFoundError):
+        return Outcome(check=check, state="blocked", detail=str(error), action=_INSTALL)
+    detail = f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+    return Outcome(check=check, state="raised", detail=detail, trace="".join(traceback.format_exception(error))[-4000:])
 
 
 def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = ()) -> Iterator[Outcome]:
@@ -55,6 +57,7 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
             imports.quickly("gpu_probe._workloads.devices")
     while True:
         request = requests.get()
+        os.environ.update(request.env)
         # A C handler: it works while the main thread is inside the driver.
         stack_file = os.open(Path(request.stack_file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         faulthandler.register(signal.SIGUSR1, stack_file)

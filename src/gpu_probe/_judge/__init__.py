@@ -5,22 +5,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from gpu_probe._checks import CHECKS, of_stage, telemetry
+from gpu_probe._judge.across import judge_across
 from gpu_probe._judge.collective import judge_stranded
-from gpu_probe._judge.node import NodeRecords, judge_node
+from gpu_probe._judge.node import NodeRecords, judge_node, troubled
 from gpu_probe._judge.peers import judge_peers, note_shared_symptoms
 from gpu_probe._records import STAGES, Devices, Finding, Report, Run, Stage, Verdict
 
 
-def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] | None = None) -> Report:
-    """Judges the whole run, or the given part of it."""
+def judge(
+    run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] | None = None, told: Sequence[Finding] = ()
+) -> Report:
+    """Judges the whole run, or the given part of it. A part can be `told` what the records of the rest show."""
     manifest, config = run.manifest, run.manifest.config
     answerable = stages or STAGES
     stages, nodes = stages or manifest.stages, nodes or manifest.nodes
     by_stage: dict[Stage, list[Finding]] = {}
-    troubled: set[str] = set()
+    left_out: set[str] = set()
     for stage in stages:
-        by_stage[stage] = [replace(finding, stage=stage) for finding in _judge_stage(run, stage, nodes, troubled)]
-        troubled |= _troubled(by_stage[stage])
+        found = [*_judge_stage(run, stage, nodes, left_out), *(told if stage == "fabric" else ())]
+        by_stage[stage] = [replace(finding, stage=stage) for finding in found]
+        left_out |= troubled(by_stage[stage])
 
     findings = [finding for stage in stages for finding in by_stage[stage]]
     measured = {
@@ -28,7 +32,7 @@ def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] 
     }
     action = "Choose checks that apply here: `gpu-probe checks` lists them."
     idle = [Finding("error", "Nothing was measured.", action, "run", stages[0], n) for n in nodes if n not in measured]
-    idle = [] if troubled else idle  # Victims of a problem elsewhere are not named.
+    idle = [] if left_out else idle  # Victims of a problem elsewhere are not named.
     by_stage[stages[0]] += idle
     findings += [*idle, *_left_out_checks(run, answerable)]
 
@@ -54,10 +58,10 @@ def judge(run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] 
 def survivors(run: Run, stage: Stage) -> tuple[str, ...]:
     """The nodes that came through all stages before `stage` with no fail and no error."""
     stages, nodes = run.manifest.stages, run.manifest.nodes
-    troubled: set[str] = set()
+    left_out: set[str] = set()
     for earlier in stages[: stages.index(stage)]:
-        troubled |= _troubled(_judge_stage(run, earlier, nodes, troubled))
-    return tuple(node for node in nodes if node not in troubled)
+        left_out |= troubled(_judge_stage(run, earlier, nodes, left_out))
+    return tuple(node for node in nodes if node not in left_out)
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
@@ -69,14 +73,9 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
     return "warn" if "warn" in statuses else "pass"
 
 
-def _troubled(findings: Iterable[Finding]) -> set[str]:
-    problems = (finding for finding in findings if finding.status in ("fail", "error"))
-    return {node for finding in problems for node in (finding.node, *finding.suspects) if node}
-
-
-def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str]) -> list[Finding]:
+def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], left_out: set[str]) -> list[Finding]:
     manifest, findings, stranded = run.manifest, [], []
-    expected = (node for node in nodes if (stage, node) in run.records or node not in troubled)
+    expected = (node for node in nodes if (stage, node) in run.records or node not in left_out)
     present = {node: NodeRecords(node, run.records.get((stage, node), [])) for node in expected}
     checks, everyone = of_stage(manifest.checks, stage), list(present.values())
     for check in checks:
@@ -90,7 +89,9 @@ def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], troubled: set[str
             findings.append(Finding("skip", "Left out, as it did not pass an earlier stage.", check=stage, node=node))
     for check in checks:
         findings += judge_peers(manifest, check, everyone)
-    return findings + list(judge_stranded(stranded, cause_known=bool(_troubled(findings))))
+    if stage == "fabric" and len(nodes) == len(manifest.nodes):
+        findings += judge_across(manifest, everyone)
+    return findings + list(judge_stranded(stranded, cause_known=bool(troubled(findings))))
 
 
 def _left_out_checks(run: Run, answerable: Sequence[Stage]) -> Iterator[Finding]:

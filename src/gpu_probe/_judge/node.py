@@ -3,16 +3,17 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import inventory, of_stage
+from gpu_probe._checks import burn, inventory, of_stage
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.inventory import Inventory
 from gpu_probe._checks.spec import Check, Evidence
+from gpu_probe._gpu_state import Card
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._records import (
     STAGES,
@@ -46,7 +47,7 @@ class NodeRecords:
         self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
         for reading in self.all(Reading):
             self.readings[reading.check, reading.slot].append(reading)
-        self.outcomes = {(outcome.check, outcome.slot): outcome for outcome in self.all(Outcome)}
+        self.outcomes = {(each.check, each.slot): each for each in self.all(Outcome) if each.round is None}
         self.devices = next(iter(self.all(Devices)), Devices(slots=0))
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
         self.like_most: set[tuple[str, int | None]] = set()
@@ -56,7 +57,7 @@ class NodeRecords:
         return [record for record in self._records if isinstance(record, kind)]
 
     def slots(self, check: Check[Any]) -> Sequence[int | None]:
-        return [None] if check.scope in ("node", "watch") else range(self.devices.slots)
+        return range(self.devices.slots) if check.scope in ("gpu", "rank", "node-ranks") else [None]
 
     def gpu(self, slot: int | None) -> Gpu | None:
         gpus = self.devices.gpus
@@ -73,6 +74,17 @@ class NodeRecords:
         except (IndexError, msgspec.ValidationError):
             return None
 
+    @functools.cached_property
+    def cards(self) -> dict[str, Card]:
+        """The burn's where it has run, since a locked clock shows only under load."""
+        cards = dict(self.inventory.cards if self.inventory else {})
+        for slot, gpu in enumerate(self.devices.gpus):
+            for reading in self.readings.get((burn.CHECK.name, slot), ())[:1]:
+                with contextlib.suppress(msgspec.ValidationError):
+                    if setting := msgspec.convert(reading.data, burn.Round).setting:
+                        cards[gpu.uuid or ""] = setting.card
+        return cards
+
     def evidence(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
         """Raises ValidationError for a reading that is not in the check's layout."""
         stored = self.readings.get((check.name, slot), [])
@@ -85,7 +97,7 @@ class NodeRecords:
             self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
             loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
             gpu=self.gpu(slot),
-            cards=self.inventory.cards if self.inventory else {},
+            cards=self.cards,
         )
 
     def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
@@ -126,11 +138,13 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
 
 def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slot: int | None) -> list[Finding]:
     """What the records say of one check on one node, worker or rank. A missing outcome is the caller's to report."""
+    if check.stage == "fabric":  # No rank's records say anything without the others'.
+        return []
     readings, outcome = records.readings.get((check.name, slot), []), records.outcomes.get((check.name, slot))
     try:
         findings = list(check.judge(records.evidence(manifest, check, slot))) if readings else []
     except msgspec.ValidationError as error:
-        findings = [Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")]
+        findings = [senseless(error)]
     if (check.name, slot) in records.like_most:
         findings = [on_the_software(finding) if finding.status == "fail" else finding for finding in findings]
     if outcome and outcome.state == "done":
@@ -139,14 +153,22 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
     else:
         findings = [finding for finding in findings if finding.status in ("fail", "warn")]
         if outcome and not (check.scope == "rank" and is_stranded(outcome)):
-            findings.append(_judge_outcome(outcome))
+            findings.append(judge_outcome(outcome))
 
-    if check.name in manifest.config.require and findings and all(f.status == "skip" for f in findings):
-        findings = [as_required(finding) for finding in findings]
-
+    findings = unless_required(manifest, check, findings)
     gpu = records.gpu(slot)
     rank = next((result.rank for result in (outcome, *readings) if result and result.rank is not None), None)
     return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
+
+
+def senseless(error: msgspec.ValidationError) -> Finding:
+    return Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")
+
+
+def troubled(findings: Iterable[Finding]) -> set[str]:
+    """The nodes that do not go on."""
+    problems = (finding for finding in findings if finding.status in ("fail", "error"))
+    return {node for finding in problems for node in (finding.node, *finding.suspects) if node}
 
 
 def on_the_software(fail: Finding) -> Finding:
@@ -156,12 +178,18 @@ def on_the_software(fail: Finding) -> Finding:
     return replace(fail, status="error", message=message, action=action)
 
 
+def unless_required(manifest: Manifest, check: Check[Any], findings: list[Finding]) -> list[Finding]:
+    if check.name in manifest.config.require and all(finding.status == "skip" for finding in findings):
+        return [as_required(finding) for finding in findings]
+    return findings
+
+
 def as_required(skip: Finding) -> Finding:
     action = skip.action or "Run it on a node where it applies, or do not require it."
     return replace(skip, status="error", message=f"Required, but not run: {skip.message}", action=action)
 
 
-def _judge_outcome(outcome: Outcome) -> Finding:
+def judge_outcome(outcome: Outcome) -> Finding:
     detail = outcome.detail.rstrip(".") + "."
     if not detail.startswith((outcome.check, "torch")):  # Names keep their case.
         detail = detail[0].upper() + detail[1:]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.spec import Check
 from gpu_probe._judge.fingerprints import judge_fingerprints
+from gpu_probe._judge.groups import judge_own_groups
 from gpu_probe._judge.node import NodeRecords, as_required
 from gpu_probe._judge.speeds import judge_speeds
 from gpu_probe._limits import is_most
@@ -17,6 +18,8 @@ from gpu_probe._records import Finding, Manifest
 def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
     whole_run = len(nodes) == len(manifest.nodes)  # A stage's own verdict has no peers to go by.
     yield from judge_fingerprints(manifest, check, nodes)
+    if check.stage == "fabric" and not check.meets_other_nodes:
+        yield from judge_own_groups(manifest, check, nodes)
     for members in classes(nodes) if check.compare or check.speeds else ():
         yield from judge_speeds(manifest, check, members)
         if check.compare and (evidence := {r.node: e for r in members for _, e in r.each_evidence(manifest, check)}):

@@ -26,7 +26,15 @@ def judge_speeds(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeReco
     for (records, slot, _), finding in zip(found, findings, strict=True):
         # A check that broke off can fail a GPU, but not pass it.
         if finding and (finding.status != "pass" or records.is_done(check, slot)):
-            yield replace(finding, check=check.name, node=records.node, gpu=finding.gpu or records.gpu(slot))
+            gpu = finding.gpu or (records.gpu(slot) if check.scope == "gpu" else None)
+            yield replace(finding, check=check.name, node=records.node, gpu=gpu)
+    timed = {(records.node, slot) for records, slot, _ in found}
+    for records in nodes if check.speeds and check.scope == "gpu" and not manifest.config.rehearsal else ():
+        for slot, _ in records.each_evidence(manifest, check):
+            if (records.node, slot) not in timed and records.is_done(check, slot):
+                yield Finding(
+                    "error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=records.gpu(slot)
+                )
 
 
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
@@ -44,7 +52,8 @@ def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> 
 def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding | None]:
     """One for each. None where there is nothing to add to what its check says."""
     for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
-        finding = _judge(speed, [] if config.rehearsal else [norm for norm in (speed.norm, peers) if norm], config)
+        norms = [] if config.rehearsal or speed.unjudged else [norm for norm in (speed.norm, peers) if norm]
+        finding = _judge(speed, norms, config)
         finding = replace(finding, speed=speed.name, value=_figure(speed), unit=speed.unit, gpu=speed.gpu)
         yield None if speed.has_own_floor and not peers else finding
 
@@ -94,9 +103,9 @@ def _peer_norms(speeds: Sequence[Speed]) -> Iterator[Norm | None]:
 
 def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
     value = _figure(speed)
-    told = f"{speed.name} at {_rounded(value)} {speed.unit}"
+    told = f"{speed.name} at {rounded(value)} {speed.unit}"
     if not norms:
-        why = "in a rehearsal" if config.rehearsal else "with no known figure and too few peers"
+        why = "in a rehearsal" if config.rehearsal else speed.unjudged or "with no known figure and too few peers"
         return Finding("skip", f"{told}; not judged {why}.")
 
     def status(norm: Norm) -> Status:
@@ -105,7 +114,7 @@ def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
     norm = min(norms, key=lambda norm: _WORST_FIRST.index(status(norm)))
     limit = norm.fail if norm.fail and status(norm) == "fail" else norm.warn
     finding = Finding(status(norm), "", expected=round(norm.value, 2), limit=round(limit, 2), source=norm.source)
-    expected = f"{'at least' if norm.is_floor else 'expected'} {_rounded(norm.value)}"
+    expected = f"{'at least' if norm.is_floor else 'expected'} {rounded(norm.value)}"
     if finding.status == "pass":
         return replace(finding, message=f"{told}; {expected} ({norm.source}).")
 
@@ -114,6 +123,9 @@ def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
         action = "Run again with the GPU to itself and --cpus-per-gpu=4."
         message = f"{under}. Not judged, because of {excuse}."
         return replace(finding, status="skip" if config.share_gpus else "error", message=message, action=action)
+    if speed.fallback:
+        softened: Status = "error" if finding.status == "fail" else "warn"
+        return replace(finding, status=softened, message=f"{under}. {speed.fallback[0]}", action=speed.fallback[1])
     cause, action = speed.causes[at] if speed.causes else ("", speed.action)
     onset = next(position for position, each in enumerate(speed.values) if each < limit)
     since = f" It first slowed {speed.times[onset]}." if onset and speed.times else ""
@@ -125,5 +137,5 @@ def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
     return replace(finding, message=f"{under}.{since} {cause}".strip(), action=action)
 
 
-def _rounded(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

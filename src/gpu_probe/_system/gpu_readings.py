@@ -160,6 +160,21 @@ def card(gpu: Gpu) -> Card:
     )
 
 
+def _fabric(device: Device) -> Any:
+    return (
+        device.fill("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v3_t")
+        or device.fill("GpuFabricInfoV", "c_nvmlGpuFabricInfoV_t")
+        or device.fill("GpuFabricInfo", "c_nvmlGpuFabricInfo_t")
+    )
+
+
+def nvlink_domain(gpu: Gpu) -> str | None:
+    """Shared by GPUs of different nodes that NVLink joins. Where it ends within the node, the UUID is all zeros."""
+    fabric = _fabric(Device.of(Gpu(gpu.index) if gpu.is_slice else gpu))
+    cluster = bytes(fabric.clusterUuid) if fabric else b""
+    return f"{cluster.hex()}.{getattr(fabric, 'cliqueId', 0)}" if any(cluster) else None
+
+
 def has_c2c(device: Device) -> bool | None:
     mode = device.get("C2cModeInfoV")
     return bool(mode.isC2cEnabled) if mode else None
@@ -183,11 +198,7 @@ def nvlinks(gpu: Gpu) -> NvLinks:
         counts={kind: count for kind, count in counts.items() if count is not None},
         errors=device.errors,
     )
-    fabric = (
-        device.fill("GpuFabricInfoV", "c_nvmlGpuFabricInfo_v3_t")
-        or device.fill("GpuFabricInfoV", "c_nvmlGpuFabricInfoV_t")
-        or device.fill("GpuFabricInfo", "c_nvmlGpuFabricInfo_t")
-    )
+    fabric = _fabric(device)
     if fabric and fabric.state in _FABRIC_STATES:
         section.fabric_state = _FABRIC_STATES[fabric.state]
         section.fabric_status = nvml.describe(fabric.status) if fabric.status else "Success"

@@ -21,6 +21,9 @@ _RECORDED_VARIABLES = (
     "NCCL_SOCKET_IFNAME",
     "NCCL_IB_HCA",
     "NCCL_IB_DISABLE",
+    "NCCL_NET",
+    "NCCL_P2P_DISABLE",
+    "NCCL_NVLS_ENABLE",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
     "SLURM_GPUS_ON_NODE",
@@ -116,6 +119,22 @@ def turn(name: str, patience: float) -> Iterator[bool]:
             except OSError:  # A file system without locks.
                 break
         yield mine
+
+
+def wait_for_siblings(name: str, slot: int, count: int, patience: float) -> None:
+    """Until `count` of a stage's processes have got here. Goes on regardless if one does not."""
+    folder, deadline = Path(tempfile.gettempdir(), name), time.monotonic() + patience
+    (folder / str(slot)).mkdir(parents=True)
+    while len(list(folder.iterdir())) < count and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def names() -> tuple[str, ...]:
+    """By which other nodes may find this one. The last serves where only the node itself knows its name."""
+    found = [socket.gethostname(), node_name()]
+    with contextlib.suppress(OSError, UnicodeError):
+        found.append(socket.gethostbyname(found[0]))
+    return tuple(dict.fromkeys(found))
 
 
 def free_port() -> int:

@@ -14,8 +14,26 @@ _GRACE_SECONDS = 2
 _TEARDOWN_SECONDS = 10  # A healthy driver can take seconds to free a killed process's memory.
 
 
-class Child:
-    """A process in a session of its own, with its output appended to a file. None in `env` unsets a variable."""
+class Family:
+    """A process that leads a session, and all that it has started."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._family: set[psutil.Process] = set()
+        self.adopt(pid)
+
+    def adopt(self, pid: int) -> None:
+        """Counts `pid` as one of the family from now on, even if it is orphaned in another session."""
+        with contextlib.suppress(psutil.Error):
+            self._family.add(psutil.Process(pid))
+
+    def living(self) -> set[psutil.Process]:
+        self._family = _with_descendants(self._family | _session_members(self.pid))
+        return self._family
+
+
+class Child(Family):
+    """One of this process's own, with its output appended to a file. None in `env` unsets a variable."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str | None], output: Path, pass_fds: Sequence[int] = ()
@@ -30,14 +48,7 @@ class Child:
                 pass_fds=pass_fds,
                 start_new_session=True,
             )
-        self.pid = self._popen.pid
-        self._family: set[psutil.Process] = set()
-        self.adopt(self.pid)
-
-    def adopt(self, pid: int) -> None:
-        """Counts `pid` as this child's from now on, even if it is orphaned in another session."""
-        with contextlib.suppress(psutil.Error):
-            self._family.add(psutil.Process(pid))
+        super().__init__(self._popen.pid)
 
     def exit_code(self) -> int | None:
         return self._popen.poll()
@@ -52,11 +63,10 @@ class Child:
 
     def living(self) -> set[psutil.Process]:
         self.exit_code()  # Reaps it.
-        self._family = _with_descendants(self._family | _session_members(self.pid))
-        return self._family
+        return super().living()
 
 
-def stop(children: Iterable[Child]) -> set[Child]:
+def stop(children: Iterable[Family]) -> set[Family]:
     """TERM, then KILL. Returns the children that are abandoned: a process stuck in the driver outlives both."""
     remaining = set(children)
     # A stopped process acts on TERM only once it is continued.
@@ -77,7 +87,7 @@ def stop(children: Iterable[Child]) -> set[Child]:
 
 
 def kill_own_family() -> None:
-    """Ends this process and all that it started. It must have been started as a `Child` or by torchrun."""
+    """Ends this process and all that it started. It must lead its session, or be one of torchrun's."""
     me = psutil.Process()
     _send(_with_descendants({me} | _session_members(me.pid)) - {me}, signal.SIGKILL)
     os._exit(1)

@@ -61,6 +61,12 @@ def seconds_left() -> float | None:
         return None
 
 
+def leaf_switch() -> str | None:
+    """The switch that this node is cabled to, where the site has told Slurm its topology."""
+    names, kinds = (os.environ.get(f"SLURM_TOPOLOGY_ADDR{part}", "").split(".") for part in ("", "_PATTERN"))
+    return next((name for name, kind in reversed(list(zip(names, kinds, strict=False))) if kind == "switch"), None)
+
+
 def job_port() -> int:
     """A port for this job, below the range from which the kernel picks its own."""
     return 20000 + (_number("SLURM_JOB_ID") or 0) % 10000

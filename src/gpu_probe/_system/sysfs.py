@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpu_probe._records import Gpu
+from gpu_probe._records import Adapter, Gpu
 from gpu_probe._system import host
 
 _NVIDIA = "0x10de"
@@ -65,6 +65,15 @@ def cpus_near(gpu: Gpu) -> frozenset[int]:
 def ports() -> list[Port]:
     adapters = _children(host.system_path("sys/class/infiniband"))
     return [_port(adapter, folder) for adapter in adapters for folder in _children(adapter / "ports")]
+
+
+def adapters() -> tuple[Adapter, ...]:
+    """The active RDMA ports, and the network interfaces that are hardware and tell their rate."""
+    found = [Adapter(port.name, port.kind, port.gbps) for port in ports() if port.active]
+    for interface in _children(host.system_path("sys/class/net")):
+        if (interface / "device").exists() and (mbps := _read(interface / "speed") or "").isdecimal():
+            found.append(Adapter(interface.name, "interface", int(mbps) / 1000))
+    return tuple(found)
 
 
 def machine() -> str:

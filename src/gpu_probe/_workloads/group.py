@@ -38,9 +38,7 @@ def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) ->
     """Must come before any other use of CUDA in this process."""
     slot, slots = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if kind == "cuda":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or "" for gpu in gpus)
-        if slots > len(gpus):
-            _let_ranks_share_a_gpu(f"{node}-{slot}", one_node=slots == int(os.environ["WORLD_SIZE"]))
+        show_gpus(gpus, node, slot, slots, one_node=slots == int(os.environ["WORLD_SIZE"]))
         # The device comes first: otherwise every rank's first collective runs on GPU 0.
         device = open_device(kind, gpus[slot % len(gpus)], None if slot < len(gpus) else slot % len(gpus))
     else:
@@ -50,12 +48,14 @@ def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) ->
     return Group(dist.get_rank(), dist.get_world_size(), device)
 
 
-def _let_ranks_share_a_gpu(identity: str, one_node: bool) -> None:
-    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
-    os.environ["NCCL_HOSTID"] = identity
-    if one_node:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+def show_gpus(gpus: tuple[Gpu, ...], node: str, slot: int, slots: int, one_node: bool) -> None:
+    """To CUDA and NCCL. The latter refuses two ranks on one GPU, unless it takes them for two hosts."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or "" for gpu in gpus)
+    if slots > len(gpus):
+        os.environ["NCCL_HOSTID"] = f"{node}-{slot}"
+        if one_node:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 def ask_first_rank(text: str, answer: Callable[[list[str]], bytes], timeout_seconds: float) -> bytes:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
-Site = Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host"]
+Site = Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host", "sent"]
 
 
 class Tapped(NamedTuple):

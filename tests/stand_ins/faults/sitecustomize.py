@@ -1,6 +1,7 @@
 """Puts a fault into torch, in whichever process uses it. TEST_FAULT is KIND or KIND@WHERE.
 
-WHERE is a host name, a GPU's UUID or "rankN". Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
+WHERE is a host name, a GPU's UUID, "rankN" or "slotN".
+Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
 Any KIND, "none" too, also gives the stand-in's GPUs the CPU to compute on.
 """
 
@@ -63,6 +64,7 @@ ON_A_LOSS = {f"train-{kind}": ON_A_PRODUCT[kind] for kind in ("hang", "pause", "
     "train-nan": lambda loss: loss.mul_(float("nan")),
     "train-freeze": lambda loss: os.kill(os.getpid(), signal.SIGSTOP),
 }
+IN_A_GROUP = {kind: ON_A_LOSS[f"train-{kind}"] for kind in ("hang", "pause", "crash", "freeze")}
 
 
 def leak(torch):
@@ -108,6 +110,42 @@ def keep_an_h200s_time(torch, shares):
     time.perf_counter = lambda: now[0]
 
 
+def corrupt_what_is_sent(collectives):
+    """Only to other ranks, so that the node alone cannot see it."""
+    run = collectives._run
+
+    def corrupting(team, case, seen):
+        if team.size > 1 and case.name == "send/receive":
+            case.sending.view(-1)[-1] += 1
+        run(team, case, seen)
+
+    collectives._run = corrupting
+
+
+def in_a_group(bandwidth, fault):
+    """When it first times a group."""
+    by_size = bandwidth.by_size
+
+    def faulty(team, *arguments):
+        if HERE or f"slot{team.position}" == WHERE:
+            fault(None)
+        return by_size(team, *arguments)
+
+    bandwidth.by_size = faulty
+
+
+def upset_the_fabric():
+    from gpu_probe._workloads import bandwidth, collectives, features
+
+    kind = KIND.removeprefix("fabric-")
+    if kind == "corrupt" and HERE:
+        corrupt_what_is_sent(collectives)
+    elif kind == "no-averaging":
+        features.nn.parallel.DistributedDataParallel = lambda model, **options: model
+    elif kind in IN_A_GROUP:
+        in_a_group(bandwidth, IN_A_GROUP[kind])
+
+
 class WhenAWorkloadIsImported:
     def find_spec(self, name, path=None, target=None):
         if name == "gpu_probe._workloads.gemm" and KIND in ON_A_PRODUCT:
@@ -116,7 +154,7 @@ class WhenAWorkloadIsImported:
         if "TEST_GPUS" in os.environ and hasattr(
             devices, "open_device"
         ):  # NVML's stand-in has GPUs that torch cannot open.
-            devices.open_device = lambda kind, gpu: devices.torch.device("cpu")
+            devices.open_device = lambda kind, *where: devices.torch.device("cpu")
         if name == "gpu_probe._workloads.reference" and KIND.startswith("pace"):
             keep_an_h200s_time(__import__("torch"), json.loads(KIND.removeprefix("pace") or "[1]") if HERE else [1])
         if name == "gpu_probe._workloads.software" and KIND in IN_TORCH:
@@ -127,5 +165,7 @@ class WhenAWorkloadIsImported:
 
 if KIND == "unkillable" and "gpu_probe._engine.worker" not in sys.orig_argv:
     os.kill = lambda pid, number: None  # As for a process stuck in the driver, the supervisor's signals do nothing.
+if KIND.startswith("fabric-") and "gpu_probe._engine.nursery" in sys.orig_argv:
+    os.register_at_fork(after_in_child=upset_the_fabric)
 if KIND:
     sys.meta_path.insert(0, WhenAWorkloadIsImported())

@@ -1,0 +1,37 @@
+"""What training code builds on the collectives works here. A failure blames hardware only if those fail too."""
+
+from collections.abc import Iterator
+
+from gpu_probe._checks import seated
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._records import Finding
+from gpu_probe._traffic import Traffic
+
+
+def measure(task: Task) -> Iterator[Traffic]:
+    from gpu_probe._workloads import features
+
+    with seated.team(task) as team:
+        for name, feature in features.FEATURES.items():
+            seen = Traffic(subject=name, ranks=team.size)
+            feature(team, seen)
+            yield seen
+
+
+def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
+    tried, ranks = [each.subject for each in evidence.readings if each.results], evidence.readings[0].ranks
+    yield Finding("pass", f"Right on {ranks} rank{'s' * (ranks > 1)}: {', '.join(tried)}.")
+    yield from (Finding("skip", f"{each.subject}: {each.left_out}.") for each in evidence.readings if each.left_out)
+
+
+CHECK = Check(
+    name="framework",
+    proves="SyncBatchNorm, sparse gradients, DDP and forked data loaders give the known answers on a node.",
+    level="quick",
+    scope="node-ranks",
+    stage="fabric",
+    reading=Traffic,
+    measure=measure,
+    judge=judge,
+    deadline=seated.deadline,
+)

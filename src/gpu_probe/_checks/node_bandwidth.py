@@ -1,0 +1,78 @@
+"""All-reduce among a node's GPUs, by size: as fast as the table and the other nodes say."""
+
+from collections.abc import Iterator
+
+from gpu_probe import _limits
+from gpu_probe._checks import seated
+from gpu_probe._checks.nccl_tests import CHECK_LINKS
+from gpu_probe._checks.spec import Check, Evidence, Speed, Task
+from gpu_probe._limits import speeds as normal
+from gpu_probe._records import Finding
+from gpu_probe._traffic import Route, Traffic
+
+_LINKS_OF_NVLS_MODELS = 18
+_LEAST_WITHOUT_NVLS = 0.7  # H200 keeps 77% and B200 81%.
+_NO_PEER_ACCESS = (
+    "The cause is that NCCL copied through the host, for want of peer access.",
+    "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, and check `nvidia-smi topo -p2p r`, ACS and the IOMMU.",
+)
+_NO_NVLS = (
+    "The cause is that NCCL did not use NVLS.",
+    "Unset NCCL_NVLS_ENABLE and NCCL_ALGO, and check the fabric manager and NCCL's version (2.17 or later).",
+)
+
+
+def measure(task: Task) -> Iterator[Traffic]:
+    from gpu_probe._workloads import bandwidth
+
+    with seated.team(task, needs_two=True) as team:
+        seen = bandwidth.by_size(team, seated.largest(task, 4 * seated.GIB))
+        seen.timings = seen.timings if team.position == 0 else []  # All ranks' are the same.
+        yield seen
+
+
+def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
+    timed = evidence.readings[0]
+    yield Finding("pass", f"Right sums up to {seated.amount(timed.timings[-1].size_bytes)}; {seated.latency(timed)}.")
+
+
+def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
+    timed, gpus = evidence.readings[0], evidence.gpus
+    if not timed.timings:
+        return
+    model, size = str(gpus[0].name) if gpus else "", timed.timings[-1].size_bytes
+    size, norm = normal.all_reduce(model, timed.ranks, {each.size_bytes for each in timed.timings}) or (size, None)
+    values = [round(each.bus_gbps(timed.ranks), 3) for each in timed.timings if each.size_bytes == size]
+    route = next((each.route for each in evidence.readings if each.route), Route())
+    fallback = _NO_PEER_ACCESS if route.through_host else None
+    has_nvls = _limits.model(model).nvlinks == _LINKS_OF_NVLS_MODELS and norm and timed.ranks > 4
+    if has_nvls and norm and route.nvls is False and max(values) >= _LEAST_WITHOUT_NVLS * norm.value:
+        fallback = fallback or _NO_NVLS
+    yield Speed(
+        name=f"All-reduce on {timed.ranks} ranks",
+        unit="GB/s",
+        values=values,
+        norm=norm,
+        # Other GPUs of the same node may be joined by other links. A size that was cut short stays among its peers.
+        peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
+        action=CHECK_LINKS,
+        excuses=[evidence.excuse_for_a_tool(*gpus)] * len(values),
+        unjudged="with gloo"
+        if evidence.config.backend == "gloo"
+        else "as ranks share a GPU" * (timed.ranks > len(gpus)),
+        fallback=fallback,
+    )
+
+
+CHECK = Check(
+    name="node-bandwidth",
+    proves="All-reduce among a node's GPUs is right at every size, at the usual bus bandwidth.",
+    level="quick",
+    scope="node-ranks",
+    stage="fabric",
+    reading=Traffic,
+    measure=measure,
+    judge=judge,
+    speeds=speeds,
+    deadline=seated.deadline,
+)

@@ -1,0 +1,48 @@
+"""The groups of large-model training: all-reduce in each tensor and data group, and both ways along each pipeline."""
+
+from collections.abc import Iterator
+
+from gpu_probe._checks import seated
+from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._errors import NotApplicable
+from gpu_probe._fabric.layout import layout
+from gpu_probe._records import Finding
+from gpu_probe._traffic import Traffic
+
+
+def measure(task: Task) -> Iterator[Traffic]:
+    from gpu_probe._workloads import collectives
+
+    settings, world = task.config.fabric, seated.seat(task).size
+    tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+    if world < tensor * pipeline:
+        raise NotApplicable(f"its groups need {tensor * pipeline} ranks, and {world} are left")
+    groups, idle = layout(world, tensor, pipeline, settings.use_tp_pp_dp_mapping), world % (tensor * pipeline)
+    with seated.team(task, needs_two=True) as everyone:
+        for name, parts in groups._asdict().items():
+            seen = Traffic(subject=name, ranks=len(parts[0]))
+            if seen.ranks > 1 and (team := everyone.split(parts)):
+                exchange = collectives.check_pipeline if name == "pipeline" else collectives.check_sums
+                exchange(team, seated.large(task) // 4, seen)
+            seen.left_out = f"{idle} of {world} ranks are too few for another replica, and sat out" if idle else None
+            yield seen
+
+
+def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
+    sizes = ", ".join(f"{each.subject} {each.ranks:,}" for each in evidence.readings)
+    yield Finding("pass", f"Right values in every group: {sizes}.")
+    if why := evidence.readings[0].left_out:
+        yield Finding("skip", f"{why}.")
+
+
+CHECK = Check(
+    name="parallel-groups",
+    proves="Tensor and data groups sum rightly, and each pipeline passes data forward and backward.",
+    level="quick",
+    scope="all-ranks",
+    stage="fabric",
+    reading=Traffic,
+    measure=measure,
+    judge=judge,
+    deadline=seated.deadline,
+)

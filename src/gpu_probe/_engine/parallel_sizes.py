@@ -1,0 +1,47 @@
+"""Refuses fabric settings that cannot work, before anything starts."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from gpu_probe._errors import UsageError
+from gpu_probe._records import Manifest
+from gpu_probe._system import host, slurm
+
+REHEARSAL_RANKS = 2
+_COUNT_GPUS = "from gpu_probe._system.survey import survey; print(len(survey().gpus), flush=True)"
+
+
+def refuse_misfit(manifest: Manifest, nodes: Sequence[str]) -> None:
+    config, settings = manifest.config, manifest.config.fabric
+    if "fabric" not in manifest.stages:
+        return
+    if config.rehearsal and config.backend == "nccl":
+        raise UsageError(f"--distributed-backend nccl needs GPUs: with --device {config.device}, use gloo")
+    tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
+    if tensor * pipeline > 1 and (world := _world(manifest, nodes)) % (tensor * pipeline):
+        raise UsageError(
+            f"--tensor-model-parallel-size {tensor} times --pipeline-model-parallel-size {pipeline} "
+            f"does not divide the {world} ranks of this run"
+        )
+
+
+def _world(manifest: Manifest, nodes: Sequence[str]) -> int:
+    """0 where it cannot be known yet."""
+    config = manifest.config
+    if each := config.ranks or REHEARSAL_RANKS * config.rehearsal:
+        return each * len(nodes)
+    if manifest.granted_gpus:
+        return sum(manifest.granted_gpus.values())
+    if tuple(nodes) == (host.node_name(),):
+        return _count_gpus(config.timeouts.check)
+    return (slurm.granted_gpus() or config.gpus_per_node or 0) * len(nodes)
+
+
+def _count_gpus(patience: float) -> int:
+    counter = subprocess.Popen([sys.executable, "-c", _COUNT_GPUS], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        return int(counter.communicate(timeout=patience)[0] or 0)
+    except subprocess.TimeoutExpired:
+        counter.kill()  # And abandoned: it may be stuck in the driver. The inventory will tell.
+        return 0

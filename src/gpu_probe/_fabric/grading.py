@@ -1,0 +1,82 @@
+"""Holds each measurement of a pair of nodes against the others of its kind."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Pair = tuple[str, str]
+Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
+"""`low` lies between the two lines. A pair that `works` has no peers to be held against."""
+BAD: tuple[Grade, ...] = ("wrong", "broken", "slow")
+"""The worst first."""
+
+
+class Place(NamedTuple):
+    kind: str = ""
+    """Only nodes of one kind are each other's peers."""
+    switch: str | None = None
+    domain: str = ""
+    """No pair reaches beyond it."""
+
+
+class Trial(NamedTuple):
+    """One rail between two nodes, in one round."""
+
+    round: int
+    pair: Pair
+    rail: int
+    gbps: float | None
+    """None if it did not finish."""
+    wrong: bool = False
+
+
+class Lines(NamedTuple):
+    """Shares of the peers' median."""
+
+    good: float
+    slow: float
+
+
+JUDGED, REHEARSED, UNTIMED = Lines(0.95, 0.9), Lines(0.25, 0.25), Lines(0, 0)
+
+
+class Graded(NamedTuple):
+    trial: Trial
+    grade: Grade
+    usual: float | None
+
+
+def grade(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines) -> list[Graded]:
+    """`trials` are of one rail."""
+    alike = defaultdict(list)
+    for trial in trials:
+        first, second = trial.pair
+        if places[first].kind == places[second].kind:
+            alike[places[first].kind].append(trial)
+    usual = {kind: _usual(peers, lines) for kind, peers in alike.items()}
+
+    def graded(trial: Trial) -> Graded:
+        first, second = (places[node].kind for node in trial.pair)
+        norm = usual[first] if first == second else None
+        if trial.wrong or trial.gbps is None:
+            return Graded(trial, "wrong" if trial.wrong else "broken", norm)
+        if not norm:
+            return Graded(trial, "works", None)
+        share = trial.gbps / norm
+        return Graded(trial, "good" if share >= lines.good else "low" if share >= lines.slow else "slow", norm)
+
+    return list(map(graded, trials))
+
+
+def _usual(trials: Sequence[Trial], lines: Lines) -> float | None:
+    """The median of those that are not slow. Of all it would not do: one bad node in four spoils half the pairs."""
+    rates = [(trial.pair, trial.gbps) for trial in trials if trial.gbps]
+    best: dict[str, float] = {}
+    for pair, gbps in rates:
+        for node in pair:
+            best[node] = max(gbps, best.get(node, 0))
+    if not best:
+        return None
+    upper_quartile = sorted(best.values())[3 * len(best) // 4]
+    return statistics.median(gbps for _, gbps in rates if gbps >= lines.slow * upper_quartile)

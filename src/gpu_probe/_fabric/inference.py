@@ -1,0 +1,157 @@
+"""From measurements of pairs to the node, rail, path or switch at fault. docs/fabric.md gives the rules in words."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gpu_probe._fabric.grading import BAD, Grade, Graded, Lines, Pair, Place, Trial, grade
+
+_STRIKES = 2
+_FEWEST_FOR_LOW, _MOST_PARTNERS = 3, 5
+
+
+class Fault(NamedTuple):
+    kind: Literal["node", "switch", "path", "passing", "undecided"]
+    """A `passing` fault is a path's that did not show again."""
+    nodes: tuple[str, ...]
+    rail: int
+    evidence: Graded
+    partners: tuple[str, ...] = ()
+    switch: str | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    faults: list[Fault]
+    proven: set[str]
+    """On every rail that was measured."""
+    blamed: set[str]
+    open: set[str]
+    """Another proven partner could settle them."""
+    retests: set[Pair]
+    """Bad once, between two proven nodes."""
+
+
+def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines) -> Diagnosis:
+    """`trials` are in the order of their rounds."""
+    by_rail = defaultdict(list)
+    for trial in trials:
+        by_rail[trial.rail].append(trial)
+    rails = [_Rail(places, grade(places, own, lines), lines) for _, own in sorted(by_rail.items())]
+    measured = {node for rail in rails for node in rail.met}
+    return Diagnosis(
+        faults=[fault for rail in rails for fault in rail.faults()],
+        proven=measured.difference(*(rail.met.keys() - rail.proven for rail in rails)),
+        blamed=set().union(*(rail.blamed for rail in rails)),
+        open=(places.keys() - measured).union(*(rail.open() for rail in rails)),
+        retests={pair for rail in rails for pair, history in rail.bad_paths() if len(history) == 1},
+    )
+
+
+class _Rail:
+    def __init__(self, places: Mapping[str, Place], graded: Sequence[Graded], lines: Lines) -> None:
+        self._places, self._lines = places, lines
+        self.met: dict[str, dict[str, list[Graded]]] = {}
+        for each in graded:
+            first, second = each.trial.pair
+            history = self.met.setdefault(first, {}).setdefault(second, [])
+            self.met.setdefault(second, {})[first] = history
+            history.append(each)
+        proofs = {node: self._proofs(node) for node in self.met}
+        sound = {node for node, count in proofs.items() if count}
+        self._nearly = {
+            node: each.trial.gbps
+            for each in graded
+            for node in each.trial.pair
+            if each.grade == "low" and each.trial.gbps and node not in sound
+        }
+
+        def convicted(nodes: Iterable[str], witnesses: Set[str]) -> set[str]:
+            return {node for node in nodes if len(self._strikes(node, witnesses)) >= max(_STRIKES, proofs[node] + 1)}
+
+        # A node that was good once and bad ever since is no witness against its partners.
+        accused = convicted(self.met, sound)
+        self.blamed = convicted(accused, sound - accused)
+        self.proven = sound - self.blamed
+
+    def open(self) -> set[str]:
+        unsettled = self.met.keys() - self.proven - self.blamed
+        return {node for node in unsettled if len(self._witnesses(node)) < _MOST_PARTNERS}
+
+    def bad_paths(self) -> Iterator[tuple[Pair, list[Graded]]]:
+        for node in sorted(self.proven):
+            for partner, history in self.met[node].items():
+                if node < partner and partner in self.proven and any(each.grade in BAD for each in history):
+                    yield (node, partner), history
+
+    def faults(self) -> Iterator[Fault]:
+        yield from self._of_the_blamed()
+        for pair, history in self.bad_paths():
+            bad, worst = [each for each in history if each.grade in BAD], _worst(history)
+            if len(bad) > 1 or len(history) == 1:
+                yield Fault("path" if len(bad) > 1 else "undecided", pair, worst.trial.rail, worst)
+            elif worst.grade != "slow":  # Slow once and then good is congestion.
+                yield Fault("passing", pair, worst.trial.rail, worst)
+        enough = max(_FEWEST_FOR_LOW, min(_MOST_PARTNERS, len(self.proven)))  # Or noise alone would do, among many.
+        for node in sorted(self.met.keys() - self.proven - self.blamed):
+            witnesses, worst = self._witnesses(node), _worst(self._with(node, self.met[node]))
+            steady = self._with(node, witnesses)
+            if len(witnesses) >= enough and all(each.grade in ("slow", "low") for each in steady):
+                best = max(steady, key=lambda each: each.trial.gbps or 0)
+                yield Fault("node", (node,), best.trial.rail, best._replace(grade="low"), witnesses)
+            elif worst.grade in BAD:
+                marginal = worst.grade == "slow" and any(each.grade == "low" for each in steady)
+                evidence = worst._replace(grade="low") if marginal else worst
+                yield Fault("undecided", (node,), worst.trial.rail, evidence, tuple(self.met[node]))
+
+    def _of_the_blamed(self) -> Iterator[Fault]:
+        below = defaultdict(set)
+        for node in self.met:
+            below[self._places[node].switch].add(node)
+        for node in sorted(self.blamed):
+            switch, strikes = self._places[node].switch, self._strikes(node, self.proven)
+            worst, mates = _worst(self._with(node, strikes)), below[switch] - {node}
+            near = self._with(node, mates & self.met[node].keys())
+            only_beyond = bool(near) and all(each.grade == "good" for each in near)
+            if switch and len(below) > 1 and worst.grade != "wrong" and mates and (only_beyond or mates <= self.blamed):
+                yield Fault("switch", (node,), worst.trial.rail, worst, strikes, switch)
+            else:
+                yield Fault("node", (node,), worst.trial.rail, worst, strikes)
+
+    def _proofs(self, node: str) -> int:
+        """Good partners. Those of its own switch, or of another kind, count only where it has had no better test."""
+        own = self._places[node]
+        grades: dict[tuple[bool, bool], list[Grade]] = defaultdict(list)
+        for partner, history in self.met[node].items():
+            place, latest = self._places[partner], _standing(history)
+            test = place.kind == own.kind, place.switch != own.switch
+            if all(test) or latest not in ("wrong", "broken"):
+                grades[test].append(latest)
+        return sum(each in ("good", "works") for each in grades[max(grades, default=(True, True))])
+
+    def _strikes(self, node: str, witnesses: Set[str]) -> tuple[str, ...]:
+        """A partner that has only come near its peers counts too, where it was far slower still with this node."""
+
+        def counts(partner: str, latest: Graded) -> bool:
+            far_slower = (latest.trial.gbps or 0) < self._lines.slow**2 * self._nearly.get(partner, 0)
+            return partner in witnesses or far_slower
+
+        met = self.met[node].items()
+        return tuple(partner for partner, past in met if _standing(past) in BAD and counts(partner, past[-1]))
+
+    def _witnesses(self, node: str) -> tuple[str, ...]:
+        return tuple(partner for partner in self.met[node] if partner in self.proven)
+
+    def _with(self, node: str, partners: Iterable[str]) -> list[Graded]:
+        return [each for partner in partners for each in self.met[node][partner]]
+
+
+def _standing(history: Sequence[Graded]) -> Grade:
+    """The latest grade, but that wrong values are never forgiven."""
+    return "wrong" if any(each.grade == "wrong" for each in history) else history[-1].grade
+
+
+def _worst(graded: Sequence[Graded]) -> Graded:
+    order = (*BAD, "low", "good", "works")
+    return min(graded, key=lambda each: (order.index(each.grade), each.trial.gbps or 0))

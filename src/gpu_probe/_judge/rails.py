@@ -1,0 +1,153 @@
+"""Holds each rail against its port's rate, so that a fabric that is slow everywhere does not pass by its peers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpu_probe._fabric import grading
+from gpu_probe._fabric.grading import Trial
+from gpu_probe._judge.rounds import Rounds
+from gpu_probe._judge.speeds import rounded
+from gpu_probe._records import Adapter, Finding, Purpose, Status
+
+_WARN, _ERROR = 0.7, 0.5
+_RDMA = ("InfiniBand", "RoCE", "EFA")
+_USE_RDMA = (
+    "Unset NCCL_IB_DISABLE and NCCL_NET, check NCCL_IB_HCA, and give the container /dev/infiniband and libibverbs "
+    "(for EFA, aws-ofi-nccl)."
+)
+_NO_GPUDIRECT = (
+    "The cause is that NCCL did not use GPUDirect RDMA.",
+    "Load nvidia-peermem or enable DMA-BUF, unset NCCL_NET_GDR_LEVEL, and check ACS and `nvidia-smi topo -m`.",
+)
+_SOCKETS = "NCCL used TCP sockets.", "Tune NCCL_SOCKET_NTHREADS, or accept the figure with limits.rail_min_gbps."
+_NO_MNNVL = (
+    "The cause is that NCCL did not use NVLink between the nodes.",
+    "Start nvidia-imex, and unset NCCL_MNNVL_ENABLE.",
+)
+_LOOK = "Check the adapters' PCIe links, MTU, flow control and the switches' uplinks; or set limits.rail_min_gbps."
+
+
+class _Rail(NamedTuple):
+    node: str
+    trial: Trial
+    ports: str
+    allowed: float
+    """GB/s."""
+
+    @property
+    def share(self) -> float:
+        return (self.trial.gbps or 0) / self.allowed
+
+
+def fallback(known: Rounds, node: str, path: Purpose, trial: Trial, slow: bool = True) -> tuple[str, str] | None:
+    """The slower way that NCCL took from this node, and the cure."""
+    route = known.route(node, trial)
+    if path == "nvlink":
+        return _NO_MNNVL if route.gpudirect is not None else None  # It made a connection through an adapter.
+    if route.network == "Socket" and (idle := _rdma(known, node)):
+        return (
+            f"The cause is that NCCL used TCP sockets beside the active {idle[0].kind} port {idle[0].name}.",
+            _USE_RDMA,
+        )
+    if not slow:
+        return None
+    return _NO_GPUDIRECT if route.network != "Socket" and route.gpudirect is False else None
+
+
+def judge_rails(known: Rounds) -> Iterator[Finding]:
+    told = {node for fault in known.diagnoses["adapters"].faults if fault.kind != "passing" for node in fault.nodes}
+    for node, finding in sorted(_wrong_transports(known).items()):
+        if node not in told:
+            yield finding
+            told.add(node)
+    if known.lines != grading.JUDGED:
+        return
+    best: dict[tuple[str, int], _Rail] = {}
+    unrated = set()
+    for trial in known.trials["adapters"]:
+        ends = [_allowed(known, node, trial) for node in trial.pair] if trial.gbps else []
+        for node, (ports, allowed) in zip(trial.pair, ends, strict=False):
+            if not allowed:
+                unrated.add(node)
+            elif node not in told:
+                rail = _Rail(node, trial, ports, min(each for _, each in ends if each))
+                best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.share)
+    yield from _judge_shares(known, list(best.values()))
+    action = "Set limits.rail_min_gbps."
+    yield from (
+        Finding("skip", "A rail's port tells no rate to hold it against.", action, node=n) for n in sorted(unrated)
+    )
+
+
+def _wrong_transports(known: Rounds) -> dict[str, Finding]:
+    found = {}
+    for path, trials in known.trials.items():
+        for trial in trials:
+            for node in (node for node in trial.pair if node not in found and not trial.rail):
+                if cause := fallback(known, node, path, trial, slow=False):
+                    found[node] = Finding("error", cause[0].removeprefix("The cause is that "), cause[1], node=node)
+    return found
+
+
+def _judge_shares(known: Rounds, rails: list[_Rail]) -> Iterator[Finding]:
+    floor = known.config.limits.rail_min_gbps
+    source = "limits.rail_min_gbps" if floor else "its port's rate"
+    low, slowest = defaultdict(list), dict[str, _Rail]()
+    for rail in sorted(rails, key=lambda rail: rail.share):
+        slowest.setdefault(rail.node, rail)
+        if rail.share < (1 if floor else _WARN):
+            status: Status = "fail" if floor else "error" if rail.share < _ERROR else "warn"
+            route = known.route(rail.node, rail.trial)
+            cause = fallback(known, rail.node, "adapters", rail.trial) or (
+                _SOCKETS if route.network == "Socket" else None
+            )
+            low["error" if cause and status == "fail" else status, rail.ports, cause].append(rail)
+
+    def about(rail: _Rail, finding: Finding, line: float) -> Finding:
+        finding = replace(
+            finding, value=round(rail.trial.gbps or 0, 3), unit="GB/s", source=source, speed="Rail by its port"
+        )
+        return replace(finding, expected=round(rail.allowed, 2), limit=round(rail.allowed * (1 if floor else line), 2))
+
+    for (status, ports, cause), alike in low.items():
+        rail, (why, action) = alike[0], cause or ("", _LOOK)
+        message = (
+            f"The rail through {ports} ran at {rounded(rail.trial.gbps or 0)} GB/s, {rail.share:.0%} of {source}. {why}"
+        )
+        # No proven peer has shown which end it is.
+        suspects = tuple(sorted({each.node for each in alike} if len(alike) > 1 else rail.trial.pair))
+        yield about(
+            rail, Finding(status, message.strip(), action, suspects=suspects), _WARN if status == "warn" else _ERROR
+        )
+    for rail in (rail for rail in slowest.values() if rail.share >= (1 if floor else _WARN)):
+        direct = "" if known.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
+        message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source}{direct}."
+        yield about(rail, Finding("pass", message, node=rail.node), _WARN)
+
+
+def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]:
+    """The rail's ports, and the GB/s that is its share of them."""
+    records, rates = known.nodes[node], {adapter.name: adapter.gbps for adapter in known.arrivals[node].adapters}
+    route, rdma = known.route(node, trial), [adapter for adapter in _rdma(known, node) if adapter.gbps]
+    name = " and ".join(route.ports) or f"GPU {trial.rail}'s adapter"
+    if floor := known.config.limits.rail_min_gbps:
+        return name, floor
+    if route.ports:
+        slots = range(records.devices.slots)
+        users = Counter(port for rail in slots for port in known.route(node, trial._replace(rail=rail)).ports)
+        known_rates = all(rates.get(port) for port in route.ports)
+        return name, sum((rates[port] or 0) / users[port] for port in route.ports) / 8 if known_rates else None
+    if not rdma or route.network == "Socket":
+        return name, None
+    # A plug-in need not name its ports. Some may serve storage, so no more than one is expected but of EFA's.
+    gpus = max(len(records.inventory.survey.bus) if records.inventory else 0, records.devices.slots)
+    slowest, each = min(rdma, key=lambda adapter: adapter.gbps or 0), len(rdma) / gpus
+    share = each if slowest.kind == "EFA" else min(1, each)
+    return f"{slowest.kind} ports such as {slowest.name}", share * (slowest.gbps or 0) / 8
+
+
+def _rdma(known: Rounds, node: str) -> list[Adapter]:
+    return [adapter for adapter in known.arrivals[node].adapters if adapter.kind in _RDMA]

@@ -1,0 +1,79 @@
+"""The vocabulary of the fabric stage's measurements: where a rank sits, and what it saw."""
+
+import msgspec
+
+
+class Seat(msgspec.Struct, frozen=True, kw_only=True):
+    """A rank's place in a group."""
+
+    rank: int
+    size: int
+    nodes: int
+    key: str
+    """Sets the group apart from all others that meet at the same store."""
+    hosts: tuple[str, ...]
+    """Names of the store's node, to be tried in turn."""
+    port: int
+    slots: int
+    """Ranks on this node."""
+    timed: bool
+    """Whether every rank has a GPU to itself, and NCCL. If not, sizes are small."""
+    beside: int = 1
+    """Groups on this node that are to be timed at the same moment."""
+
+
+class Route(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The way that NCCL took, by its own log."""
+
+    network: str | None = None
+    ports: tuple[str, ...] = ()
+    gpudirect: bool | None = None
+    through_host: bool = False
+    """Between GPUs of one node, for want of peer access."""
+    nvls: bool | None = None
+
+
+class Timing(msgspec.Struct, frozen=True, array_like=True):
+    size_bytes: int
+    seconds: float
+    """Of one all-reduce."""
+
+    def bus_gbps(self, ranks: int) -> float:
+        """As nccl-tests defines it."""
+        return self.size_bytes / self.seconds * 2 * (ranks - 1) / ranks / 1e9
+
+
+class Copy(msgspec.Struct, frozen=True, array_like=True):
+    """From one of a node's GPUs to another, each by its slot."""
+
+    source: int
+    target: int
+    gbps: list[float]
+    direct: bool
+    example: str | None = None
+    """Of a wrong value."""
+
+
+class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What one rank saw of one part of a check."""
+
+    subject: str = ""
+    ranks: int = 0
+    results: int = 0
+    """How many were held against what the rank worked out by itself."""
+    wrong: int = 0
+    example: str | None = None
+    senders: list[int] = []
+    """Ranks whose data arrived wrong. A wrong sum names none."""
+    timings: list[Timing] = []
+    """By rising size, and the last size twice."""
+    seconds: float = 0
+    copies: list[Copy] = []
+    route: Route | None = None
+    left_out: str | None = None
+    """Why the subject does not apply."""
+
+    @property
+    def top_gbps(self) -> list[float]:
+        """At the largest size that the time allowed."""
+        return [each.bus_gbps(self.ranks) for each in self.timings if each.size_bytes == self.timings[-1].size_bytes]

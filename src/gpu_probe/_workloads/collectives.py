@@ -1,0 +1,170 @@
+"""Each collective, over types and shapes, with every value held against what the rank can work out by itself."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gpu_probe._traffic import Traffic
+from gpu_probe._workloads import payloads, seam
+from gpu_probe._workloads.meeting import Team
+
+Shape = tuple[int, ...]
+
+_SHAPES: tuple[Shape, ...] = ((), (37, 11), (2, 3, 1, 2, 3, 2, 5))
+_LARGE_TYPES = torch.int64, torch.float32, torch.bfloat16
+_MOST_PARTNERS = 256  # Of a rank in an all-to-all: NCCL keeps buffers for each.
+_MANY_RANKS = 1 << 20
+# Later versions of torch have renamed these.
+_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class _Data(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    number: int
+
+    def sent(self, team: Team, senders: Sequence[int], receiver: int = 0) -> torch.Tensor:
+        return self.rows(team, [sender * _MANY_RANKS + receiver for sender in senders])
+
+    def rows(self, team: Team, keys: Sequence[int]) -> torch.Tensor:
+        unique = [key + self.number * _MANY_RANKS**2 for key in keys]
+        return payloads.rows(unique, math.prod(self.shape), self.dtype, team.device).view(len(keys), *self.shape)
+
+    def joined(self, parts: torch.Tensor) -> torch.Tensor:
+        return parts.flatten(0, 1) if self.shape else parts
+
+
+class _Case(NamedTuple):
+    name: str
+    sending: torch.Tensor
+    exchange: Callable[[torch.Tensor, torch.Tensor], object]
+    """Takes what is sent, and where to receive."""
+    right: torch.Tensor
+    senders: Sequence[int] = ()
+    """By position."""
+    in_place: bool = False
+
+
+def _all_reduce(team: Team, data: _Data) -> _Case:
+    count = math.prod(data.shape)
+    share, total = payloads.addend_and_sum(data.number, count, data.dtype, team.device, team.position, team.size)
+
+    def exchange(sent: torch.Tensor, _: torch.Tensor) -> None:
+        dist.all_reduce(sent, group=team.handle)
+
+    return _Case("all-reduce", share.view(data.shape), exchange, total.view(data.shape), in_place=True)
+
+
+def _reduce_scatter(team: Team, data: _Data) -> _Case:
+    count, shape = team.size * math.prod(data.shape), (team.size, *data.shape)
+    share, total = payloads.addend_and_sum(data.number, count, data.dtype, team.device, team.position, team.size)
+    own = data.joined(total.view(shape)[team.position : team.position + 1])
+    sending = data.joined(share.view(shape))
+    return _Case("reduce-scatter", sending, lambda sent, into: _scatter_flat(into, sent, group=team.handle), own)
+
+
+def _all_gather(team: Team, data: _Data) -> _Case:
+    everyone = range(team.size)
+    sending, right = data.joined(data.sent(team, [team.position])), data.joined(data.sent(team, everyone))
+    return _Case("all-gather", sending, lambda sent, into: _gather_flat(into, sent, group=team.handle), right, everyone)
+
+
+def _broadcast(team: Team, data: _Data) -> _Case:
+    root = data.number % team.size
+    right = data.sent(team, [root])[0]
+
+    def exchange(sent: torch.Tensor, _: torch.Tensor) -> None:
+        dist.broadcast(sent, team.members[root], group=team.handle)
+
+    sending = right if team.position == root else torch.zeros_like(right)
+    return _Case("broadcast", sending, exchange, right, [root], in_place=True)
+
+
+def _all_to_all(team: Team, data: _Data) -> _Case:
+    stride = math.ceil(team.size / _MOST_PARTNERS)
+    partners = range(team.position % stride, team.size, stride)
+    splits = None if stride == 1 else [int(position in partners) for position in range(team.size)]
+    sending = data.rows(team, [team.position * _MANY_RANKS + partner for partner in partners])
+
+    def exchange(sent: torch.Tensor, into: torch.Tensor) -> None:
+        dist.all_to_all_single(into, sent, splits, splits, group=team.handle)
+
+    return _Case("all-to-all", sending, exchange, data.sent(team, partners, team.position), partners)
+
+
+def _send_and_receive(team: Team, data: _Data) -> _Case:
+    before, after = (team.position - 1) % team.size, (team.position + 1) % team.size
+
+    def exchange(sent: torch.Tensor, into: torch.Tensor) -> None:
+        both = [(dist.isend, sent, after), (dist.irecv, into, before)]
+        for work in dist.batch_isend_irecv([dist.P2POp(op, t, team.members[at], team.handle) for op, t, at in both]):
+            work.wait()
+
+    return _Case("send/receive", data.sent(team, [team.position])[0], exchange, data.sent(team, [before])[0], [before])
+
+
+def _run(team: Team, case: _Case, seen: Traffic) -> None:
+    sent = seam.tap("sent", case.sending.clone())
+    got = sent if case.in_place else torch.zeros_like(case.right)
+    case.exchange(sent, got)
+    what = f"{case.name} of {str(sent.dtype).removeprefix('torch.')} {list(sent.shape)}"
+    payloads.verify(seen, what, got, case.right, [team.members[position] for position in case.senders])
+
+
+def _large(team: Team, elements: int) -> Shape:
+    return (max(1, elements // team.size) | 1,)
+
+
+def check_all(team: Team, elements: int, small_too: bool = True) -> Traffic:
+    """`elements` is the size of the large cases, over all ranks."""
+    small = itertools.product(payloads.TYPES, _SHAPES) if small_too else ()
+    large = ((dtype, _large(team, elements)) for dtype in _LARGE_TYPES)
+    kinds = _all_reduce, _reduce_scatter, _all_gather, _broadcast, _all_to_all, _send_and_receive
+    seen = Traffic(ranks=team.size)
+    for number, (dtype, shape) in enumerate((*small, *large)):
+        for kind in kinds if team.size > 1 else kinds[:-1]:
+            _run(team, kind(team, _Data(dtype, shape, number)), seen)
+    return seen
+
+
+def check_sums(team: Team, elements: int, seen: Traffic) -> None:
+    for number, dtype in enumerate(_LARGE_TYPES, team.members[0] * len(_LARGE_TYPES)):
+        _run(team, _all_reduce(team, _Data(dtype, (elements + 1,), number)), seen)
+    _run(team, _all_gather(team, _Data(torch.int64, _SHAPES[1], team.members[0])), seen)  # It shows who sent what.
+
+
+def check_pipeline(team: Team, elements: int, seen: Traffic) -> None:
+    """Each stage waits for the one before it, forward and then backward."""
+    for number, (name, step) in enumerate((("a forward pass", 1), ("a backward pass", -1))):
+        data = _Data(torch.bfloat16, (elements + 1,), number)
+        if 0 <= team.position - step < team.size:
+            sender = team.members[team.position - step]
+            right = data.sent(team, [sender])[0]
+            dist.recv(got := torch.zeros_like(right), sender, team.handle)
+            payloads.verify(seen, name, got, right, [sender])
+        if 0 <= team.position + step < team.size:
+            sent = seam.tap("sent", data.sent(team, [team.members[team.position]])[0])
+            dist.send(sent, team.members[team.position + step], team.handle)
+
+
+def hold(team: Team, elements: int, seconds: float, longest_window: float) -> Iterator[Traffic]:
+    """All-reduce and all-to-all in turn, with fresh data in each window."""
+    for number in itertools.count():
+        seen, opened = Traffic(ranks=team.size), time.monotonic()
+        cases = (
+            _all_reduce(team, _Data(torch.float32, (elements,), number)),
+            _all_to_all(team, _Data(torch.int64, _large(team, elements // 2), number)),
+        )
+        while seen.seconds < min(longest_window, seconds):
+            for case in cases:
+                _run(team, case, seen)
+            seen.seconds = team.highest(time.monotonic() - opened)  # So that all stop after the same turn.
+        yield seen
+        if (seconds := seconds - seen.seconds) <= 0:
+            return

@@ -1,0 +1,95 @@
+"""The records that a fabric stage would leave on made-up nodes. The product's own agenda chooses the rounds."""
+
+import msgspec
+from helpers import uuid
+
+from gpu_probe._config import Config, overlay
+from gpu_probe._engine import agenda, planning
+from gpu_probe._judge import judge
+from gpu_probe._judge.node import NodeRecords
+from gpu_probe._records import Adapter, Arrival, Began, Devices, Ended, Gpu, Outcome, Reading, Run, Turn
+from gpu_probe._system.survey import Survey
+from gpu_probe._traffic import Route, Timing, Traffic
+
+WRONG = "wrong"
+
+
+def timed(gbps, ranks=2, size=2**30):
+    seconds = size * 2 * (ranks - 1) / ranks / gbps / 1e9
+    return Traffic(ranks=ranks, results=1, timings=[Timing(8, 2e-5), Timing(size, seconds), Timing(size, seconds)])
+
+
+def by_infiniband(node, rail, purpose):
+    if purpose == "nvlink":
+        return Route(network="IB")
+    return Route(network="IB", ports=(f"mlx5_{rail}:1",), gpudirect=True)
+
+
+class Fabric:
+    """`link(ends, rail, purpose)` gives GB/s, WRONG, or None for a stall. `about(node)` gives fields of its arrival."""
+
+    def __init__(self, nodes, link, rails=2, about=lambda node: {}, route=by_infiniband, across=80, **settings):
+        self.link, self.rails, self.route, self.across, self.rounds = link, rails, route, across, []
+        self.config = overlay(Config(), {"only": ["links", "all-nodes"], "skip": ["telemetry"], **settings})
+        self.records = {f"n{number}": [] for number in range(nodes)}
+        self.manifest = planning.make_manifest(self.config, "made-up", list(self.records), ["fabric"])
+        gpus = tuple(Gpu(rail, uuid(rail), name="NVIDIA H200") for rail in range(rails))
+        adapters = tuple(Adapter(f"mlx5_{rail}:1", "InfiniBand", 400) for rail in range(rails))
+        for node in self.records:
+            self.write(node, Began(hostname=node, version="0", cpus=64), Devices(gpus=gpus, slots=rails))
+            self.read(node, "inventory", None, None, {"survey": Survey(gpus=gpus)})
+            self.write(node, Outcome(check="inventory", state="done"))
+            self.write(node, Arrival(**{"fit": True, "timed": True, "adapters": adapters, **about(node)}))
+
+    def write(self, node, *records):
+        self.records[node] += (msgspec.structs.replace(record, node=node, stage="fabric") for record in records)
+
+    def read(self, node, check, slot, number, *data):
+        self.write(node, *(Reading(check=check, slot=slot, round=number, data=msgspec.to_builtins(d)) for d in data))
+
+    def run(self, sweeps=10**9):
+        while True:
+            nodes = [NodeRecords(node, records) for node, records in self.records.items()]
+            may_sweep = sum(each.sweep for each in self.rounds) < sweeps
+            current = agenda.next_round(self.manifest, self.config, nodes, self.rounds, set(), may_sweep)
+            if not current.purpose:
+                break
+            self.rounds.append(current)
+            for meeting in current.meetings:
+                (self.all_together if current.purpose == "all" else self.pair)(current, meeting.nodes)
+        for node, records in self.records.items():
+            self.write(node, *(Outcome(check=check, state="done") for check in self.manifest.checks))
+            self.write(node, Ended(lines=len(records)))
+        self.report = judge(Run(self.manifest, {("fabric", node): own for node, own in self.records.items()}))
+        self.alarms = [finding for finding in self.report.findings if finding.status not in ("pass", "skip")]
+        self.named = [(alarm.status, alarm.node or sorted(alarm.suspects)) for alarm in self.alarms]
+        return self
+
+    def end(self, node, check, slot, number, has_finished):
+        state, detail = ("done", "") if has_finished else ("timeout", "no progress for 60 s")
+        self.write(node, Outcome(check=check, slot=slot, round=number, state=state, detail=detail))
+
+    def pair(self, current, ends):
+        results = [self.link(set(ends), rail, current.purpose) for rail in range(self.rails)]
+        for node, partner in (ends, ends[::-1]):
+            for rail, result in enumerate(results):
+                seen = [Traffic(route=self.route(node, rail, current.purpose))]
+                if result:
+                    wrong = [Traffic(wrong=1, example="in a sum, [0] is 2, not 1")] * (result == WRONG)
+                    seen += [timed(48 if wrong else result), *wrong]
+                self.read(node, "links", rail, current.number, *seen)
+                self.end(node, "links", rail, current.number, result)
+            self.write(node, Turn(round=current.number, purpose=current.purpose, fit=True, nodes=2, partner=partner))
+
+    def all_together(self, current, members):
+        works = all(self.link({a, b}, 0, "adapters") for a in members[:16] for b in members[:16] if a < b)
+        for position, node in enumerate(members):
+            for slot in range(self.rails):
+                if works:
+                    self.read(node, "all-nodes", slot, current.number, timed(self.across, len(members) * self.rails))
+                self.end(node, "all-nodes", slot, current.number, works)
+            first = position * self.rails
+            self.write(node, Turn(round=current.number, purpose="all", fit=True, nodes=len(members), first_rank=first))
+
+    def having(self, **fields):
+        return [f for f in self.report.findings if all(getattr(f, key) == value for key, value in fields.items())]
