@@ -19,7 +19,8 @@ def passed(result):
     return {finding["check"] for finding in result.having(status="pass")} - {"telemetry"}
 
 
-def test_a_node_alone_passes_with_torch_imported_once(monkeypatch, tmp_path):
+def test_a_node_alone_passes_with_torch_imported_once(monkeypatch, tmp_path, fault):
+    births = fault("fabric-few-partners")  # So that 4 ranks take the all-to-all of a large group too.
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     result = judged(*CPU, *TWO_BY_TWO, "--use-tp-pp-dp-mapping", "--level=deep", "--duration=6", "--out=run")
     assert (result.verdict, passed(result)) == ("pass", {*ON_A_NODE, "fabric-load"}), result
@@ -28,6 +29,7 @@ def test_a_node_alone_passes_with_torch_imported_once(monkeypatch, tmp_path):
         r["data"]["ranks"] for r in records("run", "reading") if (r["check"], r.get("slot")) == ("collectives", 0)
     ]
     assert groups == [1, 2, 3, 4]
+    assert len(births.read_text().split()) == 1 + 1 + 4  # The store, the copies' process, and each rank once.
     [log] = tmp_path.glob("run/*/logs/fabric.*.log")
     assert sum(line.split("|")[-1].strip() == "torch" for line in log.read_text().splitlines()) == 1
 
@@ -152,15 +154,25 @@ def test_a_slow_node_is_named_and_a_fallback_is_its_cause(gbps, route, status, s
     assert (fabric.named, says in fabric.alarms[0].message, fabric.alarms[0].gpu) == ([(status, "n1")], True, None)
 
 
-def test_nodes_that_are_all_slow_fail_against_the_table():
-    fabric = judged_nodes("node-bandwidth", lambda node: [timed(250, 8, 2**32)])
-    assert (len(fabric.alarms), fabric.alarms[0].expected) == (3, 473)
+@pytest.mark.parametrize(("gbps", "size"), [(250, 2**32), (10, 2**30), (0.1, 2**24)])
+def test_nodes_that_are_all_slow_fail_against_the_table_even_at_a_size_that_it_lacks(gbps, size):
+    fabric = judged_nodes("node-bandwidth", lambda node: [timed(gbps, 8, size)])
+    assert [(alarm.status, alarm.expected) for alarm in fabric.alarms] == [("fail", 473)] * 3
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [{"route": {}}, {"ranks": 8, "timings": [[8, 0]]}, {"timings": [[8, 1]]}, {"ranks": 8, "timings": [[0, 1]]}],
+)
+def test_a_timing_that_is_missing_or_senseless_is_an_error(reading):
+    assert judged_nodes("node-bandwidth", lambda node: [reading], nodes=1).named == [("error", "n0")]
 
 
 @pytest.mark.parametrize(
     ("change", "is_hit", "named"),
     [
         ({"gbps": [250, 250]}, lambda way: 5 in way, [("fail", "n0", 5)]),
+        ({"gbps": [250, 250]}, lambda way: way[1] == 5, [("fail", "n0", 5)]),
         ({"example": "in a copy"}, lambda way: way[0] == 5, [("fail", "n0", 5)]),
         ({"example": "in a copy"}, lambda way: way == (5, 2), [("fail", ("n0",), None)]),
     ],

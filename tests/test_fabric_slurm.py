@@ -1,7 +1,7 @@
 """The fabric stage in the batch job, on real Slurm with 4 and 5 nodes and real network faults."""
 
 import pytest
-from helpers import announced_pids, judged, records, run
+from helpers import announced_pids, judged, records, run, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -136,3 +136,16 @@ def test_slurms_topology_tells_a_switch_from_its_nodes(topology, cluster):
         throttle(cluster, node)
     [problem] = assert_named_alone(submit(cluster), cluster, 1, "node3", "node4")
     assert (problem["node"], problem["message"].startswith("Switch leaf2 ")) == (None, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cluster", [4], indirect=True)
+def test_a_task_that_comes_back_too_late_does_not_make_its_partner_a_suspect(cluster, fault):
+    marker = fault("fabric-pause@node2")
+    job = submit(cluster)
+    _, nursery = announced_pids(marker)
+    supervisor = f"$(cut -d' ' -f4 /proc/{nursery}/stat)"
+    cluster.manage("exec", "node2", "bash", "-c", f"kill -STOP {supervisor}")
+    wait_for(lambda: list(job.folder.glob("*/rounds/2.json")))
+    cluster.manage("exec", "node2", "bash", "-c", f"kill -CONT {supervisor}")
+    assert "went on without it" in assert_named_alone(job, cluster, 3, "node2")[0]["message"]

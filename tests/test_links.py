@@ -1,7 +1,7 @@
 """What the rounds and the judge make of made-up fabrics: rails, paths, switches, ports and NCCL's fallbacks."""
 
 import pytest
-from simulated_fabric import WRONG, Fabric, by_infiniband
+from simulated_fabric import WRONG, Fabric, by_infiniband, timed
 
 from gpu_probe._formats import nccl_log
 from gpu_probe._records import Adapter
@@ -23,6 +23,7 @@ def purposes(fabric):
 def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
     fabric = Fabric(64, healthy).run()
     assert (fabric.report.verdict, purposes(fabric)) == ("pass", ["adapters", "all"])
+    assert len(fabric.having(speed="Slowest rail", status="pass")) == 64
     assert fabric.having(unit="% of pairs")[0].message == "32 of 2,016 pairs of nodes were tried by adapters (1.5%)."
     assert "through mlx5_0:1, reaches 96% of its port's rate" in fabric.having(speed="Rail by its port")[0].message
 
@@ -129,9 +130,60 @@ def test_the_sites_floor_takes_the_ports_place():
     assert (verdict(19), verdict(21)) == ("pass", "fail")
 
 
-def test_rails_that_share_a_port_are_held_against_their_share():
-    one_port = lambda node, rail, purpose: by_infiniband(node, 0, purpose)  # noqa: E731
-    assert Fabric(4, lambda ends, rail, purpose: 12, rails=4, route=one_port).run().named == []
+@pytest.mark.parametrize(("ports", "verdict"), [(1, "pass"), (4, "warn")])
+def test_rails_that_share_a_port_are_held_against_their_share_but_idle_ports_are_told(ports, verdict):
+    fabric = Fabric(
+        4,
+        lambda ends, rail, purpose: 12,
+        rails=4,
+        about=lambda node: {"adapters": tuple(Adapter(f"mlx5_{n}:1", "InfiniBand", 400) for n in range(ports))},
+        route=lambda node, rail, purpose: by_infiniband(node, 0, purpose),
+    )
+    assert fabric.run().report.verdict == verdict
+
+
+def test_a_port_whose_name_sysfs_lacks_is_still_held_against_a_rate():
+    unknown = Route(network="IB", ports=("other:1",), gpudirect=True)
+    assert Fabric(4, lambda *_: 5, route=lambda *_: unknown).run().report.verdict == "incomplete"
+
+
+def test_a_warning_about_a_path_does_not_excuse_rails_under_half():
+    slower = [{"n0", "n1"}, {"n2", "n3"}]
+    assert Fabric(4, lambda ends, *_: 18 if ends in slower else 22).run().report.verdict == "incomplete"
+
+
+def in_tiers(beyond):
+    return lambda ends, rail, purpose: 48 if len({*map(leaf, ends)}) == 1 else beyond
+
+
+@pytest.mark.parametrize("level", ["standard", "deep"])
+@pytest.mark.parametrize("nodes", [5, 6, 7, 8, 16])
+def test_a_network_that_is_slower_across_switches_passes_where_slurm_gives_them(nodes, level):
+    assert Fabric(nodes, in_tiers(42), about=lambda node: {"switch": leaf(node)}, level=level).run().named == []
+
+
+@pytest.mark.parametrize("level", ["standard", "deep"])
+@pytest.mark.parametrize("nodes", [7, 8, 16])
+@pytest.mark.parametrize(("beyond", "limits"), [(42, {}), (23, {"rail_min_gbps": 20})])
+def test_and_at_most_warns_where_it_does_not(nodes, level, beyond, limits):
+    assert Fabric(nodes, in_tiers(beyond), level=level, limits=limits).run().report.verdict in ("pass", "warn")
+
+
+def test_a_bad_node_is_still_named_in_such_a_network():
+    link = lambda ends, *more: 15 if "n5" in ends else in_tiers(42)(ends, *more)  # noqa: E731
+    assert [named for named in Fabric(16, link, level="deep").run().named if named[0] != "warn"] == [("fail", "n5")]
+
+
+def test_wrong_values_between_all_nodes_point_to_the_software():
+    [alarm] = Fabric(8, lambda *_: WRONG).run().alarms
+    assert (alarm.status, "software" in alarm.message) == ("error", True)
+
+
+def test_nvlink_between_nodes_that_is_slow_everywhere_warns():
+    fabric = Fabric(4, healthy, about=racks)
+    for node in fabric.records:
+        fabric.read(node, "node-bandwidth", 0, None, timed(600))
+    assert {(alarm.status, alarm.speed) for alarm in fabric.run().alarms} == {("warn", "NVLink between nodes")}
 
 
 @pytest.mark.parametrize(("gbps", "verdict"), [(45, "pass"), (20, "incomplete")])
@@ -213,6 +265,10 @@ SENT = "Channel 00/0 : 0[0] -> 1[0] [send] via NET/"
         (
             [TWO_PORTS, "Using network IB", f"{SENT}IB/1/GDRDMA"],
             Route(network="IB", ports=("mlx5_3:1",), gpudirect=True),
+        ),
+        (
+            ["NET/IB : Using [0]mlx5_0_dma:1/IB", f"{SENT}IB/0"],
+            Route(network="IB", ports=("mlx5_0:1",), gpudirect=False),
         ),
         ([TWO_PORTS, f"{SENT}IBext_v8/0"], Route(network="IBext_v8", ports=("mlx5_0:1",), gpudirect=False)),
         (

@@ -1,6 +1,13 @@
 """The vocabulary of the fabric stage's measurements: where a rank sits, and what it saw."""
 
+from collections.abc import Iterable
+from typing import Annotated
+
 import msgspec
+from msgspec import Meta
+
+TOO_SLOW_TO_GROW = 0.15
+"""Seconds of one all-reduce, after which no larger size is tried."""
 
 
 class Seat(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,8 +41,8 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):
-    size_bytes: int
-    seconds: float
+    size_bytes: Annotated[int, Meta(ge=1)]
+    seconds: Annotated[float, Meta(gt=0)]
     """Of one all-reduce."""
 
     def bus_gbps(self, ranks: int) -> float:
@@ -48,7 +55,7 @@ class Copy(msgspec.Struct, frozen=True, array_like=True):
 
     source: int
     target: int
-    gbps: list[float]
+    gbps: Annotated[list[float], Meta(min_length=1)]
     direct: bool
     example: str | None = None
     """Of a wrong value."""
@@ -73,7 +80,15 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
     left_out: str | None = None
     """Why the subject does not apply."""
 
+    def __post_init__(self) -> None:
+        if self.timings and self.ranks < 2:
+            raise ValueError("timings of fewer than two ranks")
+
     @property
     def top_gbps(self) -> list[float]:
         """At the largest size that the time allowed."""
         return [each.bus_gbps(self.ranks) for each in self.timings if each.size_bytes == self.timings[-1].size_bytes]
+
+
+def timing_of(readings: Iterable[Traffic]) -> Traffic | None:
+    return next((seen for seen in readings if seen.timings), None)

@@ -8,7 +8,7 @@ from gpu_probe._checks import seated
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._errors import NotApplicable
 from gpu_probe._records import Finding
-from gpu_probe._traffic import Traffic
+from gpu_probe._traffic import Traffic, timing_of
 
 LOOK_AT_THE_SPINE = "The pairs do not show why: look at the switches' uplinks, routing and congestion, or run at deep."
 
@@ -27,7 +27,10 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
-    timed, floor = evidence.readings[0], evidence.config.limits.all_nodes_min_busbw
+    timed, floor = timing_of(evidence.readings), evidence.config.limits.all_nodes_min_busbw
+    if not timed:
+        yield seated.NO_TIMING
+        return
     yield Finding("pass", f"{seated.results(evidence.readings)}, on {timed.ranks:,} ranks; {seated.latency(timed)}.")
     gbps, name = max(timed.top_gbps), f"All-reduce of {seated.amount(timed.timings[-1].size_bytes)} across all"
     told = f"{name} at {gbps:.3g} GB/s"

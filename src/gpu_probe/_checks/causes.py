@@ -14,6 +14,11 @@ _CAUSES: tuple[tuple[str, Status, str], ...] = (
     (r"no kernel image|unsupported toolchain|driver.*(?:too old|insufficient)", "error", _NEWER_IMAGE),
     (r"version mismatch", "error", "The driver was upgraded under the running kernel: reboot the node."),
     (r"shared memory segment|/dev/shm", "error", "Enlarge /dev/shm; for Docker, add --ipc=host."),
+    (
+        r"ibv_(?:reg_mr|create_[cq][qp]).*Cannot allocate",
+        "error",
+        "Lift the limit on locked memory (ulimit -l) in the job.",
+    ),
     (r"address already in use", "error", "Choose another --master_port."),
     (r"error while loading shared libraries", "error", "Put the missing library on LD_LIBRARY_PATH, or rebuild."),
 )

@@ -35,7 +35,7 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
     ports, limits = evidence.readings[0].ports, evidence.config.limits
     problems = [finding for port in ports for finding in _problems(port, limits)]
     for name in limits.ports:
-        if not any(_is_named(port, [name]) for port in ports):
+        if not any(is_named(port.name, [name]) for port in ports):
             problems.append(Finding("error", f"There is no port {name}, which limits.ports names.", _ADAPTER))
     active = [port for port in ports if port.active]
     if problems:
@@ -98,8 +98,8 @@ def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> It
                 yield against(finding, errors, "errors", allowed, _limits.OURS)
 
 
-def _is_named(port: Port, names: Sequence[str]) -> bool:
-    return port.name in names or port.name.partition(":")[0] in names
+def is_named(port: str, names: Sequence[str]) -> bool:
+    return port in names or port.partition(":")[0] in names
 
 
 def _down(port: Port, why: str) -> Finding:
@@ -117,7 +117,7 @@ def _slow(port: Port, floor: float, source: str) -> Iterator[Finding]:
 
 
 def _problems(port: Port, limits: Limits) -> Iterator[Finding]:
-    named = _is_named(port, limits.ports)
+    named = is_named(port.name, limits.ports)
     if named and not port.active:
         yield _down(port, "limits.ports names it")
     elif port.state in ("INIT", "ARMED") and not limits.ports:

@@ -8,8 +8,9 @@ from gpu_probe._checks.nccl_tests import CHECK_LINKS
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._limits import speeds as normal
 from gpu_probe._records import Finding
-from gpu_probe._traffic import Route, Traffic
+from gpu_probe._traffic import TOO_SLOW_TO_GROW, Route, Traffic, timing_of
 
+_LARGEST = 4 * seated.GIB
 _LINKS_OF_NVLS_MODELS = 18
 _LEAST_WITHOUT_NVLS = 0.7  # H200 keeps 77% and B200 81%.
 _NO_PEER_ACCESS = (
@@ -26,22 +27,26 @@ def measure(task: Task) -> Iterator[Traffic]:
     from gpu_probe._workloads import bandwidth
 
     with seated.team(task, needs_two=True) as team:
-        seen = bandwidth.by_size(team, seated.largest(task, 4 * seated.GIB))
+        seen = bandwidth.by_size(team, seated.largest(task, _LARGEST))
         seen.timings = seen.timings if team.position == 0 else []  # All ranks' are the same.
         yield seen
 
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
-    timed = evidence.readings[0]
+    if not (timed := timing_of(evidence.readings)):
+        yield seated.NO_TIMING
+        return
     yield Finding("pass", f"Right sums up to {seated.amount(timed.timings[-1].size_bytes)}; {seated.latency(timed)}.")
 
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
-    timed, gpus = evidence.readings[0], evidence.gpus
-    if not timed.timings:
+    timed, gpus = timing_of(evidence.readings), evidence.gpus
+    if not timed:
         return
     model, size = str(gpus[0].name) if gpus else "", timed.timings[-1].size_bytes
     size, norm = normal.all_reduce(model, timed.ranks, {each.size_bytes for each in timed.timings}) or (size, None)
+    if not norm and timed.timings[-1].seconds > TOO_SLOW_TO_GROW:  # Far too slow to have reached the table's sizes.
+        _, norm = normal.all_reduce(model, timed.ranks, [_LARGEST]) or (size, None)
     values = [round(each.bus_gbps(timed.ranks), 3) for each in timed.timings if each.size_bytes == size]
     route = next((each.route for each in evidence.readings if each.route), Route())
     fallback = _NO_PEER_ACCESS if route.through_host else None

@@ -11,7 +11,7 @@ from gpu_probe._checks.nccl_tests import CHECK_LINKS
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._errors import NotApplicable
 from gpu_probe._records import Finding
-from gpu_probe._traffic import Traffic
+from gpu_probe._traffic import Copy, Traffic
 
 _MOST_AT_ONCE = 8  # Over PCIe a GPU can have 8 peers mapped, and torch never unmaps one.
 _NO_PEER_ACCESS = (
@@ -50,15 +50,18 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
 
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
-    """By each GPU's best way, since a node's ways may differ by design."""
-    by_source = defaultdict(list)
+    """The slower of each GPU's best way out and best way in, since a node's ways may differ by design."""
+    ways = defaultdict(list)
     for copy in (copy for each in evidence.readings for copy in each.copies):
-        by_source[copy.source].append(copy)
-    for slot, copies in by_source.items():
-        gpu, best = evidence.gpus[slot], max(copies, key=lambda copy: max(copy.gbps))
+        ways[copy.source, "out"].append(copy)
+        ways[copy.target, "in"].append(copy)
+    for slot, gpu in enumerate(evidence.gpus):
+        if not (ways[slot, "out"] and ways[slot, "in"]):
+            continue
+        best = min((max(ways[slot, way], key=_rate) for way in ("out", "in")), key=_rate)
         on_a_board = bool(_limits.model(gpu.name).nvlinks) and len(evidence.gpus) >= _MOST_AT_ONCE
         yield Speed(
-            name="Copies to another GPU",
+            name="Copies between GPUs",
             unit="GB/s",
             values=best.gbps,
             norm=None,
@@ -69,6 +72,10 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
             gpu=gpu,
             fallback=None if best.direct else _NO_PEER_ACCESS,
         )
+
+
+def _rate(copy: Copy) -> float:
+    return max(copy.gbps)
 
 
 CHECK = Check(

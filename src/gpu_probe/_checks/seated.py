@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 from gpu_probe._checks.spec import Task
 from gpu_probe._config import Config
 from gpu_probe._errors import NotApplicable
+from gpu_probe._records import Finding
 from gpu_probe._traffic import Seat, Traffic
 
 if TYPE_CHECKING:
     from gpu_probe._workloads.meeting import Team
 
 GIB = 2**30
+NO_TIMING = Finding("error", "No timing is recorded.", "Run again.")
 _SMALL_BYTES = 4 * 2**20
 
 

@@ -42,6 +42,13 @@ def next_round(
             number=number, purpose=purpose, meetings=meetings, sweep=sweep, gone=tuple(sorted(gone)), problems=problems
         )
 
+    def next_sweep() -> Round | None:
+        for path in PATHS:
+            proven = present & known.diagnoses[path].proven
+            if pairs := pairing.unmet_pairs(known.places[path], known.trials[path], proven):
+                return round_of(path, pairs, sweep=True)
+        return None
+
     members = [node for node in known.nodes if node in present]
     if "pairs" in scopes:
         for path in PATHS:
@@ -49,15 +56,13 @@ def next_round(
                 pairs := pairing.next_pairs(known.places[path], known.trials[path], known.diagnoses[path], present)
             ):
                 return round_of(path, pairs)
+        if may_sweep and config.level == "deep" and (sweep := next_sweep()):
+            return sweep
         excluded = troubled(judge_links(known))
         members = [node for node in members if node not in excluded]
         # If all together stall for no known reason, some pair that has not met yet may be it.
-        unexplained = stalled and tuple(members) == tries[-1].meetings[0].nodes
-        for path in PATHS if may_sweep and (config.level == "deep" or unexplained) else ():
-            if pairs := pairing.unmet_pairs(
-                known.places[path], known.trials[path], present & known.diagnoses[path].proven
-            ):
-                return round_of(path, pairs, sweep=True)
+        if may_sweep and stalled and tuple(members) == tries[-1].meetings[0].nodes and (sweep := next_sweep()):
+            return sweep
     is_due = not tries or (stalled and tuple(members) != tries[-1].meetings[0].nodes and len(tries) < MOST_TRIES)
     return round_of("all", [members]) if "all-ranks" in scopes and members and is_due else round_of(None, [])
 

@@ -9,6 +9,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from gpu_probe._checks import telemetry
 from gpu_probe._engine import agenda
@@ -92,7 +93,12 @@ class Board:
             self._read(node)
         nodes = [NodeRecords(node, self._records[node]) for node in self._nodes]
         may_sweep = time.monotonic() < self._sweep_ends
-        return agenda.next_round(self._attempt.manifest, self._config, nodes, self._rounds, gone, may_sweep)
+        facts = self._attempt.manifest, self._config, nodes, self._rounds, gone, may_sweep
+        with ThreadPoolExecutor(1) as aside:  # Among thousands it takes so long that this node would seem silent.
+            proposal = aside.submit(agenda.next_round, *facts)
+            while wait([proposal], timeout=1).not_done:
+                self._supervisor.journal.beat()
+        return proposal.result()
 
     def _adopt(self, agreed: Round) -> Round:
         if lost := set(agreed.gone) - set(self._rounds[-1].gone if self._rounds else ()):

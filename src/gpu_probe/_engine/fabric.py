@@ -91,6 +91,7 @@ class _Part:
                 for among in peer_copies.batches(len(gpus)):
                     if not all(map(has_finished, self._crew.measure(check, Bout({None: None}, gpus, among=among)))):
                         break
+                self._crew.dismiss()
             parts = groups.own_group(check, supervisor.records()).values()
             stalled = check is collectives.CHECK and any(part.state != "done" for part in parts)
             self._why_not = _LEFT_OUT if stalled or self._crew.is_stuck else None
@@ -135,6 +136,8 @@ class _Part:
                 self._announce(check, f"round {current.number}, with {partner}" if partner else "")
                 outcomes += self._crew.measure(check, bout, current.number)
         self._crew.dismiss()
+        if self._supervisor.plan.attempt.round(current.number + 1):
+            return  # The others have gone on. That it waited for them in vain says nothing about a link.
         fit = not self._crew.is_stuck and all(has_finished(outcome) or is_stranded(outcome) for outcome in outcomes)
         turn = Turn(round=current.number, purpose=current.purpose, fit=fit, nodes=len(meeting.nodes), partner=partner)
         self._supervisor.journal.write(replace(turn, first_rank=0 if in_pairs else sum(meeting.slots[:position])))

@@ -11,6 +11,8 @@ Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
 BAD: tuple[Grade, ...] = ("wrong", "broken", "slow")
 """The worst first."""
 
+_MOST_OVERSUBSCRIBED = 4
+
 
 class Place(NamedTuple):
     kind: str = ""
@@ -49,16 +51,20 @@ class Graded(NamedTuple):
 
 def grade(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines) -> list[Graded]:
     """`trials` are of one rail."""
+
+    def link(trial: Trial) -> tuple[str | None, bool]:
+        first, second = (places[node] for node in trial.pair)
+        return first.kind if first.kind == second.kind else None, first.switch != second.switch
+
     alike = defaultdict(list)
     for trial in trials:
-        first, second = trial.pair
-        if places[first].kind == places[second].kind:
-            alike[places[first].kind].append(trial)
-    usual = {kind: _usual(peers, lines) for kind, peers in alike.items()}
+        alike[link(trial)].append(trial)
+    usual = {key: _usual(peers, lines) for key, peers in alike.items() if key[0] is not None}
 
     def graded(trial: Trial) -> Graded:
-        first, second = (places[node].kind for node in trial.pair)
-        norm = usual[first] if first == second else None
+        kind, crosses_switches = link(trial)
+        near, far = usual.get((kind, False), 0), usual.get((kind, True), 0)
+        norm = (max(far, near / _MOST_OVERSUBSCRIBED) if crosses_switches else max(near, far)) or None
         if trial.wrong or trial.gbps is None:
             return Graded(trial, "wrong" if trial.wrong else "broken", norm)
         if not norm:
@@ -69,7 +75,7 @@ def grade(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines) ->
     return list(map(graded, trials))
 
 
-def _usual(trials: Sequence[Trial], lines: Lines) -> float | None:
+def _usual(trials: Sequence[Trial], lines: Lines) -> float:
     """The median of those that are not slow. Of all it would not do: one bad node in four spoils half the pairs."""
     rates = [(trial.pair, trial.gbps) for trial in trials if trial.gbps]
     best: dict[str, float] = {}
@@ -77,6 +83,6 @@ def _usual(trials: Sequence[Trial], lines: Lines) -> float | None:
         for node in pair:
             best[node] = max(gbps, best.get(node, 0))
     if not best:
-        return None
+        return 0
     upper_quartile = sorted(best.values())[3 * len(best) // 4]
     return statistics.median(gbps for _, gbps in rates if gbps >= lines.slow * upper_quartile)

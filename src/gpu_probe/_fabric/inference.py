@@ -12,8 +12,8 @@ _FEWEST_FOR_LOW, _MOST_PARTNERS = 3, 5
 
 
 class Fault(NamedTuple):
-    kind: Literal["node", "switch", "path", "passing", "undecided"]
-    """A `passing` fault is a path's that did not show again."""
+    kind: Literal["node", "switch", "path", "passing", "uneven", "undecided"]
+    """A `passing` fault is a path's that did not show again. In an `uneven` network many paths are slow."""
     nodes: tuple[str, ...]
     rail: int
     evidence: Graded
@@ -49,6 +49,10 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines)
     )
 
 
+def is_widespread(count: int, nodes: int) -> bool:
+    return count > max(2, nodes / 4)
+
+
 class _Rail:
     def __init__(self, places: Mapping[str, Place], graded: Sequence[Graded], lines: Lines) -> None:
         self._places, self._lines = places, lines
@@ -60,6 +64,7 @@ class _Rail:
             history.append(each)
         proofs = {node: self._proofs(node) for node in self.met}
         sound = {node for node, count in proofs.items() if count}
+        self._uneven = self._unevenly_joined(sound)
         self._nearly = {
             node: each.trial.gbps
             for each in graded
@@ -82,11 +87,15 @@ class _Rail:
     def bad_paths(self) -> Iterator[tuple[Pair, list[Graded]]]:
         for node in sorted(self.proven):
             for partner, history in self.met[node].items():
-                if node < partner and partner in self.proven and any(each.grade in BAD for each in history):
+                if node < partner and partner in self.proven and self._is_bad(node, partner, _worst(history).grade):
                     yield (node, partner), history
 
     def faults(self) -> Iterator[Fault]:
         yield from self._of_the_blamed()
+        if uneven := sorted(self._uneven - self.blamed):
+            between = [each for node in uneven for each in self._with(node, self._uneven & self.met[node].keys())]
+            if slow := [each for each in between if each.grade == "slow"]:
+                yield Fault("uneven", tuple(uneven), slow[0].trial.rail, _worst(slow))
         for pair, history in self.bad_paths():
             bad, worst = [each for each in history if each.grade in BAD], _worst(history)
             if len(bad) > 1 or len(history) == 1:
@@ -119,6 +128,18 @@ class _Rail:
             else:
                 yield Fault("node", (node,), worst.trial.rail, worst, strikes)
 
+    def _unevenly_joined(self, sound: Set[str]) -> set[str]:
+        """Where many nodes are fast with some partners and slow with many, it is the network that has tiers."""
+        slow = {
+            node: [other for other, past in self.met[node].items() if other in sound and _standing(past) == "slow"]
+            for node in sound
+        }
+        often = sum(3 * len(partners) >= len(self.met[node]) for node, partners in slow.items())
+        return {node for node, partners in slow.items() if partners} if is_widespread(often, len(self.met)) else set()
+
+    def _is_bad(self, node: str, partner: str, grade: Grade) -> bool:
+        return grade in BAD and not (grade == "slow" and node in self._uneven and partner in self._uneven)
+
     def _proofs(self, node: str) -> int:
         """Good partners. Those of its own switch, or of another kind, count only where it has had no better test."""
         own = self._places[node]
@@ -138,7 +159,11 @@ class _Rail:
             return partner in witnesses or far_slower
 
         met = self.met[node].items()
-        return tuple(partner for partner, past in met if _standing(past) in BAD and counts(partner, past[-1]))
+        return tuple(
+            partner
+            for partner, past in met
+            if self._is_bad(node, partner, _standing(past)) and counts(partner, past[-1])
+        )
 
     def _witnesses(self, node: str) -> tuple[str, ...]:
         return tuple(partner for partner in self.met[node] if partner in self.proven)

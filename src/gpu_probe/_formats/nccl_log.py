@@ -42,4 +42,5 @@ def _devices(text: str, sockets: bool) -> dict[str, list[str]]:
     for number, names in () if sockets else _FUSED.findall(text):
         if "+" in names or number not in devices:
             devices[number] = [name if ":" in name else f"{name}:1" for name in names.split("+")]
-    return devices
+    # With Data Direct, NCCL has a second name for the same adapter.
+    return {number: [port.replace("_dma:", ":") for port in ports] for number, ports in devices.items()}

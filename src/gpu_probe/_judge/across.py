@@ -7,16 +7,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import all_nodes, node_bandwidth, of_stage
+from gpu_probe._checks import all_nodes, of_stage
 from gpu_probe._checks.spec import Check
 from gpu_probe._fabric import grading
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import groups
 from gpu_probe._judge.links import judge_links
 from gpu_probe._judge.node import NodeRecords, judge_outcome, troubled, unless_required
-from gpu_probe._judge.rounds import Rounds, timing_of
+from gpu_probe._judge.rounds import Rounds
 from gpu_probe._judge.speeds import rounded
 from gpu_probe._records import Finding, Manifest, Round, Turn
+from gpu_probe._traffic import timing_of
 
 _LEAST_SHARE = 0.25
 _LEAST_BYTES_A_RANK = 2**20  # With less, latency decides.
@@ -102,19 +103,19 @@ def _judge_all_ranks(manifest: Manifest, check: Check[Any], known: Rounds) -> It
 
 def _against_the_links(known: Rounds, group: groups.Group, speed: Finding) -> Finding:
     """No table has a figure for all nodes together. Their rails, and the links within a node, set a ceiling."""
-    timed, by_rail = timing_of(group[0]), defaultdict[int, list[float]](list)
+    timed, by_rail = timing_of(group[0].seen), defaultdict[int, list[float]](list)
     for trial in known.trials["adapters"]:
         by_rail[trial.rail] += [trial.gbps] if trial.gbps else []
     if known.lines != grading.JUDGED or not timed or not all(by_rail.values()) or not by_rail:
         return speed
     if timed.timings[-1].size_bytes < _LEAST_BYTES_A_RANK * timed.ranks and timed.timings[-1].size_bytes >= 2**30:
         return speed
-    within = timing_of(groups.own_group(node_bandwidth.CHECK, group[0].records)[0])
+    within = known.within(group[0].records.node)
     slots = min(part.records.devices.slots for part in group.values())
     if slots > 1 and not within:
         return speed
     rails = sum(statistics.median(rates) for rail, rates in by_rail.items() if rail < slots)
-    ceiling = min(rails, max(within.top_gbps)) if within else rails
+    ceiling = min(rails, within or rails)
     told = f"{speed.speed} at {rounded(speed.value or 0)} GB/s; its links allow {rounded(ceiling)}."
     speed = replace(speed, status="pass", message=told, expected=round(ceiling, 2), source="derived from its links")
     speed = replace(speed, limit=round(_LEAST_SHARE * ceiling, 2))

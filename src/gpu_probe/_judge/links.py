@@ -7,15 +7,18 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpu_probe._checks import links, seated
+from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import CPUS_PER_GPU, RETEST
 from gpu_probe._fabric import grading
-from gpu_probe._fabric.inference import Fault
+from gpu_probe._fabric.inference import Fault, is_widespread
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import rails
-from gpu_probe._judge.rounds import PATHS, Rounds, timing_of
+from gpu_probe._judge.node import on_the_software, troubled
+from gpu_probe._judge.rounds import PATHS, Rounds
 from gpu_probe._judge.speeds import rounded
-from gpu_probe._limits import FEWEST_PEERS
+from gpu_probe._limits import FEWEST_PEERS, is_most
 from gpu_probe._records import Finding, Purpose, Status
+from gpu_probe._traffic import timing_of
 
 _FAR_TOO_SLOW = 0.5
 _ACTIONS = {
@@ -23,6 +26,7 @@ _ACTIONS = {
     "switch": "Check the switch, its uplinks and their error counts, then test its nodes again.",
     "path": "Both work with other nodes: check the route between them, and firewall rules that name them.",
     "passing": "Run again. If it comes back, check the ports and the route between these nodes.",
+    "uneven": "Check the switches' uplinks. If the network is built so, give Slurm its topology.conf.",
     "undecided": "Run again with proven nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
 }
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
@@ -31,27 +35,35 @@ _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and t
 def judge_links(known: Rounds) -> list[Finding]:
     findings = [problem for part in known.rail_problems() if (problem := part.own_problem)]
     for path in PATHS:
-        alike = defaultdict(list)
-        for fault in known.diagnoses[path].faults:
-            who = fault.switch or (None if fault.kind == "undecided" and len(fault.nodes) == 1 else fault.nodes)
-            alike[fault.kind, fault.evidence.grade, who].append(fault)
-        findings += (_finding(known, path, faults) for faults in alike.values())
-    findings += rails.judge_rails(known)
-    named = {node for finding in findings if finding.status != "skip" for node in (finding.node, *finding.suspects)}
+        alike, faults = defaultdict(list), known.diagnoses[path].faults
+        for fault in faults:
+            merges = fault.kind == "uneven" or (fault.kind == "undecided" and len(fault.nodes) == 1)
+            alike[fault.kind, fault.evidence.grade, fault.switch or (None if merges else fault.nodes)].append(fault)
+        showing = defaultdict(set)
+        for fault in faults:
+            showing[fault.evidence.grade].update(fault.nodes)
+        findings += (_finding(known, path, same, len(showing[grade])) for (_, grade, _), same in alike.items())
+    findings += rails.judge_rails(known, troubled(findings))
+    alarms = (finding for finding in findings if finding.status not in ("pass", "skip"))
+    named = {node for finding in alarms for node in (finding.node, *finding.suspects)}
     for path in PATHS:
         findings += (finding for finding in _passes(known, path) if finding.node not in named)
         findings += _coverage(known, path)
     return [replace(finding, check=links.CHECK.name) for finding in findings]
 
 
-def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault]) -> Finding:
-    """`faults` are one and the same on several rails, or on several nodes of a switch."""
+def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault], alike: int) -> Finding:
+    """`faults` are one and the same on several rails, or nodes of a switch. `alike` nodes have such a symptom."""
     fault = min(faults, key=lambda fault: fault.evidence.trial.gbps or 0)
     kind, (trial, grade, usual) = fault.kind, fault.evidence
     nodes = tuple(dict.fromkeys(node for each in faults for node in each.nodes))
     records, bad = known.nodes[fault.nodes[0]], sorted({each.rail for each in faults})
     action = _NVLINK_ACTION if path == "nvlink" else RETEST if (kind, grade) == ("node", "wrong") else _ACTIONS[kind]
-    finding = Finding(_status(fault), f"{_subject(known, path, fault, bad)} {_symptom(known, fault)}.", action)
+    finding = Finding(
+        _status(known, fault, is_widespread(alike, len(known.places[path]))),
+        f"{_subject(known, path, fault, bad)} {_symptom(known, fault)}.",
+        action,
+    )
     if grade in ("slow", "low") and trial.gbps and usual:
         line = known.lines.good if grade == "low" else known.lines.slow
         finding = replace(
@@ -61,20 +73,23 @@ def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault]) -> Finding:
     if cause := _other_cause(known, path, fault):
         status: Status = "error" if finding.status == "fail" else finding.status
         finding = replace(finding, status=status, message=f"{finding.message} {cause[0]}", action=cause[1])
+    if grade == "wrong" and alike > 2 and is_most(alike, len(known.places[path])):
+        finding = on_the_software(finding)
     if kind != "node":
         return replace(finding, suspects=nodes)
     return replace(finding, node=nodes[0], gpu=records.gpu(bad[0]) if len(bad) == 1 else None)
 
 
-def _status(fault: Fault) -> Status:
+def _status(known: Rounds, fault: Fault, widespread: bool) -> Status:
     trial, grade, usual = fault.evidence
     if grade == "wrong":
         return "fail"
-    if fault.kind == "undecided" and grade != "low":
-        return "error"
-    # One path may be slowed by how its traffic happens to be routed.
-    mild = fault.kind == "path" and grade == "slow" and (trial.gbps or 0) >= _FAR_TOO_SLOW * (usual or 0)
-    return "warn" if mild or grade == "low" or fault.kind == "passing" else "fail"
+    # One path, or many nodes, may be a little slow by how the network is built and routed.
+    enough = known.config.limits.rail_min_gbps or _FAR_TOO_SLOW * (usual or 0)
+    mild = grade == "slow" and (trial.gbps or 0) >= enough and (widespread or fault.kind not in ("node", "switch"))
+    if (mild and fault.kind != "switch") or grade == "low" or fault.kind == "passing":
+        return "warn"
+    return "error" if fault.kind in ("undecided", "uneven") else "fail"
 
 
 def _subject(known: Rounds, path: Purpose, fault: Fault, bad: Sequence[int]) -> str:
@@ -90,6 +105,7 @@ def _subject(known: Rounds, path: Purpose, fault: Fault, bad: Sequence[int]) -> 
         "switch": f"Switch {fault.switch} is the likely cause: to proven nodes beyond it, the {what}",
         "path": f"In two tries, the {what} between these two",
         "passing": f"In one of two tries, the {what} between these two",
+        "uneven": f"These are fast with some nodes and slow with many: at worst, the {what}",
         "undecided": f"No proven node could tell which end is at fault: the {what}",
     }[fault.kind]
 
@@ -112,6 +128,8 @@ def _other_cause(known: Rounds, path: Purpose, fault: Fault) -> tuple[str, str] 
         records = known.nodes[node]
         if cause := rails.fallback(known, node, path, trial, slow=grade != "broken"):
             return cause
+        if (outcome := known.end(node, trial).outcome) and (cure := from_error(outcome.detail, "").action):
+            return "That cause is known.", cure
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
             return f"{node} has too few CPUs to feed its GPUs.", "Run again with --cpus-per-gpu=4."
     return None
@@ -127,7 +145,7 @@ def _passes(known: Rounds, path: Purpose) -> Iterator[Finding]:
     kinds = Counter(place.kind for place in known.places[path].values())
     for node, by_rail in best.items():
         slowest, slots = min(by_rail.values(), key=lambda trial: trial.gbps or 0), known.nodes[node].devices.slots
-        timed, gbps = timing_of(known.end(node, slowest)), slowest.gbps or 0
+        timed, gbps = timing_of(known.end(node, slowest).seen), slowest.gbps or 0
         assert timed
         count = len(partners[node])
         yield Finding("pass", f"Right values with {count:,} other node{'s' * (count > 1)}, by {path}.", node=node)
@@ -135,7 +153,12 @@ def _passes(known: Rounds, path: Purpose) -> Iterator[Finding]:
         speed = Finding(
             "pass", f"{told}; in line with its peers.", node=node, value=_figure(gbps), unit="GB/s", speed=_name(path)
         )
-        if known.lines == grading.UNTIMED:
+        within = known.within(node) if path == "nvlink" and known.lines == grading.JUDGED else None
+        if within and gbps < _FAR_TOO_SLOW * within:
+            message = f"{told}: under half of the {rounded(within)} within the node."
+            speed = replace(speed, status="warn", message=message, action=_NVLINK_ACTION, limit=_figure(within / 2))
+            speed = replace(speed, source="derived from the all-reduce within the node")
+        elif known.lines == grading.UNTIMED:
             speed = replace(speed, status="skip", message=f"{told}; not judged, as ranks share a GPU.")
         elif kinds[known.places[path][node].kind] < FEWEST_PEERS:
             speed = replace(speed, status="skip", message=f"{told}; too few peers to compare.")

@@ -1,13 +1,15 @@
 """Holds each rail against its port's rate, so that a fabric that is slow everywhere does not pass by its peers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpu_probe._checks.network import is_named
 from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Trial
+from gpu_probe._judge.node import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._judge.speeds import rounded
 from gpu_probe._records import Adapter, Finding, Purpose, Status
@@ -57,8 +59,9 @@ def fallback(known: Rounds, node: str, path: Purpose, trial: Trial, slow: bool =
     return _NO_GPUDIRECT if route.network != "Socket" and route.gpudirect is False else None
 
 
-def judge_rails(known: Rounds) -> Iterator[Finding]:
-    told = {node for fault in known.diagnoses["adapters"].faults if fault.kind != "passing" for node in fault.nodes}
+def judge_rails(known: Rounds, troubled: Set[str]) -> Iterator[Finding]:
+    """Of the nodes that have no fail or error yet."""
+    told = set(troubled)
     for node, finding in sorted(_wrong_transports(known).items()):
         if node not in told:
             yield finding
@@ -76,6 +79,8 @@ def judge_rails(known: Rounds) -> Iterator[Finding]:
                 rail = _Rail(node, trial, ports, min(each for _, each in ends if each))
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.share)
     yield from _judge_shares(known, list(best.values()))
+    if not known.config.limits.rail_min_gbps:
+        yield from (finding for (node, rail), each in best.items() if not rail for finding in _idle_ports(known, each))
     action = "Set limits.rail_min_gbps."
     yield from (
         Finding("skip", "A rail's port tells no rate to hold it against.", action, node=n) for n in sorted(unrated)
@@ -135,18 +140,40 @@ def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]
     name = " and ".join(route.ports) or f"GPU {trial.rail}'s adapter"
     if floor := known.config.limits.rail_min_gbps:
         return name, floor
-    if route.ports:
-        slots = range(records.devices.slots)
-        users = Counter(port for rail in slots for port in known.route(node, trial._replace(rail=rail)).ports)
-        known_rates = all(rates.get(port) for port in route.ports)
-        return name, sum((rates[port] or 0) / users[port] for port in route.ports) / 8 if known_rates else None
+    if route.ports and all(rates.get(port) for port in route.ports):
+        users = _users(known, node, trial)
+        return name, sum((rates[port] or 0) / users[port] for port in route.ports) / 8
     if not rdma or route.network == "Socket":
         return name, None
     # A plug-in need not name its ports. Some may serve storage, so no more than one is expected but of EFA's.
-    gpus = max(len(records.inventory.survey.bus) if records.inventory else 0, records.devices.slots)
-    slowest, each = min(rdma, key=lambda adapter: adapter.gbps or 0), len(rdma) / gpus
+    slowest, each = min(rdma, key=lambda adapter: adapter.gbps or 0), len(rdma) / _all_gpus(records)
     share = each if slowest.kind == "EFA" else min(1, each)
     return f"{slowest.kind} ports such as {slowest.name}", share * (slowest.gbps or 0) / 8
+
+
+def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
+    """Rails that crowd onto a few ports each reach their share, and still waste the others."""
+    records, users, rdma = known.nodes[rail.node], _users(known, rail.node, rail.trial), _rdma(known, rail.node)
+    used, named = [adapter for adapter in rdma if adapter.name in users], known.config.limits.ports
+    alike = [a.name for a in rdma if used and a.gbps == used[0].gbps and (not named or is_named(a.name, named))]
+    due = min(1, len(alike) / _all_gpus(records)) * records.devices.slots
+    if used and 2 * len(used) <= due:
+        idle = ", ".join(name for name in alike if name not in users)
+        message = f"All its rails go through {', '.join(sorted(users))}, while these are active and idle: {idle}."
+        yield Finding(
+            "warn", message, "Check NCCL_IB_HCA. If they serve storage, leave them out of limits.ports.", node=rail.node
+        )
+
+
+def _users(known: Rounds, node: str, trial: Trial) -> Counter[str]:
+    """How many of the node's rails went through each port, in the round of `trial`."""
+    rails = range(known.nodes[node].devices.slots)
+    return Counter(port for rail in rails for port in known.route(node, trial._replace(rail=rail)).ports)
+
+
+def _all_gpus(records: NodeRecords) -> int:
+    """Other jobs' too."""
+    return max(len(records.inventory.survey.bus) if records.inventory else 0, records.devices.slots)
 
 
 def _rdma(known: Rounds, node: str) -> list[Adapter]:

@@ -4,15 +4,15 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpu_probe._checks import links
+from gpu_probe._checks import links, node_bandwidth
 from gpu_probe._config import Config
 from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Place, Trial
 from gpu_probe._fabric.inference import Diagnosis, diagnose
-from gpu_probe._judge.groups import Group, Part
+from gpu_probe._judge.groups import Group, Part, own_group
 from gpu_probe._judge.node import NodeRecords
 from gpu_probe._records import Arrival, Outcome, Purpose, Reading, Turn
-from gpu_probe._traffic import Route, Traffic
+from gpu_probe._traffic import Route, timing_of
 
 PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
 
@@ -28,6 +28,7 @@ class Rounds:
         self.turns = {(turn.round, node): turn for node, records in self.nodes.items() for turn in records.all(Turn)}
         self._readings: dict[_Key, list[Reading]] = defaultdict(list)
         self._outcomes: dict[_Key, Outcome] = {}
+        self._parts: dict[_Key, Part] = {}
         for node, records in self.nodes.items():
             for result in (*records.all(Reading), *records.all(Outcome)):
                 if result.round is not None and result.slot is not None:
@@ -78,7 +79,14 @@ class Rounds:
 
     def part(self, node: str, number: int, check: str, slot: int) -> Part:
         key = node, number, check, slot
-        return Part.of(self.nodes[node], slot, self._readings.get(key, ()), self._outcomes.get(key))
+        if key not in self._parts:
+            self._parts[key] = Part.of(self.nodes[node], slot, self._readings.get(key, ()), self._outcomes.get(key))
+        return self._parts[key]
+
+    def within(self, node: str) -> float | None:
+        """The bus bandwidth among the node's own GPUs."""
+        timed = timing_of(own_group(node_bandwidth.CHECK, self.nodes[node])[0].seen)
+        return max(timed.top_gbps) if timed else None
 
     def end(self, node: str, trial: Trial) -> Part:
         return self.part(node, trial.round, links.CHECK.name, trial.rail)
@@ -113,14 +121,10 @@ class Rounds:
     def _trials(self, number: int, pair: tuple[str, str]) -> Iterator[Trial]:
         for rail in range(min(self.nodes[node].devices.slots for node in pair)):
             ends = [self.part(node, number, links.CHECK.name, rail) for node in pair]
-            timed = [timing_of(end) for end in ends if end.state == "done"]
+            timed = [timing_of(end.seen) for end in ends if end.state == "done"]
             gbps = min(max(each.top_gbps) for each in timed if each) if len(timed) == 2 and all(timed) else None
             wrong = any(end.example for end in ends)
             # With a node that died or had a problem of its own, a stall says nothing about the link.
             says_nothing = any((number, end.records.node) not in self.turns or end.own_problem for end in ends)
             if gbps or wrong or not says_nothing:
                 yield Trial(number, pair, rail, gbps, wrong)
-
-
-def timing_of(part: Part) -> Traffic | None:
-    return next((seen for seen in part.seen if seen.timings), None)

@@ -7,14 +7,13 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from gpu_probe._traffic import Timing, Traffic
+from gpu_probe._traffic import TOO_SLOW_TO_GROW, Timing, Traffic
 from gpu_probe._workloads import payloads, seam
 from gpu_probe._workloads.meeting import Team
 
 _SMALLEST, _SECOND, _GROWTH = 8, 1024, 4
 _PERIOD = 1 << 16
 _VERIFIED_AT_ONCE = 1 << 12
-_TOO_SLOW_TO_GROW = 0.15
 _BATCH_SECONDS, _LAST_BATCH_SECONDS = 0.005, 0.04
 _MOST_IN_A_BATCH = 20
 _BATCHES = 3
@@ -36,7 +35,7 @@ def by_size(team: Team, largest: int, before_the_largest: Callable[[], object] =
         seconds = _timed(team, buffer, repeats)
         seen.timings.append(Timing(size, seconds))
         agreed = team.highest(seconds)
-        if size == largest or agreed > _TOO_SLOW_TO_GROW:
+        if size == largest or agreed > TOO_SLOW_TO_GROW:
             seen.timings.append(Timing(size, _timed(team, buffer, repeats)))
             return seen
         size, expected = max(size * _GROWTH, _SECOND), agreed * 2

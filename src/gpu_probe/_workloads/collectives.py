@@ -89,11 +89,21 @@ def _broadcast(team: Team, data: _Data) -> _Case:
 def _all_to_all(team: Team, data: _Data) -> _Case:
     stride = math.ceil(team.size / _MOST_PARTNERS)
     partners = range(team.position % stride, team.size, stride)
-    splits = None if stride == 1 else [int(position in partners) for position in range(team.size)]
     sending = data.rows(team, [team.position * _MANY_RANKS + partner for partner in partners])
 
     def exchange(sent: torch.Tensor, into: torch.Tensor) -> None:
-        dist.all_to_all_single(into, sent, splits, splits, group=team.handle)
+        if stride == 1:
+            dist.all_to_all_single(into, sent, group=team.handle)
+            return
+        # Empty parts would not do: NCCL connects for those too.
+        own = partners.index(team.position)
+        into[own] = sent[own]
+        others = [(slice(at, at + 1), partner) for at, partner in enumerate(partners) if at != own]
+        _swap(
+            team,
+            [(sent[part], partner) for part, partner in others],
+            [(into[part], partner) for part, partner in others],
+        )
 
     return _Case("all-to-all", sending, exchange, data.sent(team, partners, team.position), partners)
 
@@ -102,11 +112,16 @@ def _send_and_receive(team: Team, data: _Data) -> _Case:
     before, after = (team.position - 1) % team.size, (team.position + 1) % team.size
 
     def exchange(sent: torch.Tensor, into: torch.Tensor) -> None:
-        both = [(dist.isend, sent, after), (dist.irecv, into, before)]
-        for work in dist.batch_isend_irecv([dist.P2POp(op, t, team.members[at], team.handle) for op, t, at in both]):
-            work.wait()
+        _swap(team, [(sent, after)], [(into, before)])
 
     return _Case("send/receive", data.sent(team, [team.position])[0], exchange, data.sent(team, [before])[0], [before])
+
+
+def _swap(team: Team, sends: Sequence[tuple[torch.Tensor, int]], receipts: Sequence[tuple[torch.Tensor, int]]) -> None:
+    ways = ((dist.isend, sends), (dist.irecv, receipts))
+    orders = [dist.P2POp(op, tensor, team.members[at], team.handle) for op, parts in ways for tensor, at in parts]
+    for work in dist.batch_isend_irecv(orders):
+        work.wait()
 
 
 def _run(team: Team, case: _Case, seen: Traffic) -> None:

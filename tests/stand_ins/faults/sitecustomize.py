@@ -140,6 +140,10 @@ def upset_the_fabric():
     kind = KIND.removeprefix("fabric-")
     if kind == "corrupt" and HERE:
         corrupt_what_is_sent(collectives)
+    elif kind == "few-partners":
+        collectives._MOST_PARTNERS = 3
+        with Path(os.environ["TEST_FAULT_FILE"]).open("a") as births:
+            print(os.getpid(), file=births)
     elif kind == "no-averaging":
         features.nn.parallel.DistributedDataParallel = lambda model, **options: model
     elif kind in IN_A_GROUP:
