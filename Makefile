@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Many tests wait for a deadline, so three keep two cores busy.
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadgroup
-SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
+SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run src/gpu_probe/_assets/acceptance.sh src/gpu_probe/_assets/hook.sh src/gpu_probe/_assets/preflight.sh tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
 
 .PHONY: probe test test-long lint compiled
 

@@ -21,6 +21,7 @@ TRAIN_ARGS=${TRAIN_ARGS:-}                     # for training: --data_path /shar
 CONTAINER_MOUNTS=${CONTAINER_MOUNTS:-}         # SRC:DST,... besides the results, config and data paths
 SRUN_ARGS=${SRUN_ARGS:-}                       # for every srun
 START_SECONDS=${START_SECONDS:-900}            # how long a container may take to start
+SWEEP_DIR=${SWEEP_DIR:-}                       # set by the acceptance script: join this run, with one node's checks
 
 shopt -s nullglob
 give_up() { printf 'gpu-probe: %s\nPROBE_RC=%s\nTRAIN_RC=%s\n' "$2" "$1" "$1"; exit "$1"; }
@@ -80,17 +81,38 @@ roll_call() {
     awk 'NF {print $NF}' <<<"$heard" | sort -uV
 }
 
+is_ending() { [[ -n $last && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != RUNNING ]]; }
+
+# A job that is cancelled or out of time can start no step, and has KillWait left. So it reports from this host.
+ask_here() {
+    local start=()
+    case $CONTAINER_RUNTIME in
+    pyxis) command -v gpu-probe >/dev/null || start=(enroot start --mount "${run%/*}:${run%/*}" "pyxis_$container") ;;
+    apptainer) start=(apptainer exec --bind "$mounts" "$image") ;;
+    esac
+    answer=$("${start[@]}" gpu-probe batch "${probe_args[@]}" "${after[@]}" --last --out "$run" </dev/null)
+}
+
 # Asks gpu-probe what comes next: on the node that answered last time, else on any where its container starts.
 ask() {
-    local job node reachable
-    reachable=$(roll_call $((${#helper} ? 1 : 3)))
+    local job node reachable=''
+    is_ending || reachable=$(roll_call $((${#helper} ? 1 : 3)))
     job=$(scontrol --details show job "$SLURM_JOB_ID"; echo "Reachable=${reachable//$'\n'/,}")
     for node in $(grep -Fx "$helper" <<<"$reachable") $(grep -Fxv -m 3 "$helper" <<<"${reachable:-$SLURMD_NODENAME}"); do
-        answer=$(probe "$START_SECONDS" 1 "--gres=none --nodelist=$node" batch "$@" "${train_args[@]}" <<<"$job")
+        is_ending && break
+        answer=$(probe "$START_SECONDS" 1 "--gres=none --nodelist=$node" batch "${after[@]}" ${last:+"$last"} "${train_args[@]}" <<<"$job")
         case $? in 0) helper=$node; return ;; 2) give_up 2 "a setting is wrong: see above" ;; esac
     done
-    echo "INCOMPLETE: gpu-probe or its container did not start. No hardware is blamed." | tee "$run/report.txt"
+    ((${#after[@]})) && ask_here && return
+    echo "INCOMPLETE: gpu-probe or its container did not start. No hardware is blamed." |
+        if [[ -e $run/report.txt ]]; then cat; else tee "$run/report.txt"; fi
     give_up 3 "see above for why; 'gpu-probe report $run' judges any records"
+}
+
+# Pyxis may keep a named container after the job.
+finish() {
+    [[ $CONTAINER_RUNTIME != pyxis ]] || on_every_node enroot remove --force "pyxis_$container" &>/dev/null
+    exit "$1"
 }
 
 # watch_stage NAME FOLDER SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
@@ -104,6 +126,7 @@ watch_stage() {
         ((${#files[@]} < tasks)) || patience=$3
         [[ ! -e $run/$2/$1.over ]] || patience=$(($3 < 15 ? $3 : 15)) # The nodes have done the waiting already.
     done
+    is_ending && return # Slurm has told the tasks already, and there is no time to wait for them.
     jobs -pr | xargs -r kill
     wait
 }
@@ -117,7 +140,7 @@ apptainer:*) [[ $image == *://* ]] || image=docker://$image ;;
 *) give_up 2 "CONTAINER_RUNTIME must be pyxis, apptainer or none, not '$CONTAINER_RUNTIME'" ;;
 esac
 [[ $START_SECONDS =~ ^[1-9][0-9]*$ ]] || give_up 2 "START_SECONDS must be whole seconds"
-run=$(realpath -ms -- "$RESULTS_DIR")/$SLURM_JOB_ID
+run=$(realpath -ms -- "${SWEEP_DIR:-$RESULTS_DIR/$SLURM_JOB_ID}")
 mkdir -p "$run" || give_up 2 "cannot create $run"
 mount_path "${run%/*}"
 probe_args=() train_args=() srun_args=() after=() last='' helper=''
@@ -126,11 +149,15 @@ split train_args "$TRAIN_ARGS"
 split srun_args "$SRUN_ARGS"
 # Each step names its own GPUs, and takes all the job's CPUs and memory on its nodes.
 unset SLURM_GPUS SLURM_GPUS_PER_{NODE,TASK,SOCKET} SLURM_{CPUS,MEM}_PER_GPU SLURM_TRES_PER_TASK
-trap 'last=--last' TERM # Shortly before the time limit: report what there is.
+if [[ -n $SWEEP_DIR ]]; then
+    (probe 0 1 "--gres=gpu:${SLURM_GPUS_ON_NODE:-0} --nodelist=$SLURMD_NODENAME" node </dev/null)
+    finish $?
+fi
+trap 'last=--last' TERM # On scancel, or shortly before the time limit: report what there is.
 
 # gpu-probe answers with orders, which start with "@", and at last with the report.
 while :; do
-    ask "${after[@]}" ${last:+"$last"}
+    ask
     tasks=0
     while IFS= read -r line; do
         read -ra order <<<"${line#"${line%%@*}"}" # Past the label that SRUN_ARGS may have asked for.
@@ -142,12 +169,9 @@ while :; do
             probe $((START_SECONDS + order[2])) "${order[3]}" "${order[*]:4}" "${command[@]}" </dev/null >/dev/null &
             ((tasks += order[3])) ;;
         @watch) watch_stage "${order[@]:1}"; after=(--after "${order[1]}") ;;
-        @exit) code=${order[1]}; break 2 ;;
+        @exit) finish "${order[1]}" ;;
         *) printf '%s\n' "$line" ;;
         esac
     done <<<"$answer"
     ((tasks > 0)) || give_up 3 "INCOMPLETE: the image's gpu-probe gave no orders. No hardware is blamed."
 done
-# Pyxis may keep a named container after the job.
-[[ $CONTAINER_RUNTIME != pyxis ]] || on_every_node enroot remove --force "pyxis_$container" &>/dev/null
-exit "$code"

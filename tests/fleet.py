@@ -26,10 +26,10 @@ def fleet(change, nodes=1, gpus=8, **config):
     for node in range(nodes):
         records = [*shared, devices]
         for check in CHECKS:
-            real = json.dumps([r.data for r in RECORDS if isinstance(r, Reading) and r.check == check])
+            real = json.dumps([r.decoded(dict) for r in RECORDS if isinstance(r, Reading) and r.check == check])
             for gpu in range(gpus):
                 change(node, gpu, check, readings := json.loads(real))
-                records += (Reading(check=check, slot=gpu, data=data) for data in readings)
+                records += (Reading.of(data, check=check, slot=gpu) for data in readings)
                 records.append(Outcome(check=check, slot=gpu, state="done"))
         records = [*records, Ended(lines=len(records))]
         stamp = {"node": f"n{node}", "stage": "node", "attempt": REAL.manifest.attempt}

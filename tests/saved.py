@@ -10,9 +10,9 @@ from helpers import DATA
 from logs import ALL_REDUCES, BURNS, DEBUG_LINE, WELL, burn_log, nccl_log
 from machine import xid
 
+from gpu_probe._conclusions import verdict_of
 from gpu_probe._config import Config
 from gpu_probe._explain import explain
-from gpu_probe._judge import verdict_of
 
 
 def findings(content):

@@ -45,7 +45,7 @@ class Fabric:
         self.records[node] += (msgspec.structs.replace(record, node=node, stage="fabric") for record in records)
 
     def read(self, node, check, slot, number, *data):
-        self.write(node, *(Reading(check=check, slot=slot, round=number, data=msgspec.to_builtins(d)) for d in data))
+        self.write(node, *(Reading.of(d, check=check, slot=slot, round=number) for d in data))
 
     def run(self, sweeps=10**9):
         while True:

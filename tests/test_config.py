@@ -6,7 +6,7 @@ import pytest
 from helpers import BUILT_IN, probe
 
 from gpu_probe import _checks
-from gpu_probe._config import Config, Fabric, Limits, Timeouts, Train, overlay, read_file
+from gpu_probe._config import Config, Fabric, Limits, Timeouts, Train, Waiver, overlay, read_file
 from gpu_probe._errors import UsageError
 
 FABRIC = "peer-copies collectives node-bandwidth framework links all-nodes parallel-groups"
@@ -87,11 +87,13 @@ def test_a_relative_data_path_starts_from_the_file(tmp_path):
 def test_the_template_changes_nothing_and_names_every_setting():
     template = probe("template", "config").stdout
     assert load(template) == Config()
-    load(re.sub(r"^# (\w+ = )", r"\1", template, flags=re.MULTILINE))
+    assert load(re.sub(r"^# (\w+ = |\[\[)", r"\1", template, flags=re.MULTILINE)).waivers
     fields = {
-        field.name for kind in (Config, Fabric, Limits, Timeouts, Train) for field in msgspec.structs.fields(kind)
+        field.name
+        for kind in (Config, Fabric, Limits, Timeouts, Train, Waiver)
+        for field in msgspec.structs.fields(kind)
     }
-    assert set(re.findall(r"^(?:# |\[)(\w+)(?: = |\])", template, re.MULTILINE)) == fields
+    assert set(re.findall(r"^(?:# \[\[|# |\[)(\w+)(?: = |\])", template, re.MULTILINE)) == fields
 
 
 @pytest.mark.parametrize(

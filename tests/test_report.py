@@ -9,8 +9,8 @@ import pytest
 from helpers import DATA, PROBE, judged, probe, uuid
 
 from gpu_probe._commands import guarded
-from gpu_probe._judge import verdict_of
-from gpu_probe._records import Finding, Gpu, Report, exit_code
+from gpu_probe._conclusions import Report, exit_code, verdict_of
+from gpu_probe._records import Finding, Gpu
 from gpu_probe._report import as_text
 
 STORED = DATA / "schema-1/rehearsal-pass"

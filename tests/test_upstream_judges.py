@@ -12,8 +12,8 @@ from logs import ALL_REDUCES, BURNS, WELL, burn_log, nccl_log
 from gpu_probe import _formats
 from gpu_probe._checks import gpu_burn, nccl_tests
 from gpu_probe._checks.spec import Evidence
+from gpu_probe._conclusions import verdict_of
 from gpu_probe._config import Config, Limits
-from gpu_probe._judge import verdict_of
 from gpu_probe._records import Gpu
 
 

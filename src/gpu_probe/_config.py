@@ -4,6 +4,7 @@ import codecs
 import re
 import sys
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -28,6 +29,7 @@ Count = Annotated[int, Meta(ge=1, le=10**9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Seconds = Annotated[float, Meta(ge=1, le=30 * 86400, extra={"duration": True})]
 Names = Annotated[tuple[str, ...], Meta(extra={"verbatim": True})]
+Hosts = Annotated[str, Meta(min_length=1, extra={"hosts": True})]
 
 _MAX_FILE_BYTES = 1 << 20
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -109,6 +111,16 @@ class Train(_Section, frozen=True):
     master_port: Annotated[int, Meta(ge=1024, le=65535)] | None = None
 
 
+class Waiver(_Section, frozen=True, kw_only=True):
+    check: Annotated[str, Meta(extra={"check": True})]
+    nodes: Hosts | None = None
+    gpu: Annotated[str, Meta(min_length=1, extra={"label": True})] | None = None
+    """Its number, UUID or PCI address."""
+    reason: Annotated[str, Meta(pattern=r"\S")]
+    expires: date
+    """The last day on which it holds, in UTC."""
+
+
 class Config(_Section, frozen=True):
     level: Level = "standard"
     duration: Seconds | None = None
@@ -125,6 +137,9 @@ class Config(_Section, frozen=True):
     """Other processes on a GPU are expected, and do not keep it from being loaded."""
     packages: Names = ("torch", "torchvision", "numpy")
     """Python modules that must import."""
+    expected_nodes: Hosts | None = None
+    """A run that lacks one of these is incomplete."""
+    waivers: tuple[Waiver, ...] = ()
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     fabric: Fabric = Fabric()
@@ -190,7 +205,9 @@ def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix
         if key in seen:
             raise UsageError(f"{prefix}{key} is set twice")
         seen.add(key)
-        if not isinstance(kinds[key], inspect.StructType):
+        if isinstance(kind := kinds[key], inspect.VarTupleType) and isinstance(kind.item_type, inspect.StructType):
+            into[key] = _sections(value, kind.item_type, key)
+        elif not isinstance(kinds[key], inspect.StructType):
             earlier, into[key] = into.get(key, ()), _normalise(value, kinds[key], prefix + key)
             if key == "require" and isinstance(into[key], list) and all(isinstance(name, str) for name in into[key]):
                 into[key] = list(dict.fromkeys([*earlier, *into[key]]))
@@ -198,6 +215,16 @@ def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix
             _merge(into.setdefault(key, {}), value, kinds[key], f"{key}.")
         else:
             raise UsageError(f"{key} must be a [{key}] section")
+
+
+def _sections(value: Any, kind: inspect.StructType, key: str) -> list[dict[str, Any]]:
+    written = [value] if isinstance(value, Mapping) else value  # With single brackets.
+    if not isinstance(written, list | tuple) or not all(isinstance(each, Mapping) for each in written):
+        raise UsageError(f"each of {key} must be a [[{key}]] section")
+    sections: list[dict[str, Any]] = [{} for _ in written]
+    for section, each in zip(sections, written, strict=True):
+        _merge(section, each, kind, f"{key}.")
+    return sections
 
 
 def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
@@ -212,9 +239,17 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
         if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
             names = ",".join(items)
             return re.findall(r"[^,\s]+", names if "verbatim" in extra else names.lower().replace("_", "-"))
+    if "hosts" in extra and isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = ",".join(value)
+    if "label" in extra and isinstance(value, int) and not isinstance(value, bool):
+        return str(value)
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
+    if "hosts" in extra:
+        return re.sub(r"[,\s]+", ",", value).strip(",")
+    if "check" in extra:
+        return word.replace("_", "-")
     if isinstance(kind, inspect.LiteralType):
         if word not in kind.values:
             raise unknown_name(name, value, map(str, kind.values))

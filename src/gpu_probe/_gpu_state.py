@@ -47,7 +47,7 @@ class MemoryHealth(Section, kw_only=True):
     old_binding: bool = False
 
 
-class Sample(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Sample(msgspec.Struct, omit_defaults=True):
     """One moment. The names are public, as the keys of `get_gpu_stats`."""
 
     utilization_percent: float | None = None

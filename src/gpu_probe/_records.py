@@ -1,13 +1,16 @@
-"""The vocabulary: what is stored (manifest, rosters, records) and what is concluded (findings, the report).
+"""The vocabulary: what is stored (manifest, rosters, records) and the findings that are drawn from it.
 
 Stored types may gain fields that have defaults. Any other change needs a new schema and a migration.
 """
 
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from gpu_probe._config import Config
+
+T = TypeVar("T")
 
 SCHEMA = 1
 
@@ -16,10 +19,9 @@ STAGES: tuple[Stage, ...] = ("node", "fabric", "train")
 Purpose = Literal["adapters", "nvlink", "all"]
 """Of a round of the fabric stage: pairs of nodes by either path, or all nodes in one group."""
 Status = Literal["pass", "warn", "fail", "error", "skip"]
-Verdict = Literal["pass", "warn", "fail", "incomplete"]
 
 
-class Gpu(msgspec.Struct, frozen=True):
+class Gpu(msgspec.Struct, frozen=True, gc=False):
     index: int | None
     """NVML's number, which nvidia-smi shows. CUDA's may differ, and a kernel log has none."""
     uuid: str | None = None
@@ -50,6 +52,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     config: Config
     drill: str | None = None
     """The fault that is put in on purpose."""
+
+    def __post_init__(self) -> None:
+        if not datetime.fromisoformat(self.created).tzinfo:
+            raise ValueError("`created` has no time zone")
 
 
 class Roster(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,7 +104,19 @@ class Result(Record, frozen=True, kw_only=True):
 class Reading(Result, frozen=True, kw_only=True):
     """What a check measured, in the check's own layout. NaN and infinity are stored as null."""
 
-    data: dict[str, Any]
+    data: msgspec.Raw
+    """Left as JSON until a judge asks, which saves a large run much of its time and memory."""
+
+    @classmethod
+    def of(cls, data: object, **place: Any) -> "Reading":
+        return cls(data=msgspec.Raw(msgspec.json.encode(data)), **place)
+
+    def decoded(self, layout: type[T]) -> T:
+        """Raises ValidationError if the data has another."""
+        try:
+            return msgspec.json.decode(self.data, type=layout)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise msgspec.ValidationError(str(error)) from None
 
 
 State = Literal[
@@ -191,7 +209,7 @@ class Run(msgspec.Struct, frozen=True):
     """By stage and node."""
 
 
-class Finding(msgspec.Struct, frozen=True):
+class Finding(msgspec.Struct, frozen=True, gc=False):
     status: Status
     message: str
     action: str = ""
@@ -210,6 +228,16 @@ class Finding(msgspec.Struct, frozen=True):
     speed: str | None = None
     """Which one, if `value` is a speed."""
     expected: float | None = None
+    waived: Status | None = None
+    """What it would be, but for a waiver."""
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.status not in ("pass", "skip")
+
+    @property
+    def named(self) -> tuple[str, ...]:
+        return (self.node, *self.suspects) if self.node else self.suspects
 
 
 class Meeting(msgspec.Struct, frozen=True, array_like=True):
@@ -234,33 +262,3 @@ class Round(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     gone: tuple[str, ...] = ()
     problems: tuple[Finding, ...] = ()
     """At the end, for the nodes' exit codes. The report judges the records anew."""
-
-
-class Report(msgspec.Struct, frozen=True, kw_only=True):
-    schema: int = SCHEMA
-    verdict: Verdict
-    rehearsal: bool
-    drill: str | None = None
-    attempt: str
-    created: str
-    level: str
-    strict: bool
-    stages: dict[Stage, Verdict]
-    nodes: tuple[str, ...]
-    gpus: int
-    findings: tuple[Finding, ...]
-
-
-class Explanation(msgspec.Struct, frozen=True, kw_only=True):
-    """What saved output of other tools says."""
-
-    schema: int = SCHEMA
-    verdict: Verdict
-    rehearsal: bool = False
-    strict: bool
-    files: tuple[str, ...]
-    findings: tuple[Finding, ...]
-
-
-def exit_code(verdict: Verdict, strict: bool) -> int:
-    return {"pass": 0, "warn": int(strict), "fail": 1, "incomplete": 3}[verdict]

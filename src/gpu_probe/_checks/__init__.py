@@ -1,5 +1,6 @@
 """The checks, in the order they run. A new one is a file here, an entry in this list and its test."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ from gpu_probe._checks import (
 from gpu_probe._checks.spec import Check
 from gpu_probe._config import LEVELS, Config
 from gpu_probe._errors import UsageError, unknown_name
+from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._records import Stage
 
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
@@ -44,6 +46,8 @@ _FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, all_nodes
 CHECKS: dict[str, Check[Any]] = {
     module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE, *_FABRIC, training, telemetry)
 }
+BASELINE = "baseline"
+"""Stands as the check in the findings of a comparison with an accepted run."""
 UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
 
 
@@ -62,6 +66,7 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     for name in (*sorted(only), *sorted(skip), *config.require):
         if name not in CHECKS:
             raise unknown_name("check", name, [*CHECKS, "fabric"])
+    _refuse_senseless_sign_off(config)
     if both := skip & set(config.require):
         raise UsageError(f"{min(both)} is both required and skipped")
 
@@ -80,8 +85,21 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     return tuple(check for name, check in CHECKS.items() if name in names)
 
 
-def of_stage(names: Iterable[str], stage: Stage) -> list[Check[Any]]:
+def _refuse_senseless_sign_off(config: Config) -> None:
+    """Before a run, rather than when it is judged."""
+    for name in (waiver.check for waiver in config.waivers if waiver.check not in (*CHECKS, BASELINE)):
+        raise unknown_name("check in a waiver", name, [*CHECKS, BASELINE])
+    for nodes in filter(None, (config.expected_nodes, *(waiver.nodes for waiver in config.waivers))):
+        expand_hosts(nodes)
+
+
+def of_stage(names: Iterable[str], stage: Stage) -> Sequence[Check[Any]]:
     """Those of the named checks that run in `stage`. A watcher runs in each that has a load."""
+    return _of_stage(tuple(names), stage)
+
+
+@functools.lru_cache(maxsize=64)
+def _of_stage(names: tuple[str, ...], stage: Stage) -> Sequence[Check[Any]]:
     known = [CHECKS[name] for name in names if name in CHECKS]
     loading = any(check.loads_gpus for check in known if check.stage == stage)
-    return [check for check in known if (loading if check.scope == "watch" else check.stage == stage)]
+    return tuple(check for check in known if (loading if check.scope == "watch" else check.stage == stage))

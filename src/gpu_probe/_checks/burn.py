@@ -3,11 +3,11 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_probe._checks import pace
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint, Speed, Task

@@ -25,6 +25,8 @@ _INSPECT = "If the node was not built that way, have it inspected."
 class Traits(msgspec.Struct, frozen=True):
     traits: dict[str, str]
     """Those that are known."""
+    serials: dict[str, str] = {}
+    """By UUID. For the vendor, and never compared."""
 
 
 def measure(task: Task) -> Iterator[Traits]:
@@ -38,7 +40,8 @@ def measure(task: Task) -> Iterator[Traits]:
         "NCCL": _installed(r"nvidia_nccl_cu\d+") or _system_nccl(),
         "torch": _installed("torch"),
     }
-    yield Traits({name: value for name, value in traits.items() if value})
+    serials = {gpu.uuid or "": device.get("Serial") for gpu, device in zip(task.gpus, devices, strict=True)}
+    yield Traits(*({name: value for name, value in each.items() if value} for each in (traits, serials)))
 
 
 def _driver_cuda() -> str | None:

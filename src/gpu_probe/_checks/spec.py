@@ -1,7 +1,7 @@
 """What a check is: a value that names its needs, a `measure` that runs in a worker, and a pure `judge`."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
@@ -60,8 +60,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
         return self.gpus
 
 
-@dataclass(frozen=True)
-class Evidence(Generic[R]):
+class Evidence(msgspec.Struct, Generic[R], frozen=True):
     """All that `judge` is told about one node, worker or rank."""
 
     readings: Sequence[R]
@@ -77,7 +76,7 @@ class Evidence(Generic[R]):
     """Whether the stage has a check that loads the GPUs."""
     gpu: Gpu | None = None
     """The worker's or rank's own."""
-    cards: Mapping[str, Card] = field(default_factory=dict)
+    cards: Mapping[str, Card] = {}
     """By UUID."""
 
     @property
@@ -93,8 +92,7 @@ class Evidence(Generic[R]):
         return NEIGHBOUR if self.was_busy(*gpus) else "too few CPUs to feed the GPUs" if self.starved else ""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Speed:
+class Speed(msgspec.Struct, frozen=True, kw_only=True):
     """A figure for the judge to hold against its norm and its peers."""
 
     name: str
@@ -138,7 +136,7 @@ def usual_deadline(config: Config) -> float:
     return config.timeouts.check
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Check(Generic[R]):
     name: str
     proves: str

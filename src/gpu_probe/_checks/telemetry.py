@@ -1,11 +1,12 @@
 """Watches the GPUs, their links and the kernel log beside every load, from a process that outlives the load's own."""
 
 import contextlib
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 from msgspec.structs import replace
@@ -23,8 +24,26 @@ _POLL_SECONDS = 0.05
 _SHORTEST_GAP, _LONGEST_GAP = 0.5, 5
 _SAMPLES_A_WINDOW = 10
 _SECONDS_A_COUNT = 60
+_CALM = {"idle", "power_cap"}
+_EACH_COLUMN = operator.itemgetter(*Sample.__struct_fields__)
 
-Columns = dict[str, list[Any]]
+
+class Columns(TypedDict, total=False):
+    """A GPU's samples, field by field."""
+
+    utilization_percent: list[float | None]
+    memory_utilization_percent: list[float | None]
+    fan_percent: list[float | None]
+    memory_used_mib: list[float | None]
+    memory_free_mib: list[float | None]
+    temperature_c: list[float | None]
+    memory_temperature_c: list[float | None]
+    power_w: list[float | None]
+    sm_clock_mhz: list[float | None]
+    memory_clock_mhz: list[float | None]
+    pcie_generation: list[int | None]
+    throttle_reasons: list[list[str] | None]
+    errors: list[dict[str, str]]
 
 
 class Counts(msgspec.Struct, frozen=True):
@@ -43,7 +62,7 @@ class Window(msgspec.Struct, kw_only=True, omit_defaults=True):
     load: str = ""
     times: list[float] = []
     gpus: list[Columns] = []
-    host: Columns = {}
+    host: dict[str, list[float | None]] = {}
     events: list[Event] = []
     hears_xids: bool = False
     counts: Counts | None = None
@@ -102,7 +121,8 @@ class _Watcher:
         window.times.append(round(time.time(), 2))
         window.gpus = window.gpus or [{} for _ in self._gpus]
         rows = [device.get_gpu_stats(gpu.uuid or "") for gpu in self._gpus]
-        for columns, row in zip([window.host, *window.gpus], [device.get_cpu_stats(), *rows], strict=True):
+        tables: list[Any] = [window.host, *window.gpus]
+        for columns, row in zip(tables, [device.get_cpu_stats(), *rows], strict=True):
             for name, value in row.items():
                 columns.setdefault(name, []).append(value)
 
@@ -131,14 +151,14 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     by_load = defaultdict(list)
     for window in windows:
         by_load[window.load].append(window)
+    sections = [replace(section, samples=samples(windows, at)) for at, section in enumerate(first.thresholds)]
     found: dict[object, Finding] = {}
-    for load, finding in _problems(evidence, by_load):
+    for load, finding in _problems(evidence, by_load, sections):
         told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}")
         # A fault that goes on is told once, for the load in which it first showed.
         found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
     yield from found.values()
 
-    sections = [replace(section, samples=_samples(windows, at)) for at, section in enumerate(first.thresholds)]
     for section, link in zip(sections, first.counts.pcie if first.counts else (), strict=False):
         generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, section.samples)]
         if all(finding.status == "skip" for finding in (*generation, *found.values()) if finding.gpu == section.gpu):
@@ -152,10 +172,12 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
         yield Finding("skip", "Xid events under load could be had from neither the kernel log nor NVML.")
 
 
-def _problems(evidence: Evidence[Window], by_load: dict[str, list[Window]]) -> Iterator[tuple[str, Finding]]:
-    first, before = evidence.readings[0], None
+def _problems(
+    evidence: Evidence[Window], by_load: dict[str, list[Window]], whole: Sequence[Thermal]
+) -> Iterator[tuple[str, Finding]]:
+    before = None
     for window in evidence.readings:
-        for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()):
+        for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()) if window.events else ():
             if finding.status != "pass":
                 yield window.load, finding
         if window.counts:
@@ -163,20 +185,27 @@ def _problems(evidence: Evidence[Window], by_load: dict[str, list[Window]]) -> I
         if before and window.counts:
             yield from ((window.load, finding) for finding in _changes(before, window.counts))
         before = window.counts or before
+
+    def in_samples(section: Thermal) -> list[Finding]:
+        slowdowns = thermal.slowdowns(replace(section, clock_setting_mhz=None), evidence.config.limits)
+        return [replace(f, gpu=section.gpu) for f in (*state.unanswered(thermal.sample_errors(section)), *slowdowns)]
+
+    # Most GPUs show nothing at any time, and need not be looked at load by load.
+    notable = [(at, section) for at, section in enumerate(whole) if in_samples(section) or _was_held_back(section)]
     for load, windows in by_load.items():
-        for at, thresholds in enumerate(first.thresholds):
-            section = replace(thresholds, samples=_samples(windows, at), clock_setting_mhz=None)
-            findings = (
-                *state.unanswered(thermal.sample_errors(section)),
-                *thermal.slowdowns(section, evidence.config.limits),
-            )
-            yield from ((load, replace(finding, gpu=section.gpu)) for finding in findings)
+        for at, section in notable:
+            yield from ((load, finding) for finding in in_samples(replace(section, samples=samples(windows, at))))
+
+
+def _was_held_back(section: Thermal) -> bool:
+    return not _CALM.issuperset([reason for sample in section.samples for reason in sample.throttle_reasons or ()])
 
 
 def _unread(counts: Counts) -> Iterator[Finding]:
     """The first counts too: with nothing to start from, no growth would show."""
     for section in (*counts.memory, *counts.pcie, *counts.nvlinks):
-        yield from (replace(finding, gpu=section.gpu) for finding in state.unanswered(section.errors))
+        if section.errors:
+            yield from (replace(finding, gpu=section.gpu) for finding in state.unanswered(section.errors))
 
 
 def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
@@ -187,15 +216,21 @@ def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
         (nvlink.changes, before.nvlinks, after.nvlinks),
     )
     for changes, olds, news in pairs:
-        for old, new in zip(olds, news, strict=False):
+        for old, new in zip(olds, news, strict=False) if olds != news else ():
             yield from (replace(finding, gpu=new.gpu) for finding in changes(old, new, seconds))
-    yield from network.changes(before.ports, after.ports, seconds)
+    if before.ports != after.ports:
+        yield from network.changes(before.ports, after.ports, seconds)
 
 
-def _samples(windows: Sequence[Window], position: int) -> list[Sample]:
-    tables = (window.gpus[position] for window in windows if position < len(window.gpus))
-    rows = [dict(zip(table, row, strict=True)) for table in tables for row in zip(*table.values(), strict=False)]
-    return msgspec.convert(rows, list[Sample])
+def samples(windows: Sequence[Window], position: int) -> list[Sample]:
+    found: list[Sample] = []
+    for table in (window.gpus[position] for window in windows if position < len(window.gpus)):
+        if len(table) == len(Sample.__struct_fields__):
+            found += map(Sample, *_EACH_COLUMN(table))
+        else:
+            columns: Any = table.values()
+            found += (Sample(**dict(zip(table, row, strict=True))) for row in zip(*columns, strict=False))
+    return found
 
 
 def _summary(section: Thermal) -> Finding:

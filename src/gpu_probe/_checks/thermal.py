@@ -1,6 +1,7 @@
 """Temperatures against the card's own thresholds, hardware slowdowns, and a lowered power limit or clock."""
 
 import itertools
+import operator
 import time
 from collections.abc import Iterator
 
@@ -43,16 +44,16 @@ def judge(evidence: Evidence[Thermal]) -> Iterator[Finding]:
 
 
 def sample_errors(section: Thermal) -> dict[str, str]:
-    return {name: text for sample in section.samples for name, text in sample.errors.items()}
+    return {name: text for sample in section.samples if sample.errors for name, text in sample.errors.items()}
 
 
 def peak(section: Thermal, field: str) -> float | None:
-    return max((value for sample in section.samples if (value := getattr(sample, field)) is not None), default=None)
+    return max(set(map(operator.attrgetter(field), section.samples)) - {None}, default=None)
 
 
 def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
     """What the samples show. The software power cap is left out: a healthy GPU under load always has it."""
-    reasons = [set(sample.throttle_reasons or ()) for sample in section.samples]
+    reasons = [sample.throttle_reasons or () for sample in section.samples]
     seen = set().union(*reasons)
     if "power_brake" in seen:
         yield Finding("fail", "The power brake is on: the board's power supply has told the GPU to slow down.", POWER)
@@ -60,11 +61,11 @@ def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
     yield from heat
     if "hw_thermal" in seen and not any(finding.status == "fail" for finding in heat):
         yield Finding("fail", "The hardware has cut the GPU's clocks because of heat.", COOLING)
-    elif not heat and any("sw_thermal" in now and "idle" not in now for now in reasons):
+    elif not heat and "sw_thermal" in seen and any("sw_thermal" in now and "idle" not in now for now in reasons):
         yield Finding("warn", "The driver has lowered the GPU's clocks because of heat.", COOLING)
 
-    flags = ["hw_slowdown" in now for now in reasons]
-    if not seen & {"power_brake", "hw_thermal"}:
+    if "hw_slowdown" in seen and not seen & {"power_brake", "hw_thermal"}:
+        flags = ["hw_slowdown" in now for now in reasons]
         causes = "its cooling, its power supplies and the BMC's event log"
         if any(map(all, itertools.pairwise(flags))):
             message = "The hardware has cut the GPU's clocks, for heat or for power."

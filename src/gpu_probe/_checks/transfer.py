@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_probe._checks import pace
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task

@@ -6,11 +6,26 @@ import traceback
 from collections.abc import Callable, Sequence
 
 from gpu_probe import __version__
-from gpu_probe._commands import batch, checks, explain, fabric, node, plan, progress, report, run, template, train
+from gpu_probe._commands import (
+    batch,
+    checks,
+    drain,
+    explain,
+    fabric,
+    history,
+    node,
+    plan,
+    progress,
+    prune,
+    report,
+    run,
+    template,
+    train,
+)
 from gpu_probe._errors import Obstacle, UsageError
-from gpu_probe._report.as_text import printable
+from gpu_probe._report.words import printable
 
-_COMMANDS = (run, plan, node, fabric, train, report, explain, checks, template, batch)
+_COMMANDS = (run, plan, node, fabric, train, report, explain, history, drain, prune, checks, template, batch)
 _EXIT_CODES = "exit codes: 0 pass or warn, 1 fail, 2 wrong command line, config or path, 3 incomplete"
 
 

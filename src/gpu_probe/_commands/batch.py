@@ -15,14 +15,15 @@ import logging
 import math
 import sys
 
-from gpu_probe import _checks
+from gpu_probe import _checks, _report
 from gpu_probe._commands import options, stage
+from gpu_probe._conclusions import Verdict, exit_code
 from gpu_probe._config import overlay
-from gpu_probe._engine import batch_job, parallel_sizes, planning, time_limit
+from gpu_probe._engine import batch_job, judging, parallel_sizes, planning, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.slurm import Job, fold_hosts, parse_job
-from gpu_probe._records import STAGES, Verdict, exit_code
+from gpu_probe._records import STAGES
 from gpu_probe._system import host, slurm
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     attempt = folder.current() if arguments.after else _plan(folder, arguments, job)
     upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
     if upcoming:
+        if arguments.after:  # In case this job is never heard of again.
+            _report.store(judging.judge_so_far(attempt, upcoming.stage))
         _order(attempt, upcoming)
     else:
         _conclude(attempt, arguments.format)

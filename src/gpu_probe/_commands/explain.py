@@ -4,17 +4,17 @@ import argparse
 import sys
 from pathlib import Path
 
-from gpu_probe._commands import options
+from gpu_probe._commands import options, output
+from gpu_probe._conclusions import Explanation, exit_code, verdict_of
 from gpu_probe._config import Config
 from gpu_probe._errors import UsageError
-from gpu_probe._judge import verdict_of
-from gpu_probe._records import Explanation, Finding, exit_code
-from gpu_probe._report import EXPLANATION_FORMATS
+from gpu_probe._records import Finding
+from gpu_probe._report import as_json, as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="- is standard input")
-    options.add_limits(parser, EXPLANATION_FORMATS)
+    options.add_limits(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -22,7 +22,10 @@ def run(arguments: argparse.Namespace) -> int:
     findings = tuple(finding for name in dict.fromkeys(arguments.files) for finding in _explain_file(name, config))
     files = tuple(map(_readable, arguments.files))
     explanation = Explanation(verdict=verdict_of(findings), strict=config.strict, files=files, findings=findings)
-    sys.stdout.buffer.write(EXPLANATION_FORMATS[arguments.format](explanation).encode(errors="replace"))
+    if arguments.format == "json":
+        output.show([as_json.pretty(explanation)])
+    else:
+        output.show([as_text.render_explanation(explanation).encode(errors="replace")])
     return exit_code(explanation.verdict, config.strict)
 
 

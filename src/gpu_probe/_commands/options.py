@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_probe import _config
 from gpu_probe._engine.run_folder import RunFolder, default_folder
-from gpu_probe._report import FORMATS
+from gpu_probe._report import BRIEF_FORMATS
 
 _TRAINING = {
     "epochs": ("N", "default 2; 1 in a rehearsal"),
@@ -26,16 +26,20 @@ _FABRIC = {
     "distributed_backend": ("nccl|gloo", "default nccl; gloo in a rehearsal"),
     "distributed_timeout_minutes": ("MINUTES", "for a group to get on, and for a silent or late node (default 1)"),
 }
-_TOP_LEVEL = ("level", "duration", "only", "skip", "require", "device", "ranks", "strict")
+_TOP_LEVEL = ("level", "duration", "only", "skip", "require", "device", "ranks", "strict", "share_gpus")
 
 
-def add_judging(parser: argparse.ArgumentParser) -> None:
+def add_judging(parser: argparse.ArgumentParser, formats: Collection[str] = BRIEF_FORMATS) -> None:
     parser.add_argument("--require", action="append", metavar="CHECKS", help="these may not be skipped")
-    add_limits(parser, FORMATS)
+    add_limits(parser, formats)
 
 
-def add_limits(parser: argparse.ArgumentParser, formats: Collection[str]) -> None:
+def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="TOML settings; flags win over it")
+
+
+def add_limits(parser: argparse.ArgumentParser, formats: Collection[str] = BRIEF_FORMATS) -> None:
+    add_config(parser)
     parser.add_argument("--format", choices=formats, default="text", type=str.lower)
     parser.add_argument("--strict", action="store_const", const=True, help="exit 1 on a warning")
 
@@ -47,6 +51,7 @@ def add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip", action="append", metavar="CHECKS", help="leave these out")
     parser.add_argument("--device", metavar="cuda|cpu|mps", help="default cuda; any other is a rehearsal")
     parser.add_argument("--ranks", metavar="N", help="ranks a node (default: one a GPU; 2 in a rehearsal)")
+    parser.add_argument("--share-gpus", action="store_const", const=True, help="other processes on a GPU are expected")
     parser.add_argument("--out", type=Path, metavar="RUN_DIR", help="default: a new folder in ./gpu-probe-results")
     add_judging(parser)
     # Every stage takes the others' options too, since the batch file gives PROBE_ARGS to all.

@@ -8,7 +8,9 @@ import msgspec
 from gpu_probe._commands import options
 from gpu_probe._drill.faults import FAULTS
 from gpu_probe._engine import parallel_sizes, planning, time_limit
+from gpu_probe._errors import unknown_name
 from gpu_probe._formats.slurm import expand_hosts, fold_hosts
+from gpu_probe._records import STAGES
 from gpu_probe._system import host, slurm
 
 log = logging.getLogger(__name__)
@@ -18,13 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nodes", metavar="LIST", help="such as gpu[01-16] (default: the Slurm job's, or this machine)"
     )
+    parser.add_argument(
+        "--stages", default=",".join(STAGES), metavar="STAGES", help="plan only these, such as node,fabric"
+    )
     parser.add_argument("--inject", choices=FAULTS, help=argparse.SUPPRESS)  # Private: see docs/testing.md.
     options.add_common(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     nodes = slurm.job_nodes() or (host.node_name(),) if arguments.nodes is None else expand_hosts(arguments.nodes)
-    manifest = planning.make_manifest(options.config(arguments), planning.new_attempt_id(), nodes)
+    named = [name.strip() for name in arguments.stages.lower().split(",")]
+    for name in (name for name in named if name not in STAGES):
+        raise unknown_name("stage", name, STAGES)
+    stages = [stage for stage in STAGES if stage in named]
+    manifest = planning.make_manifest(options.config(arguments), planning.new_attempt_id(), nodes, stages)
     manifest = msgspec.structs.replace(manifest, drill=arguments.inject)
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN)
     parallel_sizes.refuse_misfit(manifest, nodes)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from gpu_probe._report.as_text import printable
+from gpu_probe._report.words import printable
 from gpu_probe._system import host
 
 

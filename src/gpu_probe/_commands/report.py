@@ -1,40 +1,42 @@
-"""Judge a stored run. Needs no GPU and no torch."""
+"""Judge a stored run, with any retests. Needs no GPU and no torch."""
 
 import argparse
+import logging
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from gpu_probe import _checks, _judge, _report
-from gpu_probe._commands import options, stage
-from gpu_probe._config import Config, overlay
+from gpu_probe import _report
+from gpu_probe._commands import options, output, stored
+from gpu_probe._conclusions import exit_code
+from gpu_probe._engine import judging
 from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._errors import UsageError
-from gpu_probe._records import exit_code
+from gpu_probe._judge import baseline, waivers
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="write the report here, not to stdout")
-    options.add_judging(parser)
+    stored.add_arguments(parser)
+    parser.add_argument("--baseline", type=Path, metavar="RUN_DIR", help="compare speeds with this accepted run")
+    parser.add_argument("--store", action="store_true", help="also leave text, JSON and HTML in the first run folder")
+    output.add_option(parser)
+    options.add_judging(parser, _report.FORMATS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    attempt = RunFolder(arguments.run_dir).current()
-    attempt.manifest = replace(attempt.manifest, config=_with_new_limits(attempt.manifest.config, arguments))
-    report = _judge.judge(attempt.load())
-    if arguments.output:
-        try:
-            arguments.output.write_text(_report.FORMATS[arguments.format](report, attempt.folder.path), "utf-8")
-        except OSError as error:
-            raise UsageError(f"cannot write {arguments.output}: {error.strerror}") from None
-    else:
-        stage.show(report, attempt, arguments.format)
+    accepted = RunFolder(arguments.baseline).current() if arguments.baseline else None
+    if accepted and accepted.manifest.drill:
+        raise UsageError(f"{arguments.baseline} is a drill, which cannot be a baseline")
+    report, config = stored.judge(arguments)
+    if accepted:
+        report = baseline.compared(report, judging.judge(accepted), config, waivers.today())
+    if arguments.format.endswith("-nodes") and (report.rehearsal or report.drill):
+        log.warning("these nodes are from a %s", "drill" if report.drill else "rehearsal, which tests no GPU")
+    try:
+        if arguments.store:
+            _report.store(report)
+    except OSError as error:
+        raise UsageError(f"cannot write into {report.run_folder}: {error.strerror}") from None
+    finally:
+        output.show(_report.render(report, arguments.format), arguments.output)
     return exit_code(report.verdict, report.strict)
-
-
-def _with_new_limits(stored: Config, arguments: argparse.Namespace) -> Config:
-    """How the run is judged can change afterwards. What was run cannot."""
-    _checks.select(Config(require=options.config(arguments).require))
-    given = overlay(stored, *options.settings(arguments))
-    return replace(stored, **{name: getattr(given, name) for name in ("limits", "strict", "require", "gpus_per_node")})

@@ -3,9 +3,9 @@
 import argparse
 
 from gpu_probe._commands import options, stage
+from gpu_probe._conclusions import exit_code
 from gpu_probe._engine import parallel_sizes, planning, stages, time_limit
 from gpu_probe._errors import UsageError
-from gpu_probe._records import exit_code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

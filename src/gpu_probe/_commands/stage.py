@@ -2,14 +2,16 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from gpu_probe import _judge, _report
-from gpu_probe._commands import options, progress
-from gpu_probe._engine import planning, stages
+from gpu_probe._commands import options, output
+from gpu_probe._conclusions import Report, exit_code
+from gpu_probe._engine import judging, planning, stages
 from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._records import Finding, Report, Stage, exit_code
+from gpu_probe._records import Finding, Stage
 from gpu_probe._system import host
 
 log = logging.getLogger(__name__)
@@ -32,24 +34,19 @@ def conclude_own_part(
 ) -> int:
     node = host.node_name()
     run = attempt.load(node)
-    report = _judge.judge(run, [stage], [node], told)
+    place = {"run_folder": str(attempt.folder.path)}
+    report = replace(_judge.judge(run, [stage], [node], told), **place)
     if attempt.manifest.nodes == (node,):
-        _report.store(_judge.judge(run), attempt.folder.path)
-    show(report, attempt, arguments.format)
+        _report.store(replace(_judge.judge(run), **place), _report.BRIEF_FORMATS)
+    output.show(_report.render(report, arguments.format))
     return exit_code(report.verdict, report.strict or bool(arguments.strict))
 
 
 def conclude_run(attempt: Attempt, form: str) -> Report:
     """Judges the whole run, and leaves the reports in its folder."""
-    report = _judge.judge(attempt.load())
+    report = judging.judge(attempt)
     try:
-        _report.store(report, attempt.folder.path)
+        _report.store(report)
     finally:
-        show(report, attempt, form)
+        output.show(_report.render(report, form))
     return report
-
-
-def show(report: Report, attempt: Attempt, form: str) -> None:
-    progress.pause()
-    sys.stdout.write(_report.FORMATS[form](report, attempt.folder.path))
-    sys.stdout.flush()

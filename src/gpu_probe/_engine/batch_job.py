@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpu_probe import _judge
 from gpu_probe._checks import inventory, of_stage, training
-from gpu_probe._engine import agenda, planning
+from gpu_probe._engine import agenda, digests, planning
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._errors import UsageError
@@ -31,7 +30,7 @@ def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> Next
     manifest = attempt.manifest
     remaining = manifest.stages[manifest.stages.index(after) + 1 if after else 0 :]
     # A node that has lost its link may still reach the storage, so whole records do not prove that it is there.
-    for node in _judge.survivors(attempt.load(), after) if after else manifest.nodes:
+    for node in digests.survivors(attempt, after) if after else manifest.nodes:
         if job.granted and node not in job.granted:
             _note_loss(attempt, after or remaining[0], node, "Slurm took it out of the job as failed.")
         elif job.reachable and node not in job.reachable:

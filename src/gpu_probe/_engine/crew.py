@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks.spec import Check
@@ -101,8 +100,8 @@ class Crew:
         for slot, outcome in outcomes.items():
             text = host.read_tail(self._nccl_log(slot), _LONGEST_NCCL_LOG)
             if text and (check.speeds or check.scope == "pairs"):
-                route = msgspec.to_builtins(Traffic(route=nccl_log.route(text)))
-                self._write(Reading(check=check.name, slot=slot, data=route), number)
+                route = Traffic(route=nccl_log.route(text))
+                self._write(Reading.of(route, check=check.name, slot=slot), number)
             if not has_finished(outcome) and (warnings := nccl_log.warnings(text)):
                 outcome = replace(outcome, detail=f"{outcome.detail.rstrip('.')}. NCCL said: {warnings[0][:300]}")
             self._write(outcome, number)

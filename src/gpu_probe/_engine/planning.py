@@ -8,9 +8,9 @@ from datetime import datetime, timezone
 
 from msgspec.structs import asdict, replace
 
-from gpu_probe import __version__, _checks, _judge
+from gpu_probe import __version__, _checks
 from gpu_probe._config import Config, Overrides, overlay
-from gpu_probe._engine import parallel_sizes, time_limit
+from gpu_probe._engine import digests, parallel_sizes, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.slurm import fold_hosts
@@ -113,15 +113,14 @@ def call_roll(
     attempt: Attempt, stage: Stage, config: Config, launch: str | None, present: Sequence[str] | None
 ) -> Roster:
     """Settles who takes part: those that came through the earlier stages, and are `present` if that is known."""
-    run = attempt.load()
-    nodes = _judge.survivors(run, stage)
+    nodes = digests.survivors(attempt, stage)
     if present is not None:
         here = set(present)
         nodes = tuple(node for node in nodes if node in here)
     if not nodes:
         return Roster(nodes=(), config=config)
     # Slurm's name for a node need not resolve.
-    first = run.records.get((attempt.manifest.stages[0], nodes[0]), [])
+    first = attempt.load(nodes[0]).records.get((attempt.manifest.stages[0], nodes[0]), [])
     master = next((record.hostname for record in first if isinstance(record, Began)), nodes[0])
     return attempt.agree_on_roster(stage, Roster(nodes=nodes, launch=launch, master_addr=master, config=config))
 

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -115,15 +116,21 @@ class Attempt:
         except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
             return [], offset
 
+    def record_files(self, node: str | None = None) -> dict[tuple[str, str], list[Path]]:
+        """By stage and node: all nodes', or one's."""
+        found = defaultdict(list)
+        for name in sorted(path.name for path in self.path.glob(f"*.{_safe(node)}*.jsonl" if node else "*.jsonl")):
+            stage, _, rest = name.removesuffix(".jsonl").partition(".")
+            if node in (None, owner := unquote(rest.partition("+")[0])):
+                found[stage, owner].append(self.path / name)
+        return found
+
+    def read(self, stage: str, node: str, files: Iterable[Path]) -> list[Record]:
+        return [record for path in files for record in self._read_records(path, stage, node)]
+
     def load(self, node: str | None = None) -> Run:
-        """Reads the records of all nodes, or of one."""
-        records: dict[tuple[str, str], list[Record]] = {}
-        for path in sorted(self.path.glob("*.jsonl")):
-            stage, _, rest = path.stem.partition(".")
-            owner = unquote(rest.partition("+")[0])
-            if node in (None, owner):
-                records.setdefault((stage, owner), []).extend(self._read_records(path, stage, owner))
-        return Run(self.manifest, records)
+        """Reads the records of all nodes, or of one. `digests.load` serves for a run of any size."""
+        return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(node).items()})
 
     def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
         counted = 0
@@ -147,6 +154,21 @@ class Attempt:
             yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
 
 
+def runs_in(results: Path) -> tuple[list[Attempt], list[str]]:
+    """The runs in the folders right under `results`, oldest first, and why any others could not be opened."""
+    runs, complaints = [], []
+    try:
+        folders = [RunFolder(path) for path in sorted(results.iterdir()) if path.is_dir()]
+    except OSError as error:
+        raise UsageError(f"cannot read {results}: {error.strerror}") from None
+    for folder in folders:
+        try:
+            runs += [Attempt(folder, manifest)] if (manifest := folder.manifest()) else []
+        except UsageError as error:
+            complaints.append(str(error))
+    return sorted(runs, key=lambda run: run.manifest.created), complaints
+
+
 def default_folder(attempt: str) -> Path:
     """Under the working folder or, in a read-only image, the temporary one."""
     writable = next(
@@ -155,12 +177,12 @@ def default_folder(attempt: str) -> Path:
     return Path(writable, "gpu-probe-results", attempt)
 
 
-def write_whole(path: Path, content: bytes, keep_existing: bool = False) -> None:
+def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
     """A reader sees the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("xb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         if keep_existing:

@@ -19,8 +19,8 @@ from gpu_probe._config import Limits
 from gpu_probe._engine.channel import Request
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.planning import StagePlan
-from gpu_probe._judge.node import NodeRecords, judge_check
-from gpu_probe._judge.peers import judge_peers, note_shared_symptoms
+from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.peers import judge_alone
 from gpu_probe._records import Gpu, Outcome
 from gpu_probe._system import host, processes
 
@@ -120,13 +120,8 @@ class Supervisor:
             self.journal.write(replace(why, check=check.name, slot=slot))
 
     def log_findings(self, check: Check[Any]) -> None:
-        records = self.records()
-        manifest, said = self.plan.attempt.manifest, defaultdict(list)
-        note_shared_symptoms(manifest, check, [records])
-        findings = [f for slot in records.slots(check) for f in judge_check(manifest, records, check, slot)]
-        if not check.compare:  # That is for nodes among each other.
-            findings += judge_peers(manifest, check, [records])
-        for finding in findings:
+        said = defaultdict(list)
+        for finding in judge_alone(self.plan.attempt.manifest, self.plan.stage, check, self.records()):
             said[finding.status, finding.message, finding.rank].append(finding.gpu)
         for (status, message, rank), gpus in said.items():
             numbers = ",".join(gpu.label for gpu in gpus if gpu)

@@ -31,7 +31,7 @@ def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
     outcome = Outcome(check=task.check, state="done")
     try:
         for reading in CHECKS[task.check].measure(task):
-            yield Reading(check=task.check, slot=task.slot, rank=rank, data=msgspec.to_builtins(reading))
+            yield Reading.of(reading, check=task.check, slot=task.slot, rank=rank)
     except Exception as error:
         outcome = outcome_of(error, task.check)
     seconds = round(time.monotonic() - began, 3)

@@ -1,102 +1,134 @@
 """Records and limits in, findings and a verdict out. Pure: no torch, no GPU, no files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpu_probe._checks import CHECKS, of_stage, telemetry
+from gpu_probe._conclusions import Link, Machine, Report
+from gpu_probe._judge import standing, waivers
 from gpu_probe._judge.across import judge_across
 from gpu_probe._judge.collective import judge_stranded
-from gpu_probe._judge.node import NodeRecords, judge_node, troubled
-from gpu_probe._judge.peers import judge_peers, note_shared_symptoms
-from gpu_probe._records import STAGES, Devices, Finding, Report, Run, Stage, Verdict
+from gpu_probe._judge.digest import Digest, Digested, Digester
+from gpu_probe._judge.node import NodeRecords, troubled
+from gpu_probe._judge.peers import judge_peers, own_findings
+from gpu_probe._judge.rounds import Rounds
+from gpu_probe._records import STAGES, Finding, Manifest, Run, Stage
+
+_WAIVED_LATE = "It has no record of this stage, and was left out if its waiver was given after the run."
+
+
+class _Terms(NamedTuple):
+    manifest: Manifest
+    nodes: Sequence[str]
+    today: date
 
 
 def judge(
-    run: Run, stages: Sequence[Stage] | None = None, nodes: Sequence[str] | None = None, told: Sequence[Finding] = ()
+    run: Run | Digested,
+    stages: Sequence[Stage] | None = None,
+    nodes: Sequence[str] | None = None,
+    told: Sequence[Finding] = (),
+    peers: Sequence[Digested] = (),
+    today: date | None = None,
 ) -> Report:
-    """Judges the whole run, or the given part of it. A part can be `told` what the records of the rest show."""
-    manifest, config = run.manifest, run.manifest.config
-    answerable = stages or STAGES
-    stages, nodes = stages or manifest.stages, nodes or manifest.nodes
-    by_stage: dict[Stage, list[Finding]] = {}
-    left_out: set[str] = set()
-    for stage in stages:
-        found = [*_judge_stage(run, stage, nodes, left_out), *(told if stage == "fabric" else ())]
-        by_stage[stage] = [replace(finding, stage=stage) for finding in found]
-        left_out |= troubled(by_stage[stage])
+    """Judges the whole run, or the given part of it. A part can be `told` what the records of the rest show.
 
-    findings = [finding for stage in stages for finding in by_stage[stage]]
-    measured = {
-        f.node for f in findings if f.status != "skip" and (f.check, f.status) != (telemetry.CHECK.name, "pass")
-    }
-    action = "Choose checks that apply here: `gpu-probe checks` lists them."
-    idle = [Finding("error", "Nothing was measured.", action, "run", stages[0], n) for n in nodes if n not in measured]
-    idle = [] if left_out else idle  # Victims of a problem elsewhere are not named.
-    by_stage[stages[0]] += idle
-    findings += [*idle, *_left_out_checks(run, answerable)]
-
-    verdicts = {stage: verdict_of(found) for stage, found in by_stage.items()}
+    Other nodes of the runs in `peers`, each as it was last seen, are peers too. `today` is for waivers.
+    """
+    run = Digested.from_run(run) if isinstance(run, Run) else run
+    manifest, config, answerable = run.manifest, run.manifest.config, stages or STAGES
+    stages, terms = stages or manifest.stages, _Terms(manifest, nodes or manifest.nodes, today or waivers.today())
+    findings, links, left_out, waived = list[Finding](), list[Link](), set[str](), set[str]()
+    machines: dict[str, Machine] = {}
     for stage in stages:
-        if verdicts[stage] == "pass" and not any((stage, node) in run.records for node in nodes):
-            verdicts[stage] = "incomplete"  # No node came through to it.
-    return Report(
-        verdict=verdict_of(findings),
+        digests = run.of(stage)
+        lent = {node: digest for earlier in peers for node, digest in earlier.of(stage).items()}
+        found, own_links = _judge_stage(terms, stage, digests, left_out, waived, lent)
+        findings += (*found, *(replace(finding, stage=stage) for finding in told if stage == "fabric"))
+        links += own_links
+        left_out |= troubled([*found, *told])
+        waived |= {node for finding in found if finding.waived in ("fail", "error") for node in finding.named}
+        machines = {node: digests[node].machine for node in terms.nodes if node in digests} | machines
+        del digests  # Before the next stage's are there too.
+
+    if not left_out:  # Victims of a problem elsewhere are not named.
+        findings += _idle(findings, stages[0], terms.nodes)
+    findings += _left_out_checks(manifest, answerable)
+    report = Report(
+        verdict="incomplete",
         rehearsal=config.rehearsal,
         drill=manifest.drill,
         attempt=manifest.attempt,
         created=manifest.created,
         level=config.level,
         strict=config.strict,
-        stages=verdicts,
-        nodes=tuple(nodes),
-        gpus=_count_gpus(run, nodes),
-        findings=tuple(findings),
+        stages=dict.fromkeys(stages, "incomplete"),
+        nodes=tuple(terms.nodes),
+        gpus=0,
+        waivers=waivers.listed(config, terms.today),
+        findings=(),
+        machines=tuple(machines[node] for node in terms.nodes if node in machines),
+        links=tuple(links),
     )
+    return standing.concluded(report, findings)
 
 
-def survivors(run: Run, stage: Stage) -> tuple[str, ...]:
+def survivors(run: Run | Digested, stage: Stage) -> tuple[str, ...]:
     """The nodes that came through all stages before `stage` with no fail and no error."""
-    stages, nodes = run.manifest.stages, run.manifest.nodes
+    run = Digested.from_run(run) if isinstance(run, Run) else run
+    stages, terms = run.manifest.stages, _Terms(run.manifest, run.manifest.nodes, waivers.today())
     left_out: set[str] = set()
     for earlier in stages[: stages.index(stage)]:
-        left_out |= troubled(_judge_stage(run, earlier, nodes, left_out))
-    return tuple(node for node in nodes if node not in left_out)
+        left_out |= troubled(_judge_stage(terms, earlier, run.of(earlier), left_out, set(), {})[0])
+    return tuple(node for node in terms.nodes if node not in left_out)
 
 
-def verdict_of(findings: Iterable[Finding]) -> Verdict:
-    statuses = {finding.status for finding in findings}
-    if "fail" in statuses:
-        return "fail"
-    if "error" in statuses:
-        return "incomplete"
-    return "warn" if "warn" in statuses else "pass"
-
-
-def _judge_stage(run: Run, stage: Stage, nodes: Sequence[str], left_out: set[str]) -> list[Finding]:
-    manifest, findings, stranded = run.manifest, [], []
-    expected = (node for node in nodes if (stage, node) in run.records or node not in left_out)
-    present = {node: NodeRecords(node, run.records.get((stage, node), [])) for node in expected}
-    checks, everyone = of_stage(manifest.checks, stage), list(present.values())
-    for check in checks:
-        note_shared_symptoms(manifest, check, everyone)
+def _judge_stage(
+    terms: _Terms,
+    stage: Stage,
+    digests: Mapping[str, Digest],
+    left_out: set[str],
+    waived: set[str],
+    lent: Mapping[str, Digest],
+) -> tuple[list[Finding], list[Link]]:
+    manifest, nodes, today = terms
+    whole_run, digester, absent = len(nodes) == len(manifest.nodes), Digester(manifest, stage), left_out | waived
+    present = {n: digests.get(n) or digester.digest(n, []) for n in nodes if n in digests or n not in absent}
+    checks, everyone = of_stage(manifest.checks, stage), list((dict(lent) | present).values())
+    own, findings, links = own_findings(checks, everyone), list[Finding](), list[Link]()
     for node in nodes:
         if node in present:
-            own, waiting = judge_node(manifest, stage, present[node])
-            findings += own
-            stranded += waiting
+            findings += own[node]
+        elif node in left_out:
+            findings.append(Finding("skip", standing.LEFT_OUT, check=stage, node=node))
         else:
-            findings.append(Finding("skip", "Left out, as it did not pass an earlier stage.", check=stage, node=node))
+            findings.append(Finding("error", _WAIVED_LATE, standing.TEST_AGAIN, stage, node=node))
     for check in checks:
-        findings += judge_peers(manifest, check, everyone)
-    if stage == "fabric" and len(nodes) == len(manifest.nodes):
-        findings += judge_across(manifest, everyone)
-    return findings + list(judge_stranded(stranded, cause_known=bool(troubled(findings))))
+        among = judge_peers(manifest, check, everyone, whole_run)
+        findings += (f for f in among if not lent or not f.named or not present.keys().isdisjoint(f.named))
+    if stage == "fabric" and whole_run:
+        members = [NodeRecords(node, digest.meetings) for node, digest in present.items()]
+        known = Rounds(manifest.config, members)
+        findings += judge_across(manifest, members, known)
+        links += known.links()
+    findings = waivers.applied(manifest.config, findings, today)
+    stranded = [outcome for digest in present.values() for outcome in digest.stranded]
+    findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))
+    return [finding if finding.stage else replace(finding, stage=stage) for finding in findings], links
 
 
-def _left_out_checks(run: Run, answerable: Sequence[Stage]) -> Iterator[Finding]:
+def _idle(findings: Sequence[Finding], stage: Stage, nodes: Sequence[str]) -> list[Finding]:
+    watcher = telemetry.CHECK.name
+    measured = {f.node for f in findings if f.waived or (f.status != "skip" and (f.check != watcher or f.is_alarm))}
+    action = "Choose checks that apply here: `gpu-probe checks` lists them."
+    return [Finding("error", "Nothing was measured.", action, "run", stage, n) for n in nodes if n not in measured]
+
+
+def _left_out_checks(manifest: Manifest, answerable: Sequence[Stage]) -> Iterator[Finding]:
     """So that a pass says what it did not cover. A stage is not `answerable` for another's required checks."""
-    manifest = run.manifest
     for name in manifest.checks:
         if name not in CHECKS:
             yield Finding("error", "This version does not know the check.", f"Use gpu-probe {manifest.version}.", name)
@@ -105,9 +137,3 @@ def _left_out_checks(run: Run, answerable: Sequence[Stage]) -> Iterator[Finding]
             yield Finding("error", "Required, but not part of this run.", "Run again with it.", check.name)
         else:
             yield Finding("skip", "Not part of this run.", check=check.name)
-
-
-def _count_gpus(run: Run, nodes: Sequence[str]) -> int:
-    wanted = set(nodes)
-    found = (record for (_, node), records in run.records.items() if node in wanted for record in records)
-    return len({(record.node, gpu.uuid) for record in found if isinstance(record, Devices) for gpu in record.gpus})

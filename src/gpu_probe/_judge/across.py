@@ -12,6 +12,7 @@ from gpu_probe._checks.spec import Check
 from gpu_probe._fabric import grading
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import groups
+from gpu_probe._judge.collective import HELD_UP
 from gpu_probe._judge.links import judge_links
 from gpu_probe._judge.node import NodeRecords, judge_outcome, troubled, unless_required
 from gpu_probe._judge.rounds import Rounds
@@ -24,25 +25,26 @@ _LEAST_BYTES_A_RANK = 2**20  # With less, latency decides.
 _SHARE_THE_FOLDER = "Look in the job's log for tasks that did not start, and check that all nodes share the run folder."
 
 
-def judge_across(manifest: Manifest, nodes: Sequence[NodeRecords]) -> list[Finding]:
+def judge_across(manifest: Manifest, nodes: Sequence[NodeRecords], known: Rounds) -> list[Finding]:
     checks = [check for check in of_stage(manifest.checks, "fabric") if check.meets_other_nodes]
-    known, findings = Rounds(manifest.config, nodes), list[Finding]()
+    findings = list[Finding]()
     for check in checks:
         findings += judge_links(known) if check.scope == "pairs" else _judge_all_ranks(manifest, check, known)
     left_out = troubled(findings) | {records.node for records in nodes if not _saw_it_through(records, checks)}
+    unfit = left_out - known.fit
     for check in checks:
-        covered = {node for f in findings if f.check == check.name for node in (f.node, *f.suspects)}
+        covered = {node for f in findings if f.check == check.name for node in f.named}
         for records in nodes:
             own = _own_ending(check, records)
             if not own and records.node not in covered and records.is_done(check, None):
                 own = [_why_untested(check, records.node, left_out, len(nodes))]
-            own = unless_required(manifest, check, own) if records.node not in left_out - known.fit else own
+            own = unless_required(manifest, check, own) if records.node not in unfit else own
             findings += (replace(finding, check=check.name, node=records.node) for finding in own)
     return findings
 
 
 def problems(manifest: Manifest, nodes: Sequence[NodeRecords]) -> tuple[Finding, ...]:
-    return tuple(finding for finding in judge_across(manifest, nodes) if finding.status not in ("pass", "skip"))
+    return tuple(f for f in judge_across(manifest, nodes, Rounds(manifest.config, nodes)) if f.is_alarm)
 
 
 def own_share(
@@ -51,7 +53,7 @@ def own_share(
     """For a node's own exit code: it does not read the others' records, but is told their problems at the end."""
     node, turns = records.node, records.all(Turn)
     for check in checks:
-        told = [f for f in (last.problems if last else ()) if f.check == check.name and node in (f.node, *f.suspects)]
+        told = [f for f in (last.problems if last else ()) if f.check == check.name and node in f.named]
         found = told + _own_ending(check, records)
         if not found and last and last.gone and not any(turn.nodes > 1 for turn in turns):
             message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or fell silent."
@@ -76,7 +78,7 @@ def _why_untested(check: Check[Any], node: str, left_out: set[str], nodes: int) 
     if nodes == 1 and check.scope == "pairs":
         return Finding("skip", "It needs two nodes.")
     if left_out:
-        return Finding("skip", f"Left out, because of a problem {'of its own' if node in left_out else 'elsewhere'}.")
+        return Finding("skip", "Left out, because of a problem of its own." if node in left_out else HELD_UP)
     return Finding("error", "The node met no other.", _SHARE_THE_FOLDER)
 
 

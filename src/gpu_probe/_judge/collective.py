@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.causes import from_error
 from gpu_probe._records import Finding, Outcome
 
+HELD_UP = "Could not finish, because of a problem elsewhere."
 _PEER_TROUBLE = re.compile(r"Dist\w*Error|Rendezvous\w*Error|gloo|NCCL|by peer|Broken pipe|timed? ?out", re.IGNORECASE)
 _NARROW_DOWN = "Read the train logs in the run folder, check that the nodes reach each other, and train on fewer nodes."
 
@@ -27,7 +28,7 @@ def judge_stranded(stranded: Sequence[Outcome], cause_known: bool) -> Iterator[F
     first = next((outcome for outcome in stranded if outcome.state != "cancelled"), stranded[0])
     if cause_known:
         for node in nodes:
-            yield Finding("skip", "Could not finish, because of a problem elsewhere.", check=first.check, node=node)
+            yield Finding("skip", HELD_UP, check=first.check, node=node)
     else:
         message = f"Training stopped, and the records do not show which rank is the cause: {first.detail.rstrip('.')}."
         finding = Finding("error", message, _NARROW_DOWN, first.check)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -26,36 +26,57 @@ class Voter(NamedTuple):
         return f"{self.node} GPU {self.gpu.label} ({self.gpu.uuid})" if self.gpu else f"{self.node} worker {self.slot}"
 
 
-Ballot = dict[Voter, Fingerprint]
+Marks = tuple[Fingerprint, ...]
+Ballot = dict[Fingerprint, list[Voter]]
+"""Of one case under one set of conditions."""
 
 
-def judge_fingerprints(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
-    ballots: dict[tuple[str, str], Ballot] = defaultdict(dict)
-    if check.fingerprints:
-        for records in nodes:
-            for slot, evidence in records.each_evidence(manifest, check):
-                voter = Voter(records.node, slot or 0, records.gpu(slot))
-                for mark in check.fingerprints(evidence):
-                    ballots[mark.case, mark.conditions][voter] = mark
-    return (replace(finding, check=check.name) for finding in _count(list(ballots.values())))
+def marks(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[tuple[Voter, Marks]]:
+    for slot, evidence in records.each_evidence(manifest, check) if check.fingerprints else ():
+        assert check.fingerprints
+        latest = {(mark.case, mark.conditions): mark for mark in check.fingerprints(evidence)}
+        yield Voter(records.node, slot or 0, records.gpu(slot)), tuple(latest.values())
 
 
-def _count(ballots: Sequence[Ballot]) -> Iterator[Finding]:
+def judge_fingerprints(check: Check[Any], cast: Iterable[tuple[Voter, Marks]]) -> Iterator[Finding]:
+    alike = defaultdict(list)  # Nearly all GPUs agree in everything, and are counted as one.
+    for voter, own in cast:
+        alike[own].append(voter)
+    ballots: dict[tuple[str, str], Ballot] = defaultdict(lambda: defaultdict(list))
+    for own, voters in alike.items():
+        for mark in own:
+            ballots[mark.case, mark.conditions][mark] += voters
+    shared = {key for key, ballot in ballots.items() if _turnout(ballot) > 1}
+    compared, alone = list[Voter](), list[Voter]()
+    for own, voters in alike.items():
+        if own:
+            (compared if any((mark.case, mark.conditions) in shared for mark in own) else alone).extend(voters)
+    return (replace(finding, check=check.name) for finding in _count(list(ballots.values()), compared, alone))
+
+
+def _turnout(ballot: Ballot) -> int:
+    return sum(map(len, ballot.values()))
+
+
+def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence[Voter]) -> Iterator[Finding]:
     wrong: dict[Voter, list[Fingerprint]] = defaultdict(list)
     all_wrong: dict[Voter, list[Fingerprint]] = defaultdict(list)
     outvoted: dict[Voter, list[tuple[str, int]]] = defaultdict(list)
     for ballot in ballots:
-        votes = Counter(mark.digest for mark in ballot.values())
-        for voter, mark in ballot.items():
-            if mark.wrong:
-                (all_wrong if is_most(votes[mark.digest], len(ballot)) else wrong)[voter].append(mark)
-        right = {voter: mark for voter, mark in ballot.items() if not mark.wrong}
-        if len(votes) > 1 and (winner := majority(mark.digest for mark in right.values())):
-            for voter in (voter for voter, mark in right.items() if mark.digest != winner):
-                outvoted[voter].append((right[voter].case, votes[winner]))
+        votes = Counter[str]()
+        for mark, voters in ballot.items():
+            votes[mark.digest] += len(voters)
+        for mark, voters in ballot.items():
+            for voter in voters if mark.wrong else ():
+                (all_wrong if is_most(votes[mark.digest], votes.total()) else wrong)[voter].append(mark)
+        right = {mark: voters for mark, voters in ballot.items() if not mark.wrong}
+        if len(right) > 1 and (winner := majority(mark.digest for mark, voters in right.items() for _ in voters)):
+            for mark, voters in right.items():
+                for voter in voters if mark.digest != winner else ():
+                    outvoted[voter].append((mark.case, votes[winner]))
 
-    yield from (_beyond_bounds(voter, marks) for voter, marks in wrong.items())
-    yield from (on_the_software(_beyond_bounds(voter, marks)) for voter, marks in all_wrong.items())
+    yield from (_beyond_bounds(voter, own) for voter, own in wrong.items())
+    yield from (on_the_software(_beyond_bounds(voter, own)) for voter, own in all_wrong.items())
     for voter, lost in outvoted.items():
         who = "Its" if voter.gpu else f"Worker {voter.slot}'s"
         message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
@@ -64,35 +85,30 @@ def _count(ballots: Sequence[Ballot]) -> Iterator[Finding]:
 
     convicted = wrong.keys() | outvoted.keys()
     ties = _ties(ballots, convicted)
-    for voters, cases in ties.items():
-        message = f"{_some(list(map(str, voters)))} give different bits in {_some(cases)}, and there is no majority."
-        yield Finding("fail", message, _BREAK_THE_TIE, suspects=tuple(dict.fromkeys(voter.node for voter in voters)))
-    yield from _agreement(ballots, {*convicted, *all_wrong, *itertools.chain(*ties)})
+    for tied, cases in ties.items():
+        message = f"{_some(list(map(str, tied)))} give different bits in {_some(cases)}, and there is no majority."
+        yield Finding("fail", message, _BREAK_THE_TIE, suspects=tuple(dict.fromkeys(voter.node for voter in tied)))
+    if len(agreeing := set(compared) - {*convicted, *all_wrong, *itertools.chain(*ties)}) > 1:
+        yield Finding("pass", f"{len(agreeing):,} {'GPUs' if min(agreeing).gpu else 'workers'} agree bit for bit.")
+    for voter in alone:
+        message = "No other GPU has the same model and software, so its bits were not compared with another's."
+        yield Finding("skip", message, node=voter.node, gpu=voter.gpu)
 
 
 def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
     """A GPU that is known to be wrong makes no suspect of one that differs from it."""
     ties = defaultdict(list)
-    for ballot in ballots:
-        left = {voter: mark for voter, mark in ballot.items() if voter not in convicted and not mark.wrong}
-        if len({mark.digest for mark in left.values()}) > 1:
-            ties[tuple(left)].append(next(iter(left.values())).case)
+    for ballot in (ballot for ballot in ballots if len(ballot) > 1):
+        left = {v: mark for mark, voters in ballot.items() if not mark.wrong for v in voters if v not in convicted}
+        if len(set(left.values())) > 1:
+            ties[tuple(sorted(left))].append(next(iter(left.values())).case)
     return ties
 
 
-def _agreement(ballots: Sequence[Ballot], troubled: set[Voter]) -> Iterator[Finding]:
-    compared = {voter for ballot in ballots if len(ballot) > 1 for voter in ballot}
-    if len(agreeing := compared - troubled) > 1:
-        yield Finding("pass", f"{len(agreeing):,} {'GPUs' if min(agreeing).gpu else 'workers'} agree bit for bit.")
-    for voter in dict.fromkeys(voter for ballot in ballots for voter in ballot if voter not in compared):
-        message = "No other GPU has the same model and software, so its bits were not compared with another's."
-        yield Finding("skip", message, node=voter.node, gpu=voter.gpu)
-
-
-def _beyond_bounds(voter: Voter, marks: Sequence[Fingerprint]) -> Finding:
-    message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in marks])}: {marks[0].wrong}."
+def _beyond_bounds(voter: Voter, wrong: Sequence[Fingerprint]) -> Finding:
+    message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in wrong])}: {wrong[0].wrong}."
     finding = Finding("fail", message, RETEST, node=voter.node, gpu=voter.gpu)
-    return against(finding, len(marks), "results", 0, "the host's answer")
+    return against(finding, len(wrong), "results", 0, "the host's answer")
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,7 +1,6 @@
 """Judges ranks that ran a check together: names the one behind a wrong value or a stall, and not its victims."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ from gpu_probe._checks import collectives, framework
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import RETEST, Check, Evidence
 from gpu_probe._fabric.senders import culprits
-from gpu_probe._judge.collective import is_stranded
+from gpu_probe._judge.collective import HELD_UP, is_stranded
 from gpu_probe._judge.node import NodeRecords, judge_outcome, on_the_software, senseless, unless_required
 from gpu_probe._limits import is_most
 from gpu_probe._records import Finding, Manifest, Outcome, Reading
@@ -21,8 +20,7 @@ _NARROW_DOWN = "Read the stacks in the records and the fabric logs in the run fo
 _OTHER_TORCH = "Try another build of torch, and tell gpu-probe's maintainers."
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(msgspec.Struct, frozen=True):
     """One process's share in a check."""
 
     records: NodeRecords
@@ -33,7 +31,7 @@ class Part:
     @classmethod
     def of(cls, records: NodeRecords, slot: int | None, readings: Sequence[Reading], outcome: Outcome | None) -> "Part":
         try:
-            return cls(records, slot, [msgspec.convert(reading.data, Traffic) for reading in readings], outcome)
+            return cls(records, slot, [reading.decoded(Traffic) for reading in readings], outcome)
         except msgspec.ValidationError as error:
             why = senseless(error)
             return cls(records, slot, [], Outcome(check="", state="blocked", detail=why.message, action=why.action))
@@ -51,8 +49,10 @@ class Part:
 
     @property
     def example(self) -> str | None:
-        examples = (example for seen in self.seen for example in (seen.example, *(c.example for c in seen.copies)))
-        return next(filter(None, examples), None)
+        for seen in self.seen:
+            if example := seen.example or (seen.copies and next(filter(None, (c.example for c in seen.copies)), None)):
+                return example
+        return None
 
 
 Group = Mapping[int, Part]
@@ -66,21 +66,13 @@ def own_group(check: Check[Any], records: NodeRecords) -> Group:
     }
 
 
-def judge_own_groups(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
-    groups = [group for records in nodes if (group := own_group(check, records))]
-    everywhere = is_most(sum(map(has_wrong_values, groups)), len(groups))
-    for group in groups:
-        for finding in judge_group(manifest, check, group, is_whole=True):
-            yield on_the_software(finding) if everywhere and finding.status == "fail" else finding
-
-
 def judge_group(manifest: Manifest, check: Check[Any], group: Group, is_whole: bool) -> list[Finding]:
     """A group that is not whole has lost a node, which is named elsewhere."""
     nodes, parts = _nodes(group), list(group.values())
     findings = [*judge_causes(check, group)]
     if stranded := [part.outcome for part in parts if part.outcome and is_stranded(part.outcome)]:
         if any(part.own_problem for part in parts) or not is_whole or not all(part.outcome for part in parts):
-            findings += (Finding("skip", "Could not finish, because of a problem elsewhere.", node=n) for n in nodes)
+            findings += (Finding("skip", HELD_UP, node=n) for n in nodes)
         else:
             findings.append(_stall(check, stranded, nodes))
     elif skipped := next((part.outcome for part in parts if part.state == "skipped"), None):

@@ -39,13 +39,12 @@ def judge_links(known: Rounds) -> list[Finding]:
         for fault in faults:
             merges = fault.kind == "uneven" or (fault.kind == "undecided" and len(fault.nodes) == 1)
             alike[fault.kind, fault.evidence.grade, fault.switch or (None if merges else fault.nodes)].append(fault)
-        showing = defaultdict(set)
+        showing: dict[str, set[str]] = defaultdict(set)
         for fault in faults:
             showing[fault.evidence.grade].update(fault.nodes)
         findings += (_finding(known, path, same, len(showing[grade])) for (_, grade, _), same in alike.items())
     findings += rails.judge_rails(known, troubled(findings))
-    alarms = (finding for finding in findings if finding.status not in ("pass", "skip"))
-    named = {node for finding in alarms for node in (finding.node, *finding.suspects)}
+    named = {node for finding in findings if finding.is_alarm for node in finding.named}
     for path in PATHS:
         findings += (finding for finding in _passes(known, path) if finding.node not in named)
         findings += _coverage(known, path)

@@ -42,19 +42,20 @@ _NO_RECORD = "Look in the job's log for a container that did not start, and chec
 class NodeRecords:
     def __init__(self, node: str, records: Sequence[Record]) -> None:
         self.node = node
-        self._records = records
         self._stage = next((stage for stage in STAGES if records and records[0].stage == stage), STAGES[0])
+        self._by_kind: dict[type, list[Any]] = defaultdict(list)
+        for record in records:
+            self._by_kind[type(record)].append(record)
         self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
         for reading in self.all(Reading):
             self.readings[reading.check, reading.slot].append(reading)
         self.outcomes = {(each.check, each.slot): each for each in self.all(Outcome) if each.round is None}
         self.devices = next(iter(self.all(Devices)), Devices(slots=0))
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
-        self.like_most: set[tuple[str, int | None]] = set()
-        """The checks and slots whose symptom most GPUs share."""
+        self._evidence: dict[tuple[str, int | None], Evidence[Any]] = {}
 
-    def all(self, kind: type[R]) -> list[R]:
-        return [record for record in self._records if isinstance(record, kind)]
+    def all(self, kind: type[R]) -> Sequence[R]:
+        return self._by_kind.get(kind, ())
 
     def slots(self, check: Check[Any]) -> Sequence[int | None]:
         return range(self.devices.slots) if check.scope in ("gpu", "rank", "node-ranks") else [None]
@@ -70,7 +71,7 @@ class NodeRecords:
     @functools.cached_property
     def inventory(self) -> Inventory | None:
         try:
-            return msgspec.convert(self.readings[inventory.CHECK.name, None][0].data, Inventory)
+            return self.readings[inventory.CHECK.name, None][0].decoded(Inventory)
         except (IndexError, msgspec.ValidationError):
             return None
 
@@ -81,59 +82,66 @@ class NodeRecords:
         for slot, gpu in enumerate(self.devices.gpus):
             for reading in self.readings.get((burn.CHECK.name, slot), ())[:1]:
                 with contextlib.suppress(msgspec.ValidationError):
-                    if setting := msgspec.convert(reading.data, burn.Round).setting:
+                    if setting := reading.decoded(burn.Round).setting:
                         cards[gpu.uuid or ""] = setting.card
         return cards
 
     def evidence(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
         """Raises ValidationError for a reading that is not in the check's layout."""
-        stored = self.readings.get((check.name, slot), [])
-        return Evidence(
-            [msgspec.convert(reading.data, check.reading) for reading in stored],
-            manifest.config,
-            self.devices.gpus,
-            manifest.granted_gpus.get(self.node),
-            self.cpus,
-            self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
-            loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
-            gpu=self.gpu(slot),
-            cards=self.cards,
-        )
+        if (key := (check.name, slot)) not in self._evidence:
+            self._evidence[key] = Evidence(
+                [reading.decoded(check.reading) for reading in self.readings.get(key, ())],
+                manifest.config,
+                self.devices.gpus,
+                manifest.granted_gpus.get(self.node),
+                self.cpus,
+                self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
+                loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
+                gpu=self.gpu(slot),
+                cards=self.cards,
+            )
+        return self._evidence[key]
 
     def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
         """By slot, where there is some that can be read. The node's own findings tell of the rest."""
         for slot in self.slots(check):
-            with contextlib.suppress(msgspec.ValidationError):
-                if (evidence := self.evidence(manifest, check, slot)).readings:
-                    yield slot, evidence
+            if self.readings.get((check.name, slot)):
+                with contextlib.suppress(msgspec.ValidationError):
+                    yield slot, self.evidence(manifest, check, slot)
 
 
-def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[list[Finding], list[Outcome]]:
+Judged = dict[tuple[str, int | None], list[Finding]]
+"""By check and slot."""
+
+
+def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[Judged, list[Outcome]]:
     """The findings, and apart from them the outcomes of ranks that only waited for another."""
     planned = of_stage(manifest.checks, stage)
     # Every stage takes stock of the GPUs, and a missing one matters even where the inventory was not asked for.
-    findings = [
+    stock = [
         finding
         for finding in judge_check(manifest, records, inventory.CHECK, None)
         if inventory.CHECK in planned or finding.status in ("fail", "error")
     ]
+    judged: Judged = {(inventory.CHECK.name, None): stock}
     stranded, missing = [], []
     if (inventory.CHECK.name, None) not in records.outcomes:
         missing.append(inventory.CHECK.name)
-    elif not records.devices.slots and not any(finding.status in ("fail", "error") for finding in findings):
+    elif not records.devices.slots and not any(finding.status in ("fail", "error") for finding in stock):
         missing.append("the list of devices")
     for check in (check for check in planned if check is not inventory.CHECK):
         for slot in records.slots(check):
             outcome = records.outcomes.get((check.name, slot))
-            findings += judge_check(manifest, records, check, slot)
+            if findings := judge_check(manifest, records, check, slot):
+                judged[check.name, slot] = findings
             if outcome is None and records.devices.slots:  # With none, the inventory has said why.
                 missing.append(check.name)
             elif outcome and check.scope == "rank" and is_stranded(outcome):
                 stranded.append(outcome)
         if check.scope == "rank":
-            findings += _idle_gpus(records, check)
-    findings += (replace(gap, check=stage, node=records.node) for gap in _gaps(records, missing))
-    return findings, stranded
+            judged[check.name, None] = list(_idle_gpus(records, check))
+    judged[stage, -1] = [replace(gap, check=stage, node=records.node) for gap in _gaps(records, missing)]
+    return judged, stranded
 
 
 def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slot: int | None) -> list[Finding]:
@@ -145,8 +153,6 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
         findings = list(check.judge(records.evidence(manifest, check, slot))) if readings else []
     except msgspec.ValidationError as error:
         findings = [senseless(error)]
-    if (check.name, slot) in records.like_most:
-        findings = [on_the_software(finding) if finding.status == "fail" else finding for finding in findings]
     if outcome and outcome.state == "done":
         if not findings and not (readings and (check.compare or check.fingerprints)):
             findings = [Finding("error", "The check ended with no result.", "Run again.")]
@@ -168,11 +174,13 @@ def senseless(error: msgspec.ValidationError) -> Finding:
 def troubled(findings: Iterable[Finding]) -> set[str]:
     """The nodes that do not go on."""
     problems = (finding for finding in findings if finding.status in ("fail", "error"))
-    return {node for finding in problems for node in (finding.node, *finding.suspects) if node}
+    return {node for finding in problems for node in finding.named}
 
 
 def on_the_software(fail: Finding) -> Finding:
     """Hardware does not go wrong in the very same way on most GPUs."""
+    if fail.status != "fail":
+        return fail
     message = f"{fail.message} Most GPUs show the very same, which points to the software."
     action = "Try another build of torch or CUDA, and tell gpu-probe's maintainers."
     return replace(fail, status="error", message=message, action=action)

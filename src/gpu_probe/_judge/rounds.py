@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpu_probe._checks import links, node_bandwidth
+from gpu_probe._conclusions import Link
 from gpu_probe._config import Config
 from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Place, Trial
@@ -76,6 +77,15 @@ class Rounds:
     @functools.cached_property
     def diagnoses(self) -> dict[Purpose, Diagnosis]:
         return {path: diagnose(self.places[path], self.trials[path], self.lines) for path in PATHS}
+
+    def links(self) -> Iterator[Link]:
+        for path in PATHS:
+            latest = {trial.pair: trial.round for trial in self.trials[path]}
+            rates = defaultdict(list)
+            for trial in (trial for trial in self.trials[path] if trial.round == latest[trial.pair]):
+                rates[trial.pair].append(0 if trial.wrong else trial.gbps or 0)
+            for pair, own in rates.items():
+                yield Link(nodes=pair, path=path, gbps=float(f"{min(own):.4g}") or None)
 
     def part(self, node: str, number: int, check: str, slot: int) -> Part:
         key = node, number, check, slot

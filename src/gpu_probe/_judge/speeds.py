@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks.spec import Check, Speed
@@ -12,34 +13,44 @@ from gpu_probe._config import Config
 from gpu_probe._judge.node import NodeRecords
 from gpu_probe._limits import FEWEST_PEERS
 from gpu_probe._limits.speeds import Norm
-from gpu_probe._records import Finding, Manifest, Status
+from gpu_probe._records import Finding, Gpu, Manifest, Status
 
 _PEER_WARN, _PEER_FAIL = 0.95, 0.9
 _MARGIN = 0.05
 _WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "pass")
 
 
-def judge_speeds(manifest: Manifest, check: Check[Any], nodes: Sequence[NodeRecords]) -> Iterator[Finding]:
-    """`nodes` are of one class of hardware."""
-    found = [(records, slot, speed) for records in nodes for slot, speed in _speeds(manifest, check, records)]
-    findings = judge_together([speed for _, _, speed in found], manifest.config)
-    for (records, slot, _), finding in zip(found, findings, strict=True):
+class Timed(msgspec.Struct, frozen=True):
+    """A speed, and whose it is."""
+
+    speed: Speed
+    node: str
+    gpu: Gpu | None
+    is_done: bool
+
+
+def timed(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[Timed | Finding]:
+    """A node's speeds, and an error for each GPU that should have one."""
+    for slot, evidence in records.each_evidence(manifest, check) if check.speeds else ():
+        assert check.speeds
+        speeds, is_done = list(check.speeds(evidence)), records.is_done(check, slot)
+        gpu = records.gpu(slot) if check.scope == "gpu" else None
+        yield from (Timed(speed, records.node, speed.gpu or gpu, is_done) for speed in speeds)
+        if not speeds and is_done and check.scope == "gpu" and not manifest.config.rehearsal:
+            yield Finding("error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=gpu)
+
+
+def judge_speeds(config: Config, check: Check[Any], found: Sequence[Timed]) -> Iterator[Finding]:
+    """Of one class of hardware."""
+    for each, finding in zip(found, judge_together([each.speed for each in found], config), strict=True):
         # A check that broke off can fail a GPU, but not pass it.
-        if finding and (finding.status != "pass" or records.is_done(check, slot)):
-            gpu = finding.gpu or (records.gpu(slot) if check.scope == "gpu" else None)
-            yield replace(finding, check=check.name, node=records.node, gpu=gpu)
-    timed = {(records.node, slot) for records, slot, _ in found}
-    for records in nodes if check.speeds and check.scope == "gpu" and not manifest.config.rehearsal else ():
-        for slot, _ in records.each_evidence(manifest, check):
-            if (records.node, slot) not in timed and records.is_done(check, slot):
-                yield Finding(
-                    "error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=records.gpu(slot)
-                )
+        if finding and (finding.status != "pass" or each.is_done):
+            yield replace(finding, check=check.name, node=each.node, gpu=each.gpu)
 
 
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
     """Whether a GPU's last figure is low enough that it, or its peers on other nodes, could get it blamed."""
-    speeds = [speed for _, speed in _speeds(manifest, check, records)]
+    speeds = [each.speed for each in timed(manifest, check, records) if isinstance(each, Timed)]
     for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
         # With no figure that healthy GPUs come close to, a node cannot tell how it will stand among the others.
         blind = len(manifest.nodes) > 1 and len(speed.values) == 1 and not (speed.norm and speed.norm.is_measured)
@@ -58,15 +69,10 @@ def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding 
         yield None if speed.has_own_floor and not peers else finding
 
 
-def _speeds(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[tuple[int | None, Speed]]:
-    if check.speeds:
-        for slot, evidence in records.each_evidence(manifest, check):
-            yield from ((slot, speed) for speed in check.speeds(evidence))
-
-
 def _counted(speed: Speed) -> int:
     """Which measurement stands for all: the lowest that another bears out."""
-    every = range(len(speed.values))
+    if len(every := range(len(speed.values))) == 1:
+        return 0
     fair = [at for at in every if not (speed.excuses and speed.excuses[at])]
     return sorted(fair if len(fair) > 1 else every, key=speed.values.__getitem__)[:2][-1]
 
@@ -87,18 +93,17 @@ def _peer_norms(speeds: Sequence[Speed]) -> Iterator[Norm | None]:
     for speed in speeds:
         if speed.peers is not None and (not _excuse(speed) or fair[speed.name, speed.peers] < FEWEST_PEERS):
             groups[speed.name, speed.peers][speed.settings].append(_figure(speed))
-    medians = {}
+    norms = {}
     for key, by_settings in groups.items():
         few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
         most = max(by_settings.values(), key=len)
         for settings, values in by_settings.items():
             peers = values if len(values) >= FEWEST_PEERS else most if len(most) >= FEWEST_PEERS else few
             if len(peers) >= FEWEST_PEERS:
-                medians[key, settings] = statistics.median(peers), len(peers)
-    for speed in speeds:
-        median, count = medians.get(((speed.name, speed.peers), speed.settings), (0, 0))
-        fail = _PEER_FAIL * median if speed.peers_can_fail else None
-        yield Norm(median, f"the median of {count:,} peers", _PEER_WARN * median, fail) if count else None
+                median = statistics.median(peers)
+                norm = Norm(median, f"the median of {len(peers):,} peers", _PEER_WARN * median)
+                norms[key, settings, False], norms[key, settings, True] = norm, replace(norm, fail=_PEER_FAIL * median)
+    return (norms.get(((speed.name, speed.peers), speed.settings, speed.peers_can_fail)) for speed in speeds)
 
 
 def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -17,8 +16,7 @@ _WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet th
 _NOT_THIS_MODE = 1.3
 
 
-@dataclass(frozen=True)
-class Norm:
+class Norm(msgspec.Struct, frozen=True):
     value: float
     source: str
     warn: float
@@ -65,6 +63,7 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model: list[_Model]
 
 
+@functools.lru_cache(maxsize=256)
 def burn(card: Card, limits: Limits) -> Norm | None:
     model = _model(card)
     if limits.burn_min_tflops and not card.is_slice:
@@ -82,6 +81,7 @@ def burn(card: Card, limits: Limits) -> Norm | None:
     return _held_back(norm, card, limits)
 
 
+@functools.lru_cache(maxsize=256)
 def memory(card: Card, limits: Limits) -> Norm | None:
     model = _model(card)
     if limits.memory_min_gbps and not card.is_slice:
@@ -95,6 +95,7 @@ def memory(card: Card, limits: Limits) -> Norm | None:
     return _held_back(_derived(share * peak, basis, warn=_FAIL), card, limits, in_step=False)
 
 
+@functools.lru_cache(maxsize=256)
 def host_link(card: Card, limits: Limits) -> Norm | None:
     """It depends on the host as much as on the GPU, so no figure but the site's can fail it."""
     if limits.transfer_min_gbps:

@@ -1,17 +1,36 @@
-"""One file a format."""
+"""One file a format. Each is imported when it is asked for, as some libraries are slow to load."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gpu_probe._conclusions import Report
 from gpu_probe._engine.run_folder import write_whole
-from gpu_probe._records import Report
-from gpu_probe._report import as_json, as_text
 
-FORMATS: dict[str, Callable[[Report, Path], str]] = {"text": as_text.render, "json": as_json.render}
-EXPLANATION_FORMATS = {"text": as_text.render_explanation, "json": as_json.render_explanation}
-_STORED_AS = {"text": "report.txt", "json": "report.json"}
+_RENDERERS = {
+    "text": ("as_text", "render"),
+    "json": ("as_json", "render"),
+    "html": ("as_html", "render"),
+    "junit": ("as_junit", "render"),
+    "prometheus": ("as_prometheus", "render"),
+    "bad-nodes": ("as_hosts", "render_bad"),
+    "good-nodes": ("as_hosts", "render_good"),
+}
+FORMATS, BRIEF_FORMATS = tuple(_RENDERERS), ("text", "json")
+_STORED_AS = {"text": "report.txt", "json": "report.json", "html": "report.html"}
 
 
-def store(report: Report, folder: Path) -> None:
+def render(report: Report, form: str) -> Iterable[bytes]:
+    """In pieces, since a large run's JSON is hundreds of megabytes."""
+    module, function = _RENDERERS[form]
+    whole: str | Iterable[bytes] = getattr(importlib.import_module(f"{__name__}.{module}"), function)(report)
+    return [whole.encode(errors="replace")] if isinstance(whole, str) else whole
+
+
+def store(report: Report, forms: Sequence[str] = tuple(_STORED_AS)) -> None:
+    """No earlier report is left beside these."""
     for form, name in _STORED_AS.items():
-        write_whole(folder / name, FORMATS[form](report, folder).encode(errors="replace"))
+        if form in forms:
+            write_whole(Path(report.run_folder, name), render(report, form))
+        else:
+            Path(report.run_folder, name).unlink(missing_ok=True)

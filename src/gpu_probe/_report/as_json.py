@@ -1,19 +1,27 @@
 """The report as one JSON object, with every finding."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
 import msgspec
 
-from gpu_probe._records import Explanation, Report
+from gpu_probe._conclusions import Report
+
+_LONG_LISTS = ("findings", "machines", "links")
+_AT_ONCE = 4096
 
 
-def render(report: Report, folder: Path) -> str:
-    return _pretty({**msgspec.structs.asdict(report), "run_folder": str(folder)})
+def render(report: Report) -> Iterator[bytes]:
+    """The long lists have an entry a line, for grep."""
+    fields = msgspec.structs.asdict(report) | {"run_folder": report.run_folder.encode(errors="replace").decode()}
+    yield pretty({name: value for name, value in fields.items() if name not in _LONG_LISTS}).removesuffix(b"\n}\n")
+    for name in _LONG_LISTS:
+        yield b',\n  "%s": [' % name.encode()
+        for first in range(0, len(entries := fields[name]), _AT_ONCE):
+            yield b"," * bool(first) + b"\n    "
+            yield b",\n    ".join(map(msgspec.json.encode, entries[first : first + _AT_ONCE]))
+        yield b"\n  ]"
+    yield b"\n}\n"
 
 
-def render_explanation(explanation: Explanation) -> str:
-    return _pretty(explanation)
-
-
-def _pretty(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
+def pretty(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"

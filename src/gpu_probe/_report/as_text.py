@@ -3,70 +3,90 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from pathlib import Path
 
-from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._records import Explanation, Finding, Gpu, Report, Verdict
+from gpu_probe._checks import BASELINE
+from gpu_probe._conclusions import Explanation, Report
+from gpu_probe._records import Finding
+from gpu_probe._report import words
+from gpu_probe._report.problems import Problem, problems, to_exclude
+from gpu_probe._report.words import count, in_short, printable
 
 _WIDTH = 100
 _HEIGHT = 24
-_LONGEST_NODE_LIST = 60
-_MOST_GPUS_NAMED = 6
 _LEAST_SECTION = 3
+_MOST_CLEARED = 8
 
 
-def printable(text: str) -> str:
-    """Outside text must not move the cursor or start a line of its own."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def render(report: Report, folder: Path) -> str:
-    failed = {finding.node for finding in report.findings if finding.status == "fail" and finding.node}
-    headline = _headline(report.verdict, f"do not train on {_hosts(failed)}" if failed else "do not train here")
-    if report.rehearsal:
-        headline = f"REHEARSAL, no NVIDIA GPU was tested. {headline}"
-    if report.drill:
-        headline = f"DRILL, with the fault {report.drill}. {headline}"
-    return _page([headline, _scope(report)], report.findings, len(report.nodes), [f"Run folder: {folder}"])
+def render(report: Report) -> str:
+    head = [words.headline(report), words.scope(report), f"Run folder: {report.run_folder}"]
+    bad, doubted = to_exclude(report)
+    foot = [f"Not blamed, but suspects or not wholly tested: {words.folded(doubted)}"] if doubted else []
+    foot += [f"--exclude={words.for_a_shell(bad + doubted)}"] if bad or doubted else []
+    return _page(head, problems(report.findings), report.findings, len(report.nodes), foot, list(_sign_off(report)))
 
 
 def render_explanation(explanation: Explanation) -> str:
     head = [
-        _headline(explanation.verdict, "the output shows a fault"),
+        words.meaning(explanation.verdict, "the output shows a fault"),
         *_wrap(f"Read {', '.join(explanation.files)}", "", 1),
     ]
-    return _page(head, explanation.findings, 0, [])
+    # Saved output need not say which GPUs share a node, so only equal findings are folded.
+    alarms = sorted((finding for finding in explanation.findings if finding.is_alarm), key=words.severity)
+    alike = _grouped(alarms, lambda finding: (finding.status, finding.check, finding.action, finding.message))
+    return _page(head, [Problem(group, []) for group in alike], explanation.findings, 0, [], [])
 
 
-def _page(head: Sequence[str], findings: Sequence[Finding], nodes: int, foot: Sequence[str]) -> str:
-    def having(*statuses: str) -> list[Finding]:
-        return [finding for status in statuses for finding in findings if finding.status == status]
+def _sign_off(report: Report) -> Iterator[str]:
+    """Printed even where that makes the page longer than a screen."""
+    for use in report.waivers:
+        yield from _wrap(words.waiver(use), "", hanging="  ")
+    for retest, told in zip(report.retests, words.retests(report), strict=True):
+        yield from _wrap(told, "", hanging="  ")
+        cleared = (f"Was {_title(each.findings)}: {each.findings[0].message}" for each in problems(retest.cleared))
+        yield from _fit([_wrap(line, "  ", 2, hanging="  ") for line in cleared], 2 * _MOST_CLEARED)
+    for finding in report.findings:
+        if finding.check == BASELINE and finding.status == "pass":
+            yield from _wrap(f"BASELINE {finding.message}", "", hanging="  ")
 
-    problems = [list(_problem(group)) for group in _grouped(having("fail", "error", "warn"), _kind)]
-    troubled = {finding.check for finding in having("fail", "error", "warn")}
-    untimed = [finding for finding in having("pass", "skip") if not finding.speed]
-    named = {(f.check, f.node, f.gpu) for f in having("fail", "error", "warn") if f.gpu}
-    clean = (f for f in untimed if f.status == "pass" and (f.check, f.node, f.gpu) not in named)
-    # What holds between GPUs is told apart from what each GPU showed.
-    passes = _grouped(clean, lambda f: (f.check, f.node is None))
+
+def _page(
+    head: Sequence[str],
+    found: Sequence[Problem],
+    findings: Sequence[Finding],
+    nodes: int,
+    foot: Sequence[str],
+    sign_off: Sequence[str],
+) -> str:
+    alarms = [finding for problem in found for finding in (*problem.findings, *problem.effects)]
+    alarms += (finding for finding in findings if finding.waived)
+    troubled, named = {f.check for f in alarms}, {(f.check, f.node, f.gpu) for f in alarms if f.gpu}
+    passes, timed, skips = defaultdict(list), defaultdict(list), []
+    for f in findings:
+        if f.speed and f.status in ("pass", "skip") and not f.waived:
+            timed[f.check, f.speed, f.status, f.source].append(f)
+        elif f.status == "skip" and not f.waived:
+            skips.append(f)
+        elif f.status == "pass" and not (f.check in troubled and (f.check, f.node, f.gpu) in named):
+            passes[f.check, f.node is None].append(f)  # What holds between GPUs is told apart from each GPU's own.
+    passes.pop((BASELINE, True), None)
     passed = [
-        (group[0].check + " (in part)" * (group[0].check in troubled), _passed(group, group[0].check in troubled))
-        for group in passes
+        (check + " (in part)" * (check in troubled), _passed(group, check in troubled))
+        for (check, _), group in passes.items()
     ]
-    skipped = list(
-        _not_checked((f for f in untimed if f.status == "skip"), nodes, {group[0].check for group in passes})
-    )
-    timed = _grouped((f for f in having("pass", "skip") if f.speed), lambda f: (f.check, f.speed, f.status, f.source))
-    speeds = [(group[0].check, _passed(group, False)) for group in timed]
+    skipped = list(_not_checked(skips, nodes, {check for check, _ in passes}))
+    speeds = [(group[0].check, _passed(group, False)) for group in timed.values()]
+    entries = [list(_problem(problem)) for problem in found]
 
     # Problems get the room first, but the rest is always named.
     room = _HEIGHT - len(head) - len(foot) - 1
     least = _LEAST_SECTION * (bool(passed) + bool(skipped) + bool(speeds))
-    body = [*_fit(problems, room - least - 1), ""] if problems else []
+    body = [*_fit(entries, room - least - 1), ""] if entries else []
+    lead = len(body)
     body += _section("Speeds", speeds, max(room - len(body) - least + _LEAST_SECTION, _LEAST_SECTION))
     room -= len(body)
     not_checked = _section("Not checked", skipped, max(room - len(passed) - 1, room // 3, _LEAST_SECTION))
     tail = [*_section("Passed", passed, max(room - len(not_checked), _LEAST_SECTION)), *not_checked]
+    body[lead:lead] = [*sign_off, ""] if sign_off else []
     return "\n".join([*map(printable, head), "", *body, *tail, *map(printable, foot)]).rstrip() + "\n"
 
 
@@ -80,25 +100,6 @@ def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
         height -= len(lines)
 
 
-def _headline(verdict: Verdict, on_fail: str) -> str:
-    meaning = {
-        "pass": "no fault found",
-        "warn": "no fault found, but read the warnings",
-        "fail": on_fail,
-        "incomplete": "the probe could not tell, and blames no hardware",
-    }[verdict]
-    return f"{verdict.upper()}: {meaning}."
-
-
-def _scope(report: Report) -> str:
-    gpus = f", {_count(report.gpus, 'GPU')}" if report.gpus else ""
-    return f"{_count(len(report.nodes), 'node')}{gpus}, level {report.level}, started {report.created}"
-
-
-def _kind(finding: Finding) -> Hashable:
-    return finding.status, finding.check, finding.action, finding.message
-
-
 def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
     groups = defaultdict(list)
     for finding in findings:
@@ -106,40 +107,24 @@ def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) ->
     return list(groups.values())
 
 
-def _problem(group: Sequence[Finding]) -> Iterator[str]:
-    first = group[0]
-    yield from _wrap(f"{first.status.upper()} {first.check}{_where(group)}{_origin(group)}", "", 2)
-    message = first.message
-    if first.value is not None and first.limit is not None:
-        message += f" [{first.value:,.10g} {first.unit}; limit {first.limit:,.10g}, from {first.source}]"
+def _title(group: Sequence[Finding]) -> str:
+    return f"{group[0].status.upper()} {group[0].check}{words.where(group)}{_origin(group)}"
+
+
+def _problem(problem: Problem) -> Iterator[str]:
+    group, first = problem.findings, problem.findings[0]
+    title = _title(group)
+    is_list = len({node for finding in group for node in finding.named}) > 1
+    yield from [printable(title)] if is_list else _wrap(title, "", 2)  # A node list is kept whole, to be copied.
+    message = words.with_limit(first)
+    if any(finding.message != first.message for finding in group):
+        message = f"{'The slowest' if first.speed else 'For one'},{words.where([first])}: {message}"
     yield from _wrap(message, "  ", 5)
+    if problem.effects:
+        checks = ", ".join(dict.fromkeys(finding.check for finding in problem.effects))
+        yield from _wrap(f"With it, {count(len(problem.effects), 'more finding')} there: {checks}.", "  ", 1)
     if first.action:
         yield from _wrap(f"Do: {first.action}", "  ", 3)
-
-
-def _where(group: Sequence[Finding]) -> str:
-    if group[0].suspects:
-        return f", suspects {_hosts(node for finding in group for node in finding.suspects)}"
-    nodes = {finding.node for finding in group if finding.node}
-    gpus = list(dict.fromkeys((finding.node, finding.gpu) for finding in group if finding.gpu))
-    ranks = sorted({finding.rank for finding in group if finding.rank is not None})
-    parts = [f" on {_hosts(nodes)}"] if nodes else []
-    if len(gpus) == 1 and (gpu := gpus[0][1]):
-        parts.append(_in_full(gpu))
-    elif gpus and len(nodes) <= 1:
-        parts.append("GPUs " + ",".join(gpu.label for _, gpu in gpus if gpu))
-    elif 0 < len(gpus) <= _MOST_GPUS_NAMED:
-        parts = [" on " + ", ".join(f"{node} GPU {gpu.label}" for node, gpu in gpus if gpu)]
-    elif gpus:
-        parts.append(_count(len(gpus), "GPU"))
-    if ranks:
-        parts.append(f"rank {ranks[0]}" if len(ranks) == 1 else _count(len(ranks), "rank"))
-    return ", ".join(parts if nodes or not parts else [f" on {parts[0]}", *parts[1:]])
-
-
-def _in_full(gpu: Gpu) -> str:
-    others = ", ".join(name for name in (gpu.uuid, gpu.pci_address) if name and name != gpu.label)
-    return f"GPU {gpu.label}" + (f" ({others})" if others else "")
 
 
 def _origin(group: Sequence[Finding]) -> str:
@@ -151,7 +136,7 @@ def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
     """Where results differ, the lowest speaks for all."""
     lowest = min(group, key=lambda finding: finding.value or 0)
     if not_everywhere:
-        return f"{lowest.check} (only {_count(len(group), 'other')}): {lowest.message}"
+        return f"{lowest.check} (only {count(len(group), 'other')}): {lowest.message}"
     if len(group) == 1:
         return f"{lowest.check}: {lowest.message}"
     alike = all(finding.message == lowest.message for finding in group)
@@ -164,9 +149,9 @@ def _not_checked(skips: Iterable[Finding], all_nodes: int, passed: set[str]) -> 
         names = dict.fromkeys(finding.check for finding in group)
         checks = ", ".join(names)
         nodes = {finding.node for finding in group if finding.node}
-        where = f" on {_hosts(nodes)}" if 0 < len(nodes) < all_nodes else ""
-        in_short = ", ".join(name + " (in part)" * (name in passed) for name in names)
-        yield in_short, f"{checks}{where}: {group[0].message} {group[0].action}"
+        where = f" on {in_short(nodes)}" if 0 < len(nodes) < all_nodes else ""
+        briefly = ", ".join(name + " (in part)" * (name in passed) for name in names)
+        yield briefly, f"{checks}{where}: {group[0].message} {group[0].action}"
 
 
 def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> list[str]:
@@ -196,13 +181,3 @@ def _wrap(text: str, indent: str, most_lines: int | None = None, hanging: str = 
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def _hosts(nodes: Iterable[str]) -> str:
-    names = sorted(set(nodes))
-    folded = fold_hosts(names)
-    return folded if len(folded) <= _LONGEST_NODE_LIST or len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

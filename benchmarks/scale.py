@@ -1,0 +1,79 @@
+"""Reports and history at the size of a fleet, on made-up runs. Writes some 30 GB into the given folder, and keeps them.
+
+python benchmarks/scale.py FOLDER [reports] [history]
+"""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import made_up_runs
+import measuring
+
+PROBE = [sys.executable, "-m", "gpu_probe"]
+DAYS, NODES_A_DAY = 365, 128
+
+
+def reports(folder: Path) -> None:
+    times = []
+    for count in (410, 4096):
+        run, nodes = folder / f"run-{count}", made_up_runs.names(count)
+        if not (run / "report.json").exists():
+            slow = dict.fromkeys(zip(nodes[6::100], itertools.cycle(range(8))), 0.8)
+            made_up_runs.write_run(run, nodes, made_up_runs.slowed(slow))
+        records = list(map(str, run.glob("*/*.jsonl")))
+        command = [*PROBE, "report", str(run), "--store"]
+        megabytes = measuring.megabytes(command, pause=0.2)
+        took, code = measuring.seconds(command)
+        peer, _ = measuring.seconds([sys.executable, "-c", _JUST_PARSE, str(run)])
+        times.append(took)
+        sizes = ", ".join(f"{path.name} {path.stat().st_size / 1e6:.1f} MB" for path in sorted(run.glob("report.*")))
+        print(f"{count} nodes, {len(records)} files of {sum(map(os.path.getsize, records)) / 1e6:,.0f} MB:")
+        print(f"  exit {code} in {took:.1f} s and {megabytes:,.0f} MB; json.loads of every line alone: {peer:.1f} s")
+        print(f"  {sizes}; the page opens in {_opening(run / 'report.html')}")
+    print(f"4,096 nodes take {times[1] / times[0]:.1f} times as long as 410")
+
+
+_JUST_PARSE = """
+import json, pathlib, sys
+for path in pathlib.Path(sys.argv[1]).glob("*/*.jsonl"):
+    for line in path.read_bytes().splitlines():
+        json.loads(line)
+"""
+
+
+def _opening(page: Path) -> str:
+    """From the browser's start to a picture of the page."""
+    if not (browser := shutil.which("chromium")):
+        return "an unknown time, for want of chromium"
+    options = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    options += [f"--user-data-dir={page.parent.parent}/browser", *["--no-sandbox"] * (os.geteuid() == 0)]
+    took, code = measuring.seconds([browser, *options, f"--screenshot={page.parent.parent}/page.png", page.as_uri()])
+    return f"{took:.1f} s" if code == 0 else f"no time: exit {code}"
+
+
+def history(folder: Path) -> None:
+    results, nodes, now = folder / "year", made_up_runs.names(NODES_A_DAY), time.time()
+    for day in range(DAYS):
+        if not (results / str(day)).exists():
+            shares = {("gpu0005", 2): 1 - 0.04 * day / DAYS} | ({("gpu0009", 7): 0.8} if day % 60 == 4 else {})
+            change = made_up_runs.slowed(shares)
+            made_up_runs.write_run(results / str(day), nodes, change, began=now - 86400 * (DAYS - day))
+    shutil.rmtree(results / ".history-index", ignore_errors=True)
+    command = [*PROBE, "history", str(results)]
+    first, _ = measuring.seconds(command)
+    again, _ = measuring.seconds(command)
+    print(f"{DAYS} runs of {NODES_A_DAY} nodes: {first:.0f} s with no index, then {again:.1f} s")
+    subprocess.run(command, check=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    for part in (reports, history):
+        if part.__name__ in (sys.argv[2:] or [part.__name__]):
+            part(Path(sys.argv[1]).absolute())

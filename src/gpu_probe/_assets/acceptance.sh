@@ -1,0 +1,128 @@
+#!/bin/bash
+# Submits an acceptance run, unless the last one is still in the queue, and a small job that acts on its verdict.
+# Start it by hand, from scrontab or from cron: `gpu-probe template scrontab`, `gpu-probe template cron`.
+# This file, the results and gpu-probe's light install must be on storage that the nodes share.
+
+# Edit these, or set them in the environment.
+GPU_PROBE=${GPU_PROBE:-gpu-probe}                    # the light install; cron has no PATH to speak of
+RESULTS_DIR=${RESULTS_DIR:-$HOME/gpu-probe-results}
+MODE=${MODE:-job}                                    # job: all nodes at once. sweep: one job a node, for a busy cluster
+NODES=${NODES:-}                                     # default: the partition's that have GPUs. Those out of service are left out
+PARTITION=${PARTITION:-}                             # default: Slurm's
+SBATCH_ARGS=${SBATCH_ARGS:---gpus-per-node=1 --exclusive}  # for the tests; this takes every GPU of each node
+DEADLINE=${DEADLINE:-12hours}                        # a test that cannot end within this is dropped, and its nodes untested
+CONCLUDE_ARGS=${CONCLUDE_ARGS:---cpus-per-task=2 --mem=2G --time=30}  # for the small job
+JOB_NAME=${JOB_NAME:-gpu-probe-acceptance}           # of all these jobs; give each schedule its own
+NOTIFY=${NOTIFY:-}                                   # run when the verdict or the bad nodes change, with the report on stdin
+DRAIN=${DRAIN:-no}                                   # yes: drain failed nodes. no: only say which
+DRAIN_ARGS=${DRAIN_ARGS:-}                           # such as --max-share=5%
+TEXTFILE_DIR=${TEXTFILE_DIR:-}                       # node_exporter's, for Prometheus
+KEEP_DAYS=${KEEP_DAYS:-}                             # remove runs and logs that are older; default: keep all
+# The batch file's own settings go here too:
+# export DOCKER_IMAGE=/shared/gpu-probe.sqsh PROBE_ARGS="--config /shared/site.toml"
+
+set -u -o pipefail
+say() { printf '%(%F %T)T %s: %s\n' -1 "$JOB_NAME" "$1"; }
+give_up() { say "$2" >&2; exit "$1"; }
+
+# with_words TEXT COMMAND...: adds TEXT's words to the command. Honours quotes, and runs nothing in TEXT.
+with_words() {
+    local parsed words=()
+    parsed=$(xargs -r printf '%s\n' <<<"$1") || give_up 2 "cannot split: $1"
+    [[ -z $parsed ]] || mapfile -t words <<<"$parsed"
+    "${@:2}" "${words[@]}"
+}
+
+# submit ARGS SCRIPT OPTION...: prints the job's id.
+submit() {
+    with_words "$1" sbatch --parsable --job-name="$JOB_NAME" --export=ALL --output="$state/logs/%j.out" \
+        ${PARTITION:+"--partition=$PARTITION"} "${@:3}" <"$2" | cut -d';' -f1
+}
+
+# A job that asks for a drained node would wait for ever.
+nodes_in_service() {
+    sinfo --noheader --Node --format='%N %T %P %G' ${PARTITION:+"--partition=$PARTITION"} ${NODES:+"--nodes=$NODES"} |
+        awk -v chosen="$PARTITION$NODES" '(chosen != "" || $3 ~ /\*$/) && $4 ~ /gpu/ &&
+            $2 ~ /^(idle|allocated|mixed|completing|planned)[-+~#]?$/ {print $1}' | sort -uV
+}
+
+start() {
+    local queued nodes list node job
+    flock --nonblock 9 || give_up 0 "another start is under way"
+    queued=$(squeue --noheader --me --all --name="$JOB_NAME" --states=PD,CF,R,S --format=%i) || give_up 3 "squeue failed"
+    [[ -z $queued ]] || give_up 0 "the last run is still in the queue"
+    nodes=$(nodes_in_service) || give_up 3 "sinfo failed"
+    list=${nodes//$'\n'/,}
+    "$GPU_PROBE" template sbatch >"$state/job.sbatch" || give_up 3 "cannot run $GPU_PROBE"
+    # Even where nothing starts, the small job tells of it.
+    GPU_PROBE_RUN=$RESULTS_DIR/not-started
+    if [[ -z $nodes ]]; then
+        say "no node with a GPU is in service" >&2
+    elif [[ $MODE == job ]]; then
+        job=$(submit "$SBATCH_ARGS" "$state/job.sbatch" --deadline="now+$DEADLINE" --nodes="$(wc -l <<<"$nodes")" \
+            --nodelist="$(scontrol show hostlistsorted "$list")") && GPU_PROBE_RUN=$RESULTS_DIR/$job
+    elif job=$(with_words "${PROBE_ARGS:-}" "$GPU_PROBE" plan --stages=node --nodes="$(scontrol show hostlistsorted "$list")" \
+        --out="$RESULTS_DIR/sweep-$(date -u +%Y%m%d-%H%M%S)"); then
+        GPU_PROBE_RUN=$job
+        for node in $nodes; do
+            SWEEP_DIR=$GPU_PROBE_RUN submit "$SBATCH_ARGS" "$state/job.sbatch" --deadline="now+$DEADLINE" --nodes=1 \
+                --nodelist="$node" >/dev/null
+        done
+    fi
+    export GPU_PROBE_RUN
+    job=$(submit "$CONCLUDE_ARGS" "$self" --dependency=singleton --nodes=1) || give_up 3 "cannot submit the small job"
+    [[ $GPU_PROBE_RUN != */not-started ]] || give_up 3 "no test was submitted; job $job will tell of that"
+    say "submitted $GPU_PROBE_RUN, and job $job to conclude it"
+}
+
+conclude() {
+    local run=$GPU_PROBE_RUN report=$state/report.txt verdict=incomplete bad='' code dry=--dry-run
+    "$GPU_PROBE" report "$run" --store >"$report"
+    code=$?
+    if [[ -s $report && $code != 2 ]]; then
+        verdict=$(sed -nE '/^  "verdict": /{s/.*"(\w+)",?$/\1/p;q}' "$run/report.json")
+        bad=$("$GPU_PROBE" report "$run" --format=bad-nodes)
+        [[ $DRAIN != yes ]] || dry=''
+        [[ -z $bad ]] || with_words "$DRAIN_ARGS" "$GPU_PROBE" drain "$run" $dry >>"$report" 2>&1
+    else
+        code=3
+        echo "INCOMPLETE: no run in $run. It did not start, or not within $DEADLINE: see $state/logs." >"$report"
+    fi
+    cat "$report"
+    tell "$verdict" "$bad"
+    if [[ -n $KEEP_DAYS ]] && "$GPU_PROBE" prune "$RESULTS_DIR" --keep-days="$KEEP_DAYS"; then
+        find "$state/logs" -name '*.out' -mtime +"$KEEP_DAYS" -delete
+    fi
+    if [[ -n $TEXTFILE_DIR ]]; then
+        "$GPU_PROBE" report "$run" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe.prom"
+        [[ $? != 2 ]] || rm -f "$TEXTFILE_DIR/gpu_probe.prom" # An old pass must not stand in.
+        "$GPU_PROBE" history "$RESULTS_DIR" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe_history.prom"
+    fi
+    exit "$code"
+}
+
+# tell VERDICT BAD_NODES: a message that could not be sent is owed again after the next run.
+tell() {
+    local last
+    last=$(cat "$state/last-told" 2>/dev/null)
+    [[ -n $NOTIFY && $last != "$1 $2" ]] || return 0
+    if GPU_PROBE_VERDICT=$1 GPU_PROBE_BAD_NODES=$2 GPU_PROBE_LAST_VERDICT=${last%% *} \
+        timeout -k 10 300 bash -c "$NOTIFY" <"$state/report.txt"; then
+        printf '%s %s' "$1" "$2" >"$state/last-told"
+    else
+        say "the NOTIFY command failed" >&2
+    fi
+}
+
+[[ $MODE =~ ^(job|sweep)$ ]] || give_up 2 "MODE must be job or sweep, not '$MODE'"
+[[ $DRAIN =~ ^(yes|no)$ ]] || give_up 2 "DRAIN must be yes or no, not '$DRAIN'"
+[[ $KEEP_DAYS =~ ^([1-9][0-9]*)?$ ]] || give_up 2 "KEEP_DAYS must be whole days, not '$KEEP_DAYS'"
+RESULTS_DIR=$(realpath -ms -- "$RESULTS_DIR") self=$(realpath -- "$0") state=$RESULTS_DIR/.$JOB_NAME
+mkdir -p "$state/logs" || give_up 2 "cannot create $state"
+export RESULTS_DIR
+[[ -z ${GPU_PROBE_RUN:-} ]] || conclude # This is the small job.
+# Under scrontab this runs in a job, whose size and options the new ones must not inherit.
+for variable in "${!SLURM_@}"; do
+    [[ $variable == SLURM_CONF* ]] || unset "$variable"
+done
+start 9>"$state/lock"

@@ -1,0 +1,37 @@
+# Prometheus rules for the files that `gpu-probe template acceptance` and `gpu-probe template hook` write.
+groups:
+  - name: gpu-probe
+    rules:
+      - alert: GpuNodeFailed
+        expr: gpu_probe_problems{status="fail"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.node }} failed {{ $labels.check }}{{ with $labels.gpu }} on GPU {{ . }}{{ end }}"
+
+      - alert: GpuLinkSuspect
+        expr: gpu_probe_verdict{verdict="fail"} == 1 unless on (instance) gpu_probe_problems{status="fail"}
+        labels:
+          severity: critical
+        annotations:
+          summary: A check failed, and the report has only suspects
+
+      - alert: GpuProbeCouldNotTell
+        expr: gpu_probe_verdict{verdict="incomplete"} == 1 or absent(gpu_probe_verdict)
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: The last run was incomplete, or there is none
+
+      - alert: GpuNodeNotTested
+        # A passive look is no test under load.
+        expr: |
+          time() - (
+            max by (node) (gpu_probe_node_last_tested_timestamp_seconds{level!="passive"})
+            or 0 * max by (node) (gpu_probe_node_last_tested_timestamp_seconds)
+          ) > 7 * 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} has not been tested for a week"

@@ -1,0 +1,36 @@
+#!/bin/bash
+# The passive checks as a Slurm hook. Name this file in slurm.conf as HealthCheckProgram, Prolog or Epilog, or as all three.
+# It always exits 0, since a Prolog or Epilog that fails drains its node unguarded, and with no useful reason.
+
+# Edit these. Slurm gives a hook next to no environment.
+GPU_PROBE=/opt/gpu-probe/bin/gpu-probe   # the light install
+CONFIG=                                  # a site config; set gpus_per_node in it, so that a missing GPU fails
+DRAIN=no                                 # yes: drain the node if it fails. no: only log that
+MAX_SHARE=10%                            # of the cluster's nodes that gpu-probe may have drained
+STATE_DIR=/var/lib/gpu-probe             # on the node: the last report, and the last run that did not pass
+TEXTFILE_DIR=                            # node_exporter's, for Prometheus
+PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin  # must have sinfo and scontrol
+
+check() {
+    local run code dry=--dry-run
+    mkdir -p "$STATE_DIR" && run=$(mktemp -d "$STATE_DIR/run.XXXXXX") || return
+    # The whole node is meant, and not one job's share of it.
+    unset CUDA_VISIBLE_DEVICES SLURM_JOB_ID SLURM_GPUS_ON_NODE SLURM_STEP_ID
+    # Slurm ends a HealthCheckProgram after 60 s.
+    timeout -k 3 25 "$GPU_PROBE" node --level=passive --share-gpus ${CONFIG:+"--config=$CONFIG"} --out="$run" >"$run.txt" 2>&1
+    code=$?
+    [[ $DRAIN != yes ]] || dry=''
+    ((code == 0)) || timeout 20 "$GPU_PROBE" drain "$run" --max-share="$MAX_SHARE" $dry >>"$run.txt" 2>&1
+    [[ -z $TEXTFILE_DIR ]] || timeout 8 "$GPU_PROBE" report "$run" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe_passive.prom"
+    if ((code)); then
+        grep -vE '^[0-9]{4}-[0-9]{2}-' "$run.txt" | logger -t gpu-probe
+        rm -rf "$STATE_DIR/last-problem"
+        mv -T "$run" "$STATE_DIR/last-problem"
+    fi
+    mv -f "$run.txt" "$STATE_DIR/last.txt"
+    rm -rf "$run"
+}
+
+export PATH
+(check) </dev/null >/dev/null 2>&1
+exit 0

@@ -1,0 +1,100 @@
+"""Drain the nodes that a stored run has failed. Needs Slurm's programs, and an operator's rights."""
+
+import argparse
+import math
+import re
+from collections.abc import Mapping
+
+from gpu_probe._commands import options, stored
+from gpu_probe._conclusions import Report
+from gpu_probe._errors import Obstacle, UsageError
+from gpu_probe._report import words
+from gpu_probe._report.problems import problems
+from gpu_probe._system import slurm_nodes
+from gpu_probe._system.slurm_nodes import NodeState
+
+_OURS = "gpu-probe:"
+_LONGEST_REASON = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    stored.add_arguments(parser)
+    parser.add_argument("--dry-run", action="store_true", help="say what would be drained, and change nothing")
+    parser.add_argument("--max-share", default="10%", metavar="PERCENT", help="of the cluster's nodes (default 10%%)")
+    parser.add_argument("--force", action="store_true", help="act on a drill or a rehearsal too")
+    options.add_config(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    share = _share(arguments.max_share)
+    report, _ = stored.judge(arguments)
+    if not (reasons := _reasons(report)):
+        _say(f"Nothing to drain: the verdict is {report.verdict}, and no node is named as failed.")
+        return 0
+    if (report.rehearsal or report.drill) and not arguments.force:
+        raise Obstacle(f"not draining on a {'drill' if report.drill else 'rehearsal'}", "--force does so all the same.")
+
+    states = slurm_nodes.states()
+    # Only a name that Slurm has listed gets to scontrol, which would read "ALL" or "n[1-9]" as many.
+    strangers = [node for node in reasons if node not in states]
+    due = [node for node in reasons if node in states and not states[node].reason]
+    for node in (node for node in reasons if node in states and states[node].reason):
+        _say(f"Left {node} as it is ({states[node].state}): {states[node].reason}")
+    if due:
+        _refuse_too_many(states, len(due), share)
+    for node in due:
+        if not arguments.dry_run:
+            slurm_nodes.drain(node, reasons[node])
+        _say(f"{'Would drain' if arguments.dry_run else 'Drained'} {node}: {reasons[node]}")
+    if due and not arguments.dry_run:
+        _count_again(due, share)
+    if strangers:
+        raise Obstacle(f"Slurm has no node {words.in_short(strangers)}", "Is this run of another cluster?")
+    return 0
+
+
+def _share(text: str) -> float:
+    """A bare number is refused, as 1 could mean 1% or all."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *%", text.strip())) or float(match[1]) > 100:
+        raise UsageError(f"bad value for --max-share: {text!r} is not a percentage such as 10%")
+    return float(match[1])
+
+
+def _reasons(report: Report) -> dict[str, str]:
+    """Each failed node's root cause."""
+    reasons: dict[str, str] = {}
+    for problem in problems(finding for finding in report.findings if finding.status == "fail"):
+        for finding in (finding for finding in problem.findings if finding.node):
+            gpu = f" on {words.in_full(finding.gpu)}" if finding.gpu else ""
+            reason = words.printable(f"{_OURS} {finding.check} failed{gpu}: {finding.message}")
+            # scontrol takes quotes off, and sinfo's readers split at bars.
+            reasons.setdefault(finding.node or "", re.sub(r"[\"'|\\]", " ", reason)[:_LONGEST_REASON].strip())
+    return reasons
+
+
+def _refuse_too_many(states: Mapping[str, NodeState], more: int, percent: float) -> None:
+    ours, allowed = (
+        sum(each.reason.startswith(_OURS) for each in states.values()),
+        math.floor(percent * len(states) / 100),
+    )
+    if ours + more > (allowed := max(1, allowed)):
+        raise Obstacle(
+            f"not draining: gpu-probe would then hold {ours + more} of {len(states)} nodes, and may hold {allowed}",
+            "A wrong limit is likelier than so many faults: read the report, then raise --max-share if it is right.",
+        )
+
+
+def _count_again(drained: list[str], percent: float) -> None:
+    """Hooks run on all nodes at once, and each may have counted before any other had drained."""
+    states = slurm_nodes.states()
+    try:
+        _refuse_too_many(states, 0, percent)
+    except Obstacle:
+        for node in (node for node in drained if states[node].reason.startswith(_OURS)):
+            slurm_nodes.undrain(node)
+            _say(f"Gave {node} back, as others were drained at the same moment.")
+        raise
+
+
+def _say(line: str) -> None:
+    print(words.printable(line), flush=True)

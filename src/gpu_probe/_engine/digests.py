@@ -1,0 +1,60 @@
+"""Reads a stored run for the judge: node by node, and a large one in several processes."""
+
+import contextlib
+import gc
+import multiprocessing
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from pathlib import Path
+
+from gpu_probe import _judge
+from gpu_probe._engine.run_folder import Attempt
+from gpu_probe._judge.digest import Digest, Digested, Digester
+from gpu_probe._records import Stage
+from gpu_probe._system import host
+
+_NODES_A_BATCH = 64
+_MOST_PROCESSES = 16
+
+_Batch = Sequence[tuple[str, list[Path]]]
+
+
+@contextlib.contextmanager
+def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Digested]:
+    """Each stage's digests can be had once, so that they need not all be in memory. `stages` are those to come."""
+    files, wanted = attempt.record_files(), attempt.manifest.stages if stages is None else stages
+    batches: dict[Stage, list[_Batch]] = {}
+    for stage in wanted:
+        own = [(node, files[stage, node]) for node in attempt.manifest.nodes if (stage, node) in files]
+        batches[stage] = [own[first : first + _NODES_A_BATCH] for first in range(0, len(own), _NODES_A_BATCH)]
+    processes = min(int(host.usable_cpus()), _MOST_PROCESSES, max(map(len, batches.values()), default=0))
+    with contextlib.ExitStack() as cleanup:
+        if gc.isenabled():  # Judging makes no cycles, and the collector would go over its objects again and again.
+            gc.disable()
+            cleanup.callback(gc.enable)
+        under_way: dict[Stage, list[Future[list[Digest]]]] = {}
+        if processes > 1:
+            with contextlib.suppress(OSError):  # A container may have no shared memory for the pool's locks.
+                pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"))
+                cleanup.callback(pool.shutdown, cancel_futures=True)
+                under_way = {s: [pool.submit(_digest, attempt, s, batch) for batch in batches[s]] for s in wanted}
+
+        def of(stage: Stage) -> Mapping[str, Digest]:
+            if stage in under_way:
+                done = (future.result() for future in under_way.pop(stage))
+            else:
+                done = (_digest(attempt, stage, batch) for batch in batches.get(stage, ()))
+            return {digest.node: digest for batch in done for digest in batch}
+
+        yield Digested(attempt.manifest, of)
+
+
+def _digest(attempt: Attempt, stage: Stage, batch: _Batch) -> list[Digest]:
+    digester = Digester(attempt.manifest, stage)
+    return [digester.digest(node, attempt.read(stage, node, files)) for node, files in batch]
+
+
+def survivors(attempt: Attempt, stage: Stage) -> tuple[str, ...]:
+    stages = attempt.manifest.stages
+    with load(attempt, stages[: stages.index(stage)]) as run:
+        return _judge.survivors(run, stage)

@@ -1,0 +1,67 @@
+"""Judges stored runs: one, or one with its retests."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from datetime import date
+
+from msgspec.structs import replace
+
+from gpu_probe import _judge
+from gpu_probe._conclusions import Report
+from gpu_probe._config import Config
+from gpu_probe._engine import digests
+from gpu_probe._engine.run_folder import Attempt
+from gpu_probe._errors import UsageError
+from gpu_probe._judge import retests, standing
+from gpu_probe._judge.digest import Digested
+from gpu_probe._records import Finding, Stage
+
+_FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers")
+
+
+def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
+    """How a run is judged can change afterwards. What was run cannot."""
+    config = replace(attempt.manifest.config, **{name: getattr(rules, name) for name in _FOR_JUDGING})
+    return Attempt(attempt.folder, replace(attempt.manifest, config=config))
+
+
+def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = None) -> Report:
+    """The retests are held to the first run's limits, and its other nodes are their peers."""
+    _refuse_misfits(first, later)
+    seen: list[Digested] = []
+    with contextlib.ExitStack() as cleanup:
+
+        def judge_next(attempt: Attempt) -> Report:
+            run = cleanup.enter_context(digests.load(attempt))
+            seen.append(Digested(run.manifest, functools.cache(run.of)) if later else run)
+            return replace(_judge.judge(seen[-1], peers=seen[:-1], today=today), run_folder=str(attempt.folder.path))
+
+        report = judge_next(first)
+        for attempt in (by_rules_of(attempt, first.manifest.config) for attempt in later):
+            report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest)
+        return standing.for_acceptance(report, first.manifest.config)
+
+
+def judge_so_far(attempt: Attempt, upcoming: Stage) -> Report:
+    """What stands if the job goes no further."""
+    stages = attempt.manifest.stages
+    with digests.load(attempt, over := stages[: stages.index(upcoming)]) as run:
+        report = _judge.judge(run, over)
+    message = f"This report was written before the {upcoming} stage."
+    cut = Finding("error", message, "If the job has ended, `gpu-probe report` judges all that it measured.", "run")
+    report = replace(report, run_folder=str(attempt.folder.path), stages=dict.fromkeys(stages, "incomplete"))
+    return standing.concluded(report, [*report.findings, cut])
+
+
+def _refuse_misfits(first: Attempt, later: Sequence[Attempt]) -> None:
+    for before, retest in zip([first, *later], later, strict=False):
+        old, new, path = before.manifest, retest.manifest, retest.folder.path
+        if (new.attempt, new.created) == (old.attempt, old.created):
+            raise UsageError(f"{path} is the same run as {before.folder.path}")
+        if new.created < old.created:
+            raise UsageError(
+                f"{path} is older than {before.folder.path}: name the run first, then its retests in order"
+            )
+        if new.config.rehearsal != old.config.rehearsal or bool(new.drill) != bool(old.drill):
+            raise UsageError(f"{path} cannot retest {before.folder.path}: only one of them is a rehearsal or a drill")

@@ -1,0 +1,118 @@
+"""Each run in brief. Kept beside the runs so that they need not be judged again, and rebuilt whenever it is off."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections import defaultdict
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from gpu_probe import __version__
+from gpu_probe._conclusions import Report
+from gpu_probe._config import Level
+from gpu_probe._engine import judging
+from gpu_probe._engine.run_folder import Attempt, write_whole
+from gpu_probe._judge.standing import standings
+from gpu_probe._records import Finding
+from gpu_probe._report.problems import problems
+
+log = logging.getLogger(__name__)
+
+_FOLDER = ".history-index"
+
+
+class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    uuid: str
+    node: str
+    label: str
+    pci_address: str | None
+
+
+class Series(msgspec.Struct, frozen=True, array_like=True):
+    """One judged speed of one run."""
+
+    check: str
+    speed: str
+    unit: str
+    whose: list[str]
+    """A GPU's UUID or a node's name."""
+    values: list[float]
+
+
+class Brief(msgspec.Struct, frozen=True, kw_only=True):
+    stamp: str
+    created: str
+    level: Level
+    verdict: str
+    nodes: list[str]
+    """All that were expected."""
+    tested: list[str]
+    """Those that got a verdict of their own."""
+    measured: dict[str, list[int]]
+    """For each check, the positions in `nodes` where it gave an answer."""
+    gpus: list[Place]
+    causes: list[Finding]
+    """Failures and warnings that name a node, waived or not. `effects` are those that came with a root cause."""
+    effects: list[Finding]
+    speeds: list[Series]
+
+
+def brief(attempt: Attempt) -> Brief:
+    stamp, path = _stamp(attempt), attempt.folder.path.parent / _FOLDER / attempt.folder.path.name
+    with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
+        if (kept := msgspec.msgpack.decode(path.read_bytes(), type=Brief)).stamp == stamp:
+            return kept
+    log.info("reading %s", attempt.folder.path, extra={"activity": True})
+    made = _in_brief(judging.judge(attempt, today=datetime.fromisoformat(attempt.manifest.created).date()), stamp)
+    with contextlib.suppress(OSError):  # Without the right to write, it is only slower.
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, msgspec.msgpack.encode(made))
+    return made
+
+
+def forget_removed_runs(results: Path) -> None:
+    with contextlib.suppress(OSError):
+        for path in (results / _FOLDER).iterdir():
+            if not (results / path.name).exists() and not path.name.startswith("."):
+                path.unlink()
+
+
+def _stamp(attempt: Attempt) -> str:
+    """Changes with the records, the manifest, and the rules by which they are judged."""
+    files = []
+    with contextlib.suppress(OSError), os.scandir(attempt.path) as entries:
+        for entry in (entry for entry in entries if entry.name.endswith(".jsonl")):
+            files.append((entry.name, (status := entry.stat()).st_size, status.st_mtime_ns))
+    return hashlib.sha256(msgspec.msgpack.encode([__version__, attempt.manifest, repr(sorted(files))])).hexdigest()
+
+
+def _in_brief(report: Report, stamp: str) -> Brief:
+    positions = {node: at for at, node in enumerate(report.nodes)}
+    measured, unsure, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
+    found = [msgspec.structs.replace(f, status=f.waived) if f.waived else f for f in report.findings]
+    for f in (f for f in found if f.status != "skip"):
+        if f.status == "error" or f.suspects:
+            unsure |= {(f.check, node) for node in f.named}
+        elif f.node:
+            measured[f.check].add(f.node)
+            if f.speed and f.value:
+                own = series.setdefault((f.check, f.speed), Series(f.check, f.speed, f.unit or "", [], []))
+                own.whose.append((f.gpu and f.gpu.uuid) or f.node)
+                own.values.append(f.value)
+    folded = problems(f for f in found if f.node and f.status in ("fail", "warn"))
+    return Brief(
+        stamp=stamp,
+        created=report.created,
+        level=report.level,
+        verdict=report.verdict,
+        nodes=list(report.nodes),
+        tested=[node for node, standing in standings(report).items() if standing != "incomplete"],
+        measured={c: [positions[node] for node in nodes if (c, node) not in unsure] for c, nodes in measured.items()},
+        gpus=[Place(g.uuid, m.node, g.label, g.pci_address) for m in report.machines for g in m.gpus if g.uuid],
+        causes=[finding for problem in folded for finding in problem.findings],
+        effects=[finding for problem in folded for finding in problem.effects],
+        speeds=list(series.values()),
+    )

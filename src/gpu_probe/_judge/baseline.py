@@ -1,0 +1,107 @@
+"""Holds a run's speeds against those of an accepted run. That shows what peers cannot: that all have slowed alike."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+from msgspec.structs import replace
+
+from gpu_probe._checks import BASELINE, burn, memory
+from gpu_probe._checks.spec import RETEST
+from gpu_probe._conclusions import Report, SpeedKind, speeds_by_kind
+from gpu_probe._config import Config
+from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._judge import standing, waivers
+from gpu_probe._judge.speeds import rounded
+from gpu_probe._limits import FEWEST_PEERS
+from gpu_probe._records import Finding, Status
+
+STEADY = (burn.CHECK.name, memory.CHECK.name)
+"""Speeds of the GPU alone, which repeat to about 1%. The others depend on the host or the network too."""
+_WARN, _FAIL = 0.95, 0.9
+_LOOK_AT_THE_CHANGE = "Look at what has changed since: driver, firmware, image, power or cooling."
+
+
+def compared(report: Report, baseline: Report, config: Config, today: date) -> Report:
+    found = [*_changes(report, baseline), *_speeds(report, baseline)]
+    if absent := set(baseline.nodes) - set(report.nodes):
+        found.append(Finding("skip", f"In the baseline, but not in this run: {fold_hosts(absent)}."))
+    stage = next(iter(report.stages))
+    findings = [
+        *report.findings,
+        *waivers.applied(config, [replace(f, check=BASELINE, stage=stage) for f in found], today),
+    ]
+    return standing.concluded(report, findings)
+
+
+def _judged_speeds(report: Report) -> dict[SpeedKind, list[Finding]]:
+    def is_judged(finding: Finding) -> bool:
+        return (finding.status in ("pass", "warn", "fail") or bool(finding.waived)) and not finding.suspects
+
+    return {kind: judged for kind, found in speeds_by_kind(report).items() if (judged := [*filter(is_judged, found)])}
+
+
+def _speeds(report: Report, baseline: Report) -> Iterator[Finding]:
+    before, now = _judged_speeds(baseline), _judged_speeds(report)
+    accepted = {
+        kind: sound
+        for kind, found in before.items()
+        if (sound := [f for f in found if (f.waived or f.status) != "fail"])
+    }
+    if not accepted.keys() & now.keys():
+        action = "Choose a baseline of the same hardware and checks. A rehearsal has no speeds to compare."
+        yield Finding("error", "The two runs have no judged speed in common.", action)
+        return
+    for kind, found in now.items():
+        yield from _one_speed(found, accepted[kind], baseline.created[:10]) if kind in accepted else ()
+    if lacking := sorted({check for check, _, _ in accepted.keys() ^ now.keys()}):
+        yield Finding("skip", f"Only one of the two runs has some speeds of {', '.join(lacking)}.")
+
+
+def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) -> Iterator[Finding]:
+    """Each against its own figure, or a newcomer against the baseline's median."""
+
+    def whose(finding: Finding) -> str | None:
+        return finding.gpu.uuid if finding.gpu else finding.node
+
+    own, first = {whose(f): f.value or 0 for f in accepted}, found[0]
+    usual = statistics.median(own.values())
+    shares = [(finding.value or 0) / own.get(whose(finding), usual) for finding in found]
+    typical, name = statistics.median(shares), f"{first.check}: {first.speed}"
+    warn = _WARN if first.check in STEADY else _FAIL
+    if typical < warn:  # No GPU is to blame for that.
+        status: Status = "error" if typical < warn - (_WARN - _FAIL) else "warn"
+        message = f"{name} is {1 - typical:.0%} under the baseline of {day}, by the median of {len(found):,}."
+        yield Finding(status, message, _LOOK_AT_THE_CHANGE)
+    else:
+        yield Finding("pass", f"{name} is at {typical:.1%} of the baseline of {day}, by the median of {len(found):,}.")
+    for finding, share in zip(found, shares, strict=True):
+        if share < warn * min(1, typical) and finding.status == "pass":
+            then, is_own = (finding.value or 0) / share, whose(finding) in own
+            blames = share < _FAIL * min(1, typical) and first.check in STEADY and is_own and len(found) >= FEWEST_PEERS
+            yield replace(
+                finding,
+                status="fail" if blames else "warn",
+                message=f"{name} at {rounded(finding.value or 0)} {finding.unit} has lost {1 - share:.0%}.",
+                action=RETEST if blames else "Test it again, and compare with `gpu-probe history`.",
+                limit=round((_FAIL if blames else warn) * then, 2),
+                expected=round(then, 2),
+                source=f"{'its own figure' if is_own else 'the median'} on {day}",
+                speed=None,
+            )
+
+
+def _changes(report: Report, baseline: Report) -> Iterator[Finding]:
+    before, changed = {machine.node: machine for machine in baseline.machines}, Counter[str]()
+    for machine in (machine for machine in report.machines if machine.node in before):
+        old = before[machine.node]
+        for name in sorted(machine.versions.keys() & old.versions.keys()):
+            changed[f"{name} {old.versions[name]} to {machine.versions[name]}"] += (
+                old.versions[name] != machine.versions[name]
+            )
+        changed["other GPUs"] += {gpu.uuid for gpu in machine.gpus} != {gpu.uuid for gpu in old.gpus}
+    if told := [
+        f"{change} on {nodes:,} of {len(report.machines):,} nodes" for change, nodes in (+changed).most_common(8)
+    ]:
+        yield Finding("pass", f"Changed since: {'; '.join(told)}.")

@@ -1,0 +1,85 @@
+"""From findings to the verdicts, and to where each node stands."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from msgspec.structs import replace
+
+from gpu_probe._conclusions import Report, Verdict, verdict_of
+from gpu_probe._config import Config
+from gpu_probe._formats.slurm import expand_hosts
+from gpu_probe._judge import waivers
+from gpu_probe._judge.collective import HELD_UP
+from gpu_probe._judge.node import troubled
+from gpu_probe._records import Finding, Stage
+
+Standing = Literal["bad", "suspect", "incomplete", "warn", "pass"]
+STANDINGS: tuple[Standing, ...] = get_args(Standing)
+"""The worst first."""
+
+LEFT_OUT = "Left out, as it did not pass an earlier stage."
+TEST_AGAIN = "Test it again together with good nodes, and give `gpu-probe report` both run folders."
+
+
+def is_unfinished(finding: Finding) -> bool:
+    """A skip that stands for work still owed, and not for something that does not apply."""
+    return finding.status == "skip" and finding.message in (LEFT_OUT, HELD_UP)
+
+
+def concluded(report: Report, findings: Sequence[Finding]) -> Report:
+    """With these findings, and the verdicts that follow from them."""
+    by_stage: dict[Stage | None, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_stage[finding.stage].append(finding)
+
+    def verdict(found: Sequence[Finding]) -> Verdict:
+        nobody_came_through = all(finding.message == LEFT_OUT for finding in found)
+        return "incomplete" if nobody_came_through else verdict_of(found)
+
+    return replace(
+        report,
+        verdict=verdict_of(findings),
+        stages={stage: verdict(by_stage[stage]) for stage in report.stages},
+        gpus=sum(len({gpu.uuid for gpu in machine.gpus}) for machine in report.machines),
+        waivers=waivers.counted(report.waivers, findings),
+        findings=tuple(findings),
+    )
+
+
+def for_acceptance(report: Report, config: Config) -> Report:
+    """Work that is owed counts once nothing else explains it, as do nodes that the site expects and the run lacks."""
+    findings, first_stage = list(report.findings), next(iter(report.stages))
+    if owed := [at for at, finding in enumerate(findings) if is_unfinished(finding)]:
+        culprits = troubled(findings)
+        for at in owed:
+            if not (findings[at].node in culprits if findings[at].message == LEFT_OUT else culprits):
+                message = "This part of its test is still owed."
+                findings[at] = replace(findings[at], status="error", message=message, action=TEST_AGAIN)
+    tested, expected = set(report.nodes), expand_hosts(config.expected_nodes) if config.expected_nodes else ()
+    absent = [node for node in expected if node not in tested]
+    action = "Test it, and give `gpu-probe report` that run folder too."
+    findings += (Finding("error", "Not tested, but in expected_nodes.", action, "run", first_stage, n) for n in absent)
+    return concluded(replace(report, nodes=(*report.nodes, *absent)), findings) if owed or absent else report
+
+
+def standings(report: Report) -> dict[str, Standing]:
+    found: dict[str, Standing] = dict.fromkeys(report.nodes, "pass")
+    for finding in (finding for finding in report.findings if finding.status != "pass"):
+        if finding.suspects and finding.is_alarm:
+            standing: Standing = "suspect"
+        elif finding.status == "error" or is_unfinished(finding):
+            standing = "incomplete"
+        elif finding.is_alarm:
+            standing = "bad" if finding.status == "fail" else "warn"
+        else:
+            continue
+        # An error of the whole run leaves every node unproven.
+        for node in finding.named or (report.nodes if standing == "incomplete" else ()):
+            if node in found:
+                found[node] = min(found[node], standing, key=STANDINGS.index)
+    return found
+
+
+def nodes_that_are(report: Report, *wanted: Standing) -> list[str]:
+    return [node for node, standing in standings(report).items() if standing in wanted]

@@ -1,0 +1,51 @@
+"""A site's waivers. They set aside what was found, and never what could not be told."""
+
+import functools
+from collections.abc import Sequence
+from datetime import date, datetime, timezone
+
+from msgspec.structs import asdict, replace
+
+from gpu_probe._conclusions import WaiverUse
+from gpu_probe._config import Config, Waiver
+from gpu_probe._formats.slurm import expand_hosts
+from gpu_probe._records import Finding
+
+
+def applied(config: Config, findings: list[Finding], day: date) -> list[Finding]:
+    valid = [waiver for waiver in config.waivers if day <= waiver.expires]
+
+    def waive(finding: Finding) -> Finding:
+        if waiver := next((waiver for waiver in valid if _covers(waiver, finding)), None):
+            action = f"Waived until {waiver.expires}: {waiver.reason}"
+            return replace(finding, status="skip", waived=finding.status, action=action)
+        return finding
+
+    return [waive(f) if f.status in ("fail", "warn") else f for f in findings] if valid else findings
+
+
+def listed(config: Config, day: date) -> tuple[WaiverUse, ...]:
+    return tuple(WaiverUse(**asdict(waiver), expired=day > waiver.expires) for waiver in config.waivers)
+
+
+def counted(uses: Sequence[WaiverUse], findings: Sequence[Finding]) -> tuple[WaiverUse, ...]:
+    waived = [finding for finding in findings if finding.waived] if uses else []
+    return tuple(replace(use, findings=0 if use.expired else sum(_covers(use, f) for f in waived)) for use in uses)
+
+
+def today() -> date:
+    return datetime.now(timezone.utc).date()
+
+
+def _covers(waiver: Waiver | WaiverUse, finding: Finding) -> bool:
+    if waiver.check != finding.check:
+        return False
+    if waiver.nodes and not (finding.named and _hosts(waiver.nodes).issuperset(finding.named)):
+        return False
+    names = (finding.gpu.index, finding.gpu.uuid, finding.gpu.pci_address) if finding.gpu else ()
+    return waiver.gpu is None or waiver.gpu.lower() in (str(name).lower() for name in names if name is not None)
+
+
+@functools.lru_cache(maxsize=256)
+def _hosts(nodes: str) -> frozenset[str]:
+    return frozenset(expand_hosts(nodes))

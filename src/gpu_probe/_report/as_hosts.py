@@ -1,0 +1,17 @@
+"""Slurm host lists. Suspects, and nodes that were not wholly tested, are in neither."""
+
+from gpu_probe._conclusions import Report
+from gpu_probe._judge.standing import nodes_that_are
+from gpu_probe._report.words import folded
+
+
+def render_bad(report: Report) -> str:
+    return _line(nodes_that_are(report, "bad"))
+
+
+def render_good(report: Report) -> str:
+    return _line(nodes_that_are(report, "pass", "warn"))
+
+
+def _line(nodes: list[str]) -> str:
+    return f"{folded(nodes)}\n" if nodes else ""

@@ -1,0 +1,93 @@
+"""The report as one page with no script and nothing to fetch, to be sent to a vendor as evidence."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+
+from gpu_probe import __version__
+from gpu_probe._checks import BASELINE
+from gpu_probe._conclusions import Report
+from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._errors import UsageError
+from gpu_probe._judge.standing import STANDINGS, standings
+from gpu_probe._report import charts, exhibits, repeat, tables, words
+from gpu_probe._report.problems import problems, to_exclude
+
+_MOST_PROBLEMS, _MOST_ROWS = 100, 2000
+
+
+class _Lines(str):
+    """Its line ends are ours."""
+
+
+def render(report: Report) -> str:
+    folders = (report.run_folder, *(retest.run_folder for retest in report.retests))
+    attempts = [RunFolder(Path(folder)).current() for folder in folders]
+    if attempts[0].manifest.attempt != report.attempt:
+        raise UsageError(f"another run has started in {report.run_folder}")
+    found, (bad, doubted) = problems(report.findings), to_exclude(report)
+    counts = Counter(standings(report).values())
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: words.printable(value) if type(value) is str else value,
+    )
+    return environment.get_template("page.html.jinja").render(
+        report=report,
+        words=words,
+        frame=charts,
+        signs=tables.CELLS,
+        counts={standing: counts[standing] for standing in STANDINGS if counts[standing]},
+        problems=found[:_MOST_PROBLEMS],
+        more_problems=len(found[_MOST_PROBLEMS:]),
+        rows_each=_MOST_ROWS // max(1, len(found[:_MOST_PROBLEMS])),
+        exclude=words.for_a_shell(bad + doubted) if bad or doubted else "",
+        doubted=words.folded(doubted),
+        waived=[finding for finding in report.findings if finding.waived],
+        baseline=[f for f in report.findings if f.check == BASELINE and f.status == "pass"],
+        heat_map=tables.heat_map(report),
+        distributions=list(tables.distributions(report)),
+        link_matrices=list(tables.link_matrices(report)),
+        exhibits=exhibits.gather(report, attempts),
+        not_checked=list(_not_checked(report))[:_MOST_PROBLEMS],
+        builds=list(_builds(report))[:_MOST_PROBLEMS],
+        serials={uuid: serial for machine in report.machines for uuid, serial in machine.serials.items()},
+        every_gpu=_Lines("\n".join(map(words.printable, _every_gpu(report)))),
+        commands=_Lines(repeat.commands(attempts[0].manifest)),
+        versions=(attempts[0].manifest.version, __version__),
+    )
+
+
+def _not_checked(report: Report) -> Iterator[tuple[str, str, str]]:
+    """Checks, nodes and reason."""
+    alike = defaultdict(list)
+    for finding in report.findings:
+        if finding.status == "skip" and not finding.waived:
+            why = f"{finding.speed}: measured, but not judged." if finding.speed else finding.message
+            alike[f"{why} {finding.action}"].append(finding)
+    for why, group in alike.items():
+        nodes = {finding.node for finding in group if finding.node}
+        where = words.in_short(nodes) if 0 < len(nodes) < len(report.nodes) else "all"
+        yield ", ".join(dict.fromkeys(finding.check for finding in group)), where, why
+
+
+def _builds(report: Report) -> Iterator[tuple[str, str]]:
+    """Nodes, and what they have in common."""
+    alike = defaultdict(list)
+    for machine in report.machines:
+        gpus = (f"{count} x {name}" for name, count in Counter(gpu.name for gpu in machine.gpus).items())
+        versions = (f"{name} {version}" for name, version in machine.versions.items())
+        alike["; ".join(filter(None, (machine.model, *gpus, *versions)))].append(machine.node)
+    return ((words.folded(nodes), build) for build, nodes in alike.items() if build)
+
+
+def _every_gpu(report: Report) -> Iterator[str]:
+    for machine in report.machines:
+        for gpu in machine.gpus:
+            serial = machine.serials.get(gpu.uuid or "", "not shown")
+            yield f"{machine.node}  {gpu.label}  {gpu.pci_address}  {gpu.uuid}  {serial}"

@@ -1,0 +1,64 @@
+"""A file for node_exporter's textfile collector. docs/reports.md lists the metrics."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple, get_args
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+from gpu_probe._conclusions import Report, Verdict
+from gpu_probe._judge.standing import standings
+from gpu_probe._report.words import printable
+
+
+class Metric(NamedTuple):
+    name: str
+    meaning: str
+    labels: Sequence[str]
+    values: Mapping[Any, float]
+    """By a tuple of the labels' values."""
+
+
+def render(report: Report) -> list[bytes]:
+    problems, lowest = Counter[tuple[str, ...]](), dict[tuple[str, ...], float]()
+    for f in report.findings:
+        if f.is_alarm or f.waived:
+            status = "waived" if f.waived else "suspect" if f.suspects else f.status
+            problems.update((node, f.gpu.label if f.gpu else "", f.check, status) for node in f.named or [""])
+        if f.speed and f.value is not None and f.limit is not None:
+            key = f.node or "", f.check, f.speed, f.unit or ""
+            lowest[key] = min(f.value, lowest.get(key, f.value))
+    verdicts = {(verdict,): verdict == report.verdict for verdict in get_args(Verdict)}
+    kind = report.level, "drill" if report.drill else "rehearsal" if report.rehearsal else "real"
+    began = {kind: datetime.fromisoformat(report.created).timestamp()}
+    expiries = {
+        (use.check, use.nodes or "", use.gpu or "", use.reason): datetime.fromisoformat(
+            f"{use.expires}T23:59:59+00:00"
+        ).timestamp()
+        for use in report.waivers
+    }
+    states = dict.fromkeys(standings(report).items(), 1)
+    return exposed(
+        [
+            Metric("verdict", "1 for the run's verdict.", ["verdict"], verdicts),
+            Metric("run_timestamp_seconds", "When the run began.", ["level", "kind"], began),
+            Metric("node_state", "1 for where the node stands.", ["node", "state"], states),
+            Metric("problems", "Findings that are no pass or skip.", ["node", "gpu", "check", "status"], problems),
+            Metric(
+                "lowest_speed", "Of the node's GPUs, in the unit named.", ["node", "check", "speed", "unit"], lowest
+            ),
+            Metric(
+                "waiver_expiry_timestamp_seconds", "When a waiver ends.", ["check", "nodes", "gpu", "reason"], expiries
+            ),
+        ]
+    )
+
+
+def exposed(metrics: Iterable[Metric]) -> list[bytes]:
+    registry = CollectorRegistry()
+    for metric in metrics:
+        gauge = Gauge(f"gpu_probe_{metric.name}", metric.meaning, metric.labels, registry=registry)
+        for labels, value in metric.values.items():
+            gauge.labels(*map(printable, labels)).set(value)
+    return [generate_latest(registry)]

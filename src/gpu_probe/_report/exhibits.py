@@ -1,0 +1,115 @@
+"""The page's curves, from the records of the nodes that have problems and of a sample of the others."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from gpu_probe._checks import all_nodes, burn, links, nccl_tests, node_bandwidth, peer_copies, telemetry, training
+from gpu_probe._conclusions import Report
+from gpu_probe._engine.run_folder import Attempt
+from gpu_probe._judge.node import NodeRecords
+from gpu_probe._report import charts, tables
+from gpu_probe._report.charts import Chart, Curve
+from gpu_probe._traffic import Traffic
+
+T = TypeVar("T")
+
+_MOST_NAMED, _MOST_OTHERS = 8, 12
+_UNDER_LOAD = {"power_w": "Power, W", "temperature_c": "Temperature, C", "sm_clock_mhz": "SM clock, MHz"}
+_BY_SIZE = {
+    nccl_tests.CHECK.name: "nccl-tests",
+    node_bandwidth.CHECK.name: "Within a node",
+    links.CHECK.name: "Each rail",
+    all_nodes.CHECK.name: "Across all nodes",
+}
+
+
+class Exhibits(NamedTuple):
+    nodes: list[str]
+    burn: list[Chart]
+    by_size: list[Chart]
+    loss: list[Chart]
+    copies: tables.Matrix | None
+
+
+def gather(report: Report, attempts: Sequence[Attempt]) -> Exhibits:
+    """Each node's curves are from the last of `attempts` that has them."""
+    alarms = [finding for finding in report.findings if finding.is_alarm and finding.node]
+    named = list(dict.fromkeys(f.node or "" for f in sorted(alarms, key=lambda finding: finding.status != "fail")))
+    others = sorted(set(report.nodes) - set(named), key={node: at for at, node in enumerate(report.nodes)}.__getitem__)
+    nodes = [*named[:_MOST_NAMED], *others[:: math.ceil(len(others) / _MOST_OTHERS) or 1]]
+    found: dict[str, list[Curve]] = defaultdict(list)
+    copies = None
+    for node in nodes:
+        latest = {stage: own for each in attempts for (stage, _), own in each.load(node).records.items()}
+        at_fault = {(f.check, f.gpu.uuid if f.gpu else None) for f in alarms if f.node == node}
+        for records in (NodeRecords(node, own) for own in latest.values()):
+            for name, curve in (*_burn(records, at_fault), *_by_size(records, at_fault), *_loss(records, at_fault)):
+                found[name].append(curve)
+            copies = copies or _copies(records)
+
+    def drawn(titles: dict[str, str], x_label: str, by_size: bool = False) -> list[Chart]:
+        return [c for name, title in titles.items() if (c := charts.curves(title, x_label, found[name], by_size))]
+
+    sizes = drawn({name: f"{title}, GB/s" for name, title in _BY_SIZE.items()}, "size", by_size=True)
+    return Exhibits(nodes, drawn(_UNDER_LOAD, "seconds"), sizes, drawn({"loss": "Loss of each rank"}, "step"), copies)
+
+
+def _readings(records: NodeRecords, check: str, slot: int | None, layout: type[T]) -> list[T]:
+    """The findings tell of those that cannot be read."""
+    with contextlib.suppress(msgspec.ValidationError):
+        return [reading.decoded(layout) for reading in records.readings.get((check, slot), ())]
+    return []
+
+
+_AtFault = set[tuple[str, str | None]]
+"""Check, and the GPU's UUID."""
+
+
+def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
+    windows = _readings(records, telemetry.CHECK.name, None, telemetry.Window)
+    loads = ([window for window in windows if window.load == load] for load in (burn.CHECK.name, "gpu-burn"))
+    burning = next(filter(None, loads), [])
+    times = [moment for window in burning for moment in window.times]
+    for position, section in enumerate(windows[0].thresholds if times else ()):
+        is_named = any(uuid and uuid == section.gpu.uuid for _, uuid in at_fault)
+        samples = list(zip(times, telemetry.samples(burning, position), strict=False))
+        for field in _UNDER_LOAD:
+            points = [(at - times[0], value) for at, sample in samples if (value := getattr(sample, field)) is not None]
+            yield field, Curve(points, f"{records.node} GPU {section.gpu.label}" * is_named)
+
+
+def _by_size(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
+    for run in _readings(records, check := nccl_tests.CHECK.name, None, nccl_tests.AllReduce):
+        points = [
+            (row.size_bytes, row.busbw) for row in run.output.rows if row.size_bytes > 0 and row.busbw is not None
+        ]
+        yield check, Curve(points, records.node * ((check, None) in at_fault))
+    for check in (node_bandwidth.CHECK.name, links.CHECK.name, all_nodes.CHECK.name):
+        for slot in range(records.devices.slots):
+            gpu = records.gpu(slot)
+            is_named = bool(at_fault & {(check, None), (check, gpu and gpu.uuid)})
+            label = records.node + f" rail {slot}" * (check == links.CHECK.name)
+            for seen in [seen for seen in _readings(records, check, slot, Traffic) if seen.timings][-1:]:
+                yield check, Curve([(t.size_bytes, t.bus_gbps(seen.ranks)) for t in seen.timings], label * is_named)
+
+
+def _loss(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
+    for slot in range(records.devices.slots):
+        losses = (
+            loss for steps in _readings(records, training.CHECK.name, slot, training.Steps) for loss in steps.losses
+        )
+        gpu = records.gpu(slot)
+        label = f"{records.node}, local rank {slot}" * ((training.CHECK.name, gpu and gpu.uuid) in at_fault)
+        yield "loss", Curve([(step, loss) for step, loss in enumerate(losses, 1) if loss is not None], label)
+
+
+def _copies(records: NodeRecords) -> tables.Matrix | None:
+    copies = [copy for seen in _readings(records, peer_copies.CHECK.name, None, Traffic) for copy in seen.copies]
+    rates = {(copy.source, copy.target): None if copy.example else max(copy.gbps) for copy in copies}
+    labels = [gpu.label for gpu in records.devices.gpus]
+    return tables.matrix(f"Copies between the GPUs of {records.node}, from row to column", labels, rates)

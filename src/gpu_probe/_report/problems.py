@@ -1,0 +1,64 @@
+"""Folds findings into the things that someone has to do: one for each root cause, however many nodes have it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from gpu_probe._conclusions import Report
+from gpu_probe._judge.node import troubled
+from gpu_probe._judge.standing import standings
+from gpu_probe._records import Finding, Gpu
+from gpu_probe._report.words import severity
+
+_FIGURE = re.compile(r"(?<!Xid )\b(?:0x[0-9a-f]+|GPU-[0-9a-f-]+|\d+(?:[,.]\d+)*)|(?<=_)\d+")
+_GPU_IS_GONE = re.compile(r"lost the GPU|off the (?:PCI )?bus|GPUs are on the PCI bus")
+
+
+class Problem(NamedTuple):
+    findings: list[Finding]
+    """Alike but for their figures and places. The worst is first."""
+    effects: list[Finding]
+    """What else went wrong on the same GPUs or nodes."""
+
+
+def problems(findings: Iterable[Finding]) -> list[Problem]:
+    """The worst first."""
+    found: dict[Hashable, Problem] = defaultdict(lambda: Problem([], []))
+    causes: dict[tuple[str, str | None], Hashable] = {}
+    """By node and: a GPU, "failed" for its first failure, or "gone" for a lost GPU."""
+    alarms = (finding for finding in findings if finding.is_alarm)
+    for finding in sorted(alarms, key=lambda finding: (severity(finding), not _is_gone(finding))):
+        kind, node = _kind(finding), finding.node or ""
+        places = ["gone", _place(finding.gpu), "failed" if finding.status == "error" else None]
+        cause = next((causes[node, place] for place in places if node and place and (node, place) in causes), kind)
+        if cause != kind and not (_is_gone(finding) and finding.gpu and (node, _place(finding.gpu)) not in causes):
+            found[cause].effects.append(finding)
+            continue
+        found[kind].findings.append(finding)
+        for place in (_place(finding.gpu), "failed" * (finding.status == "fail"), "gone" * _is_gone(finding)):
+            causes.setdefault((node, place), kind)
+    for problem in found.values():
+        problem.findings.sort(key=lambda finding: (finding.value or 0) if finding.speed else 0)
+    return list(found.values())
+
+
+def to_exclude(report: Report) -> tuple[list[str], list[str]]:
+    """The bad nodes, and others that a job should stay off. None of those if that would be all."""
+    in_trouble = troubled(report.findings)
+    stand = standings(report) if in_trouble else {}
+    bad = [node for node, standing in stand.items() if standing == "bad"]
+    doubted = [node for node, standing in stand.items() if standing != "bad" and node in in_trouble]
+    return bad, doubted if len(bad) + len(doubted) < len(report.nodes) else []
+
+
+def _kind(finding: Finding) -> Hashable:
+    return finding.status, finding.check, finding.suspects, _FIGURE.sub("0", f"{finding.message} {finding.action}")
+
+
+def _is_gone(finding: Finding) -> bool:
+    return finding.status == "fail" and bool(_GPU_IS_GONE.search(finding.message))
+
+
+def _place(gpu: Gpu | None) -> str | None:
+    return (gpu.pci_address or gpu.label) if gpu else None
