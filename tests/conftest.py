@@ -19,6 +19,8 @@ NEEDS = {
     "slurm": ["slurmctld", "slurmd", "sbatch", "munged", "ip", "tc", "nft", "unshare", "nsenter"],
     "image": ["buildah", "podman", "runc", "mmdebstrap", "nvcc"],
     "gpu": ["nvidia-smi"],
+    "browser": ["chromium", "chromedriver"],
+    "promtool": ["promtool"],
 }
 
 
@@ -27,7 +29,7 @@ def pytest_runtest_setup(item):
         if item.get_closest_marker(marker):
             if missing := [program for program in programs if not shutil.which(program)]:
                 pytest.skip(f"needs {', '.join(missing)}")
-            if marker != "gpu" and os.geteuid() != 0:
+            if marker in ("slurm", "image") and os.geteuid() != 0:
                 pytest.skip("needs root")
     if item.get_closest_marker("gpu") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
         pytest.skip("needs an NVIDIA GPU")
@@ -41,7 +43,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("image") or item.path.name == "test_training.py":
             item.add_marker(pytest.mark.xdist_group("image and training"))
-        elif any(item.get_closest_marker(marker) for marker in NEEDS):
+        elif any(item.get_closest_marker(marker) for marker in ("slurm", "gpu")):
             item.add_marker(pytest.mark.xdist_group("clusters"))
 
 

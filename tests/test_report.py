@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import DATA, PROBE, judged, probe, uuid
+from machine import address, xid
 
 from gpu_probe._commands import guarded
 from gpu_probe._conclusions import Report, exit_code, verdict_of
@@ -23,10 +24,11 @@ def text(findings, nodes=("gpu001",)):
         "level": "standard",
         "strict": False,
         "stages": {},
+        "run_folder": "/results/1",
         "gpus": 8 * len(nodes),
     }
     report = Report(verdict=verdict_of(findings), rehearsal=False, nodes=nodes, findings=findings, **facts)
-    return as_text.render(report, Path("/results/1"))
+    return as_text.render(report)
 
 
 @pytest.mark.parametrize(
@@ -48,13 +50,18 @@ def test_a_failure_leads_with_the_node_the_gpu_the_limit_and_the_action():
     fault = Finding(
         "fail", "Bad.", "Fix it.", "matmul", node="gpu001", gpu=gpu, value=2, unit="wrong", limit=0, source="maths"
     )
-    assert text([Finding("pass", "Fine.", check="inventory"), fault]).splitlines()[:6] == [
+    assert text([Finding("pass", "Fine.", check="inventory"), fault]).splitlines() == [
         "FAIL: do not train on gpu001.",
         "1 node, 8 GPUs, level standard, started now",
+        "Run folder: /results/1",
         "",
         f"FAIL matmul on gpu001, GPU 3 ({uuid(3)}, 0000:1e:00.0)",
         "  Bad. [2 wrong; limit 0, from maths]",
         "  Do: Fix it.",
+        "",
+        "Passed:",
+        "  inventory: Fine.",
+        "--exclude=gpu001",
     ]
 
 
@@ -72,9 +79,36 @@ def test_a_bad_day_on_many_nodes_fits_a_screen():
     assert "FAIL inventory on gpu301 GPU 1, gpu302 GPU 1" in lines and "ERROR node on gpu[001-300]" in lines
 
 
+def test_one_fault_on_300_nodes_is_one_line_whatever_its_figures():
+    nodes = tuple(f"gpu{number:03}" for number in range(1, 401))
+    findings = [
+        Finding("fail", f"{n:,} rows wait.", f"Reset GPU {n % 8}.", "memory-health", node=node, gpu=Gpu(n % 8, uuid(n)))
+        for n, node in enumerate(nodes[:300], 900)
+    ]
+    findings += [Finding("skip", "Absent.", check="gpu-burn", node=node) for node in nodes]
+    lines = text(findings, nodes).splitlines()
+    assert [line for line in lines[1:] if line.startswith("FAIL")] == ["FAIL memory-health on gpu[001-300], 300 GPUs"]
+    assert lines[-3:] == ["Not checked:", "  gpu-burn: Absent.", "--exclude=gpu[001-300]"]
+
+
+def test_different_xids_are_different_faults():
+    findings = [Finding("fail", f"Xid {n}.", check="kernel-log", node=f"gpu{n}") for n in (48, 95)]
+    assert text(findings, ("gpu48", "gpu95")).count("FAIL kernel-log") == 2
+
+
+def test_a_lost_gpu_is_one_problem(node):
+    node.set(3, {"state": "lost"})
+    node.plug(3, config=b"\xff" * 4)
+    node.log(xid(3, 79, "GPU has fallen off the bus."), xid(3, 154, "GPU recovery action changed to 0x2"))
+    shown = probe("node", "--level=passive", "--out=run").stdout
+    assert len(judged("report", "run").alarms) > 1
+    assert len(re.findall(r"^(FAIL|ERROR|WARN) ", shown, re.MULTILINE)) == 1, shown
+    assert address(3) in shown and "With it, " in shown
+
+
 def test_a_check_that_failed_somewhere_is_never_listed_as_plainly_passed():
     listed = probe("report", DATA / "schema-1/state-fail").stdout.partition("Passed:")[2]
-    assert "memory-health (in part), thermal," in listed
+    assert re.findall(r"memory-health[^:,]*", listed) == ["memory-health (only 7 others)"]
 
 
 def test_outside_text_stays_text():

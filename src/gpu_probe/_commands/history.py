@@ -22,8 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     meant = [run for run in runs if not run.manifest.drill]
     chosen = [run for run in meant if not run.manifest.config.rehearsal] or meant
     if not chosen:
-        is_one = (arguments.results_dir / "manifest.json").exists()
-        why = "it is one itself, so name the folder above it" if is_one else next(iter(left_out), "drills do not count")
+        why = next(iter(left_out), "drills do not count" if runs else "none is right under it")
         raise UsageError(f"{arguments.results_dir} holds no run folder that can be used: {why}")
     if others := len(runs) - len(chosen):
         left_out.append(f"{words.count(others, 'run')} as a drill or a rehearsal")

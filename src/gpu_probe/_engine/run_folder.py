@@ -157,6 +157,8 @@ class Attempt:
 def runs_in(results: Path) -> tuple[list[Attempt], list[str]]:
     """The runs in the folders right under `results`, oldest first, and why any others could not be opened."""
     runs, complaints = [], []
+    if (results / _MANIFEST).exists():
+        raise UsageError(f"{results} is a run folder itself: name the folder above it")
     try:
         folders = [RunFolder(path) for path in sorted(results.iterdir()) if path.is_dir()]
     except OSError as error:

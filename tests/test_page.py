@@ -1,0 +1,90 @@
+"""The HTML report, in a real browser."""
+
+import os
+import shutil
+from pathlib import Path
+
+import made_up_runs
+import pytest
+from helpers import DATA, run
+from selenium import webdriver
+from stored_runs import NODE_STAGE, A, B, C, D, command, lose, report, rewrite, slow, store, wrong
+
+pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    offline = ["disable-background-networking", "disable-component-update", "host-resolver-rules=MAP * ~NOTFOUND"]
+    for option in ["headless", "disable-gpu", "no-proxy-server", *offline, *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{option}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+def opened(browser, *arguments):
+    """Returns a function that gives the text of all that a selector finds."""
+    assert command("report", *arguments, "--format=html", "--output=page.html").returncode != 2
+    browser.get(Path("page.html").absolute().as_uri())
+    assert not browser.get_log("browser") and not browser.execute_script(
+        "return performance.getEntriesByType('resource')"
+    )
+    script = "return [...document.querySelectorAll(arguments[0])].map(each => each.textContent.trim())"
+    return lambda selector: browser.execute_script(script, selector)
+
+
+def test_the_page_leads_with_the_verdict_and_holds_the_evidence(browser):
+    texts = opened(browser, store("run", slow(B, 3, 0.8)))
+    assert texts("h1") == [f"FAIL: do not train on {B}."]
+    assert texts("h2") == [
+        *("What to do", "Nodes and checks", "Speeds", "Links", "Bus bandwidth by size", "Through the burn"),
+        *("Training", "Not checked", "Machines and versions", "To repeat the test"),
+    ]
+    assert all(each in texts("#actions")[0] for each in (made_up_runs.uuid(B, 3), "serial 165000200003", "limit"))
+    assert texts("#speeds li")[0].startswith(f"{B} GPU 3: 54") and len(texts("#speeds rect.low")) == 1
+    assert texts("#burn figcaption") == ["Power, W", "Temperature, C", "SM clock, MHz"]
+    assert (texts("#burn .key"), len(texts("#training polyline"))) == ([f"{B} GPU 3"] * 3, 32)
+    assert "driver 580.178.04" in texts("#machines")[0]
+
+
+def test_the_heat_map_needs_no_colour(browser):
+    lose(store("run", wrong(A, 0), slow(B, 3, 0.93), **NODE_STAGE), C)
+    texts = opened(browser, "run")
+    assert texts("#heat-map th[scope=row]") == [A, C, B, D]
+    signs = {kind: set(texts(f"#heat-map td.{kind}")) for kind in ("fail", "error", "warn", "pass")}
+    assert signs == {"fail": {"X"}, "error": {"?"}, "warn": {"!"}, "pass": {"\u2713"}}
+    assert texts("#heat-map th[scope=col]")[texts("#heat-map tr:nth-child(2) td").index("X")] == "matmul"
+
+
+def test_in_print_nothing_runs_off_the_paper(browser):
+    opened(browser, store("run", slow(B, 3, 0.8), nodes=made_up_runs.names(40)))
+    a4 = {"width": 718, "height": 1000, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": "print"})
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", a4)
+    script = "return [...document.querySelectorAll('table, svg, pre')].map(e => e.getBoundingClientRect().left + e.scrollWidth)"  # noqa: E501
+    edges = browser.execute_script(script)
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": ""})
+    assert max(edges) <= a4["width"]
+
+
+def test_markup_from_outside_is_shown_and_not_obeyed(browser):
+    markup = "</title></svg><img src=x onerror=alert(1)>"
+    rewrite(store("run", wrong(A, 0, markup), **NODE_STAGE), made_up_runs.MODEL, markup)
+    texts = opened(browser, "run")
+    assert (texts("img"), markup in texts("#actions")[0], markup in texts("#machines")[0]) == ([], True, True)
+
+
+@pytest.mark.parametrize("folder", sorted((DATA / "schema-1").iterdir()), ids=lambda folder: folder.name)
+def test_every_stored_run_has_a_page(browser, folder):
+    assert report(folder).verdict.upper() in opened(browser, folder)("h1")[0]
+
+
+def test_the_command_on_the_page_repeats_the_run(browser, node):
+    Path("it's here.toml").write_text('skip = "drift"\n[limits]\nports = ["mlx5_0"]\npcie_width = 8\n[train]\nlr = 1e-5')
+    command("plan", "--level=passive", "--config=it's here.toml", "--out=run")
+    run("bash", "-ec", opened(browser, "run")("#repeat pre")[0])
+    first, again = (next(Path().glob(f"{name}/manifest.json")).read_text() for name in ("run", "gpu-probe-results/*"))
+    assert first.partition('"nodes"')[2] == again.partition('"nodes"')[2]
