@@ -158,7 +158,9 @@ def test_the_alerts_fire_on_real_metrics_for_the_failed_and_the_untested_node():
     ]
     Path("alerts.yml").write_text(command("template", "alerts").stdout)
     case = {"interval": "1d", "input_series": series, "alert_rule_test": expected}
-    Path("test.yml").write_text(json.dumps({"rule_files": ["alerts.yml"], "evaluation_interval": "1d", "tests": [case]}))
+    Path("test.yml").write_text(
+        json.dumps({"rule_files": ["alerts.yml"], "evaluation_interval": "1d", "tests": [case]})
+    )
     result = run("promtool", "test", "rules", "test.yml")
     assert result.returncode == 0, result.stdout + result.stderr
 

@@ -83,7 +83,9 @@ def test_every_stored_run_has_a_page(browser, folder):
 
 
 def test_the_command_on_the_page_repeats_the_run(browser, node):
-    Path("it's here.toml").write_text('skip = "drift"\n[limits]\nports = ["mlx5_0"]\npcie_width = 8\n[train]\nlr = 1e-5')
+    Path("it's here.toml").write_text(
+        'skip = "drift"\n[limits]\nports = ["mlx5_0"]\npcie_width = 8\n[train]\nlr = 1e-5'
+    )
     command("plan", "--level=passive", "--config=it's here.toml", "--out=run")
     run("bash", "-ec", opened(browser, "run")("#repeat pre")[0])
     first, again = (next(Path().glob(f"{name}/manifest.json")).read_text() for name in ("run", "gpu-probe-results/*"))

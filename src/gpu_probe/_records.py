@@ -3,6 +3,7 @@
 Stored types may gain fields that have defaults. Any other change needs a new schema and a migration.
 """
 
+import functools
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
@@ -112,12 +113,18 @@ class Reading(Result, frozen=True, kw_only=True):
         return cls(data=msgspec.Raw(msgspec.json.encode(data)), **place)
 
     def decoded(self, layout: type[T]) -> T:
-        """Raises ValidationError if the data has another."""
-        try:
-            return msgspec.json.decode(self.data, type=layout)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise msgspec.ValidationError(str(error)) from None
+        return decoded(self.data, layout)
 
+
+def decoded(data: bytes | msgspec.Raw, layout: type[T]) -> T:
+    """Raises ValidationError if the data has another layout."""
+    try:
+        return _decoder(layout).decode(data)  # type: ignore[arg-type, no-any-return]
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise msgspec.ValidationError(str(error)) from None
+
+
+_decoder = functools.cache(msgspec.json.Decoder)
 
 State = Literal[
     "done",

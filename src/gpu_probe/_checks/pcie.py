@@ -6,7 +6,7 @@ from gpu_probe import _limits
 from gpu_probe._checks import state
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import against
-from gpu_probe._gpu_state import Pcie, Sample
+from gpu_probe._gpu_state import Pcie
 from gpu_probe._records import Finding, Status
 from gpu_probe._system import gpu_readings
 
@@ -35,15 +35,14 @@ def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
         yield against(finding, after.width, "lanes", before.width, "its width before")
 
 
-def under_load(link: Pcie, samples: Sequence[Sample]) -> Iterator[Finding]:
+def under_load(link: Pcie, samples: Sequence[tuple[int | None, float | None]]) -> Iterator[Finding]:
+    """Each sample is the generation, and how busy the GPU was."""
     if not link.max_generation or _on_grace(link):
         return
-    loaded = [
-        s.pcie_generation for s in samples if s.pcie_generation and (s.utilization_percent or 0) >= _LOADED_PERCENT
-    ]
+    loaded = [generation for generation, busy in samples if generation and (busy or 0) >= _LOADED_PERCENT]
     latest = loaded[-_FEWEST_LOADED_SAMPLES:]
     if len(latest) < _FEWEST_LOADED_SAMPLES:
-        if not any(sample.pcie_generation == link.max_generation for sample in samples):
+        if not any(generation == link.max_generation for generation, _ in samples):
             yield Finding("skip", "The load was too light or too short to judge the PCIe generation.")
     elif max(latest) < link.max_generation:
         finding = Finding("warn", "The PCIe link ran at a low generation under load.", _RESEAT)

@@ -92,7 +92,7 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
         return NEIGHBOUR if self.was_busy(*gpus) else "too few CPUs to feed the GPUs" if self.starved else ""
 
 
-class Speed(msgspec.Struct, frozen=True, kw_only=True):
+class Speed(msgspec.Struct, frozen=True):
     """A figure for the judge to hold against its norm and its peers."""
 
     name: str
@@ -100,10 +100,10 @@ class Speed(msgspec.Struct, frozen=True, kw_only=True):
     values: Sequence[float]
     """Each time that it was measured. `causes`, `excuses` and `times` are empty, or have as many entries."""
     norm: Norm | None
-    has_own_floor: bool = False
-    """Its check holds it against one, so only peers are left to say anything."""
     peers: Hashable | None
     """Equal for speeds that can be compared. None for one that has no peers."""
+    has_own_floor: bool = False
+    """Its check holds it against one, so only peers are left to say anything."""
     settings: Hashable = None
     """What a site may have set otherwise on some GPUs."""
     peers_can_fail: bool = True

@@ -1,12 +1,14 @@
 """Watches the GPUs, their links and the kernel log beside every load, from a process that outlives the load's own."""
 
 import contextlib
+import functools
+import itertools
 import operator
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +18,7 @@ from gpu_probe._checks import kernel_log, memory_health, network, nvlink, pcie, 
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._formats.kernel_log import Event, Parser
 from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Sample, Thermal
-from gpu_probe._records import Finding
+from gpu_probe._records import Finding, decoded
 from gpu_probe._system import gpu_readings, kernel, nvml, sysfs
 from gpu_probe._system.survey import Survey
 
@@ -25,35 +27,47 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.5, 5
 _SAMPLES_A_WINDOW = 10
 _SECONDS_A_COUNT = 60
 _CALM = {"idle", "power_cap"}
-_EACH_COLUMN = operator.itemgetter(*Sample.__struct_fields__)
+_PEAKS = ("utilization_percent", "temperature_c", "memory_temperature_c", "power_w")
+_Figures = list[int | float | None]  # Small whole numbers cost no memory, and a fleet has tens of millions.
 
 
 class Columns(TypedDict, total=False):
-    """A GPU's samples, field by field."""
+    """A GPU's samples, field by field. All of a `Sample`'s are stored, and these are read."""
 
-    utilization_percent: list[float | None]
-    memory_utilization_percent: list[float | None]
-    fan_percent: list[float | None]
-    memory_used_mib: list[float | None]
-    memory_free_mib: list[float | None]
-    temperature_c: list[float | None]
-    memory_temperature_c: list[float | None]
-    power_w: list[float | None]
-    sm_clock_mhz: list[float | None]
-    memory_clock_mhz: list[float | None]
+    utilization_percent: _Figures
+    temperature_c: _Figures
+    memory_temperature_c: _Figures
+    power_w: _Figures
+    sm_clock_mhz: _Figures
     pcie_generation: list[int | None]
-    throttle_reasons: list[list[str] | None]
+    throttle_reasons: list[tuple[str, ...] | None]
     errors: list[dict[str, str]]
 
 
-class Counts(msgspec.Struct, frozen=True):
+class Counters(NamedTuple):
     """The lists are in the order of the first window's `thresholds`."""
 
-    time: float
     memory: list[MemoryHealth]
     pcie: list[Pcie]
     nvlinks: list[NvLinks]
     ports: list[sysfs.Port]
+
+
+class Counts(msgspec.Struct, frozen=True):
+    """`Counters`, left as JSON: they seldom change, and make up a third of a run's records."""
+
+    time: float
+    memory: msgspec.Raw
+    pcie: msgspec.Raw
+    nvlinks: msgspec.Raw
+    ports: msgspec.Raw
+
+    @property
+    def parts(self) -> tuple[msgspec.Raw, ...]:
+        return self.memory, self.pcie, self.nvlinks, self.ports
+
+    def decoded(self) -> Counters:
+        return decoded(b"[%b,%b,%b,%b]" % self.parts, Counters)
 
 
 class Window(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -128,13 +142,13 @@ class _Watcher:
 
     def _close(self, window: Window, count: bool) -> Window:
         if count:
-            window.counts = Counts(
-                time.time(),
+            counters = Counters(
                 [gpu_readings.memory_health(gpu, with_inforom=False) for gpu in self._gpus],
                 [gpu_readings.pcie(gpu) for gpu in self._gpus],
                 [gpu_readings.nvlinks(gpu) for gpu in self._gpus],
                 sysfs.ports(),
             )
+            window.counts = Counts(time.time(), *map(msgspec.Raw, map(msgspec.json.encode, counters)))
         heard, parser = list(self._listener.poll()), Parser()
         for line in self._log.lines() if self._log else ():
             parser.feed(line)
@@ -148,19 +162,19 @@ class _Watcher:
 
 def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     first, *windows = evidence.readings
-    by_load = defaultdict(list)
-    for window in windows:
-        by_load[window.load].append(window)
-    sections = [replace(section, samples=samples(windows, at)) for at, section in enumerate(first.thresholds)]
+    tables = [joined(windows, at) for at in range(len(first.thresholds))]
+    sections = [replace(each, samples=[_worst(table)]) for each, table in zip(first.thresholds, tables, strict=True)]
+    counted = list(_counted(evidence.readings))
     found: dict[object, Finding] = {}
-    for load, finding in _problems(evidence, by_load, sections):
+    for load, finding in (*_events_and_counts(evidence, counted), *_slowdowns(evidence, sections)):
         told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}")
         # A fault that goes on is told once, for the load in which it first showed.
         found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
     yield from found.values()
 
-    for section, link in zip(sections, first.counts.pcie if first.counts else (), strict=False):
-        generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, section.samples)]
+    for section, table, link in zip(sections, tables, counted[0].pcie if counted[0] else (), strict=False):
+        samples = list(zip(table.get("pcie_generation", ()), table.get("utilization_percent", ()), strict=False))
+        generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, samples)]
         if all(finding.status == "skip" for finding in (*generation, *found.values()) if finding.gpu == section.gpu):
             yield from (_summary(section), *generation)
         else:
@@ -172,44 +186,53 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
         yield Finding("skip", "Xid events under load could be had from neither the kernel log nor NVML.")
 
 
-def _problems(
-    evidence: Evidence[Window], by_load: dict[str, list[Window]], whole: Sequence[Thermal]
-) -> Iterator[tuple[str, Finding]]:
-    before = None
-    for window in evidence.readings:
+def _counted(windows: Sequence[Window]) -> Iterator[Counters | None]:
+    """Each window's, if it has counts that differ from the last."""
+    last: tuple[msgspec.Raw, ...] = ()
+    for counts in (window.counts for window in windows):
+        yield counts.decoded() if counts and counts.parts != last else None
+        last = counts.parts if counts else last
+
+
+def _events_and_counts(evidence: Evidence[Window], counted: Sequence[Counters | None]) -> Iterator[tuple[str, Finding]]:
+    before, since = None, 0.0
+    for window, now in zip(evidence.readings, counted, strict=True):
         for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()) if window.events else ():
             if finding.status != "pass":
                 yield window.load, finding
         if window.counts:
-            yield from ((window.load, finding) for finding in _unread(window.counts))
-        if before and window.counts:
-            yield from ((window.load, finding) for finding in _changes(before, window.counts))
-        before = window.counts or before
+            if now:
+                changes = _changes(before, now, window.counts.time - since) if before else ()
+                yield from ((window.load, finding) for finding in (*_unread(now), *changes))
+            before, since = now or before, window.counts.time
 
+
+def _slowdowns(evidence: Evidence[Window], worst: Sequence[Thermal]) -> Iterator[tuple[str, Finding]]:
     def in_samples(section: Thermal) -> list[Finding]:
         slowdowns = thermal.slowdowns(replace(section, clock_setting_mhz=None), evidence.config.limits)
         return [replace(f, gpu=section.gpu) for f in (*state.unanswered(thermal.sample_errors(section)), *slowdowns)]
 
-    # Most GPUs show nothing at any time, and need not be looked at load by load.
-    notable = [(at, section) for at, section in enumerate(whole) if in_samples(section) or _was_held_back(section)]
-    for load, windows in by_load.items():
-        for at, section in notable:
-            yield from ((load, finding) for finding in in_samples(replace(section, samples=samples(windows, at))))
+    # Most GPUs show nothing at their worst, and need not be looked at sample by sample.
+    notable = [
+        (at, section)
+        for at, section in enumerate(worst)
+        if in_samples(section) or not _CALM.issuperset(section.samples[0].throttle_reasons or ())
+    ]
+    by_load = defaultdict(list)
+    for window in evidence.readings[1:]:
+        by_load[window.load].append(window)
+    for (load, windows), (at, section) in itertools.product(by_load.items(), notable):
+        yield from ((load, finding) for finding in in_samples(replace(section, samples=_samples(joined(windows, at)))))
 
 
-def _was_held_back(section: Thermal) -> bool:
-    return not _CALM.issuperset([reason for sample in section.samples for reason in sample.throttle_reasons or ()])
-
-
-def _unread(counts: Counts) -> Iterator[Finding]:
+def _unread(counts: Counters) -> Iterator[Finding]:
     """The first counts too: with nothing to start from, no growth would show."""
     for section in (*counts.memory, *counts.pcie, *counts.nvlinks):
         if section.errors:
             yield from (replace(finding, gpu=section.gpu) for finding in state.unanswered(section.errors))
 
 
-def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
-    seconds = after.time - before.time
+def _changes(before: Counters, after: Counters, seconds: float) -> Iterator[Finding]:
     pairs: tuple[tuple[Any, Sequence[Any], Sequence[Any]], ...] = (
         (memory_health.changes, before.memory, after.memory),
         (pcie.changes, before.pcie, after.pcie),
@@ -222,15 +245,35 @@ def _changes(before: Counts, after: Counts) -> Iterator[Finding]:
         yield from network.changes(before.ports, after.ports, seconds)
 
 
-def samples(windows: Sequence[Window], position: int) -> list[Sample]:
-    found: list[Sample] = []
-    for table in (window.gpus[position] for window in windows if position < len(window.gpus)):
-        if len(table) == len(Sample.__struct_fields__):
-            found += map(Sample, *_EACH_COLUMN(table))
-        else:
-            columns: Any = table.values()
-            found += (Sample(**dict(zip(table, row, strict=True))) for row in zip(*columns, strict=False))
-    return found
+def joined(windows: Sequence[Window], position: int) -> Columns:
+    """One GPU's, over all these windows."""
+    tables: Any = [window.gpus[position] for window in windows if position < len(window.gpus)]
+    whole: Any = {
+        name: functools.reduce(operator.iadd, [table[name] for table in tables if name in table], [])
+        for name in set().union(*tables)
+    }
+    return cast(Columns, whole)
+
+
+def _samples(table: Columns) -> list[Sample]:
+    columns: Any = table.values()
+    return [msgspec.convert(dict(zip(table, row, strict=True)), Sample) for row in zip(*columns, strict=False)]
+
+
+def _worst(table: Columns) -> Sample:
+    """The peaks, with every reason and error."""
+    columns: Any = table
+    peaks: Any = {name: _peak(columns.get(name, [])) for name in _PEAKS}
+    flags = [reasons for reasons in set(table.get("throttle_reasons", ())) if reasons is not None]
+    errors = {name: text for each in filter(None, table.get("errors", ())) for name, text in each.items()}
+    return Sample(**peaks, throttle_reasons=[*itertools.chain(*flags)] if flags else None, errors=errors)
+
+
+def _peak(figures: list[Any]) -> Any:
+    try:
+        return max(figures, default=None)
+    except TypeError:
+        return max(set(figures) - {None}, default=None)
 
 
 def _summary(section: Thermal) -> Finding:

@@ -63,7 +63,9 @@ def _share(text: str) -> float:
 def _reasons(report: Report) -> dict[str, str]:
     """Each failed node's root cause."""
     reasons: dict[str, str] = {}
-    for problem in problems(finding for finding in report.findings if finding.status == "fail" and not finding.suspects):
+    for problem in problems(
+        finding for finding in report.findings if finding.status == "fail" and not finding.suspects
+    ):
         for finding in (finding for finding in problem.findings if finding.node):
             gpu = f" on {words.in_full(finding.gpu)}" if finding.gpu else ""
             reason = words.printable(f"{_OURS} {finding.check} failed{gpu}: {finding.message}")

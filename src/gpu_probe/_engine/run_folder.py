@@ -1,6 +1,7 @@
 """The run folder. Every file has one writer, and appears whole or grows by whole lines."""
 
 import contextlib
+import io
 import os
 import uuid
 from collections import defaultdict
@@ -119,7 +120,9 @@ class Attempt:
     def record_files(self, node: str | None = None) -> dict[tuple[str, str], list[Path]]:
         """By stage and node: all nodes', or one's."""
         found = defaultdict(list)
-        for name in sorted(path.name for path in self.path.glob(f"*.{_safe(node)}*.jsonl" if node else "*.jsonl")):
+        names = os.listdir(self.path) if self.path.is_dir() else ()  # noqa: PTH208 (A Path for each would be slow.)
+        part = f".{_safe(node)}" if node else ""
+        for name in sorted(name for name in names if name.endswith(".jsonl") and part in name):
             stage, _, rest = name.removesuffix(".jsonl").partition(".")
             if node in (None, owner := unquote(rest.partition("+")[0])):
                 found[stage, owner].append(self.path / name)
@@ -133,25 +136,34 @@ class Attempt:
         return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(node).items()})
 
     def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
-        counted = 0
         try:
-            with path.open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    try:
-                        record = _RECORD.decode(line)
-                    except (msgspec.DecodeError, UnicodeError, RecursionError):
-                        # A last line cut short is what a kill leaves, and the missing end already tells of that.
-                        if line.endswith(b"\n") and line.strip():
-                            yield Damaged(reason=f"line {number} of {path.name} cannot be read")
-                        continue
-                    if (record.attempt, record.stage, record.node) != (self.manifest.attempt, stage, node):
-                        continue
-                    if isinstance(record, Ended) and record.lines != counted:
-                        yield Damaged(reason=f"{path.name} has {counted} lines of {record.lines}")
-                    counted += 1
-                    yield record
+            content = path.read_bytes()
         except OSError as error:
             yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
+            return
+        counted, attempt = 0, self.manifest.attempt
+        for record in _decode(content, path.name):
+            if record.node == node and record.stage == stage and record.attempt == attempt:
+                if type(record) is Ended and record.lines != counted:
+                    yield Damaged(reason=f"{path.name} has {counted} lines of {record.lines}")
+                counted += 1
+                yield record
+            elif isinstance(record, Damaged):
+                yield record
+
+
+def _decode(content: bytes, name: str) -> list[Record]:
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return _RECORD.decode_lines(content)
+    records: list[Record] = []
+    for number, line in enumerate(io.BytesIO(content), 1):
+        try:
+            records.append(_RECORD.decode(line))
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            # A last line cut short is what a kill leaves, and the missing end already tells of that.
+            if line.endswith(b"\n") and line.strip():
+                records.append(Damaged(reason=f"line {number} of {name} cannot be read"))
+    return records
 
 
 def runs_in(results: Path) -> tuple[list[Attempt], list[str]]:

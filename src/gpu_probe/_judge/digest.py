@@ -22,7 +22,7 @@ from gpu_probe._records import Alive, Finding, Manifest, Outcome, Reading, Recor
 H = TypeVar("H", bound=Hashable)
 
 
-class Part(msgspec.Struct, kw_only=True):
+class Part(msgspec.Struct):
     """Of one check."""
 
     findings: list[Finding] = []

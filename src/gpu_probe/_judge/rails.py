@@ -1,6 +1,6 @@
 """Holds each rail against its port's rate, so that a fabric that is slow everywhere does not pass by its peers."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
@@ -141,7 +141,7 @@ def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]
     if floor := known.config.limits.rail_min_gbps:
         return name, floor
     if route.ports and all(rates.get(port) for port in route.ports):
-        users = _users(known, node, trial)
+        users = known.users(node, trial.round)
         return name, sum((rates[port] or 0) / users[port] for port in route.ports) / 8
     if not rdma or route.network == "Socket":
         return name, None
@@ -153,7 +153,7 @@ def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]
 
 def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
     """Rails that crowd onto a few ports each reach their share, and still waste the others."""
-    records, users, rdma = known.nodes[rail.node], _users(known, rail.node, rail.trial), _rdma(known, rail.node)
+    records, users, rdma = known.nodes[rail.node], known.users(rail.node, rail.trial.round), _rdma(known, rail.node)
     used, named = [adapter for adapter in rdma if adapter.name in users], known.config.limits.ports
     alike = [a.name for a in rdma if used and a.gbps == used[0].gbps and (not named or is_named(a.name, named))]
     due = min(1, len(alike) / _all_gpus(records)) * records.devices.slots
@@ -163,12 +163,6 @@ def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
         yield Finding(
             "warn", message, "Check NCCL_IB_HCA. If they serve storage, leave them out of limits.ports.", node=rail.node
         )
-
-
-def _users(known: Rounds, node: str, trial: Trial) -> Counter[str]:
-    """How many of the node's rails went through each port, in the round of `trial`."""
-    rails = range(known.nodes[node].devices.slots)
-    return Counter(port for rail in rails for port in known.route(node, trial._replace(rail=rail)).ports)
 
 
 def _all_gpus(records: NodeRecords) -> int:

@@ -30,6 +30,7 @@ class Rounds:
         self._readings: dict[_Key, list[Reading]] = defaultdict(list)
         self._outcomes: dict[_Key, Outcome] = {}
         self._parts: dict[_Key, Part] = {}
+        self._known_routes: dict[tuple[str, int], list[Route]] = {}
         for node, records in self.nodes.items():
             for result in (*records.all(Reading), *records.all(Outcome)):
                 if result.round is not None and result.slot is not None:
@@ -102,7 +103,17 @@ class Rounds:
         return self.part(node, trial.round, links.CHECK.name, trial.rail)
 
     def route(self, node: str, trial: Trial) -> Route:
-        return next((seen.route for seen in self.end(node, trial).seen if seen.route), Route())
+        return self._routes(node, trial.round)[trial.rail]
+
+    def users(self, node: str, number: int) -> Counter[str]:
+        """How many of the node's rails went through each port, in that round."""
+        return Counter([port for route in self._routes(node, number) for port in route.ports])
+
+    def _routes(self, node: str, number: int) -> list[Route]:
+        if (node, number) not in self._known_routes:
+            ends = (self.part(node, number, links.CHECK.name, rail) for rail in range(self.nodes[node].devices.slots))
+            self._known_routes[node, number] = [next((s.route for s in end.seen if s.route), Route()) for end in ends]
+        return self._known_routes[node, number]
 
     def rail_problems(self) -> Iterator[Part]:
         for (node, number, check, slot), outcome in self._outcomes.items():

@@ -71,14 +71,13 @@ def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding 
 
 def _counted(speed: Speed) -> int:
     """Which measurement stands for all: the lowest that another bears out."""
-    if len(every := range(len(speed.values))) == 1:
-        return 0
+    every = range(len(speed.values))
     fair = [at for at in every if not (speed.excuses and speed.excuses[at])]
     return sorted(fair if len(fair) > 1 else every, key=speed.values.__getitem__)[:2][-1]
 
 
 def _figure(speed: Speed) -> float:
-    return speed.values[_counted(speed)]
+    return speed.values[_counted(speed) if len(speed.values) > 1 else 0]
 
 
 def _excuse(speed: Speed) -> str:

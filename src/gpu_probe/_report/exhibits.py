@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -77,9 +77,10 @@ def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve
     times = [moment for window in burning for moment in window.times]
     for position, section in enumerate(windows[0].thresholds if times else ()):
         is_named = any(uuid and uuid == section.gpu.uuid for _, uuid in at_fault)
-        samples = list(zip(times, telemetry.samples(burning, position), strict=False))
+        table: Any = telemetry.joined(burning, position)
         for field in _UNDER_LOAD:
-            points = [(at - times[0], value) for at, sample in samples if (value := getattr(sample, field)) is not None]
+            samples = zip(times, table.get(field, ()), strict=False)
+            points = [(at - times[0], value) for at, value in samples if value is not None]
             yield field, Curve(points, f"{records.node} GPU {section.gpu.label}" * is_named)
 
 
