@@ -53,7 +53,7 @@ def write_run(
     created = datetime.fromtimestamp(began, timezone.utc).isoformat(timespec="seconds")
     attempt = RunFolder(folder).publish(msgspec.structs.replace(manifest, created=created))
     for name, stage in itertools.product(nodes, manifest.stages):
-        node = _Node(name, nodes, began, manifest.checks)
+        node = _Node(name, nodes, began, manifest.checks, seed=folder.name)
         lines = [
             line for line in node.stage(stage) if line.get("check", "inventory") in (*manifest.checks, "inventory")
         ]
@@ -99,9 +99,9 @@ def _done(check: str, **place: int) -> Line:
 
 
 class _Node:
-    def __init__(self, name: str, everyone: Sequence[str], began: float, checks: Sequence[str]) -> None:
+    def __init__(self, name: str, everyone: Sequence[str], began: float, checks: Sequence[str], seed: str) -> None:
         self.name, self.everyone, self.clock, self.checks = name, everyone, began, checks
-        self.random = random.Random(f"{name} {began}")
+        self.random = random.Random(f"{name} {seed}")
         self.gpus = [
             {"index": at, "uuid": uuid(name, at), "pci_address": f"0000:{0x1B + 16 * at:02x}:00.0", "name": MODEL}
             for at in range(GPUS)

@@ -19,6 +19,23 @@ class Cluster:
     def cut_link(self, node):
         self.manage("exec", "head", "ip", "link", "set", node, "down")
 
+    def configure(self, *lines):
+        with Path(os.environ["SLURM_CONF"]).open("a") as file:
+            print(*lines, sep="\n", file=file)
+        run("scontrol", "reconfigure", check=True)
+
+    @property
+    def reasons(self):
+        """Of the nodes that are drained or draining."""
+        listed = run("sinfo", "--noheader", "--Node", "--states=drain", "--format=%N %E").stdout
+        return dict(line.split(" ", 1) for line in listed.splitlines())
+
+    def has(self, node, path):
+        return run(TOOLS / "mini-cluster.sh", "exec", node, "test", "-e", path).returncode == 0
+
+    def wait_until_empty(self):
+        wait_for(lambda: not run("squeue", "--noheader").stdout, 400)
+
     def submit(self, *options, **settings):
         defaults = {
             "CONTAINER_RUNTIME": "none",

@@ -30,16 +30,24 @@ def test_the_job_passes(cluster):
     assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]
     assert (job.folder / "report.txt").read_text() in job.log
     assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
+    assert "Loss of each rank" in (job.folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize("size", [["--gpus=5"], ["--gres=gpu:1", "--exclusive"]], ids=" ".join)
-def test_every_granted_gpu_of_unequal_nodes_is_tested(cluster, tools, size):
+@pytest.mark.parametrize(
+    ("size", "gpus"),
+    [
+        ("--nodes=3 --gpus=5", [2, 1, 2]),
+        ("--nodes=2 --gpus-per-node=1 --exclusive", [2, 1]),
+        pytest.param("--nodes=2 --gpus-per-task=1 --exclusive", [2, 1], marks=pytest.mark.long),
+        pytest.param("--nodes=3 --gres=gpu:1 --exclusive", [2, 1, 2], marks=pytest.mark.long),
+    ],
+)
+def test_every_granted_gpu_of_unequal_nodes_is_tested(cluster, tools, size, gpus):
     tools.gpus("ok", "ok")
-    job = cluster.submit("--nodes=3", *size, PROBE_ARGS="--level passive", SRUN_ARGS="--label").wait()
-    counted = {
-        finding["node"]: (finding["value"], finding["limit"]) for finding in job.result.having(check="inventory")
-    }
-    assert (job.codes, counted) == ((0, 0, 0), {"node1": (2, 2), "node2": (1, 1), "node3": (2, 2)})
+    nodes = f"--nodelist=node[1-{len(gpus)}]"
+    job = cluster.submit(*size.split(), nodes, PROBE_ARGS="--level passive", SRUN_ARGS="--label").wait()
+    counted = [(finding["value"], finding["limit"]) for finding in job.result.having(check="inventory")]
+    assert (job.codes, counted) == ((0, 0, 0), [(count, count) for count in gpus])
     assert all(began["variables"]["SLURM_GPUS_ON_NODE"] for began in records(job.folder, "began"))
 
 
@@ -129,6 +137,22 @@ def test_near_the_time_limit_the_report_is_still_written(cluster, fault):
     run("scancel", "--batch", "--signal=TERM", job.number, check=True)
     assert (job.wait().codes, "node2" in job.named) == ((3, 3, 3), True)
     assert "INCOMPLETE" in (job.folder / "report.txt").read_text()
+
+
+@pytest.mark.parametrize("end", ["scancel", pytest.param("time limit", marks=pytest.mark.long)])
+def test_a_job_that_is_ended_leaves_a_report_of_what_it_measured(cluster, fault, end):
+    marker = fault("pause@node2")
+    # Without the early signal, which would come before the limit.
+    options = ["--time=3", "--signal=B:CONT@1"] * (end != "scancel")
+    job = cluster.submit(*TWO, *options, PROBE_ARGS=f"{BRIEF},train")
+    announced_pids(marker)
+    ending = f"scancel {job.number}" if end == "scancel" else f"scontrol update JobId={job.number} TimeLimit=1"
+    run(*ending.split(), check=True)
+    cluster.wait_until_empty()
+    stored = json.loads((job.folder / "report.json").read_text())
+    measured = [f["node"] for f in stored["findings"] if (f["check"], f["status"]) == ("host", "pass")]
+    assert (stored["verdict"], measured, "node2" in job.named) == ("incomplete", ["node1", "node2"], True)
+    assert all("INCOMPLETE" in (job.folder / name).read_text() for name in ("report.txt", "report.html"))
 
 
 @pytest.mark.parametrize(

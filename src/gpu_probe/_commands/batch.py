@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     if upcoming:
         if arguments.after:  # In case this job is never heard of again.
             _report.store(judging.judge_so_far(attempt, upcoming.stage))
-        _order(attempt, upcoming)
+        _order(attempt, upcoming, job)
     else:
         _conclude(attempt, arguments.format)
     return 0
@@ -69,18 +69,25 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, job: Job) -> Attempt
     return folder.publish(manifest)
 
 
-def _order(attempt: Attempt, upcoming: batch_job.NextStage) -> None:
+def _order(attempt: Attempt, upcoming: batch_job.NextStage, job: Job) -> None:
     config = attempt.manifest.config
     if upcoming.stage == "train" and config.train.data != "synthetic":
         print("@mount", config.train.data_path)
     for gpus, nodes in upcoming.nodes_by_gpus.items():
         log.info("%s stage on %s, GPUs a node: %d", upcoming.stage, fold_hosts(nodes), gpus)
-        place = [f"--gres={f'gpu:{gpus}' if gpus else 'none'}", f"--nodelist={fold_hosts(nodes)}"]
+        place = [_gpu_option(gpus, job), f"--nodelist={fold_hosts(nodes)}"]
         # Slurm can refuse a step for the GPUs that a node outside it lacks, unless that node is excluded.
         if others := set(attempt.manifest.nodes) - set(nodes):
             place.append(f"--exclude={fold_hosts(others)}")
         print("@srun", upcoming.stage, upcoming.seconds, len(nodes), *place)
     print("@watch", upcoming.stage, attempt.path.name, math.ceil(config.timeouts.silence))
+
+
+def _gpu_option(gpus: int, job: Job) -> str:
+    """Slurm refuses a step more GPUs a node, or a task, than the job has. An exclusive job has its last node's."""
+    if not gpus:
+        return "--gres=none"
+    return f"--gres=gpu:{gpus}" if job.limits_gpus_a_task else f"--gpus-per-task={gpus}"
 
 
 def _conclude(attempt: Attempt, form: str) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import textwrap
 from collections.abc import Mapping
 
 from gpu_probe._commands import options, stored
@@ -70,16 +71,15 @@ def _reasons(report: Report) -> dict[str, str]:
             gpu = f" on {words.in_full(finding.gpu)}" if finding.gpu else ""
             reason = words.printable(f"{_OURS} {finding.check} failed{gpu}: {finding.message}")
             # scontrol takes quotes off, and sinfo's readers split at bars.
-            reasons.setdefault(finding.node or "", re.sub(r"[\"'|\\]", " ", reason)[:_LONGEST_REASON].strip())
+            plain = re.sub(r"[\"'|\\]", " ", reason)
+            reasons.setdefault(finding.node or "", textwrap.shorten(plain, _LONGEST_REASON, placeholder=" ..."))
     return reasons
 
 
 def _refuse_too_many(states: Mapping[str, NodeState], more: int, percent: float) -> None:
-    ours, allowed = (
-        sum(each.reason.startswith(_OURS) for each in states.values()),
-        math.floor(percent * len(states) / 100),
-    )
-    if ours + more > (allowed := max(1, allowed)):
+    ours = sum(each.reason.startswith(_OURS) for each in states.values())
+    allowed = max(1, math.floor(percent * len(states) / 100))
+    if ours + more > allowed:
         raise Obstacle(
             f"not draining: gpu-probe would then hold {ours + more} of {len(states)} nodes, and may hold {allowed}",
             "A wrong limit is likelier than so many faults: read the report, then raise --max-share if it is right.",

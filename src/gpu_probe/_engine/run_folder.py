@@ -5,7 +5,7 @@ import io
 import os
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -152,7 +152,7 @@ class Attempt:
                 yield record
 
 
-def _decode(content: bytes, name: str) -> list[Record]:
+def _decode(content: bytes, name: str) -> Sequence[Record]:
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return _RECORD.decode_lines(content)
     records: list[Record] = []

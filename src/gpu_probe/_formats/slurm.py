@@ -14,6 +14,8 @@ _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::|\(CNT:)(\d+)(?=[(),]|$)")
 _REACHABLE = re.compile(r"^Reachable=(\S+)", re.MULTILINE)
 _SPAN = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
+_GPUS_A_TASK = re.compile(r"^\s+TresPerTask=\S*gpu", re.MULTILINE)
+_EXCLUSIVE = re.compile(r"^\s+OverSubscribe=NO ", re.MULTILINE)
 _MAX_NODES = 100_000
 
 
@@ -26,6 +28,7 @@ class Job:
     reachable: frozenset[str]
     """The batch file's own addition: the nodes where a task has just run."""
     seconds_left: int | None = None
+    limits_gpus_a_task: bool = False
 
 
 def expand_hosts(hostlist: str) -> tuple[str, ...]:
@@ -59,6 +62,7 @@ def parse_job(description: str) -> Job:
         {node: granted.get(node, 0) for node in held},
         frozenset(reachable[1].split(",") if reachable else ()),
         None if ran is None or limit is None else limit - ran,
+        bool(_GPUS_A_TASK.search(description) and not _EXCLUSIVE.search(description)),
     )
 
 

@@ -67,9 +67,8 @@ class _Answers:
                         self._measured[node, finding.check, speed].append(finding.gpu)
 
         before, now = first.config, manifest.config
-        self._is_lighter = LEVELS.index(now.level) < LEVELS.index(before.level) or burn.seconds(now) < burn.seconds(
-            before
-        )
+        is_lower = LEVELS.index(now.level) < LEVELS.index(before.level)
+        self._is_lighter = is_lower or burn.seconds(now) < burn.seconds(before)
         self.note = ""
         if self._is_lighter:
             self.note = "Its level or duration is under the run's, so it counts for passive checks only."

@@ -46,10 +46,6 @@ def _changes(given: dict[str, Any], usual: dict[str, Any], prefix: str) -> Itera
 
 
 def _plain(value: Any) -> str:
-    return (
-        ",".join(value)
-        if isinstance(value, list | tuple)
-        else f"{value:.10g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, list | tuple):
+        return ",".join(value)
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

@@ -71,9 +71,10 @@ def distributions(report: Report) -> Iterator[Distribution]:
         outliers = sorted((f for f in found if f.is_alarm or f.waived), key=lambda finding: finding.value or 0)
         strictest = max(outliers or found, key=lambda finding: finding.limit or 0)
         chart = charts.histogram(f"{check}: {speed}", unit, values, strictest.limit, strictest.expected)
-        span = f"{rounded(min(values))} to {rounded(max(values))}, median {rounded(statistics.median(values))} {unit}"
-        limit = f"The limit is from {strictest.source}." if strictest.limit else "It has no limit of its own."
-        note = f"{words.count(len(values), 'figure')}{f' of {model}' if model else ''}: {span}. {limit}"
+        span = f"{rounded(min(values))} to {rounded(max(values))}, median " * (len(values) > 1)
+        limit = f"Source of the limit: {strictest.source}." if strictest.limit else "It has no limit of its own."
+        figures = words.count(len(values), "figure") + (f" of {model}" if model else "")
+        note = f"{figures}: {span}{rounded(statistics.median(values))} {unit}. {limit}"
         yield Distribution(chart, note, outliers[:_MOST_OUTLIERS], len(outliers[_MOST_OUTLIERS:]))
 
 

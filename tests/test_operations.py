@@ -1,0 +1,228 @@
+"""The templates for scheduled acceptance, hooks and a pre-flight, on real Slurm."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from cluster import BRIEF
+from helpers import config, judged, probe, run, wait_for
+from stored_runs import store
+
+pytestmark = pytest.mark.slurm
+
+SCRONTAB = shutil.which("scrontab")
+NOTE = 'echo "$GPU_PROBE_LAST_VERDICT > $GPU_PROBE_VERDICT $GPU_PROBE_BAD_NODES: $(head -n 1)" >>'
+WORN_OUT = {"RemappedRows": [0, 0, 0, 1]}
+
+
+class Site:
+    """An install whose stand-in GPUs differ from node to node. It needs no environment, as hooks get none."""
+
+    def __init__(self, tools, folder):
+        self.folder, self.program = folder, tools.folder / "gpu-probe"
+        kept = ("PYTHONPATH", "GPU_PROBE_HOST_ROOT", "GPU_PROBE_CACHE", "CIFAR10_URL", "GPU_BURN_URL", "NCCL_TESTS_URL")
+        script = [
+            *(f"export {name}=${{{name}:-{shlex.quote(os.environ[name])}}}" for name in kept),
+            f"export TEST_NVML={folder}/$(hostname).json TEST_GPUS=ok,ok",
+            "[[ $(hostname) != node2 ]] || TEST_GPUS=ok",
+            f'exec {sys.executable} -m gpu_probe "$@"',
+        ]
+        self.program.write_text("\n".join(["#!/bin/bash", *script]))
+        self.program.chmod(0o755)
+        for number in range(1, 5):
+            self.set(f"node{number}", {})
+
+    def uuid(self, node, gpu):
+        return f"GPU-{gpu:08x}-0000-0000-0000-{node[-1]:0>12}"
+
+    def set(self, node, second_gpu):
+        answers = {gpu: {"UUID": [self.uuid(node, gpu)]} for gpu in range(2)}
+        answers[1] |= second_gpu
+        Path(f"{node}.json").write_text(json.dumps(answers))
+
+    def template(self, name, **settings):
+        """With its settings edited, and others exported."""
+        text = probe("template", name).stdout
+        for setting, value in settings.items():
+            line = f"{setting}={shlex.quote(str(value))}"
+            text, edits = re.subn(rf"^{setting}=.*", lambda _: line, text, count=1, flags=re.MULTILINE)  # noqa: B023
+            text = text if edits else text.replace("\n", f"\nexport {line}\n", 1)
+        (path := self.folder / f"{name}.sh").write_text(text)
+        path.chmod(0o755)
+        return path
+
+    def acceptance(self, **settings):
+        usual = {
+            "GPU_PROBE": self.program,
+            "RESULTS_DIR": self.folder / "results",
+            "CONTAINER_RUNTIME": "none",
+            "PROBE_ARGS": "--level passive",
+            "NOTIFY": f"{NOTE} {self.folder}/told",
+        }
+        return self.template("acceptance", **usual | settings)
+
+    @property
+    def told(self):
+        return Path("told").read_text().splitlines() if Path("told").exists() else []
+
+    @property
+    def runs(self):
+        return sorted(path.parent for path in Path("results").glob("*/report.html"))
+
+
+@pytest.fixture
+def site(tools, tmp_path):
+    return Site(tools, tmp_path)
+
+
+def accept(cluster, script):
+    result = run(script)
+    cluster.wait_until_empty()
+    print(result.stdout, result.stderr, *(path.read_text() for path in sorted(Path("results").glob(".*/logs/*"))))
+    return result
+
+
+@pytest.mark.parametrize("cluster", [4], indirect=True)
+@pytest.mark.parametrize("check", ["memory-health", pytest.param("matmul", marks=pytest.mark.long)])
+def test_a_bad_node_goes_the_whole_way(cluster, site, fault, check):
+    """Report, drain, a second run, and the repeat offender."""
+    bad = site.uuid("node3", 1)
+    if check == "matmul":
+        fault(f"wrong@{bad}")
+    else:
+        site.set("node3", WORN_OUT)
+    Path("metrics").mkdir()
+    arguments = "--only matmul" if check == "matmul" else "--level passive"
+    script = site.acceptance(DRAIN="yes", TEXTFILE_DIR=site.folder / "metrics", PROBE_ARGS=arguments)
+    for _ in range(2):
+        run("scontrol", "update", "NodeName=node3", "State=RESUME")
+        wait_for(lambda: run("sinfo", "--noheader", "--nodes=node3", "--format=%T").stdout == "idle\n")
+        assert (cluster.reasons, accept(cluster, script).returncode) == ({}, 0)
+        assert list(cluster.reasons) == ["node3"]
+        assert cluster.reasons["node3"].startswith(f"gpu-probe: {check} failed on GPU 1 ({bad}")
+    assert (len(site.runs), site.told) == (2, [" > fail node3: FAIL: do not train on node3."])
+    assert probe("report", site.runs[1], "--format=good-nodes").stdout == "node[1-2,4]\n"
+    assert f"  {bad} in node3: failed 2 of 2 runs ({check})" in probe("history", "results").stdout
+    assert 'gpu_probe_node_state{node="node3",state="bad"} 1' in Path("metrics/gpu_probe.prom").read_text()
+    assert Path("metrics/gpu_probe_history.prom").read_text().count("last_tested_timestamp_seconds{") == 4
+
+
+def test_a_sweep_tests_what_is_free_never_overlaps_and_owes_the_rest(cluster, site):
+    busy = run("sbatch", "--parsable", "--nodelist=node2", "--wrap=sleep 600").stdout.strip()
+    old = store("results/old", level="passive", days_ago=40)
+    script = site.acceptance(MODE="sweep")
+    assert run(script).returncode == 0
+    wait_for(lambda: len(list(Path("results").glob("sweep-*/*/node.*.jsonl"))) == 2)
+    assert "still in the queue" in run(script).stderr
+    waiting = run("squeue", "--noheader", "--states=PD", "--format=%i %n").stdout
+    run("scancel", re.search(r"(\d+) node2", waiting)[1], busy, check=True)  # As its deadline would.
+    cluster.wait_until_empty()
+    result = judged("report", *site.runs)
+    assert (result.code, [problem["node"] for problem in result.problems]) == (3, ["node2"])
+    assert len(result.having(check="drift", status="pass")) == 2 and (result.report["gpus"], old.exists()) == (4, True)
+
+    site.set("node3", WORN_OUT)
+    accept(cluster, site.acceptance(MODE="sweep", KEEP_DAYS=30))
+    assert [line.partition(":")[0] for line in site.told] == [" > incomplete ", "incomplete > fail node3"]
+    assert (old.exists(), cluster.reasons) == (False, {})
+    assert "Would drain node3" in next(Path("results").glob(".*/report.txt")).read_text()
+
+
+def test_a_run_that_cannot_start_is_told_of_and_a_drained_node_is_owed(cluster, site):
+    Path("metrics").mkdir()
+    Path("metrics/gpu_probe.prom").write_text('gpu_probe_verdict{verdict="pass"} 1')
+    refused = site.acceptance(SBATCH_ARGS="--gpus-per-node=99", TEXTFILE_DIR=site.folder / "metrics", NOTIFY="false")
+    assert (accept(cluster, refused).returncode, list(Path("metrics").iterdir())) == (3, [])
+
+    run("scontrol", "update", "NodeName=node3", "State=DRAIN", "Reason=repair", check=True)
+    config('level = "passive"\nexpected_nodes = "node[1-3]"')
+    accept(cluster, site.acceptance(PROBE_ARGS=f"--config {site.folder}/site.toml"))
+    assert [problem["node"] for problem in judged("report", *site.runs).problems] == ["node3"]
+    assert [line.partition(":")[0] for line in site.told] == [" > incomplete "]
+
+
+@pytest.mark.long
+def test_a_test_that_cannot_end_by_its_deadline_is_dropped(cluster, site):
+    run("sbatch", "--nodelist=node2", "--wrap=sleep 600", check=True)
+    run(site.acceptance(MODE="sweep", DEADLINE="130seconds", SBATCH_ARGS="--gpus-per-node=1 --exclusive --time=2"))
+    assert wait_for(lambda: site.told, 200)[0].startswith(" > incomplete")
+
+
+def every_minute(name, folder):
+    return probe("template", name).stdout.replace("0 2 * * *", "* * * * *").replace("$HOME", str(folder))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not shutil.which("cron"), reason="needs cron")
+def test_cron_starts_acceptance(cluster, site):
+    site.acceptance(PATH=f"{site.program.parent}:/usr/bin:/bin")
+    Path("table").write_text(every_minute("cron", site.folder))
+    private = "mount -t tmpfs tmpfs /var/spool/cron/crontabs; mount -t tmpfs tmpfs /etc/cron.d"
+    cluster.manage("exec", "head", "sh", "-ec", f"{private}; mount --bind /dev/null /etc/crontab; crontab table; cron")
+    assert "no fault found" in wait_for(lambda: site.told, 150)[0]
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not SCRONTAB, reason="needs scrontab, which conda-forge's Slurm has and Debian's lacks")
+def test_scrontab_starts_acceptance(cluster, site):
+    cluster.configure("ScronParameters=enable")
+    site.acceptance(PATH=f"{site.program.parent}:/usr/bin:/bin")
+    Path("table").write_text(f"#SCRON --chdir={site.folder}\n" + every_minute("scrontab", site.folder))
+    # conda-forge's own library has no munge.
+    debians = [f"LD_PRELOAD={path}" for path in Path("/usr/lib").glob("*/slurm-wlm/libslurmfull.so")]
+    cluster.manage("exec", "head", "env", *debians, SCRONTAB, "table")
+    assert "no fault found" in wait_for(lambda: site.told, 200)[0]
+    assert "submitted" in Path("gpu-probe-schedule.out").read_text()
+
+
+def hook(site, **settings):
+    """Each host has its own /run."""
+    return site.template("hook", GPU_PROBE=site.program, STATE_DIR="/run/gpu-probe", **settings)
+
+
+@pytest.mark.parametrize("kind", ["HealthCheckProgram", "Prolog", "Epilog"])
+def test_a_hook_drains_the_failed_node_and_no_other(cluster, site, kind):
+    site.set("node3", WORN_OUT)
+    site.set("node1", {"state": "unknown"})
+    cluster.configure(f"{kind}={hook(site, DRAIN='yes')}", "HealthCheckInterval=10")
+    if kind != "HealthCheckProgram":
+        assert run("srun", "--nodes=3", "--gres=gpu:1", "true").returncode == 0
+    for node in ("node1", "node2", "node3"):
+        wait_for(lambda: cluster.has(node, "/run/gpu-probe/last.txt"))  # noqa: B023
+    assert list(cluster.reasons) == ["node3"]
+    assert cluster.reasons["node3"].startswith("gpu-probe: memory-health failed on GPU 1")
+    assert [cluster.has(node, "/run/gpu-probe/last-problem") for node in ("node1", "node2")] == [True, False]
+
+
+def test_a_hook_drains_nothing_unasked_nor_when_it_is_broken(cluster, site):
+    site.set("node3", WORN_OUT)
+    prolog = hook(site).rename("prolog.sh").absolute()
+    cluster.configure(f"Prolog={prolog}", f"Epilog={hook(site, DRAIN='yes', CONFIG='/no/such.toml')}")
+    assert "Would drain node3" in run("srun", "--nodelist=node3", "cat", "/run/gpu-probe/last.txt").stdout
+    cluster.wait_until_empty()
+    assert cluster.reasons == {}
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_pre_flight_yields_the_good_nodes(cluster, site, fault, real):
+    if real:
+        fault("wrong@node1")
+    else:
+        site.set("node1", WORN_OUT)
+    job = [
+        f"#!/bin/bash -eu\n. {site.template('preflight')}",
+        f"PROBE_ARGS='{BRIEF.replace(',fabric', '') if real else '--level=passive'}'",
+        "gpu_preflight 2",
+        'srun --nodes=2 --ntasks=2 --nodelist="$GOOD_NODES" --exclude="$OTHER_NODES" hostname | sort >trained',
+        *["gpu_preflight 3 || echo $? >>trained", "PROBE_ARGS=--wrong gpu_preflight || echo $? >>trained"] * (not real),
+    ]
+    size = ["--nodes=3", "--ntasks=5", "--gpus-per-task=1"]
+    run("sbatch", *size, "--output=log", input="\n".join(job), check=True)
+    cluster.wait_until_empty()
+    assert Path("trained").read_text().split() == ["node2", "node3", *["1", "3"] * (not real)]
+    assert "do not train on node1" in Path("log").read_text()
