@@ -1,6 +1,7 @@
 """Times a command and weighs it, with all the processes that it starts."""
 
 import contextlib
+import os
 import re
 import subprocess
 import time
@@ -28,3 +29,11 @@ def megabytes(command: Sequence[str], pause: float = 0.002) -> float:
                     peaks[member.pid] = int(match[1])
         time.sleep(pause)
     return sum(peaks.values()) * 1024 / 1e6
+
+
+def screenshot(page: Path, picture: Path, scratch: Path) -> list[str]:
+    """The command that opens a page in a new browser, and takes a picture of its top."""
+    options = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    options += ["--host-resolver-rules=MAP * ~NOTFOUND", "--hide-scrollbars", "--window-size=1200,1500"]
+    options += [f"--user-data-dir={scratch}/browser", *["--no-sandbox"] * (os.geteuid() == 0)]
+    return ["chromium", *options, f"--screenshot={picture}", page.as_uri()]

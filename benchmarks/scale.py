@@ -48,11 +48,9 @@ for path in pathlib.Path(sys.argv[1]).glob("*/*.jsonl"):
 
 def _opening(page: Path) -> str:
     """From the browser's start to a picture of the page."""
-    if not (browser := shutil.which("chromium")):
+    if not shutil.which("chromium"):
         return "an unknown time, for want of chromium"
-    options = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    options += [f"--user-data-dir={page.parent.parent}/browser", *["--no-sandbox"] * (os.geteuid() == 0)]
-    took, code = measuring.seconds([browser, *options, f"--screenshot={page.parent.parent}/page.png", page.as_uri()])
+    took, code = measuring.seconds(measuring.screenshot(page, page.parent.parent / "page.png", page.parent.parent))
     return f"{took:.1f} s" if code == 0 else f"no time: exit {code}"
 
 

@@ -23,7 +23,7 @@ def purposes(fabric):
 def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
     fabric = Fabric(64, healthy).run()
     assert (fabric.report.verdict, purposes(fabric)) == ("pass", ["adapters", "all"])
-    assert len(fabric.having(speed="Slowest rail", status="pass")) == 64
+    assert [each.limit for each in fabric.having(speed="Slowest rail", status="pass")] == [43.2] * 64
     assert fabric.having(unit="% of pairs")[0].message == "32 of 2,016 pairs of nodes were tried by adapters (1.5%)."
     assert "through mlx5_0:1, reaches 96% of its port's rate" in fabric.having(speed="Rail by its port")[0].message
 

@@ -379,3 +379,9 @@ def test_a_gpu_in_use_is_left_out_of_every_load(node):
     probe("node", "--only", "gpu-burn", config("share_gpus = true"))
     assert uuid(1) in node.tools.call("gpu_burn")[2]
     assert passive(config("share_gpus = true")).verdict == "pass"
+
+
+def test_serial_numbers_reach_the_report_and_are_no_drift(node):
+    node.set(2, {"Serial": ["1650000000002"]})
+    result = judged("node", "--level=passive")
+    assert (result.verdict, result.report["machines"][0]["serials"]) == ("pass", {uuid(2): "1650000000002"})

@@ -31,6 +31,8 @@ class Diagnosis:
     """Another proven partner could settle them."""
     retests: set[Pair]
     """Bad once, between two proven nodes."""
+    usual: dict[Trial, float | None]
+    """What each was held against."""
 
 
 def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines) -> Diagnosis:
@@ -38,7 +40,8 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines)
     by_rail = defaultdict(list)
     for trial in trials:
         by_rail[trial.rail].append(trial)
-    rails = [_Rail(places, grade(places, own, lines), lines) for _, own in sorted(by_rail.items())]
+    graded = [grade(places, own, lines) for _, own in sorted(by_rail.items())]
+    rails = [_Rail(places, own, lines) for own in graded]
     measured = {node for rail in rails for node in rail.met}
     return Diagnosis(
         faults=[fault for rail in rails for fault in rail.faults()],
@@ -46,6 +49,7 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines)
         blamed=set().union(*(rail.blamed for rail in rails)),
         open=(places.keys() - measured).union(*(rail.open() for rail in rails)),
         retests={pair for rail in rails for pair, history in rail.bad_paths() if len(history) == 1},
+        usual={each.trial: each.usual for own in graded for each in own},
     )
 
 

@@ -163,6 +163,9 @@ def _passes(known: Rounds, path: Purpose) -> Iterator[Finding]:
             speed = replace(speed, status="skip", message=f"{told}; too few peers to compare.")
         elif known.lines == grading.REHEARSED:
             speed = replace(speed, message=f"{told}; with gloo, only a quarter of the peers' would fail.")
+        elif usual := known.diagnoses[path].usual[slowest]:
+            limit = _figure(known.lines.slow * usual)
+            speed = replace(speed, expected=_figure(usual), limit=limit, source="the median of its peers")
         yield speed
         if len(by_rail) < slots:
             yield Finding("skip", f"{slots - len(by_rail)} of its {slots} rails had no partner.", node=node)
