@@ -91,6 +91,16 @@ def test_one_fault_on_300_nodes_is_one_line_whatever_its_figures():
     assert lines[-3:] == ["Not checked:", "  gpu-burn: Absent.", "--exclude=gpu[001-300]"]
 
 
+def test_problems_that_do_not_fit_the_screen_are_still_named():
+    findings = [Finding("fail", "Bad. " * 50, "Mend. " * 40, check, node=check) for check in "abc"]
+    findings += [Finding("pass", "Fine.", check="d", speed="e"), Finding("pass", "", check="f"), Finding("skip", "No.")]
+    lines = text(findings, tuple("abc")).splitlines()
+    assert ([line for line in lines[1:] if "FAIL" in line], len(lines) <= 24) == (
+        ["FAIL a on a", "FAIL b on b", "FAIL c on c"],
+        True,
+    )
+
+
 def test_different_xids_are_different_faults():
     findings = [Finding("fail", f"Xid {n}.", check="kernel-log", node=f"gpu{n}") for n in (48, 95)]
     assert text(findings, ("gpu48", "gpu95")).count("FAIL kernel-log") == 2

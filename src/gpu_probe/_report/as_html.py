@@ -51,7 +51,7 @@ def render(report: Report) -> str:
         waived=[finding for finding in report.findings if finding.waived],
         baseline=[f for f in report.findings if f.check == BASELINE and f.status == "pass"],
         heat_map=tables.heat_map(report),
-        distributions=list(tables.distributions(report)),
+        distributions=sorted(tables.distributions(report), key=lambda each: not each.outliers),
         link_matrices=list(tables.link_matrices(report)),
         exhibits=exhibits.gather(report, attempts),
         not_checked=list(_not_checked(report))[:_MOST_PROBLEMS],

@@ -1,5 +1,6 @@
 """The report on one screen: the verdict, what to do, what was covered and what was not."""
 
+import itertools
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from gpu_probe._report.words import count, in_short, printable
 _WIDTH = 100
 _HEIGHT = 24
 _LEAST_SECTION = 3
+_LEAST_TITLES = 3
 _MOST_CLEARED = 8
 
 
@@ -91,13 +93,19 @@ def _page(
 
 
 def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
-    """The lines of as many entries as fit, and of the first in any case."""
-    for shown, lines in enumerate(entries):
-        if shown and len(lines) + (shown < len(entries) - 1) > height:
-            yield f"  ... and {len(entries) - shown} more: `--format json` lists every finding."
-            return
+    """The first entry whole in any case, and as many more as fit: whole, or else by their first line."""
+    if sum(map(len, entries)) <= height or len(entries) == 1:
+        yield from itertools.chain(*entries)
+        return
+    height, whole = height - 1, 0
+    for lines in entries:
+        if whole and len(lines) + min(len(entries) - whole - 1, _LEAST_TITLES) > height:
+            break
         yield from lines
-        height -= len(lines)
+        height, whole = height - len(lines), whole + 1
+    titles = [lines[0] for lines in entries[whole : whole + max(height, 0)]]
+    more = len(entries) - whole - len(titles)
+    yield from (*titles, f"  ... {f'and {more:,} more: ' * bool(more)}`--format html` and `json` have the rest.")
 
 
 def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
