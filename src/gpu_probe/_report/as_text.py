@@ -79,12 +79,13 @@ def _page(
     speeds = [(group[0].check, _passed(group, False)) for group in timed.values()]
     entries = [list(_problem(problem)) for problem in found]
 
-    # Problems get the room first, but the rest is always named.
+    # Problems get the room first, but what passed and what was not checked are always named.
     room = _HEIGHT - len(head) - len(foot) - 1
-    least = _LEAST_SECTION * (bool(passed) + bool(skipped) + bool(speeds))
+    least = _LEAST_SECTION * (bool(passed) + bool(skipped))
     body = [*_fit(entries, room - least - 1), ""] if entries else []
     lead = len(body)
-    body += _section("Speeds", speeds, max(room - len(body) - least + _LEAST_SECTION, _LEAST_SECTION))
+    if (spare := room - len(body) - least) >= _LEAST_SECTION:
+        body += _section("Speeds", speeds, spare)
     room -= len(body)
     not_checked = _section("Not checked", skipped, max(room - len(passed) - 1, room // 3, _LEAST_SECTION))
     tail = [*_section("Passed", passed, max(room - len(not_checked), _LEAST_SECTION)), *not_checked]
