@@ -53,6 +53,25 @@ def all_slow(share, nodes=FOUR):
     return made_up_runs.slowed({(node, gpu): share for node in nodes for gpu in range(8)})
 
 
+def hot(at, load):
+    def change(node, lines):
+        for window in readings(lines, "telemetry") if node == at else ():
+            if window.get("load") == load and "gpus" in window:
+                window["gpus"][3]["throttle_reasons"] = [["hw_thermal"]] * len(window["times"])
+
+    return change
+
+
+def corrupt_between(*pair):
+    def change(node, lines):
+        partners = {line["round"]: line.get("partner") for line in lines if line["kind"] == "turn"}
+        for line in (line for line in lines if line["kind"] == "reading" and line["check"] == "links"):
+            if {node, partners[line["round"]]} == set(pair) and "timings" in line["data"]:
+                line["data"].update(wrong=5, example="1 for 2")
+
+    return change
+
+
 def dropped(at, check):
     """As when its supervisor never got that far."""
 

@@ -36,10 +36,12 @@ def test_only_a_failed_node_is_drained_with_check_and_gpu_as_the_reason(cluster)
     assert dry.stdout.strip().endswith(reason) and "State=RESUME" in reason and not Path("sprung").exists()
 
 
-def test_suspects_drills_waived_faults_and_strangers_are_not_drained(cluster):
+def test_suspects_drills_strangers_and_signed_off_faults_are_not_drained(cluster):
     tie = (edited(node, "burn", gpu, fingerprint="0" * 12) for node in (A, B) for gpu in range(8))
     waiver = {"check": "matmul", "reason": "known", "expires": "2999-01-01"}
+    command("report", stored("repaired", wrong(A, 2), days_ago=1), stored("retest"), "--store")
     folders = {
+        "repaired": 2,
         stored("suspects", *tie): 0,
         stored("waived", wrong(A, 2), waivers=[waiver]): 0,
         stored("drill", wrong(A, 2), manifest={"drill": "flipped-bit"}): 3,

@@ -97,7 +97,7 @@ def test_a_drill_is_stamped_and_does_not_outlast_its_attempt():
     [problem] = result.alarms
     assert (result.code, problem["node"], len(problem["suspects"])) == (1, None, 1)
     assert probe("report", "run").stdout.startswith("DRILL, with the fault steady-lowest-bit. REHEARSAL")
-    result = judged("node", "--only", "arithmetic", "--device", "cpu", "--out", "run")
+    result = judged("node", "--only", "arithmetic", "--device", "cpu", "--ranks", "1", "--out", "run")
     assert (result.code, result.report["drill"]) == (0, None)
 
 

@@ -315,12 +315,13 @@ def test_text_from_a_log_stays_text():
 
 
 @pytest.mark.captures
-def test_every_capture_gets_one_of_its_verdicts_however_it_was_saved():
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.long)])
+def test_every_capture_gets_one_of_its_verdicts_however_it_was_saved(every):
     found = captures("")
     assert len(found) == sum(path.is_file() for path in CAPTURES.glob("*/*"))
-    for entry, text in found:
+    for number, (entry, text) in enumerate(found):
         assert verdict(text) in entry["verdicts"], entry["file"]
-        for way, save in WAYS.items():
+        for way, save in list(WAYS.items())[number % every :: every]:
             assert substance(save(text + "\n")) == substance(text), (entry["file"], way)
 
 

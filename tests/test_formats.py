@@ -27,7 +27,10 @@ def mixed():
 
 def samples(text):
     found = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {(each.name.removeprefix("gpu_probe_"), *each.labels.values()): each.value for each in found}
+    named = (
+        (each.name, [value for name, value in each.labels.items() if name != "level"], each.value) for each in found
+    )
+    return {(name.removeprefix("gpu_probe_"), *labels): value for name, labels, value in named}
 
 
 def test_the_published_schema_is_that_of_the_report():
@@ -141,7 +144,7 @@ def test_the_alerts_fire_on_real_metrics_for_the_failed_and_the_untested_node():
     # promtool's clock starts at 0, so the times are moved to make now its 30th day.
     shift = max(float(value) for name, value in lines if "last_tested" in name) - 30 * 86400
     series = [{"series": name, "values": f"{float(v) - shift * ('timestamp' in name):.0f}+0x31"} for name, v in lines]
-    failed = {"severity": "critical", "node": A, "gpu": "2", "check": "matmul", "status": "fail"}
+    failed = {"severity": "critical", "node": A, "gpu": "2", "check": "matmul", "status": "fail", "level": "quick"}
     fired = {
         "GpuNodeFailed": [(failed, f"{A} failed matmul on GPU 2")],
         "GpuNodeNotTested": [({"severity": "warning", "node": D}, f"{D} has not been tested for a week")],

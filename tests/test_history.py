@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 from helpers import DATA
-from made_up_runs import uuid
-from stored_runs import A, B, C, D, command, dropped, lose, narrow, rewrite, slow, store, wrong
+from made_up_runs import names, uuid
+from stored_runs import A, B, C, D, command, corrupt_between, dropped, hot, lose, narrow, rewrite, slow, store, wrong
+
+from gpu_probe._engine.run_folder import foreign_files
 
 LIGHT = {"level": "quick", "only": "matmul,pcie,burn", "skip": "telemetry"}
 
@@ -37,13 +39,34 @@ def test_what_is_new_what_stays_and_what_has_recovered():
 
 @pytest.mark.parametrize(
     ("faults", "settings"),
-    [([], LIGHT | {"nodes": [B, C]}), ([], {"level": "passive"}), ([dropped(A, "matmul")], LIGHT)],
-    ids=["not in the run", "a lighter run", "cut short"],
+    [
+        ([], LIGHT | {"nodes": [B, C]}),
+        ([], {"level": "passive"}),
+        ([], LIGHT | {"duration": 1}),
+        ([dropped(A, "matmul")], LIGHT),
+    ],
+    ids=["not in the run", "a lower level", "a shorter run", "cut short"],
 )
 def test_what_was_not_tested_again_has_not_recovered(faults, settings):
     runs([wrong(A, 1)])
     store("results/later", *faults, **settings)
     assert [state for state, *_ in changes()] == ["new"]
+
+
+def test_what_showed_under_one_load_has_not_recovered_under_another():
+    store("results/1", hot(B, "burn"), days_ago=2, only="burn")
+    for load, state in (("matmul", "new"), ("burn", "recovered")):
+        store(f"results/{load}", days_ago=state == "new", only=load)
+        assert changes() == {(state, B, "3", "telemetry")}
+
+
+def test_a_bad_path_is_followed_until_its_ends_meet_again():
+    runs([corrupt_between(A, D)], [corrupt_between(A, D)], only="links")
+    store("results/others", nodes=names(8), days_ago=0.5, **LIGHT | {"only": "links"})
+    assert changes() == {("still", "gpu[0001,0004]", None, "links")}
+    assert "suspects gpu[0001,0004]: failed 2 of 3 runs (links)" in command("history", "results").stdout
+    store("results/again", **LIGHT | {"only": "links"})
+    assert changes() == {("recovered", "gpu[0001,0004]", None, "links")}
 
 
 def test_a_gpu_is_followed_to_another_node_and_a_node_through_its_gpus():
@@ -74,6 +97,8 @@ def test_a_node_counts_as_tested_only_when_it_got_a_verdict():
     lose("results/1", D)
     tested = history()["last_tested"]
     assert (tested[D]["quick"] < tested[A]["quick"], tested["gpu0005"]) == (True, {})
+    store("results/look", only="pcie")
+    assert sorted(history()["last_tested"][A]) == ["passive", "quick"]
     assert "  never: gpu0005\n" in command("history", "results").stdout
 
 
@@ -108,10 +133,11 @@ def test_a_wrong_folder_is_named(path, says):
 
 
 def test_pruning_removes_only_old_runs_that_hold_nothing_else():
-    for name, days in {"old": 40, "with notes": 40, "young": 20, "newest": 1}.items():
+    for name, days in {"old": 40, "signed": 40, "with a log": 40, "young": 20, "newest": 1}.items():
         store(f"results/{name}", nodes=[A], days_ago=days, level="passive")
     command("report", "results/old", "--store")
-    Path("results/with notes/ticket.txt").touch()
+    Path("results/signed/report.signed.pdf").touch()
+    (next(Path("results/with a log").glob("*/logs")) / "nvidia-bug-report.log").touch()
     Path("results/data").mkdir()
     Path("results/accepted").symlink_to(store("elsewhere", nodes=[A], days_ago=99, level="passive").absolute())
     before = sorted(Path().rglob("*"))
@@ -125,3 +151,8 @@ def test_pruning_keeps_the_newest_run_however_old():
     runs([], [], [], level="passive", only="pcie")
     command("prune", "results", "--keep-days=1")
     assert [path.name for path in Path("results").iterdir()] == ["2"]
+
+
+@pytest.mark.parametrize("folder", sorted((DATA / "schema-1").iterdir()), ids=lambda folder: folder.name)
+def test_pruning_knows_all_the_files_of_a_real_run(folder):
+    assert foreign_files(folder) == []

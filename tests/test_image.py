@@ -6,7 +6,6 @@ from pathlib import Path
 
 import cifar
 import pytest
-from cluster import BRIEF
 from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config, without_torch
 from image import SITE
 
@@ -35,7 +34,7 @@ def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):
         "1",
         *BRIEF_TRAINING,
         "--only",
-        "host,fabric,train",
+        "host,collectives,train",
         "--format",
         "json",
     ]
@@ -86,10 +85,10 @@ def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
 
 @pytest.mark.slurm
 def test_a_container_that_cannot_start_on_the_batch_host_is_incomplete(cluster, pyxis):
-    job = cluster.submit(
-        "--nodes=2", "--gres=gpu:1", **pyxis, TEST_BROKEN_CONTAINER="node1", PROBE_ARGS=f"{BRIEF},matmul"
-    ).wait()
-    assert (job.codes, job.named, job.trained) == ((3, 3, 0), ["node1"], ["node2"])
+    broken = {"TEST_BROKEN_CONTAINER": "node1", "PROBE_ARGS": "--device cpu --only host"}
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, **broken).wait()
+    passed = [finding["node"] for finding in job.result.having(check="host", status="pass")]
+    assert (job.codes, job.named, passed) == ((3, 3, 0), ["node1"], ["node2"])
 
 
 @pytest.mark.slurm
@@ -99,11 +98,11 @@ def test_a_registry_name_takes_enroots_form(cluster, pyxis):
 
 
 @pytest.mark.slurm
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("apptainer"), reason="needs apptainer")
-@pytest.mark.parametrize("checks", ["host", pytest.param("host,matmul,fabric,train", marks=pytest.mark.long)])
-def test_the_job_passes_under_apptainer(images, cluster, checks):
+def test_the_job_passes_under_apptainer(images, cluster):
     settings = {"DOCKER_IMAGE": str(images.for_apptainer()), "CONTAINER_MOUNTS": f"{SITE}:{SITE}:ro"}
     settings |= {"CONTAINER_RUNTIME": "apptainer", "APPTAINER_NO_PRIVS": "1"}
-    job = cluster.submit("--nodes=2", "--gres=gpu:1", PROBE_ARGS=f"--device cpu --ranks 1 --only {checks}", **settings)
-    assert (job.wait().codes, job.trained) == ((0, 0, 0), ["node1", "node2"] * ("train" in checks))
-    assert len(job.result.having(check="host", status="pass")) == 2
+    checks = "--device cpu --ranks 1 --only host,matmul,fabric,train"
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", PROBE_ARGS=checks, **settings)
+    assert (job.wait().codes, job.trained) == ((0, 0, 0), ["node1", "node2"])

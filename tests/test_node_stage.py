@@ -94,7 +94,9 @@ def test_another_jobs_gpus_do_not_touch_the_verdict(tools, monkeypatch):
     assert [gpu["index"] for gpu in records(".", "devices")[0]["gpus"]] == [1]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGKILL]
+)
 def test_ending_the_supervisor_leaves_no_load_and_no_pass(fault, number):
     marker = fault("hang")
     # A shell starts its background jobs with SIGINT ignored.
@@ -178,11 +180,12 @@ def test_each_gpu_has_its_own_worker(tools, fault):
     ]
 
 
-def test_a_gpu_that_torch_cannot_open_blames_no_hardware(tools):
-    result = judged("node", "--level", "quick")
+@pytest.mark.parametrize("checks", [BUILT_IN[:2], pytest.param(BUILT_IN, marks=pytest.mark.long)], ids=len)
+def test_a_gpu_that_torch_cannot_open_blames_no_hardware(tools, checks):
+    result = judged("node", "--level", "quick", without_torch(*checks))
     assert (result.code, [(problem["check"], problem["gpu"]["index"]) for problem in result.problems]) == (
         3,
-        [(check, 0) for check in BUILT_IN if check != "packages"],
+        [(check, 0) for check in checks if check != "packages"],
     )
 
 

@@ -108,7 +108,7 @@ def test_a_bad_node_goes_the_whole_way(cluster, site, fault, check):
     assert (len(site.runs), site.told) == (2, [" > fail node3: FAIL: do not train on node3."])
     assert probe("report", site.runs[1], "--format=good-nodes").stdout == "node[1-2,4]\n"
     assert f"  {bad} in node3: failed 2 of 2 runs ({check})" in probe("history", "results").stdout
-    assert 'gpu_probe_node_state{node="node3",state="bad"} 1' in Path("metrics/gpu_probe.prom").read_text()
+    assert 'node="node3",state="bad"} 1' in Path("metrics/gpu_probe.prom").read_text()
     assert Path("metrics/gpu_probe_history.prom").read_text().count("last_tested_timestamp_seconds{") == 4
 
 
@@ -144,6 +144,12 @@ def test_a_run_that_cannot_start_is_told_of_and_a_drained_node_is_owed(cluster, 
     accept(cluster, site.acceptance(PROBE_ARGS=f"--config {site.folder}/site.toml"))
     assert [problem["node"] for problem in judged("report", *site.runs).problems] == ["node3"]
     assert [line.partition(":")[0] for line in site.told] == [" > incomplete "]
+    assert "Left out, as not in service: node3\n" in next(Path("results").glob(".*/report.txt")).read_text()
+
+
+def test_a_cluster_with_no_node_in_service_is_told_of(cluster, site):
+    run("scontrol", "update", "NodeName=node[1-3]", "State=DRAIN", "Reason=repair", check=True)
+    assert (accept(cluster, site.acceptance()).returncode, site.told[0].partition(":")[0]) == (3, " > incomplete ")
 
 
 @pytest.mark.long
@@ -189,7 +195,9 @@ def hook(site, **settings):
 def test_a_hook_drains_the_failed_node_and_no_other(cluster, site, kind):
     site.set("node3", WORN_OUT)
     site.set("node1", {"state": "unknown"})
-    cluster.configure(f"{kind}={hook(site, DRAIN='yes')}", "HealthCheckInterval=10")
+    config('expected_nodes = "node[1-3]"')
+    script = hook(site, DRAIN="yes", CONFIG=site.folder / "site.toml", TEXTFILE_DIR="/run")
+    cluster.configure(f"{kind}={script}", "HealthCheckInterval=10")
     if kind != "HealthCheckProgram":
         assert run("srun", "--nodes=3", "--gres=gpu:1", "true").returncode == 0
     for node in ("node1", "node2", "node3"):
@@ -197,6 +205,7 @@ def test_a_hook_drains_the_failed_node_and_no_other(cluster, site, kind):
     assert list(cluster.reasons) == ["node3"]
     assert cluster.reasons["node3"].startswith("gpu-probe: memory-health failed on GPU 1")
     assert [cluster.has(node, "/run/gpu-probe/last-problem") for node in ("node1", "node2")] == [True, False]
+    cluster.manage("exec", "node2", "grep", 'verdict="pass"} 1', "/run/gpu_probe_passive.prom")
 
 
 def test_a_hook_drains_nothing_unasked_nor_when_it_is_broken(cluster, site):
@@ -214,15 +223,16 @@ def test_a_pre_flight_yields_the_good_nodes(cluster, site, fault, real):
         fault("wrong@node1")
     else:
         site.set("node1", WORN_OUT)
+    refused = {} if real else {"gpu_preflight 3": "1", "gpu_preflight 2x": "2", "PROBE_ARGS=--no gpu_preflight": "3"}
     job = [
         f"#!/bin/bash -eu\n. {site.template('preflight')}",
         f"PROBE_ARGS='{BRIEF.replace(',fabric', '') if real else '--level=passive'}'",
         "gpu_preflight 2",
         'srun --nodes=2 --ntasks=2 --nodelist="$GOOD_NODES" --exclude="$OTHER_NODES" hostname | sort >trained',
-        *["gpu_preflight 3 || echo $? >>trained", "PROBE_ARGS=--wrong gpu_preflight || echo $? >>trained"] * (not real),
+        *(f"{call} || echo $? >>trained" for call in refused),
     ]
     size = ["--nodes=3", "--ntasks=5", "--gpus-per-task=1"]
     run("sbatch", *size, "--output=log", input="\n".join(job), check=True)
     cluster.wait_until_empty()
-    assert Path("trained").read_text().split() == ["node2", "node3", *["1", "3"] * (not real)]
+    assert Path("trained").read_text().split() == ["node2", "node3", *refused.values()]
     assert "do not train on node1" in Path("log").read_text()

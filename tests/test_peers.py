@@ -1,6 +1,5 @@
 """Nodes held against each other: drift, and network ports. One real passive run stands for every node of a fleet."""
 
-import json
 from pathlib import Path
 
 import msgspec
@@ -27,7 +26,7 @@ def fleet(node):
             for old, new in replacements.items():
                 assert old in text
                 text = text.replace(old, new)
-            records["node", f"n{number}"] = [msgspec.convert(json.loads(r), StoredRecord) for r in text.splitlines()]
+            records["node", f"n{number}"] = [msgspec.json.decode(r, type=StoredRecord) for r in text.splitlines()]
         nodes = tuple(name for _, name in records)
         return Run(msgspec.structs.replace(manifest, nodes=nodes, stages=("node",)), records)
 

@@ -15,8 +15,10 @@ from stored_runs import (
     alarms,
     all_slow,
     command,
+    corrupt_between,
     dropped,
     hosts,
+    hot,
     lose,
     narrow,
     report,
@@ -44,6 +46,7 @@ def waiver(check="matmul", expires="2999-01-01", more=""):
         ("gpu = 5", [A]),
         (f'gpu = "{made_up_runs.uuid(A, 2).upper()}"', [B]),
         ('gpu = "0000:3B:00.0"', [B]),
+        ('gpu = "00000000:3B:00.0"', [B]),
         (f'nodes = "{A}"\ngpu = 5', [A, B]),
     ],
 )
@@ -132,6 +135,18 @@ def test_a_retest_that_proves_less_clears_nothing(changes, settings):
     assert ("fail", "burn", A, 2) in alarms(report("run", "retest"))
 
 
+def test_what_showed_under_one_load_is_not_cleared_by_another():
+    store("run", hot(B, "burn"), days_ago=1, only="matmul,burn")
+    codes = [report("run", store(load, nodes=[B], only=load)).code for load in ("matmul", "burn")]
+    assert (alarms(report("run")), codes) == ([("fail", "telemetry", B, 3)], [1, 0])
+
+
+def test_a_bad_path_is_cleared_only_when_its_two_ends_have_met_again():
+    store("run", corrupt_between(A, D), days_ago=1, only="links")
+    store("others", nodes=made_up_runs.names(8), only="links")
+    assert [report("run", retest).code for retest in ("others", store("again", only="links"))] == [1, 0]
+
+
 def test_a_retest_can_fail_a_node_that_had_passed_and_a_later_one_clear_it():
     store("run", days_ago=2, **NODE_STAGE)
     store("second", narrow(B, 1), nodes=[B], days_ago=1, level="passive")
@@ -167,12 +182,16 @@ def test_a_baseline_shows_that_all_have_slowed_and_blames_no_gpu(share, code, st
     assert "driver 580.178.04 to 595.1 on 4 of 4 nodes" in command("report", "run", "--baseline=accepted").stdout
 
 
-def test_a_baseline_names_a_gpu_that_has_lost_against_itself_but_not_against_its_peers():
-    store("accepted", slow(C, 4, 1.04), days_ago=9, **NODE_STAGE)
-    store("run", slow(C, 4, 0.965), **NODE_STAGE)
-    assert (alarms(report("run")), alarms(report("run", "--baseline=accepted"))) == ([], [("warn", "baseline", C, 4)])
+@pytest.mark.parametrize(
+    ("before", "now", "status"), [(1.04, 0.965, "warn"), (1.1, 0.965, "fail"), (1.1, 0.925, "fail")]
+)
+def test_a_baseline_names_a_gpu_that_has_lost_more_against_itself_than_against_its_peers(before, now, status):
+    store("accepted", slow(C, 4, before), days_ago=9, **NODE_STAGE)
+    store("run", slow(C, 4, now), **NODE_STAGE)
+    assert (report("run").code, alarms(report("run", "--baseline=accepted"))[0]) == (0, (status, "baseline", C, 4))
 
 
 def test_a_baseline_with_nothing_to_compare_is_no_pass():
     store("accepted", days_ago=9, level="passive")
     assert report(store("run", **NODE_STAGE), "--baseline=accepted").code == 3
+    assert command("report", "run", "--baseline=./run").returncode == 2

@@ -11,6 +11,8 @@ from cluster import BRIEF
 from helpers import BRIEF_TRAINING, announced_pids, config, judged, records, run, uuid, without_torch
 from logs import WELL, burn_log
 
+from gpu_probe._engine.run_folder import foreign_files
+
 pytestmark = pytest.mark.slurm
 
 THREE = ["--nodes=3", "--gres=gpu:1"]
@@ -22,14 +24,18 @@ def impatient():
     return f"{BRIEF} " + config("[timeouts]\nsilence = 8")
 
 
-def test_the_job_passes(cluster):
-    job = cluster.submit(*THREE, PROBE_ARGS="--device cpu --ranks 1 --skip packages,framework").wait()
+@pytest.mark.parametrize(
+    "checks", ["--only burn,links,all-nodes,train", pytest.param("--skip packages", marks=pytest.mark.long)]
+)
+def test_the_job_passes(cluster, checks):
+    job = cluster.submit(*THREE, PROBE_ARGS=f"--device cpu --ranks 1 {checks}").wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ALL)
     assert job.result.having(check="burn", node=None)[0]["message"] == "3 workers agree bit for bit."
     assert len(job.result.having(check="all-nodes", stage="fabric", status="pass")) == 3
     assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]
     assert (job.folder / "report.txt").read_text() in job.log
     assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
+    assert foreign_files(job.folder) == []
     assert "Loss of each rank" in (job.folder / "report.html").read_text()
 
 
@@ -51,10 +57,12 @@ def test_every_granted_gpu_of_unequal_nodes_is_tested(cluster, tools, size, gpus
     assert all(began["variables"]["SLURM_GPUS_ON_NODE"] for began in records(job.folder, "began"))
 
 
-def test_a_node_that_computes_wrongly_is_named_and_the_others_train(cluster, fault):
+@pytest.mark.parametrize("others", [["node2"], pytest.param(["node2", "node3"], marks=pytest.mark.long)], ids=len)
+def test_a_node_that_computes_wrongly_is_named_and_the_others_train(cluster, fault, others):
     fault("wrong@node1")
-    job = cluster.submit("--nodes=3", "--gpus=5", TRAIN_ARGS="--epochs 1 --batches_per_epoch 1 --batch_size 2").wait()
-    assert (job.codes, job.named, job.trained) == ((1, 1, 0), ["node1"], ["node2", "node3"])
+    size = f"--nodes={len(others) + 1}", f"--gpus={2 * len(others) + 1}", f"--nodelist=node1,{','.join(others)}"
+    job = cluster.submit(*size, TRAIN_ARGS="--epochs 1 --batches_per_epoch 1 --batch_size 2").wait()
+    assert (job.codes, job.named, job.trained) == ((1, 1, 0), ["node1"], others)
     assert "FAIL: do not train on node1." in job.log
 
 
@@ -94,7 +102,8 @@ def test_a_node_cut_off_from_the_start_does_not_hide_the_others(cluster):
     assert [finding["node"] for finding in job.result.having(check="host", status="pass")] == ["node1", "node2"]
 
 
-@pytest.mark.parametrize("node", ["node2", pytest.param("node1", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("node", ["node2", "node1"])
 def test_a_training_rank_that_dies_is_named_alone(cluster, fault, node):
     fault(f"train-crash@{node}")
     job = cluster.submit(*TWO, PROBE_ARGS=f"{BRIEF},matmul").wait()
@@ -130,6 +139,7 @@ def test_when_no_node_passes_nothing_trains(cluster, fault):
     assert (job.codes, job.named, job.trained) == ((1, 1, 3), ["node1", "node2"], [])
 
 
+@pytest.mark.long
 def test_near_the_time_limit_the_report_is_still_written(cluster, fault):
     marker = fault("pause@node2")
     job = cluster.submit(*TWO)

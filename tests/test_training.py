@@ -37,9 +37,10 @@ def test_one_rank_downloads_and_all_train_on_cifar10(monkeypatch):
     assert ["4 steps on cifar10" in finding["message"] for finding in result.having(check="train")] == [True, True]
 
 
-def test_cifar10_that_was_demanded_and_cannot_be_had_blames_no_hardware():
-    result = judged(*TRAIN, "--data", "cifar10")
-    assert (result.code, len(result.problems)) == (3, 2)
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_cifar10_that_was_demanded_and_cannot_be_had_blames_no_hardware(ranks):
+    result = judged(*TRAIN, "--data", "cifar10", "--ranks", ranks)
+    assert (result.code, len(result.problems)) == (3, ranks)
     assert all("could not be downloaded" in problem["message"] for problem in result.problems)
 
 
@@ -58,7 +59,8 @@ def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
     assert not result.having(check="train", status="pass")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_the_siblings_that_torchrun_ends_are_not_named(fault, number):
     """Even by a supervisor that gets all the news at once."""
     marker = fault("train-pause@rank1")

@@ -16,7 +16,7 @@ JOB_NAME=${JOB_NAME:-gpu-probe-acceptance}           # of all these jobs; give e
 NOTIFY=${NOTIFY:-}                                   # run when the verdict or the bad nodes change, with the report on stdin
 DRAIN=${DRAIN:-no}                                   # yes: drain failed nodes. no: only say which
 DRAIN_ARGS=${DRAIN_ARGS:-}                           # such as --max-share=5%
-TEXTFILE_DIR=${TEXTFILE_DIR:-}                       # node_exporter's, for Prometheus
+TEXTFILE_DIR=${TEXTFILE_DIR:-}                       # for Prometheus: a shared folder that one node_exporter reads
 KEEP_DAYS=${KEEP_DAYS:-}                             # remove runs and logs that are older; default: keep all
 # The batch file's own settings go here too:
 # export DOCKER_IMAGE=/shared/gpu-probe.sqsh PROBE_ARGS="--config /shared/site.toml"
@@ -39,11 +39,11 @@ submit() {
         ${PARTITION:+"--partition=$PARTITION"} "${@:3}" <"$2" | cut -d';' -f1
 }
 
-# A job that asks for a drained node would wait for ever.
-nodes_in_service() {
+# chosen_nodes STATES: those in a state that the pattern matches.
+chosen_nodes() {
     sinfo --noheader --Node --format='%N %T %P %G' ${PARTITION:+"--partition=$PARTITION"} ${NODES:+"--nodes=$NODES"} |
-        awk -v chosen="$PARTITION$NODES" '(chosen != "" || $3 ~ /\*$/) && $4 ~ /gpu/ &&
-            $2 ~ /^(idle|allocated|mixed|completing|planned)[-+~#]?$/ {print $1}' | sort -uV
+        awk -v named="$PARTITION$NODES" -v states="$1" \
+            '(named != "" || $3 ~ /\*$/) && $4 ~ /gpu/ && $2 ~ states {print $1}' | sort -uV
 }
 
 start() {
@@ -51,10 +51,12 @@ start() {
     flock --nonblock 9 || give_up 0 "another start is under way"
     queued=$(squeue --noheader --me --all --name="$JOB_NAME" --states=PD,CF,R,S --format=%i) || give_up 3 "squeue failed"
     [[ -z $queued ]] || give_up 0 "the last run is still in the queue"
-    nodes=$(nodes_in_service) || give_up 3 "sinfo failed"
+    # A job that asks for a drained node would wait for ever.
+    nodes=$(chosen_nodes '^(idle|allocated|mixed|completing|planned)[-+~#]?$') || give_up 3 "sinfo failed"
+    GPU_PROBE_LEFT_OUT=$(if [[ -n $NODES ]]; then scontrol show hostnames "$NODES"; else chosen_nodes .; fi |
+        grep -Fxv "$nodes" | paste -sd,)
     list=${nodes//$'\n'/,}
     "$GPU_PROBE" template sbatch >"$state/job.sbatch" || give_up 3 "cannot run $GPU_PROBE"
-    # Even where nothing starts, the small job tells of it.
     GPU_PROBE_RUN=$RESULTS_DIR/not-started
     if [[ -z $nodes ]]; then
         say "no node with a GPU is in service" >&2
@@ -69,9 +71,9 @@ start() {
                 --nodelist="$node" >/dev/null
         done
     fi
-    export GPU_PROBE_RUN
+    export GPU_PROBE_RUN GPU_PROBE_LEFT_OUT
+    [[ $GPU_PROBE_RUN != */not-started ]] || conclude 9>&- # Here, as the small job might not start either.
     job=$(submit "$CONCLUDE_ARGS" "$self" --dependency=singleton --nodes=1) || give_up 3 "cannot submit the small job"
-    [[ $GPU_PROBE_RUN != */not-started ]] || give_up 3 "no test was submitted; job $job will tell of that"
     say "submitted $GPU_PROBE_RUN, and job $job to conclude it"
 }
 
@@ -88,6 +90,8 @@ conclude() {
         code=3
         echo "INCOMPLETE: no run in $run. It did not start, or not within $DEADLINE: see $state/logs." >"$report"
     fi
+    [[ -z ${GPU_PROBE_LEFT_OUT:-} ]] ||
+        echo "Left out, as not in service: $(scontrol show hostlistsorted "$GPU_PROBE_LEFT_OUT")" >>"$report"
     cat "$report"
     tell "$verdict" "$bad"
     if [[ -n $KEEP_DAYS ]] && "$GPU_PROBE" prune "$RESULTS_DIR" --keep-days="$KEEP_DAYS"; then

@@ -10,19 +10,19 @@ groups:
           summary: "{{ $labels.node }} failed {{ $labels.check }}{{ with $labels.gpu }} on GPU {{ . }}{{ end }}"
 
       - alert: GpuLinkSuspect
-        expr: gpu_probe_verdict{verdict="fail"} == 1 unless on (instance) gpu_probe_problems{status="fail"}
+        expr: gpu_probe_verdict{verdict="fail"} == 1 unless on (instance, level) gpu_probe_problems{status="fail"}
         labels:
           severity: critical
         annotations:
           summary: A check failed, and the report has only suspects
 
       - alert: GpuProbeCouldNotTell
-        expr: gpu_probe_verdict{verdict="incomplete"} == 1 or absent(gpu_probe_verdict)
+        expr: gpu_probe_verdict{verdict="incomplete"} == 1 or absent(gpu_probe_verdict{level!="passive"})
         for: 1h
         labels:
           severity: warning
         annotations:
-          summary: The last run was incomplete, or there is none
+          summary: The last run was incomplete, or none has loaded the GPUs
 
       - alert: GpuNodeNotTested
         # A passive look is no test under load.

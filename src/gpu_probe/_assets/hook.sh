@@ -17,7 +17,8 @@ check() {
     # The whole node is meant, and not one job's share of it.
     unset CUDA_VISIBLE_DEVICES SLURM_JOB_ID SLURM_GPUS_ON_NODE SLURM_STEP_ID
     # Slurm ends a HealthCheckProgram after 60 s.
-    timeout -k 3 25 "$GPU_PROBE" node --level=passive --share-gpus ${CONFIG:+"--config=$CONFIG"} --out="$run" >"$run.txt" 2>&1
+    timeout -k 3 25 "$GPU_PROBE" node --level=passive --share-gpus --expected-nodes="$SLURMD_NODENAME" \
+        ${CONFIG:+"--config=$CONFIG"} --out="$run" >"$run.txt" 2>&1
     code=$?
     [[ $DRAIN != yes ]] || dry=''
     ((code == 0)) || timeout 20 "$GPU_PROBE" drain "$run" --max-share="$MAX_SHARE" $dry >>"$run.txt" 2>&1
@@ -31,6 +32,6 @@ check() {
     rm -rf "$run"
 }
 
-export PATH
+export PATH SLURMD_NODENAME=${SLURMD_NODENAME:-${HOSTNAME%%.*}}
 (check) </dev/null >/dev/null 2>&1
 exit 0

@@ -1,23 +1,22 @@
 """Watches the GPUs, their links and the kernel log beside every load, from a process that outlives the load's own."""
 
 import contextlib
-import functools
 import itertools
-import operator
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from gpu_probe import device
-from gpu_probe._checks import kernel_log, memory_health, network, nvlink, pcie, state, thermal
+from gpu_probe._checks import columns, kernel_log, memory_health, network, nvlink, pcie, state, thermal
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._formats.kernel_log import Event, Parser
-from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Sample, Thermal
+from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Thermal
 from gpu_probe._records import Finding, decoded
 from gpu_probe._system import gpu_readings, kernel, nvml, sysfs
 from gpu_probe._system.survey import Survey
@@ -27,21 +26,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.5, 5
 _SAMPLES_A_WINDOW = 10
 _SECONDS_A_COUNT = 60
 _CALM = {"idle", "power_cap"}
-_PEAKS = ("utilization_percent", "temperature_c", "memory_temperature_c", "power_w")
-_Figures = list[int | float | None]  # Small whole numbers cost no memory, and a fleet has tens of millions.
-
-
-class Columns(TypedDict, total=False):
-    """A GPU's samples, field by field. All of a `Sample`'s are stored, and these are read."""
-
-    utilization_percent: _Figures
-    temperature_c: _Figures
-    memory_temperature_c: _Figures
-    power_w: _Figures
-    sm_clock_mhz: _Figures
-    pcie_generation: list[int | None]
-    throttle_reasons: list[tuple[str, ...] | None]
-    errors: list[dict[str, str]]
+_DURING = re.compile(r"During ([\w-]+): ")
 
 
 class Counters(NamedTuple):
@@ -75,7 +60,7 @@ class Window(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     load: str = ""
     times: list[float] = []
-    gpus: list[Columns] = []
+    gpus: list[columns.Table] = []
     host: dict[str, list[float | None]] = {}
     events: list[Event] = []
     hears_xids: bool = False
@@ -133,12 +118,12 @@ class _Watcher:
 
     def _sample(self, window: Window) -> None:
         window.times.append(round(time.time(), 2))
-        window.gpus = window.gpus or [{} for _ in self._gpus]
+        growing: Any = window.gpus or [{} for _ in self._gpus]  # Stored, these are read as tables.
+        window.gpus = growing
         rows = [device.get_gpu_stats(gpu.uuid or "") for gpu in self._gpus]
-        tables: list[Any] = [window.host, *window.gpus]
-        for columns, row in zip(tables, [device.get_cpu_stats(), *rows], strict=True):
+        for table, row in zip([window.host, *growing], [device.get_cpu_stats(), *rows], strict=True):
             for name, value in row.items():
-                columns.setdefault(name, []).append(value)
+                table.setdefault(name, []).append(value)
 
     def _close(self, window: Window, count: bool) -> Window:
         if count:
@@ -162,8 +147,8 @@ class _Watcher:
 
 def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     first, *windows = evidence.readings
-    tables = [joined(windows, at) for at in range(len(first.thresholds))]
-    sections = [replace(each, samples=[_worst(table)]) for each, table in zip(first.thresholds, tables, strict=True)]
+    by_gpu = [tables(windows, at) for at in range(len(first.thresholds))]
+    sections = [replace(each, samples=[columns.worst(own)]) for each, own in zip(first.thresholds, by_gpu, strict=True)]
     counted = list(_counted(evidence.readings))
     found: dict[object, Finding] = {}
     for load, finding in (*_events_and_counts(evidence, counted), *_slowdowns(evidence, sections)):
@@ -172,8 +157,9 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
         found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
     yield from found.values()
 
-    for section, table, link in zip(sections, tables, counted[0].pcie if counted[0] else (), strict=False):
-        samples = list(zip(table.get("pcie_generation", ()), table.get("utilization_percent", ()), strict=False))
+    for section, own, link in zip(sections, by_gpu, counted[0].pcie if counted[0] else (), strict=False):
+        generations, busy = columns.column(own, "pcie_generation"), columns.column(own, "utilization_percent")
+        samples = list(zip(generations, busy, strict=False))
         generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, samples)]
         if all(finding.status == "skip" for finding in (*generation, *found.values()) if finding.gpu == section.gpu):
             yield from (_summary(section), *generation)
@@ -222,7 +208,8 @@ def _slowdowns(evidence: Evidence[Window], worst: Sequence[Thermal]) -> Iterator
     for window in evidence.readings[1:]:
         by_load[window.load].append(window)
     for (load, windows), (at, section) in itertools.product(by_load.items(), notable):
-        yield from ((load, finding) for finding in in_samples(replace(section, samples=_samples(joined(windows, at)))))
+        samples = columns.samples(tables(windows, at))
+        yield from ((load, finding) for finding in in_samples(replace(section, samples=samples)))
 
 
 def _unread(counts: Counters) -> Iterator[Finding]:
@@ -245,35 +232,14 @@ def _changes(before: Counters, after: Counters, seconds: float) -> Iterator[Find
         yield from network.changes(before.ports, after.ports, seconds)
 
 
-def joined(windows: Sequence[Window], position: int) -> Columns:
-    """One GPU's, over all these windows."""
-    tables: Any = [window.gpus[position] for window in windows if position < len(window.gpus)]
-    whole: Any = {
-        name: functools.reduce(operator.iadd, [table[name] for table in tables if name in table], [])
-        for name in set().union(*tables)
-    }
-    return cast(Columns, whole)
+def tables(windows: Sequence[Window], position: int) -> list[columns.Table]:
+    """One GPU's."""
+    return [window.gpus[position] for window in windows if position < len(window.gpus)]
 
 
-def _samples(table: Columns) -> list[Sample]:
-    columns: Any = table.values()
-    return [msgspec.convert(dict(zip(table, row, strict=True)), Sample) for row in zip(*columns, strict=False)]
-
-
-def _worst(table: Columns) -> Sample:
-    """The peaks, with every reason and error."""
-    columns: Any = table
-    peaks: Any = {name: _peak(columns.get(name, [])) for name in _PEAKS}
-    flags = [reasons for reasons in set(table.get("throttle_reasons", ())) if reasons is not None]
-    errors = {name: text for each in filter(None, table.get("errors", ())) for name, text in each.items()}
-    return Sample(**peaks, throttle_reasons=[*itertools.chain(*flags)] if flags else None, errors=errors)
-
-
-def _peak(figures: list[Any]) -> Any:
-    try:
-        return max(figures, default=None)
-    except TypeError:
-        return max(set(figures) - {None}, default=None)
+def load_of(finding: Finding) -> str | None:
+    """Under which one of this check's problems showed, if it says."""
+    return match[1] if (match := _DURING.match(finding.message)) else None
 
 
 def _summary(section: Thermal) -> Finding:

@@ -1,14 +1,19 @@
 """Drain the nodes that a stored run has failed. Needs Slurm's programs, and an operator's rights."""
 
 import argparse
+import contextlib
 import math
 import re
 import textwrap
 from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
 
 from gpu_probe._commands import options, stored
-from gpu_probe._conclusions import Report
+from gpu_probe._conclusions import Report, Retest
 from gpu_probe._errors import Obstacle, UsageError
+from gpu_probe._records import decoded
 from gpu_probe._report import words
 from gpu_probe._report.problems import problems
 from gpu_probe._system import slurm_nodes
@@ -32,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not (reasons := _reasons(report)):
         _say(f"Nothing to drain: the verdict is {report.verdict}, and no node is named as failed.")
         return 0
+    _refuse_if_retested(report)
     if (report.rehearsal or report.drill) and not arguments.force:
         raise Obstacle(f"not draining on a {'drill' if report.drill else 'rehearsal'}", "--force does so all the same.")
 
@@ -52,6 +58,18 @@ def run(arguments: argparse.Namespace) -> int:
     if strangers:
         raise Obstacle(f"Slurm has no node {words.in_short(strangers)}", "Is this run of another cluster?")
     return 0
+
+
+class _SignOff(msgspec.Struct):
+    retests: tuple[Retest, ...] = ()
+
+
+def _refuse_if_retested(report: Report) -> None:
+    with contextlib.suppress(OSError, msgspec.ValidationError):
+        known = decoded(Path(report.run_folder, "report.json").read_bytes(), _SignOff).retests
+        given = {(retest.created, retest.nodes) for retest in report.retests}
+        for retest in (retest for retest in known if (retest.created, retest.nodes) not in given):
+            raise UsageError(f"the report stored with this run has the retest {retest.run_folder}: name it too")
 
 
 def _share(text: str) -> float:

@@ -26,11 +26,23 @@ _FABRIC = {
     "distributed_backend": ("nccl|gloo", "default nccl; gloo in a rehearsal"),
     "distributed_timeout_minutes": ("MINUTES", "for a group to get on, and for a silent or late node (default 1)"),
 }
-_TOP_LEVEL = ("level", "duration", "only", "skip", "require", "device", "ranks", "strict", "share_gpus")
+_TOP_LEVEL = (
+    "level",
+    "duration",
+    "only",
+    "skip",
+    "require",
+    "device",
+    "ranks",
+    "strict",
+    "share_gpus",
+    "expected_nodes",
+)
 
 
 def add_judging(parser: argparse.ArgumentParser, formats: Collection[str] = BRIEF_FORMATS) -> None:
     parser.add_argument("--require", action="append", metavar="CHECKS", help="these may not be skipped")
+    parser.add_argument("--expected-nodes", metavar="LIST", help="a run that lacks one of these is incomplete")
     add_limits(parser, formats)
 
 

@@ -5,11 +5,9 @@ import shutil
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from gpu_probe._engine.run_folder import runs_in
+from gpu_probe._engine.run_folder import foreign_files, runs_in
 from gpu_probe._errors import UsageError
 from gpu_probe._report.words import printable
-
-_OURS = ("manifest.json", "report.*", "attempt-*", ".manifest.json.*", ".report.*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         folder = attempt.folder.path
         if datetime.fromisoformat(attempt.manifest.created) >= oldest or folder.is_symlink():
             continue
-        if foreign := [path.name for path in folder.iterdir() if not any(map(path.match, _OURS))]:
+        if foreign := foreign_files(folder):
             print(printable(f"Kept {folder}, as it also holds {min(foreign)}"))
             continue
         if not arguments.dry_run:

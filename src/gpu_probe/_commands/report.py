@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     accepted = RunFolder(arguments.baseline).current() if arguments.baseline else None
     if accepted and accepted.manifest.drill:
         raise UsageError(f"{arguments.baseline} is a drill, which cannot be a baseline")
+    if accepted and accepted.folder.path.resolve() == arguments.run_dirs[0].resolve():
+        raise UsageError(f"{arguments.baseline} cannot be its own baseline")
     report, config = stored.judge(arguments)
     if accepted:
         report = baseline.compared(report, judging.judge(accepted), config, waivers.today())

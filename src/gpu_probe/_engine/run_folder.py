@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +19,12 @@ from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster,
 T = TypeVar("T")
 
 _MANIFEST = "manifest.json"
+_OURS = re.compile(
+    r"(attempt-[^/]+/)?(manifest\.json|report\.(txt|json|html))"
+    r"|attempt-[^/]+(/(logs|rounds|rounds/\d+\.json|logs/[\w-]+\.[^/]+\.log|fabric\.over))?"
+    r"|attempt-[^/]+/(node|fabric|train)\.(roster\.json|[^/]+\.jsonl)"
+    r"|(.*/)?\.[^/]+\.[0-9a-f]{32}"  # A draft that a kill has left.
+)
 _RECORD = msgspec.json.Decoder(StoredRecord)
 
 
@@ -181,6 +188,11 @@ def runs_in(results: Path) -> tuple[list[Attempt], list[str]]:
         except UsageError as error:
             complaints.append(str(error))
     return sorted(runs, key=lambda run: run.manifest.created), complaints
+
+
+def foreign_files(folder: Path) -> list[str]:
+    """Those in a run folder that gpu-probe did not write."""
+    return [name for path in folder.rglob("*") if not _OURS.fullmatch(name := str(path.relative_to(folder)))]
 
 
 def default_folder(attempt: str) -> Path:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
-from gpu_probe._history.trends import Change, Decline, History
+from gpu_probe._history.trends import Change, Decline, History, Offender
 from gpu_probe._judge.speeds import rounded
 from gpu_probe._report import words
 
@@ -20,7 +20,7 @@ def as_text(history: History) -> list[bytes]:
         for state, title in _TITLES.items()
     }
     sections["Repeat offenders"] = [
-        f"{each.uuid + ' in ' if each.uuid else ''}{' and then '.join(each.nodes)}: failed {each.failed_runs} of "
+        f"{_offender(each)}: failed {each.failed_runs} of "
         f"{words.count(each.runs, 'run')} ({', '.join(each.checks)}), last on {each.last_failed[:10]}"
         for each in history.repeat_offenders
     ]
@@ -48,7 +48,7 @@ def as_prometheus(history: History) -> list[bytes]:
         for node, levels in history.last_tested.items()
         for level, when in (levels or {"none": ""}).items()
     }
-    failed = {(each.nodes[-1], each.uuid or ""): each.failed_runs for each in history.repeat_offenders}
+    failed = {(o.nodes[-1], o.uuid or ""): o.failed_runs for o in history.repeat_offenders if not o.suspects}
     slowing = {(d.node, d.uuid or "", d.check, d.speed): d.now / d.before for d in reversed(history.declines)}
     return exposed(
         [
@@ -61,6 +61,12 @@ def as_prometheus(history: History) -> list[bytes]:
     )
 
 
+def _offender(each: Offender) -> str:
+    if each.suspects:
+        return f"suspects {words.folded(each.nodes)}"
+    return (f"{each.uuid} in " if each.uuid else "") + " and then ".join(each.nodes)
+
+
 def _who(each: Change | Decline) -> str:
     return each.node + (f" GPU {each.gpu}" if each.gpu else "") + (f" ({each.uuid})" if each.uuid else "")
 
@@ -68,9 +74,10 @@ def _who(each: Change | Decline) -> str:
 def _changes(changes: Sequence[Change]) -> Iterator[str]:
     alike = defaultdict(list)
     for change in sorted(changes, key=lambda change: change.status):
-        alike[change.status, change.check, change.message].append(change)
-    for (status, check, message), group in alike.items():
+        alike[change.status, change.check, change.message, change.suspects and change.node].append(change)
+    for (status, check, message, suspects), group in alike.items():
         who = _who(group[0]) if len(group) == 1 else words.folded(change.node for change in group)
+        who = f"suspects {who}" if suspects else who
         first, last = min(each.first_seen for each in group)[:10], max(each.last_seen for each in group)[:10]
         yield f"{status.upper()} {check} on {who}, {first if first == last else f'{first} to {last}'}: {message}"
 

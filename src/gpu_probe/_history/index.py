@@ -11,10 +11,11 @@ from pathlib import Path
 import msgspec
 
 from gpu_probe import __version__
-from gpu_probe._conclusions import Report
+from gpu_probe._checks import CHECKS
 from gpu_probe._config import Level
 from gpu_probe._engine import judging
 from gpu_probe._engine.run_folder import Attempt, write_whole
+from gpu_probe._judge.retests import weight
 from gpu_probe._judge.standing import standings
 from gpu_probe._records import Finding
 from gpu_probe._report.problems import problems
@@ -46,6 +47,9 @@ class Brief(msgspec.Struct, frozen=True, kw_only=True):
     stamp: str
     created: str
     level: Level
+    """Passive for any run that loaded no GPU."""
+    weight: tuple[int, float]
+    checks: list[str]
     verdict: str
     nodes: list[str]
     """All that were expected."""
@@ -53,9 +57,10 @@ class Brief(msgspec.Struct, frozen=True, kw_only=True):
     """Those that got a verdict of their own."""
     measured: dict[str, list[int]]
     """For each check, the positions in `nodes` where it gave an answer."""
+    met: list[tuple[str, str]]
     gpus: list[Place]
     causes: list[Finding]
-    """Failures and warnings that name a node, waived or not. `effects` are those that came with a root cause."""
+    """Failures and warnings that name someone, waived or not. `effects` came with a root cause."""
     effects: list[Finding]
     speeds: list[Series]
 
@@ -66,7 +71,7 @@ def brief(attempt: Attempt) -> Brief:
         if (kept := msgspec.msgpack.decode(path.read_bytes(), type=Brief)).stamp == stamp:
             return kept
     log.info("reading %s", attempt.folder.path, extra={"activity": True})
-    made = _in_brief(judging.judge(attempt, today=datetime.fromisoformat(attempt.manifest.created).date()), stamp)
+    made = _in_brief(attempt, stamp)
     with contextlib.suppress(OSError):  # Without the right to write, it is only slower.
         path.parent.mkdir(exist_ok=True)
         write_whole(path, msgspec.msgpack.encode(made))
@@ -89,7 +94,10 @@ def _stamp(attempt: Attempt) -> str:
     return hashlib.sha256(msgspec.msgpack.encode([__version__, attempt.manifest, repr(sorted(files))])).hexdigest()
 
 
-def _in_brief(report: Report, stamp: str) -> Brief:
+def _in_brief(attempt: Attempt, stamp: str) -> Brief:
+    manifest = attempt.manifest
+    report = judging.judge(attempt, today=datetime.fromisoformat(manifest.created).date())
+    has_load = any(CHECKS[name].loads_gpus for name in manifest.checks if name in CHECKS)
     positions = {node: at for at, node in enumerate(report.nodes)}
     measured, unsure, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
     found = [msgspec.structs.replace(f, status=f.waived) if f.waived else f for f in report.findings]
@@ -102,15 +110,18 @@ def _in_brief(report: Report, stamp: str) -> Brief:
                 own = series.setdefault((f.check, f.speed), Series(f.check, f.speed, f.unit or "", [], []))
                 own.whose.append((f.gpu and f.gpu.uuid) or f.node)
                 own.values.append(f.value)
-    folded = problems(f for f in found if f.node and f.status in ("fail", "warn"))
+    folded = problems(f for f in found if f.named and f.status in ("fail", "warn"))
     return Brief(
         stamp=stamp,
         created=report.created,
-        level=report.level,
+        level=report.level if has_load else "passive",
+        weight=weight(manifest.config),
+        checks=list(manifest.checks),
         verdict=report.verdict,
         nodes=list(report.nodes),
         tested=[node for node, standing in standings(report).items() if standing != "incomplete"],
         measured={c: [positions[node] for node in nodes if (c, node) not in unsure] for c, nodes in measured.items()},
+        met=[link.nodes for link in report.links],
         gpus=[Place(g.uuid, m.node, g.label, g.pci_address) for m in report.machines for g in m.gpus if g.uuid],
         causes=[finding for problem in folded for finding in problem.findings],
         effects=[finding for problem in folded for finding in problem.effects],

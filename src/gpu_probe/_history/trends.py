@@ -1,17 +1,19 @@
 """From runs in brief to what is new, what has recovered, who fails again and again, and what is slowing. Pure."""
 
 import itertools
+import operator
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from gpu_probe._checks import CHECKS
-from gpu_probe._config import LEVELS
+from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._history.index import Brief, Place
 from gpu_probe._judge.baseline import STEADY
+from gpu_probe._judge.retests import loads_behind, pair_behind
 from gpu_probe._records import SCHEMA, Finding
 
 _LEAST_DECLINE, _LEAST_ELSEWHERE = 0.03, 0.1
@@ -24,6 +26,8 @@ class Change(msgspec.Struct, kw_only=True):
 
     state: Literal["new", "still", "recovered", "removed"]
     node: str
+    suspects: bool
+    """Then `node` is their host list."""
     gpu: str | None
     uuid: str | None
     check: str
@@ -37,6 +41,8 @@ class Offender(msgspec.Struct, kw_only=True):
     uuid: str | None
     """Null for a node."""
     nodes: list[str]
+    """Where it has failed, or the suspects."""
+    suspects: bool
     checks: list[str]
     failed_runs: int
     runs: int
@@ -70,6 +76,20 @@ class History(msgspec.Struct, kw_only=True):
     left_out: list[str]
 
 
+class _Proof(NamedTuple):
+    """What a run must have had for a problem's absence to mean anything."""
+
+    weight: tuple[int, float]
+    checks: list[str]
+    suspects: tuple[str, ...]
+    pair: frozenset[str] | None
+
+    def is_looked_for(self, run: Brief, node: str) -> bool:
+        at = [run.nodes.index(each) if each in run.nodes else None for each in self.suspects or [node]]
+        measured = all(set(run.measured.get(check, ())).issuperset(at) for check in self.checks)
+        return measured and (not self.pair or self.pair in map(frozenset, run.met))
+
+
 class Trends:
     """Takes the runs oldest first, so that none need stay in memory."""
 
@@ -80,7 +100,7 @@ class Trends:
         """The GPU last seen at a node's PCI address, since one that is lost cannot say its UUID."""
         self._open: dict[tuple[str, str], Change] = {}
         self._closed: dict[str, list[Change]] = defaultdict(list)
-        self._levels: dict[tuple[str, str], int] = {}
+        self._proofs: dict[tuple[str, str], _Proof] = {}
         self._failures: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
         self._seen: dict[str, int] = defaultdict(int)
         self._tested: dict[str, dict[str, str]] = {}
@@ -98,7 +118,7 @@ class Trends:
             self._closed.pop(node, None)
         failed = [finding for finding in run.causes if finding.status == "fail"]
         for finding in failed:
-            for whose in {self._whose(finding), finding.node or ""}:
+            for whose in {self._whose(finding), _where(finding)}:
                 self._failures[whose].append((len(self._runs), finding))
         for whose in {*run.tested, *here, *map(self._whose, failed)}:
             self._seen[whose] += 1
@@ -125,32 +145,36 @@ class Trends:
         )
 
     def _whose(self, finding: Finding) -> str:
-        node, gpu = finding.node or "", finding.gpu
+        node, gpu = _where(finding), finding.gpu
         return (gpu and (gpu.uuid or self._sockets.get((node, gpu.pci_address)))) or node
 
     def _follow_problems(self, run: Brief, here: dict[str, Place]) -> None:
-        showing, level = {(self._whose(f), f.check) for f in (*run.causes, *run.effects)}, LEVELS.index(run.level)
+        showing = {(self._whose(f), f.check) for f in (*run.causes, *run.effects)}
         for key, change in list(self._open.items()):
             place = here.get(change.uuid or "")
             node = place.node if place else change.node
             if key in showing:
                 change.state, change.last_seen = "still", run.created
-            elif node in run.nodes and run.nodes.index(node) in run.measured.get(change.check, ()):
+            elif (proof := self._proofs[key]).is_looked_for(run, node):
                 gone = self._places.get(change.uuid or "")
                 successor = gone and self._sockets.get((gone.node, gone.pci_address)) != gone.uuid
                 # A lighter run, or one that did not have this GPU, has not shown that it is mended.
-                if (not place and successor) or ((place or not change.uuid) and level >= self._levels[key]):
+                is_as_heavy = all(map(operator.ge, run.weight, proof.weight))
+                if (not place and successor) or ((place or not change.uuid) and is_as_heavy):
                     change.state = "recovered" if place or not change.uuid else "removed"
-                    self._closed[node].append(self._open.pop(key))
+                    self._closed[proof.suspects[0] if proof.suspects else node].append(self._open.pop(key))
         for finding in reversed(run.causes):  # The worst is first, and has the last word.
-            whose, node = self._whose(finding), finding.node or ""
+            whose, node = self._whose(finding), _where(finding)
             earlier = self._open.get(key := (whose, finding.check))
             is_new = not earlier or (earlier.state == "new" and earlier.first_seen == run.created)
             is_passive = finding.check in CHECKS and CHECKS[finding.check].level == "passive"
-            self._levels[key] = 0 if is_passive else level
+            checks = [finding.check, *loads_behind(finding, run.checks)]
+            weight = (0, 0) if is_passive else run.weight
+            self._proofs[key] = _Proof(weight, checks, finding.suspects, pair_behind(finding))
             self._open[key] = Change(
                 state="new" if is_new else "still",
                 node=node,
+                suspects=bool(finding.suspects),
                 gpu=finding.gpu.label if finding.gpu else None,
                 uuid=None if whose == node else whose,
                 check=finding.check,
@@ -163,13 +187,15 @@ class Trends:
     def _offenders(self) -> Iterator[Offender]:
         for whose, failures in self._failures.items():
             if (runs := len({number for number, _ in failures})) > 1:
-                nodes = list(dict.fromkeys(finding.node or "" for _, finding in failures))
+                nodes = list(dict.fromkeys(_where(finding) for _, finding in failures))
+                suspects = failures[0][1].suspects
                 yield Offender(
                     uuid=None if whose in nodes else whose,
-                    nodes=nodes,
+                    nodes=list(suspects) or nodes,
+                    suspects=bool(suspects),
                     checks=list(dict.fromkeys(finding.check for _, finding in failures)),
                     failed_runs=runs,
-                    runs=self._seen[whose],
+                    runs=max(runs, min(self._seen[each] for each in suspects or [whose])),
                     last_failed=self._runs[failures[-1][0] - 1][0],
                 )
 
@@ -191,6 +217,10 @@ class Trends:
                             now=fall[1],
                             runs=len(values),
                         )
+
+
+def _where(finding: Finding) -> str:
+    return fold_hosts(sorted(finding.suspects)) if finding.suspects else finding.node or ""
 
 
 def _fall(values: Sequence[float], least: float) -> tuple[float, float] | None:

@@ -77,9 +77,9 @@ def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) 
     else:
         yield Finding("pass", f"{name} is at {typical:.1%} of the baseline of {day}, by the median of {len(found):,}.")
     for finding, share in zip(found, shares, strict=True):
-        if share < warn * min(1, typical) and finding.status == "pass":
-            then, is_own = (finding.value or 0) / share, whose(finding) in own
-            blames = share < _FAIL * min(1, typical) and first.check in STEADY and is_own and len(found) >= FEWEST_PEERS
+        then, is_own = (finding.value or 0) / share, whose(finding) in own
+        blames = share < _FAIL * min(1, typical) and first.check in STEADY and is_own and len(found) >= FEWEST_PEERS
+        if share < warn * min(1, typical) and (finding.status == "pass" or (finding.status == "warn" and blames)):
             yield replace(
                 finding,
                 status="fail" if blames else "warn",

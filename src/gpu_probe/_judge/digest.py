@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import drift, inventory, node_bandwidth, of_stage
+from gpu_probe._checks import collectives, drift, inventory, node_bandwidth, of_stage
 from gpu_probe._checks.spec import Check, Evidence
 from gpu_probe._conclusions import Machine
 from gpu_probe._judge import fingerprints, groups, speeds
@@ -77,7 +77,10 @@ class Digester:
         digest = self.of_checks(records, self._checks, judged)
         digest.stranded = stranded
         if any(check.meets_other_nodes for check in self._checks):
-            digest.meetings = [self._bare(record) for record in stored if self._tells_of_meetings(record)]
+            plain = digest.parts.get(collectives.CHECK.name, _NOTHING).has_wrong_values
+            # Wrong values in the node's own collectives can tell which of its ranks spoils a later group.
+            own = (inventory.CHECK.name, collectives.CHECK.name) if plain else (inventory.CHECK.name,)
+            digest.meetings = [self._bare(record) for record in stored if self._tells_of_meetings(record, own)]
         return digest
 
     def of_checks(self, records: NodeRecords, checks: Sequence[Check[Any]], judged: Judged) -> Digest:
@@ -121,13 +124,13 @@ class Digester:
                 part.evidence = replace(evidence, cards={})
         return part
 
-    def _tells_of_meetings(self, record: Record) -> bool:
+    def _tells_of_meetings(self, record: Record, own_checks: Sequence[str]) -> bool:
         if not isinstance(record, Result):
             return not isinstance(record, Alive)
         if isinstance(record, Outcome) and record.slot is None:
             return True
         speaks_for_the_node = record.check == node_bandwidth.CHECK.name and record.slot == 0
-        return record.round is not None or speaks_for_the_node or record.check == inventory.CHECK.name
+        return record.round is not None or speaks_for_the_node or record.check in own_checks
 
     def _bare(self, record: Record) -> Record:
         bare = replace(record, attempt="", node="", stage=self._stage, time=0)

@@ -1,12 +1,14 @@
 """Lays a retest over a run. An earlier finding goes only where the retest has answered the same question as well."""
 
+import operator
 from collections import defaultdict
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, burn, of_stage
+from gpu_probe._checks import CHECKS, burn, links, of_stage, telemetry
 from gpu_probe._conclusions import Machine, Report, Retest
-from gpu_probe._config import LEVELS
+from gpu_probe._config import LEVELS, Config
 from gpu_probe._judge import standing
 from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage
 
@@ -46,6 +48,23 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
     return standing.concluded(report, [*kept, *filter(is_news, retest.findings)])
 
 
+def weight(config: Config) -> tuple[int, float]:
+    """A run that has less of either can miss what another has found."""
+    return LEVELS.index(config.level), burn.seconds(config)
+
+
+def loads_behind(finding: Finding, planned: Collection[str]) -> list[str]:
+    """What has to run for a watcher's problem to show again."""
+    if finding.check != telemetry.CHECK.name or not finding.is_alarm:
+        return []
+    return [load for load in [telemetry.load_of(finding) or burn.CHECK.name] if load in planned]
+
+
+def pair_behind(finding: Finding) -> frozenset[str] | None:
+    """The two that have to meet for a problem to show again. Each may do well with any other."""
+    return frozenset(finding.suspects) if finding.check == links.CHECK.name and len(finding.suspects) == 2 else None
+
+
 class _Answers:
     """What a retest has measured."""
 
@@ -66,9 +85,8 @@ class _Answers:
                     for speed in {None, finding.speed}:
                         self._measured[node, finding.check, speed].append(finding.gpu)
 
-        before, now = first.config, manifest.config
-        is_lower = LEVELS.index(now.level) < LEVELS.index(before.level)
-        self._is_lighter = is_lower or burn.seconds(now) < burn.seconds(before)
+        self._met = {frozenset(link.nodes) for link in retest.links}
+        self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
         self.note = ""
         if self._is_lighter:
             self.note = "Its level or duration is under the run's, so it counts for passive checks only."
@@ -81,6 +99,8 @@ class _Answers:
     def settle(self, finding: Finding) -> bool:
         if finding.named and finding.named[0] not in self.machines:
             return False
+        if (pair := pair_behind(finding)) and pair not in self._met:
+            return False
         nodes = finding.named or (self._nodes if finding.is_alarm else ())
         return bool(nodes) and all(self.is_whole(node) and self._settle_for(node, finding) for node in nodes)
 
@@ -89,6 +109,8 @@ class _Answers:
         if is_gap and finding.stage:
             return self._went_through(node, finding.stage)
         if not self._counts_for(finding.check) or (node, finding.check) in self._unsettled:
+            return False
+        if not all((node, load, None) in self._measured for load in loads_behind(finding, self._first.checks)):
             return False
         measured, present = self._measured.get((node, finding.check, finding.speed), ()), self.machines[node].gpus
         if finding.unit == "GPUs" and len(present) < (finding.limit or 0):

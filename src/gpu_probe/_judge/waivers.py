@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from gpu_probe._conclusions import WaiverUse
 from gpu_probe._config import Config, Waiver
 from gpu_probe._formats.slurm import expand_hosts
+from gpu_probe._gpu_state import pci_address
 from gpu_probe._records import Finding
 
 
@@ -43,7 +44,8 @@ def _covers(waiver: Waiver | WaiverUse, finding: Finding) -> bool:
     if waiver.nodes and not (finding.named and _hosts(waiver.nodes).issuperset(finding.named)):
         return False
     names = (finding.gpu.index, finding.gpu.uuid, finding.gpu.pci_address) if finding.gpu else ()
-    return waiver.gpu is None or waiver.gpu.lower() in (str(name).lower() for name in names if name is not None)
+    written = waiver.gpu and (pci_address(waiver.gpu) if ":" in waiver.gpu else waiver.gpu.lower())
+    return written is None or written in (str(name).lower() for name in names if name is not None)
 
 
 @functools.lru_cache(maxsize=256)

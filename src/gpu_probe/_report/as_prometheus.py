@@ -30,35 +30,26 @@ def render(report: Report) -> list[bytes]:
             key = f.node or "", f.check, f.speed, f.unit or ""
             lowest[key] = min(f.value, lowest.get(key, f.value))
     verdicts = {(verdict,): verdict == report.verdict for verdict in get_args(Verdict)}
-    kind = report.level, "drill" if report.drill else "rehearsal" if report.rehearsal else "real"
-    began = {kind: datetime.fromisoformat(report.created).timestamp()}
-    expiries = {
-        (use.check, use.nodes or "", use.gpu or "", use.reason): datetime.fromisoformat(
-            f"{use.expires}T23:59:59+00:00"
-        ).timestamp()
-        for use in report.waivers
-    }
+    kind = "drill" if report.drill else "rehearsal" if report.rehearsal else "real"
+    began = {(kind,): datetime.fromisoformat(report.created).timestamp()}
+    ends = {use: datetime.fromisoformat(f"{use.expires}T23:59:59+00:00") for use in report.waivers}
+    expiries = {(u.check, u.nodes or "", u.gpu or "", u.reason): end.timestamp() for u, end in ends.items()}
     states = dict.fromkeys(standings(report).items(), 1)
-    return exposed(
-        [
-            Metric("verdict", "1 for the run's verdict.", ["verdict"], verdicts),
-            Metric("run_timestamp_seconds", "When the run began.", ["level", "kind"], began),
-            Metric("node_state", "1 for where the node stands.", ["node", "state"], states),
-            Metric("problems", "Findings that are no pass or skip.", ["node", "gpu", "check", "status"], problems),
-            Metric(
-                "lowest_speed", "Of the node's GPUs, in the unit named.", ["node", "check", "speed", "unit"], lowest
-            ),
-            Metric(
-                "waiver_expiry_timestamp_seconds", "When a waiver ends.", ["check", "nodes", "gpu", "reason"], expiries
-            ),
-        ]
-    )
+    metrics = [
+        Metric("verdict", "1 for the run's verdict.", ["verdict"], verdicts),
+        Metric("run_timestamp_seconds", "When the run began.", ["kind"], began),
+        Metric("node_state", "1 for where the node stands.", ["node", "state"], states),
+        Metric("problems", "Findings that are no pass or skip.", ["node", "gpu", "check", "status"], problems),
+        Metric("lowest_speed", "Of the node's GPUs, in the unit named.", ["node", "check", "speed", "unit"], lowest),
+        Metric("waiver_expiry_timestamp_seconds", "When a waiver ends.", ["check", "nodes", "gpu", "reason"], expiries),
+    ]
+    return exposed(metrics, level=report.level)  # Which tells a hook's series from those of acceptance.
 
 
-def exposed(metrics: Iterable[Metric]) -> list[bytes]:
+def exposed(metrics: Iterable[Metric], **on_all: str) -> list[bytes]:
     registry = CollectorRegistry()
     for metric in metrics:
-        gauge = Gauge(f"gpu_probe_{metric.name}", metric.meaning, metric.labels, registry=registry)
+        gauge = Gauge(f"gpu_probe_{metric.name}", metric.meaning, [*metric.labels, *on_all], registry=registry)
         for labels, value in metric.values.items():
-            gauge.labels(*map(printable, labels)).set(value)
+            gauge.labels(*map(printable, labels), *on_all.values()).set(value)
     return [generate_latest(registry)]

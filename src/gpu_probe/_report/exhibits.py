@@ -4,11 +4,21 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from gpu_probe._checks import all_nodes, burn, links, nccl_tests, node_bandwidth, peer_copies, telemetry, training
+from gpu_probe._checks import (
+    all_nodes,
+    burn,
+    columns,
+    links,
+    nccl_tests,
+    node_bandwidth,
+    peer_copies,
+    telemetry,
+    training,
+)
 from gpu_probe._conclusions import Report
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._judge.node import NodeRecords
@@ -77,9 +87,11 @@ def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve
     times = [moment for window in burning for moment in window.times]
     for position, section in enumerate(windows[0].thresholds if times else ()):
         is_named = any(uuid and uuid == section.gpu.uuid for _, uuid in at_fault)
-        table: Any = telemetry.joined(burning, position)
         for field in _UNDER_LOAD:
-            samples = zip(times, table.get(field, ()), strict=False)
+            try:
+                samples = zip(times, columns.column(telemetry.tables(burning, position), field), strict=False)
+            except msgspec.ValidationError:
+                continue
             points = [(at - times[0], value) for at, value in samples if value is not None]
             yield field, Curve(points, f"{records.node} GPU {section.gpu.label}" * is_named)
 

@@ -113,5 +113,5 @@ def waiver(use: WaiverUse) -> str:
 
 def retests(report: Report) -> Iterator[str]:
     for retest in report.retests:
-        cleared = f"It cleared {count(len(retest.cleared), 'finding')}. {retest.note}".strip()
+        cleared = f"It takes the place of {count(len(retest.cleared), 'earlier problem')}. {retest.note}".strip()
         yield f"RETEST of {in_short(retest.nodes)}, {retest.created}, in {retest.run_folder}. {cleared}"
