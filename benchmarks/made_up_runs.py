@@ -227,9 +227,9 @@ class _Node:
         return {"time": self.clock, **{key: self.sections(check) for key, check in parts.items()}, "ports": self.ports}
 
     def windows(self, loads: Mapping[str, int]) -> Iterator[Line]:
-        real, counts = _real("telemetry"), self.counts()
+        real = _real("telemetry")
         thresholds = [{**real[0]["thresholds"][0], "gpu": gpu} for gpu in self.gpus]
-        yield {"hears_xids": True, "counts": counts, "thresholds": thresholds}
+        yield {"hears_xids": True, "counts": self.counts(), "thresholds": thresholds}
         burn = [window for window in real if window.get("load") == "burn" and len(window.get("times", ())) == 10]
         warmth = [self.random.randint(-4, 4) for _ in self.gpus]
         for load, samples in loads.items():
@@ -241,7 +241,7 @@ class _Node:
                     window["host"] = {name: values[:length] for name, values in model["host"].items()}
                     window["gpus"] = [self.columns(model["gpus"][0], length, degrees) for degrees in warmth]
                 self.clock += 0.51 * length
-                yield window if length == 10 else {**window, "counts": {**counts, "time": self.clock}}
+                yield window if length == 10 else {**window, "counts": {"time": self.clock}}
 
     def columns(self, real: Line, length: int, warmer: int) -> Line:
         columns, draw = {name: values[:length] for name, values in real.items()}, self.random.random

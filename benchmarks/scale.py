@@ -1,4 +1,4 @@
-"""Reports and history at the size of a fleet, on made-up runs. Writes some 30 GB into the given folder, and keeps them.
+"""Reports and history at the size of a fleet, on made-up runs. Writes some 22 GB into the given folder, and keeps them.
 
 python benchmarks/scale.py FOLDER [reports] [history]
 """
@@ -6,6 +6,7 @@ python benchmarks/scale.py FOLDER [reports] [history]
 import itertools
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -15,7 +16,14 @@ import made_up_runs
 import measuring
 
 PROBE = [sys.executable, "-m", "gpu_probe"]
-DAYS, NODES_A_DAY = 365, 128
+DAYS, NODES_A_DAY, REPEATS = 365, 128, 3
+_PARSE = """
+import json, pathlib, sys
+for path in pathlib.Path(sys.argv[1]).glob("*/*.jsonl"):
+    for line in path.read_bytes().splitlines():
+        json.loads(line)
+"""
+_JUST_PARSE = [sys.executable, "-c", _PARSE]
 
 
 def reports(folder: Path) -> None:
@@ -28,22 +36,18 @@ def reports(folder: Path) -> None:
         records = list(map(str, run.glob("*/*.jsonl")))
         command = [*PROBE, "report", str(run), "--store"]
         megabytes = measuring.megabytes(command, pause=0.2)
-        took, code = measuring.seconds(command)
-        peer, _ = measuring.seconds([sys.executable, "-c", _JUST_PARSE, str(run)])
-        times.append(took)
+        turns = [(measuring.seconds(command), measuring.seconds([*_JUST_PARSE, str(run)])) for _ in range(REPEATS)]
+        own, peer = ([took for took, _ in each] for each in zip(*turns, strict=True))
+        times.append(statistics.median(own))
         sizes = ", ".join(f"{path.name} {path.stat().st_size / 1e6:.1f} MB" for path in sorted(run.glob("report.*")))
         print(f"{count} nodes, {len(records)} files of {sum(map(os.path.getsize, records)) / 1e6:,.0f} MB:")
-        print(f"  exit {code} in {took:.1f} s and {megabytes:,.0f} MB; json.loads of every line alone: {peer:.1f} s")
+        print(f"  exit {turns[0][0][1]} in {_spread(own)} and {megabytes:,.0f} MB; json.loads alone: {_spread(peer)}")
         print(f"  {sizes}; the page opens in {_opening(run / 'report.html')}")
     print(f"4,096 nodes take {times[1] / times[0]:.1f} times as long as 410")
 
 
-_JUST_PARSE = """
-import json, pathlib, sys
-for path in pathlib.Path(sys.argv[1]).glob("*/*.jsonl"):
-    for line in path.read_bytes().splitlines():
-        json.loads(line)
-"""
+def _spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
 def _opening(page: Path) -> str:
@@ -64,8 +68,8 @@ def history(folder: Path) -> None:
     shutil.rmtree(results / ".history-index", ignore_errors=True)
     command = [*PROBE, "history", str(results)]
     first, _ = measuring.seconds(command)
-    again, _ = measuring.seconds(command)
-    print(f"{DAYS} runs of {NODES_A_DAY} nodes: {first:.0f} s with no index, then {again:.1f} s")
+    again = [measuring.seconds(command)[0] for _ in range(REPEATS)]
+    print(f"{DAYS} runs of {NODES_A_DAY} nodes: {first:.0f} s with no index, then {_spread(again)}")
     subprocess.run(command, check=True)
 
 

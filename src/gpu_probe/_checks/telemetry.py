@@ -17,7 +17,7 @@ from gpu_probe._checks import columns, kernel_log, memory_health, network, nvlin
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._formats.kernel_log import Event, Parser
 from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Thermal
-from gpu_probe._records import Finding, decoded
+from gpu_probe._records import Finding
 from gpu_probe._system import gpu_readings, kernel, nvml, sysfs
 from gpu_probe._system.survey import Survey
 
@@ -38,21 +38,18 @@ class Counters(NamedTuple):
     ports: list[sysfs.Port]
 
 
-class Counts(msgspec.Struct, frozen=True):
-    """`Counters`, left as JSON: they seldom change, and make up a third of a run's records."""
+class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`Counters` at one time. They seldom change, and are stored only when they have."""
 
     time: float
-    memory: msgspec.Raw
-    pcie: msgspec.Raw
-    nvlinks: msgspec.Raw
-    ports: msgspec.Raw
+    memory: list[MemoryHealth] | None = None
+    pcie: list[Pcie] = []
+    nvlinks: list[NvLinks] = []
+    ports: list[sysfs.Port] = []
 
     @property
-    def parts(self) -> tuple[msgspec.Raw, ...]:
-        return self.memory, self.pcie, self.nvlinks, self.ports
-
-    def decoded(self) -> Counters:
-        return decoded(b"[%b,%b,%b,%b]" % self.parts, Counters)
+    def changed(self) -> Counters | None:
+        return None if self.memory is None else Counters(self.memory, self.pcie, self.nvlinks, self.ports)
 
 
 class Window(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -83,6 +80,7 @@ class _Watcher:
     def __init__(self, task: Task, log: kernel.KernelLog | None) -> None:
         self._gpus, self._cue, self._log = task.gpus, Path(task.cue), log
         self._listener = nvml.XidListener(task.gpus)
+        self._counters: Counters | None = None
 
     def windows(self) -> Iterator[Window]:
         device.get_cpu_stats()  # The next call tells of the time since this one.
@@ -133,7 +131,8 @@ class _Watcher:
                 [gpu_readings.nvlinks(gpu) for gpu in self._gpus],
                 sysfs.ports(),
             )
-            window.counts = Counts(time.time(), *map(msgspec.Raw, map(msgspec.json.encode, counters)))
+            window.counts = Counts(time.time()) if counters == self._counters else Counts(time.time(), *counters)
+            self._counters = counters
         heard, parser = list(self._listener.poll()), Parser()
         for line in self._log.lines() if self._log else ():
             parser.feed(line)
@@ -149,15 +148,14 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     first, *windows = evidence.readings
     by_gpu = [tables(windows, at) for at in range(len(first.thresholds))]
     sections = [replace(each, samples=[columns.worst(own)]) for each, own in zip(first.thresholds, by_gpu, strict=True)]
-    counted = list(_counted(evidence.readings))
     found: dict[object, Finding] = {}
-    for load, finding in (*_events_and_counts(evidence, counted), *_slowdowns(evidence, sections)):
+    for load, finding in (*_events_and_counts(evidence), *_slowdowns(evidence, sections)):
         told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}")
         # A fault that goes on is told once, for the load in which it first showed.
         found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
     yield from found.values()
 
-    for section, own, link in zip(sections, by_gpu, counted[0].pcie if counted[0] else (), strict=False):
+    for section, own, link in zip(sections, by_gpu, first.counts.pcie if first.counts else (), strict=False):
         generations, busy = columns.column(own, "pcie_generation"), columns.column(own, "utilization_percent")
         samples = list(zip(generations, busy, strict=False))
         generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, samples)]
@@ -172,22 +170,14 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
         yield Finding("skip", "Xid events under load could be had from neither the kernel log nor NVML.")
 
 
-def _counted(windows: Sequence[Window]) -> Iterator[Counters | None]:
-    """Each window's, if it has counts that differ from the last."""
-    last: tuple[msgspec.Raw, ...] = ()
-    for counts in (window.counts for window in windows):
-        yield counts.decoded() if counts and counts.parts != last else None
-        last = counts.parts if counts else last
-
-
-def _events_and_counts(evidence: Evidence[Window], counted: Sequence[Counters | None]) -> Iterator[tuple[str, Finding]]:
+def _events_and_counts(evidence: Evidence[Window]) -> Iterator[tuple[str, Finding]]:
     before, since = None, 0.0
-    for window, now in zip(evidence.readings, counted, strict=True):
+    for window in evidence.readings:
         for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()) if window.events else ():
             if finding.status != "pass":
                 yield window.load, finding
         if window.counts:
-            if now:
+            if now := window.counts.changed:
                 changes = _changes(before, now, window.counts.time - since) if before else ()
                 yield from ((window.load, finding) for finding in (*_unread(now), *changes))
             before, since = now or before, window.counts.time

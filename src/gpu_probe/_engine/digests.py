@@ -51,6 +51,8 @@ def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Di
 
 def _digest(attempt: Attempt, stage: Stage, batch: _Batch) -> list[Digest]:
     digester = Digester(attempt.manifest, stage)
+    for _, files in batch:
+        host.read_ahead(files)
     return [digester.digest(node, attempt.read(stage, node, files)) for node, files in batch]
 
 

@@ -17,7 +17,6 @@ from gpu_probe._records import Finding, Gpu, Manifest, Status
 
 _PEER_WARN, _PEER_FAIL = 0.95, 0.9
 _MARGIN = 0.05
-_WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "pass")
 
 
 class Timed(msgspec.Struct, frozen=True):
@@ -51,7 +50,7 @@ def judge_speeds(config: Config, check: Check[Any], found: Sequence[Timed]) -> I
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
     """Whether a GPU's last figure is low enough that it, or its peers on other nodes, could get it blamed."""
     speeds = [each.speed for each in timed(manifest, check, records) if isinstance(each, Timed)]
-    for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
+    for speed, peers in zip(speeds, _peer_norms(speeds, list(map(_figure, speeds))), strict=True):
         # With no figure that healthy GPUs come close to, a node cannot tell how it will stand among the others.
         blind = len(manifest.nodes) > 1 and len(speed.values) == 1 and not (speed.norm and speed.norm.is_measured)
         lines = [norm.value * _PEER_WARN if norm.is_measured else norm.warn for norm in (speed.norm, peers) if norm]
@@ -62,10 +61,12 @@ def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> 
 
 def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding | None]:
     """One for each. None where there is nothing to add to what its check says."""
-    for speed, peers in zip(speeds, _peer_norms(speeds), strict=True):
-        norms = [] if config.rehearsal or speed.unjudged else [norm for norm in (speed.norm, peers) if norm]
-        finding = _judge(speed, norms, config)
-        finding = replace(finding, speed=speed.name, value=_figure(speed), unit=speed.unit, gpu=speed.gpu)
+    figures, rehearsal = list(map(_figure, speeds)), config.rehearsal
+    for speed, value, peers in zip(speeds, figures, _peer_norms(speeds, figures), strict=True):
+        norms = [] if rehearsal or speed.unjudged else [*filter(None, (speed.norm, peers))]
+        finding = replace(
+            _judge(speed, value, norms, config), speed=speed.name, value=value, unit=speed.unit, gpu=speed.gpu
+        )
         yield None if speed.has_own_floor and not peers else finding
 
 
@@ -82,16 +83,17 @@ def _figure(speed: Speed) -> float:
 
 def _excuse(speed: Speed) -> str:
     """None is needed where two measurements were undisturbed."""
-    return max(speed.excuses, default="") if speed.excuses.count("") < 2 else ""
+    return max(speed.excuses, default="") if any(speed.excuses) and speed.excuses.count("") < 2 else ""
 
 
-def _peer_norms(speeds: Sequence[Speed]) -> Iterator[Norm | None]:
+def _peer_norms(speeds: Sequence[Speed], figures: Sequence[float]) -> Iterator[Norm | None]:
     """GPUs that are set alike are each other's peers. One or two that are set otherwise go with the most."""
     groups: dict[object, dict[object, list[float]]] = defaultdict(lambda: defaultdict(list))
-    fair = Counter((speed.name, speed.peers) for speed in speeds if not _excuse(speed))
-    for speed in speeds:
-        if speed.peers is not None and (not _excuse(speed) or fair[speed.name, speed.peers] < FEWEST_PEERS):
-            groups[speed.name, speed.peers][speed.settings].append(_figure(speed))
+    excuses = list(map(_excuse, speeds))
+    fair = Counter((speed.name, speed.peers) for speed in speeds if not _excuse(speed)) if any(excuses) else Counter()
+    for speed, figure, excuse in zip(speeds, figures, excuses, strict=True):
+        if speed.peers is not None and (not excuse or fair[speed.name, speed.peers] < FEWEST_PEERS):
+            groups[speed.name, speed.peers][speed.settings].append(figure)
     norms = {}
     for key, by_settings in groups.items():
         few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
@@ -105,22 +107,21 @@ def _peer_norms(speeds: Sequence[Speed]) -> Iterator[Norm | None]:
     return (norms.get(((speed.name, speed.peers), speed.settings, speed.peers_can_fail)) for speed in speeds)
 
 
-def _judge(speed: Speed, norms: Sequence[Norm], config: Config) -> Finding:
-    value = _figure(speed)
+def _judge(speed: Speed, value: float, norms: Sequence[Norm], config: Config) -> Finding:
     told = f"{speed.name} at {rounded(value)} {speed.unit}"
     if not norms:
         why = "in a rehearsal" if config.rehearsal else speed.unjudged or "with no known figure and too few peers"
         return Finding("skip", f"{told}; not judged {why}.")
 
-    def status(norm: Norm) -> Status:
-        return "fail" if norm.fail and value < norm.fail else "warn" if value < norm.warn else "pass"
-
-    norm = min(norms, key=lambda norm: _WORST_FIRST.index(status(norm)))
-    limit = norm.fail if norm.fail and status(norm) == "fail" else norm.warn
-    finding = Finding(status(norm), "", expected=round(norm.value, 2), limit=round(limit, 2), source=norm.source)
+    failed = [(norm, norm.fail) for norm in norms if norm.fail and value < norm.fail]
+    warned = [(norm, norm.warn) for norm in norms if value < norm.warn]
+    norm, limit = (failed or warned or [(norms[0], norms[0].warn)])[0]
+    status: Status = "fail" if failed else "warn" if warned else "pass"
     expected = f"{'at least' if norm.is_floor else 'expected'} {rounded(norm.value)}"
-    if finding.status == "pass":
-        return replace(finding, message=f"{told}; {expected} ({norm.source}).")
+    message = f"{told}; {expected} ({norm.source})."
+    finding = Finding(status, message, expected=round(norm.value, 2), limit=round(limit, 2), source=norm.source)
+    if status == "pass":
+        return finding
 
     at, under = _counted(speed), f"{told}, {1 - value / norm.value:.0%} slow; {expected}"
     if excuse := _excuse(speed):

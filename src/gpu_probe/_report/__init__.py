@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpu_probe._conclusions import Report
@@ -29,8 +30,16 @@ def render(report: Report, form: str) -> Iterable[bytes]:
 
 def store(report: Report, forms: Sequence[str] = tuple(_STORED_AS)) -> None:
     """No earlier report is left beside these."""
-    for form, name in _STORED_AS.items():
+
+    def write(form: str) -> None:
+        path = Path(report.run_folder, _STORED_AS[form])
         if form in forms:
-            write_whole(Path(report.run_folder, name), render(report, form))
+            write_whole(path, render(report, form))
         else:
-            Path(report.run_folder, name).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+
+    with ThreadPoolExecutor(1) as beside:  # The JSON spends its time waiting for the disk.
+        json = beside.submit(write, "json")
+        write("text")
+        write("html")
+        json.result()

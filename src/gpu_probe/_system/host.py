@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpu_probe._errors import Obstacle
@@ -150,3 +150,10 @@ def read_tail(path: Path, size: int = 4000) -> str:
             return file.read(size).decode(errors="replace").strip()
     except OSError:
         return ""
+
+
+def read_ahead(files: Iterable[Path]) -> None:
+    """Has the kernel fetch them while this process works on."""
+    for path in files:
+        with contextlib.suppress(OSError, AttributeError), path.open("rb", buffering=0) as file:  # macOS cannot.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
