@@ -24,7 +24,7 @@ def verdict(folder):
 
 @pytest.mark.parametrize("folder", sorted((DATA / "schema-1").iterdir()), ids=lambda path: path.name)
 def test_a_stored_run_of_schema_1_opens_whole(folder):
-    """Never change these folders: users have their like. The GPUs and tools in those that fail were stand-ins."""
+    """Never change these folders: users have their like. The faults in those that fail were put in."""
     then, now = json.loads((folder / "report.json").read_text()), judged("report", folder)
 
     def substance(findings):
