@@ -1,7 +1,4 @@
-"""A GPU's samples as telemetry stores them: a list for each field, a table for each window.
-
-They are most of a fleet's records, so a column stays JSON until it is asked for.
-"""
+"""A GPU's samples as telemetry stores them: a list for each field, a table for each window."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,28 +10,35 @@ import msgspec
 from gpu_probe._gpu_state import Sample
 from gpu_probe._records import decoded
 
+_Figures = list[int | float | None]
 _NONE = msgspec.Raw(b"[]")
 _PEAKS = ("utilization_percent", "temperature_c", "memory_temperature_c", "power_w")
-_FIGURES = list[list[int | float | None]]
-_LAYOUTS: dict[str, Any] = {"throttle_reasons": list[list[list[str] | None]], "errors": list[list[dict[str, str]]]}
+_LEFT_AS_JSON: dict[str, Any] = {
+    "sm_clock_mhz": list[_Figures],
+    "throttle_reasons": list[list[list[str] | None]],
+    "errors": list[list[dict[str, str]]],
+}
 
 
 class Table(msgspec.Struct, gc=False):
-    """All of a `Sample`'s fields are stored, and these are read."""
+    """All of a `Sample`'s fields are stored, and these are read.
 
-    utilization_percent: msgspec.Raw = _NONE
-    temperature_c: msgspec.Raw = _NONE
-    memory_temperature_c: msgspec.Raw = _NONE
-    power_w: msgspec.Raw = _NONE
+    Tables are most of a fleet's records, so a column that is seldom needed or seldom differs stays JSON until then.
+    """
+
+    utilization_percent: _Figures = []
+    temperature_c: _Figures = []
+    memory_temperature_c: _Figures = []
+    power_w: _Figures = []
+    pcie_generation: _Figures = []
     sm_clock_mhz: msgspec.Raw = _NONE
-    pcie_generation: msgspec.Raw = _NONE
     throttle_reasons: msgspec.Raw = _NONE
     errors: msgspec.Raw = _NONE
 
 
 def column(tables: Sequence[Table], field: str) -> list[Any]:
     """Like the others here, raises ValidationError for one that makes no sense."""
-    return list(_decode(map(attrgetter(field), tables), field))
+    return list(_joined(map(attrgetter(field), tables), field))
 
 
 def samples(tables: Sequence[Table]) -> list[Sample]:
@@ -46,20 +50,21 @@ def worst(tables: Sequence[Table]) -> Sample:
     """The peaks, with every reason and error."""
 
     def distinct(field: str) -> Iterator[Any]:
-        return _decode(dict.fromkeys(map(bytes, map(attrgetter(field), tables))), field)
+        return _joined(dict.fromkeys(map(bytes, map(attrgetter(field), tables))), field)
 
-    peaks: Any = {field: _peak(list(distinct(field))) for field in _PEAKS}
+    peaks: Any = {field: _peak(column(tables, field)) for field in _PEAKS}
     flags = [reasons for reasons in distinct("throttle_reasons") if reasons is not None]
     errors = {name: text for each in filter(None, distinct("errors")) for name, text in each.items()}
     return Sample(**peaks, throttle_reasons=sorted(set().union(*flags)) if flags else None, errors=errors)
 
 
-def _decode(pieces: Iterable[Any], field: str) -> Iterator[Any]:
-    return itertools.chain.from_iterable(decoded(b"[%b]" % b",".join(pieces), _LAYOUTS.get(field, _FIGURES)))
+def _joined(pieces: Iterable[Any], field: str) -> Iterator[Any]:
+    layout = _LEFT_AS_JSON.get(field)
+    return itertools.chain.from_iterable(decoded(b"[%b]" % b",".join(pieces), layout) if layout else pieces)
 
 
 def _peak(figures: list[Any]) -> Any:
     try:
         return max(figures, default=None)
-    except TypeError:
+    except TypeError:  # Not every sample has one.
         return max(set(figures) - {None}, default=None)

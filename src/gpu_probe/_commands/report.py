@@ -34,11 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
         report = baseline.compared(report, judging.judge(accepted), config, waivers.today())
     if arguments.format.endswith("-nodes") and (report.rehearsal or report.drill):
         log.warning("these nodes are from a %s", "drill" if report.drill else "rehearsal, which tests no GPU")
+    shown = _report.render(report, arguments.format)
     try:
         if arguments.store:
-            _report.store(report)
+            _report.store(report, text=shown if arguments.format == "text" else ())
     except OSError as error:
         raise UsageError(f"cannot write into {report.run_folder}: {error.strerror}") from None
     finally:
-        output.show(_report.render(report, arguments.format), arguments.output)
+        output.show(shown, arguments.output)
     return exit_code(report.verdict, report.strict)

@@ -124,23 +124,22 @@ class Attempt:
         except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
             return [], offset
 
-    def record_files(self, node: str | None = None) -> dict[tuple[str, str], list[Path]]:
-        """By stage and node: all nodes', or one's."""
+    def record_files(self, *nodes: str) -> dict[tuple[str, str], list[Path]]:
+        """By stage and node: all nodes', or those named."""
         found = defaultdict(list)
         names = os.listdir(self.path) if self.path.is_dir() else ()  # noqa: PTH208 (A Path for each would be slow.)
-        part = f".{_safe(node)}" if node else ""
-        for name in sorted(name for name in names if name.endswith(".jsonl") and part in name):
+        for name in sorted(name for name in names if name.endswith(".jsonl")):
             stage, _, rest = name.removesuffix(".jsonl").partition(".")
-            if node in (None, owner := unquote(rest.partition("+")[0])):
+            if (owner := unquote(rest.partition("+")[0])) in nodes or not nodes:
                 found[stage, owner].append(self.path / name)
         return found
 
     def read(self, stage: str, node: str, files: Iterable[Path]) -> list[Record]:
         return [record for path in files for record in self._read_records(path, stage, node)]
 
-    def load(self, node: str | None = None) -> Run:
-        """Reads the records of all nodes, or of one. `digests.load` serves for a run of any size."""
-        return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(node).items()})
+    def load(self, *nodes: str) -> Run:
+        """Reads the records of all nodes, or of those named. `digests.load` serves for a run of any size."""
+        return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(*nodes).items()})
 
     def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
         try:

@@ -1,5 +1,6 @@
 """Judges ranks that ran a check together: names the one behind a wrong value or a stall, and not its victims."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpu_probe._fabric.senders import culprits
 from gpu_probe._judge.collective import HELD_UP, is_stranded
 from gpu_probe._judge.node import NodeRecords, judge_outcome, on_the_software, senseless, unless_required
 from gpu_probe._limits import is_most
-from gpu_probe._records import Finding, Manifest, Outcome, Reading
+from gpu_probe._records import Finding, Manifest, Outcome, Reading, decoded
 from gpu_probe._traffic import Traffic
 
 _NARROW_DOWN = "Read the stacks in the records and the fabric logs in the run folder, and run again on fewer ranks."
@@ -31,7 +32,7 @@ class Part(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, records: NodeRecords, slot: int | None, readings: Sequence[Reading], outcome: Outcome | None) -> "Part":
         try:
-            return cls(records, slot, [reading.decoded(Traffic) for reading in readings], outcome)
+            return cls(records, slot, [_traffic(bytes(reading.data)) for reading in readings], outcome)
         except msgspec.ValidationError as error:
             why = senseless(error)
             return cls(records, slot, [], Outcome(check="", state="blocked", detail=why.message, action=why.action))
@@ -53,6 +54,12 @@ class Part(msgspec.Struct, frozen=True):
             if example := seen.example or (seen.copies and next(filter(None, (c.example for c in seen.copies)), None)):
                 return example
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _traffic(data: bytes) -> Traffic:
+    """Most ranks of a fleet store the very same."""
+    return decoded(data, Traffic)
 
 
 Group = Mapping[int, Part]

@@ -96,7 +96,7 @@ class NodeRecords:
                 manifest.granted_gpus.get(self.node),
                 self.cpus,
                 self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
-                loading=any(c.loads_gpus for c in of_stage(manifest.checks, self._stage)),
+                loading=_has_a_load(manifest.checks, self._stage),
                 gpu=self.gpu(slot),
                 cards=self.cards,
             )
@@ -108,6 +108,11 @@ class NodeRecords:
             if self.readings.get((check.name, slot)):
                 with contextlib.suppress(msgspec.ValidationError):
                     yield slot, self.evidence(manifest, check, slot)
+
+
+@functools.lru_cache
+def _has_a_load(checks: tuple[str, ...], stage: Stage) -> bool:
+    return any(check.loads_gpus for check in of_stage(checks, stage))
 
 
 Judged = dict[tuple[str, int | None], list[Finding]]

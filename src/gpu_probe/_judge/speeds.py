@@ -44,7 +44,7 @@ def judge_speeds(config: Config, check: Check[Any], found: Sequence[Timed]) -> I
     for each, finding in zip(found, judge_together([each.speed for each in found], config), strict=True):
         # A check that broke off can fail a GPU, but not pass it.
         if finding and (finding.status != "pass" or each.is_done):
-            yield replace(finding, check=check.name, node=each.node, gpu=each.gpu)
+            yield replace(finding, check=check.name, stage=check.stage, node=each.node, gpu=each.gpu)
 
 
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:

@@ -28,13 +28,13 @@ def render(report: Report, form: str) -> Iterable[bytes]:
     return [whole.encode(errors="replace")] if isinstance(whole, str) else whole
 
 
-def store(report: Report, forms: Sequence[str] = tuple(_STORED_AS)) -> None:
-    """No earlier report is left beside these."""
+def store(report: Report, forms: Sequence[str] = tuple(_STORED_AS), text: Iterable[bytes] = ()) -> None:
+    """No earlier report is left beside these. `text` spares rendering that again."""
 
     def write(form: str) -> None:
         path = Path(report.run_folder, _STORED_AS[form])
         if form in forms:
-            write_whole(path, render(report, form))
+            write_whole(path, text if text and form == "text" else render(report, form))
         else:
             path.unlink(missing_ok=True)
 

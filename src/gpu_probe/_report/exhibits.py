@@ -53,9 +53,9 @@ def gather(report: Report, attempts: Sequence[Attempt]) -> Exhibits:
     others = sorted(set(report.nodes) - set(named), key={node: at for at, node in enumerate(report.nodes)}.__getitem__)
     nodes = [*named[:_MOST_NAMED], *others[:: math.ceil(len(others) / _MOST_OTHERS) or 1]]
     found: dict[str, list[Curve]] = defaultdict(list)
-    copies = None
+    copies, runs = None, [attempt.load(*nodes) for attempt in attempts]
     for node in nodes:
-        latest = {stage: own for each in attempts for (stage, _), own in each.load(node).records.items()}
+        latest = {stage: own for run in runs for (stage, whose), own in run.records.items() if whose == node}
         at_fault = {(f.check, f.gpu.uuid if f.gpu else None) for f in alarms if f.node == node}
         for records in (NodeRecords(node, own) for own in latest.values()):
             for name, curve in (*_burn(records, at_fault), *_by_size(records, at_fault), *_loss(records, at_fault)):
