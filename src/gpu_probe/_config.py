@@ -105,6 +105,7 @@ class Train(_Section, frozen=True):
     batch_size: Annotated[int, Meta(ge=2, le=10**6)] | None = None
     """For each rank. BatchNorm needs two images."""
     lr: Positive = 0.01
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     data: DataChoice = "auto"
     data_path: str | None = None
     master_addr: str | None = None

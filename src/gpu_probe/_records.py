@@ -133,6 +133,7 @@ State = Literal[
     "raised",  # An exception.
     "crashed",  # Its process died or froze without a word.
     "timeout",
+    "hung",  # A rank that did not get on, although it waited for no other.
     "interrupted",  # The supervisor got a signal.
     "cancelled",  # A rank, ended because another rank had failed.
 ]

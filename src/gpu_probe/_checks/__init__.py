@@ -8,6 +8,7 @@ from gpu_probe._checks import (
     all_nodes,
     arithmetic,
     burn,
+    checkpoint,
     collectives,
     drift,
     environment,
@@ -29,6 +30,7 @@ from gpu_probe._checks import (
     parallel_groups,
     pcie,
     peer_copies,
+    replay,
     telemetry,
     thermal,
     training,
@@ -43,8 +45,9 @@ from gpu_probe._records import Stage
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
 _ACTIVE = (environment, matmul, arithmetic, transfer, memory, burn, packages, nccl_tests, gpu_burn)
 _FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, all_nodes, parallel_groups, fabric_load)
+_TRAIN = (training, replay, checkpoint)
 CHECKS: dict[str, Check[Any]] = {
-    module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE, *_FABRIC, training, telemetry)
+    module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE, *_FABRIC, *_TRAIN, telemetry)
 }
 BASELINE = "baseline"
 """Stands as the check in the findings of a comparison with an accepted run."""
@@ -57,8 +60,9 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     fabric = {module.CHECK.name for module in _FABRIC}
 
     def named(names: Sequence[str], of_fabric: set[str]) -> set[str]:
-        """The fabric stage has no check of its own name, as training has, so that name stands for all of them."""
-        return set(names) - {"fabric"} | (of_fabric if "fabric" in names else set())
+        """The name of the fabric or the train stage stands for all its checks."""
+        of_train = {module.CHECK.name for module in _TRAIN if "train" in names}
+        return set(names) - {"fabric"} | (of_fabric if "fabric" in names else set()) | of_train
 
     only, skip = named(config.only, fabric & in_level or fabric), named(config.skip, fabric)
     if "fabric" in config.require:

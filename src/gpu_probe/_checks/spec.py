@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ from gpu_probe._system.survey import Survey
 from gpu_probe._traffic import Seat
 
 R = TypeVar("R", bound=msgspec.Struct, covariant=True)
+B = TypeVar("B")
 
 Scope = Literal[
     "node",  # Measured once a node,
@@ -29,6 +30,7 @@ Scope = Literal[
 
 RETEST = "Exclude the node and test it again. If this repeats, send the report and its logs to the vendor."
 NEIGHBOUR = "a neighbour: another process was using the GPU"
+HELD_UP = "Could not finish, because of a problem elsewhere."
 NEEDS_WHOLE_GPUS = "MIG is on, and this check needs whole GPUs"
 CPUS_PER_GPU = 2
 
@@ -44,6 +46,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     slot: int | None = None
     log: str = ""
     """A file in the run folder for raw output."""
+    folder: str = ""
+    """For a training rank: the attempt's own in the run folder."""
     cue: str = ""
     """For a watcher: a file that names the load under way, and is removed when the last has ended."""
     again: bool = False
@@ -78,6 +82,8 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
     """The worker's or rank's own."""
     cards: Mapping[str, Card] = {}
     """By UUID."""
+    slots: int = 0
+    """The node's workers or ranks."""
 
     @property
     def starved(self) -> bool:
@@ -132,6 +138,20 @@ class Fingerprint(NamedTuple):
     """Where the host found it beyond its bound."""
 
 
+class Rank(msgspec.Struct, Generic[B], frozen=True):
+    """A training rank, and what its check keeps of its readings."""
+
+    node: str
+    number: int | None
+    gpu: Gpu | None
+    is_done: bool
+    """One that is not can fail, but never pass."""
+    brief: B
+
+    def own(self, finding: Finding) -> Finding:
+        return msgspec.structs.replace(finding, node=self.node, gpu=self.gpu, rank=self.number)
+
+
 def usual_deadline(config: Config) -> float:
     return config.timeouts.check
 
@@ -146,7 +166,7 @@ class Check(Generic[R]):
     reading: type[R]
     measure: Callable[[Task], Iterable[R]]
     """Each reading is stored as it is yielded. Raises `Obstacle` or `NotApplicable` where it cannot measure."""
-    judge: Callable[[Evidence[R]], Iterable[Finding]]
+    judge: Callable[[Evidence[R]], Iterable[Finding]] = lambda evidence: ()
     """The caller fills in each finding's check, node, rank and, for one GPU's check, the GPU.
 
     In the fabric stage it is given a group's first rank, and only if all finished with right values.
@@ -156,6 +176,9 @@ class Check(Generic[R]):
     """For a long check: the most time between two readings."""
     compare: Callable[[Mapping[str, Evidence[R]]], Iterable[Finding]] | None = None
     """Judges the nodes of one class of hardware against each other. Its findings name their node."""
+    brief: Callable[[Evidence[R]], object] | None = None
+    together: Callable[[Sequence[Rank[Any]]], Iterable[Finding]] | None = None
+    """Judges the ranks of one training run, or those of one node, by the `brief` of each."""
     speeds: Callable[[Evidence[R]], Iterable[Speed]] | None = None
     fingerprints: Callable[[Evidence[R]], Iterable[Fingerprint]] | None = None
     symptom: Callable[[Evidence[R]], Hashable] | None = None

@@ -1,41 +1,38 @@
-"""ResNet50 trains under DDP on all nodes together: every rank finishes every step with a finite loss."""
+"""ResNet50 trains under DDP on all nodes together: it learns, the replicas agree, and no rank holds the others up."""
 
+import functools
+import itertools
 import math
+import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import msgspec
+from msgspec.structs import replace
 
-from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._checks import pace, training_run
+from gpu_probe._checks.spec import Check, Evidence, Speed, Task
+from gpu_probe._checks.training_run import Course, Steps, StepTimes
 from gpu_probe._config import Config
-from gpu_probe._records import Finding
-from gpu_probe._system import host, imports
+from gpu_probe._records import Gpu
+from gpu_probe._system import host, trail
+
+if TYPE_CHECKING:
+    from gpu_probe._workloads.replica import Replica, Step
 
 _DOWNLOAD_SECONDS = {"auto": 30, "cifar10": 600, "synthetic": 0}
 _SECONDS_A_READING = 0.5
+_MOST_LOSSES = 50
+_WARM_UP = 2  # NCCL connects in the first step, and DDP arranges its buckets in the second.
+_PARTS, _FEWEST_STEPS_A_PART = 4, 3
 
 
-class Steps(msgspec.Struct, frozen=True, kw_only=True):
-    losses: list[float | None]
-    """One a step since the last reading. None was NaN or infinite."""
-    seconds: float
-    planned: int
-    batch_size: int
-    world: int
-    device: str
-    data: str
-    note: str = ""
-
-
-def sizes(config: Config) -> tuple[int, int, int]:
-    """Epochs, batches an epoch, and images a batch."""
-    epochs, batches, batch_size = (1, 12, 8) if config.rehearsal else (2, 50, 256)
-    return (
-        config.train.epochs or epochs,
-        config.train.batches_per_epoch or batches,
-        config.train.batch_size or batch_size,
-    )
+def sizes(config: Config) -> tuple[int, int]:
+    """Steps, and images a step for each rank."""
+    epochs, batches, batch_size = (1, 12, 8) if config.rehearsal else (8, 50, 1024)
+    settings = config.train
+    return (settings.epochs or epochs) * (settings.batches_per_epoch or batches), settings.batch_size or batch_size
 
 
 def start_deadline(config: Config) -> float:
@@ -43,67 +40,106 @@ def start_deadline(config: Config) -> float:
     return config.timeouts.start + _DOWNLOAD_SECONDS[config.train.data]
 
 
-def measure(task: Task) -> Iterator[Steps]:
-    imports.quickly("torchvision")
-    from gpu_probe._workloads import group, images, resnet
+@functools.cache
+def replica_of(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
+    """The stage's checks share it, and the first of them pays for it."""
+    trail.working("the import of torch")
+    from gpu_probe._workloads import group, images, repeatable
+    from gpu_probe._workloads.replica import Replica
 
-    config, settings, node = task.config, task.config.train, host.node_name()
-    epochs, batches, batch_size = sizes(config)
-
+    settings, node = config.train, host.node_name()
+    repeatable.insist()
     # The supervisor's deadlines come first, so that it sees who is waiting before torch gives up.
-    ranks = group.join(config.device, task.gpus, node, start_deadline(config) + config.timeouts.step)
+    ranks = group.join(config.device, gpus, node, start_deadline(config) + config.timeouts.step)
     root = Path(settings.data_path) if settings.data_path else host.cache_folder() / "data"
     data = images.choose(ranks, node, settings.data, root, _DOWNLOAD_SECONDS[settings.data])
-
-    losses: list[float | None] = []
-    stored = time.monotonic()
-    for step, loss in enumerate(resnet.train(ranks, data, epochs, batches, batch_size, settings.lr), 1):
-        losses.append(loss)
-        now = time.monotonic()
-        if step in (1, epochs * batches) or now - stored >= _SECONDS_A_READING:
-            yield Steps(
-                losses=losses,
-                seconds=now - stored,
-                planned=epochs * batches,
-                batch_size=batch_size,
-                world=ranks.size,
-                device=ranks.device.type,
-                data=data.source,
-                note=data.note if step == 1 else "",
-            )
-            losses, stored = [], now
-    ranks.leave()
+    return Replica(ranks, data, sizes(config)[1], settings.lr, settings.seed)
 
 
-def judge(evidence: Evidence[Steps]) -> Iterator[Finding]:
-    first, *later = evidence.readings
-    losses = [loss for reading in evidence.readings for loss in reading.losses]
-    if bad := [step for step, loss in enumerate(losses, 1) if loss is None or not math.isfinite(loss)]:
-        action = "Lower --lr if you raised it. If not, train on each node alone to find the one that does this."
-        yield Finding("error", f"The loss is not finite at step {bad[0]}.", action)
-    elif not losses or len(losses) != first.planned:
-        yield Finding("error", f"Only {len(losses)} of {first.planned} steps are recorded.", "Run again.")
-    else:
-        seconds = sum(reading.seconds for reading in later)  # The first step pays for start-up.
-        speed = round((len(losses) - 1) * first.batch_size / seconds, 1) if seconds else None
-        message = (
-            f"{len(losses)} steps on {first.data} images, {first.world} x {first.device}: "
-            f"loss {losses[0]:.2f} to {losses[-1]:.2f}" + (f", {speed:,.0f} images/s a rank." if speed else ".")
-        )
-        yield Finding("pass", message, value=speed, unit="images/s")
-        if first.note:
-            action = "To train on CIFAR10, put cifar-10-python.tar.gz in a --data_path that all nodes share."
-            yield Finding("skip", f"Synthetic images stood in: {first.note}.", action)
+def measure(task: Task) -> Iterator[Steps]:
+    replica, (planned, batch_size) = replica_of(task.config, task.gpus), sizes(task.config)
+    stride, steps = math.ceil(planned / _MOST_LOSSES), list["Step"]()
+    with replica.aside():
+        alone = [replica.step_alone(number) for number in range(2 if task.config.rehearsal else min(20, planned + 1))]
+    reading = Steps(
+        planned=planned,
+        stride=stride,
+        batch_size=batch_size,
+        world=replica.group.size,
+        lr=task.config.train.lr,
+        device=replica.group.device.type,
+        number_type=replica.own.number_type,
+        data=replica.images.source,
+        note=replica.images.note,
+        why_eager=replica.own.why_eager,
+    )
+    is_finite, stored = True, 0.0
+    for number in range(1, planned + 1):
+        steps.append(step := replica.step())
+        if number == 1:
+            reading.first_loss = step.loss
+        if is_finite and not step.is_finite:
+            is_finite, reading.not_finite_from = False, number
+            reading.highest_loss = max((each.loss for each in steps[:-1]), default=None)
+        if number % stride == 0 or number == planned:
+            latest = steps[-(number % stride or stride) :]
+            reading.losses.append(round(sum(each.loss for each in latest) / len(latest), 4))
+        if time.monotonic() - stored >= _SECONDS_A_READING:
+            yield reading
+            reading, stored = Steps(), time.monotonic()
+    times = _times(steps[_WARM_UP - 1 :], alone)
+    yield replace(reading, times=times, setting=_setting(task, replica), replica=replica.fingerprint())
+
+
+def _setting(task: Task, replica: "Replica") -> pace.Setting:
+    """Without the memory that is not torch's: NCCL's buffers would pass for a neighbour's."""
+    from gpu_probe._workloads import devices
+
+    own = replace(task, gpus=(task.gpus[(task.slot or 0) % len(task.gpus)],)) if task.gpus else task
+    return pace.setting(own, (*devices.facts(replica.group.device)[:2], 0), [pace.sample(own)])
+
+
+def _times(steps: Sequence["Step"], alone: Sequence["Step"]) -> StepTimes | None:
+    """The first of each only marks when the next began."""
+    if not (lengths := sorted(_lengths(steps))):
+        return None
+    compute, size = [step.compute_seconds for step in steps[1:]], len(lengths) // _PARTS
+    parts = [compute[at * size : (at + 1) * size] for at in range(_PARTS)] if size >= _FEWEST_STEPS_A_PART else []
+    figures = sum(lengths) / len(lengths), statistics.median(lengths), lengths[math.ceil(0.99 * len(lengths)) - 1]
+    mean, median, p99, lone = (round(figure, 6) for figure in (*figures, statistics.median(_lengths(alone))))
+    return StepTimes(mean, median, p99, lone, [round(statistics.median(part), 6) for part in parts or [compute]])
+
+
+def _lengths(steps: Sequence["Step"]) -> list[float]:
+    return [later.ended - step.ended for step, later in itertools.pairwise(steps)]
+
+
+def speeds(evidence: Evidence[Steps]) -> Iterator[Speed]:
+    """Without its waits, which all ranks would share with the slowest."""
+    first, last = evidence.readings[0], evidence.readings[-1]
+    if not last.times or not last.setting or any(reading.not_finite_from for reading in evidence.readings):
+        return
+    obstacles = {
+        "where ranks share a GPU": evidence.slots > len(evidence.gpus),
+        "without a CUDA graph, where the host sets the pace": bool(first.why_eager),
+        "in so short a run": len(last.times.compute) < _PARTS,
+    }
+    measured = [(round(first.batch_size / seconds, 1), last.setting) for seconds in last.times.compute]
+    speed = pace.speed(evidence, "forward and backward", "images/s", measured, None, first.batch_size, first.data)
+    unjudged = next((why for why, holds in obstacles.items() if holds), "")
+    yield replace(speed, peers=None, unjudged=unjudged) if unjudged else speed
 
 
 CHECK = Check(
     name="train",
-    proves="ResNet50 trains on CIFAR10 under DDP across all nodes, to the last step, with a finite loss.",
+    proves="ResNet50 learns CIFAR10 under DDP across all nodes, the replicas stay identical, and no rank is slow.",
     level="quick",
     scope="rank",
     stage="train",
     reading=Steps,
     measure=measure,
-    judge=judge,
+    brief=Course.of,
+    together=training_run.judge,
+    speeds=speeds,
     deadline=start_deadline,
 )

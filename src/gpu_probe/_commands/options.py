@@ -10,10 +10,11 @@ from gpu_probe._engine.run_folder import RunFolder, default_folder
 from gpu_probe._report import BRIEF_FORMATS
 
 _TRAINING = {
-    "epochs": ("N", "default 2; 1 in a rehearsal"),
+    "epochs": ("N", "default 8; 1 in a rehearsal"),
     "batches_per_epoch": ("N", "default 50; 12 in a rehearsal"),
-    "batch_size": ("N", "images for each rank (default 256; 8 in a rehearsal)"),
+    "batch_size": ("N", "images for each rank (default 1024; 8 in a rehearsal)"),
     "lr": ("RATE", "learning rate (default 0.01)"),
+    "seed": ("N", "of the first weights and of the images' order (default 0)"),
     "data": ("auto|cifar10|synthetic", "auto (the default) takes CIFAR10 if it is there or downloads promptly"),
     "data_path": ("DIR", "where CIFAR10 is, or is downloaded to"),
     "master_addr": ("HOST", "how the nodes reach the first one (default: its host name)"),

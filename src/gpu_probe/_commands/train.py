@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 
 from gpu_probe._commands import options, stage
 from gpu_probe._engine import rank
@@ -20,14 +19,11 @@ def run(arguments: argparse.Namespace) -> int:
 def run_as_rank(arguments: argparse.Namespace) -> int:
     """What `gpu_probe.train` does. With no torchrun above it, it starts one."""
     if arguments.supervisor:
-        outcome = rank.run_supervised(arguments.supervisor)
-        print(outcome.trace, end="", file=sys.stderr, flush=True)
-        os._exit(outcome.state != "done")  # A broken process group can hang in its destructor.
+        rank.run_supervised(arguments.supervisor)
     if not rank.under_torchrun():
         return run(arguments)
     journal = rank.run_unsupervised(arguments.out, options.settings(arguments))
     # One rank speaks and exits for the node, as another's non-zero exit would have torchrun cut it short.
     # Siblings that do not end are stuck waiting for this rank, and then that is just what is needed.
-    if not rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0":
-        return stage.conclude_own_part(journal.attempt, "train", arguments)
-    return 0
+    speaks = not rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0"
+    return rank.leave(stage.conclude_own_part(journal.attempt, "train", arguments) if speaks else 0)

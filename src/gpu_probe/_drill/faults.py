@@ -1,7 +1,11 @@
-"""Each fault enters a workload's data or its timing, through the workloads' seam. None touches a verdict."""
+"""Each fault enters a workload's data, timing or process, through the workloads' seam. None touches a verdict."""
 
 import itertools
 import math
+import os
+import signal
+import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -12,6 +16,8 @@ Fault = Callable[["Tapped"], object]
 
 _PRODUCTS = ("exact", "arithmetic", "reference", "burn")
 _ELEMENT = 3, 5
+_GRADIENTS = ("gradient", "lone gradient", "replayed gradient")
+_WEIGHT = 35
 _STUCK_WORD, _STUCK_BIT = 0x12345, 17
 _ALIASED_WORDS = 0x400, 0x80400
 _SLOWER_BY = 0.35
@@ -72,6 +78,26 @@ def _slow(tapped: "Tapped") -> None:
         left[: math.ceil(len(left) * _SLOWER_BY / (1 - _SLOWER_BY))] @ right.T
 
 
+def _wrong_gradient(tapped: "Tapped") -> None:
+    """One element of millions, by a thousandth, and the same each time: only other GPUs can show it."""
+    if tapped.site in _GRADIENTS:
+        tapped.data[_WEIGHT].mul_(1.001)
+
+
+def _double_compute() -> Fault:
+    began = 0.0
+
+    def delay(tapped: "Tapped") -> None:
+        nonlocal began
+        if tapped.site == "step":
+            began = time.perf_counter()
+        elif tapped.site in _GRADIENTS:
+            tapped.data[0].item()  # Waits for the device.
+            time.sleep(time.perf_counter() - began)
+
+    return delay
+
+
 FAULTS: dict[str, Fault] = {
     "flipped-bit": _once("burn", 7, _flip_lowest_bit),
     "nan": _once("burn", 8, lambda tapped: tapped.data[_ELEMENT].fill_(math.nan)),
@@ -85,4 +111,12 @@ FAULTS: dict[str, Fault] = {
     "corrupted-download": _once("to host", 4, _flip_lowest_bit),
     "slow": _slow,
     "corrupt-sender": _corrupt_sender,
+    "wrong-gradient": _wrong_gradient,
+    "unsteady-gradient": _once("replayed gradient", 2, _flip_lowest_bit),
+    "drifting-replica": _once("weights", 2, lambda tapped: tapped.data[_WEIGHT].mul_(1.0001)),
+    "nan-gradient": _once("gradient", 2, lambda tapped: tapped.data[_WEIGHT].fill_(math.nan)),
+    "killed-rank": _once("gradient", 3, lambda tapped: os.kill(os.getpid(), signal.SIGKILL)),
+    "hung-rank": _once("gradient", 3, lambda tapped: threading.Event().wait()),
+    "slow-rank": _double_compute(),
+    "corrupted-checkpoint": _once("checkpoint", 1, _flip_lowest_bit),
 }

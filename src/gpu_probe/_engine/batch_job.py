@@ -54,8 +54,8 @@ def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
         if check.meets_other_nodes:  # Each round can cost the deadline, and as much again to notice a silence.
             rounds = 2 * agenda.MOST_FOLLOW_UPS if check.scope == "pairs" else agenda.MOST_TRIES
             yield rounds * (check.deadline(config) + config.fabric.patience) + config.fabric.pairs_budget
-        if check.scope == "rank":
-            yield math.prod(training.sizes(config)[:2]) * config.timeouts.step
+        if check is training.CHECK:
+            yield training.sizes(config)[0] * config.timeouts.step
 
 
 def _note_loss(attempt: Attempt, stage: Stage, node: str, reason: str) -> None:

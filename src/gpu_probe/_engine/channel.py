@@ -21,6 +21,9 @@ class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
     task: Task
     stack_file: str
     """Where to write the stack on SIGUSR1 or SIGTERM."""
+    trail_file: str = ""
+    """For a training rank."""
+    is_last: bool = False
     env: dict[str, str] = {}
     """For a process that was forked, and so could not be started with them."""
 

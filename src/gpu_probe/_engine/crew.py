@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from gpu_probe._checks.spec import Check
 from gpu_probe._engine import nursery, placement
 from gpu_probe._engine.channel import Channel, Hello, Listening, Message
-from gpu_probe._engine.ranks import RANK_ENV
 from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.torchrun import RANK_ENV
 from gpu_probe._formats import nccl_log
 from gpu_probe._records import Gpu, Outcome, Reading, State
 from gpu_probe._system import host, processes

@@ -2,24 +2,30 @@
 
 import contextlib
 import os
+import queue
 import socket
+import sys
+import threading
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
-from gpu_probe._checks import inventory, telemetry, training
+from gpu_probe._checks import inventory, of_stage, telemetry, training
 from gpu_probe._checks.spec import Task
 from gpu_probe._config import Config, Limits, Overrides, overlay
-from gpu_probe._engine import monitor, planning, worker
+from gpu_probe._engine import monitor, planning, stall, worker
 from gpu_probe._engine.channel import Channel, Hello
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.run_folder import Attempt, RunFolder, default_folder
 from gpu_probe._errors import UsageError
 from gpu_probe._judge.node import NodeRecords
-from gpu_probe._records import Devices, Ended, Manifest, Outcome
-from gpu_probe._system import host
+from gpu_probe._records import Devices, Ended, Manifest, Outcome, Reading
+from gpu_probe._system import host, trail
 
 _SIBLING_SECONDS = 10
 
@@ -37,12 +43,32 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def run_supervised(address: str) -> Outcome:
+def run_supervised(address: str) -> NoReturn:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(address)
     channel, rank = Channel(connection), int(os.environ["RANK"])
     channel.send(Hello(int(os.environ["LOCAL_RANK"]), rank, os.getpid()))
-    return next(worker.serve(channel, rank))
+    for outcome in worker.serve(channel, rank):
+        if outcome.state != "done":
+            print(outcome.trace, end="", file=sys.stderr)
+            leave(1)
+    _close_the_group()
+    leave(0)
+
+
+def leave(code: int) -> NoReturn:
+    """At once: a broken process group can hang in its destructor."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)
+
+
+def _close_the_group() -> None:
+    from gpu_probe._workloads import group
+
+    with contextlib.suppress(RuntimeError):  # All is on record, and a peer may be gone by now.
+        group.leave()
 
 
 def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal:
@@ -63,7 +89,7 @@ def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal
     if folder.manifest() != agreement.manifest:  # The folder is not shared.
         folder.publish(agreement.manifest)
 
-    config = msgspec.structs.replace(overlay(agreement.manifest.config, *settings), limits=Limits())
+    config = replace(overlay(agreement.manifest.config, *settings), limits=Limits())
     journal = Journal(Attempt(folder, agreement.manifest), "train", node, writer=f"rank{slot}")
     journal.begin()
     for result in worker.measure(Task(check=inventory.CHECK.name, config=config)) if config.rehearsal else stocktaking:
@@ -72,19 +98,53 @@ def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal
     gpus = stock.free_gpus(config) if stock else ()
     journal.write(Devices(gpus=gpus, slots=slots if gpus or config.rehearsal else 0))
     if gpus or config.rehearsal:
-        _train(journal, Task(check=training.CHECK.name, config=config, gpus=gpus, slot=slot))
+        _train(journal, Task(check="", config=config, gpus=gpus, slot=slot, folder=str(journal.attempt.path)))
     journal.end()
     return journal
 
 
 def _train(journal: Journal, task: Task) -> None:
-    watches = task.slot == 0 and telemetry.CHECK.name in journal.attempt.manifest.checks
-    watcher = monitor.watching_in_a_thread(journal, task, task.check) if watches else contextlib.nullcontext()
+    planned = of_stage(journal.attempt.manifest.checks, "train")
+    names = [check.name for check in planned if check.scope == "rank"]
+    watches = task.slot == 0 and telemetry.CHECK in planned
+    watcher = monitor.watching_in_a_thread(journal, task, names[0]) if watches else contextlib.nullcontext()
     with watcher as write_telemetry:
-        for result in worker.measure(task, int(os.environ["RANK"])):
+        for result in _measure_in_time(task, names, int(os.environ["RANK"])):
             journal.write(result)
             if write_telemetry:
                 write_telemetry()
+
+
+def _measure_in_time(task: Task, names: Sequence[str], rank: int) -> Iterator[Reading | Outcome]:
+    """The work is done in a thread that can be abandoned, and this one keeps the deadlines."""
+    results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
+
+    def work() -> None:
+        for name in names:
+            for result in worker.measure(replace(task, check=name), rank):
+                results.put(result)
+                if isinstance(result, Outcome) and result.state != "done":
+                    return
+        _close_the_group()
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    to_do, allowed, is_stepping = list(names), training.start_deadline(task.config), False
+    while to_do:
+        try:
+            result = results.get(timeout=allowed)
+        except queue.Empty:
+            stack = "".join(traceback.format_stack(sys._current_frames()[thread.ident or 0])[::-1])
+            result = stall.outcome(trail.own(), stack, allowed, is_stepping)
+        allowed, is_stepping = task.config.timeouts.step, True
+        if isinstance(result, Reading):
+            yield result
+            continue
+        yield replace(result, check=to_do.pop(0), slot=task.slot, rank=rank)
+        if result.state != "done":
+            yield from (replace(stall.CANCELLED, check=name, slot=task.slot, rank=rank) for name in to_do)
+            return
+    thread.join(_SIBLING_SECONDS)
 
 
 def siblings_have_ended(journal: Journal) -> bool:

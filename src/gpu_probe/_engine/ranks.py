@@ -1,79 +1,71 @@
 """Starts this node's torchrun and watches its ranks, which call in on a local socket and are served like workers."""
 
-import os
 import socket
-import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from gpu_probe._checks import checkpoint
 from gpu_probe._checks.spec import Check
+from gpu_probe._engine import placement, stall, torchrun, worker
 from gpu_probe._engine.channel import Channel, Hello
 from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._errors import Obstacle
 from gpu_probe._judge.collective import is_stranded
-from gpu_probe._records import Gpu, Outcome, Reading, State
-from gpu_probe._system import host, slurm
+from gpu_probe._records import Gpu, Outcome, Reading
+from gpu_probe._system import host, trail
 
 _LAST_WORDS_SECONDS = 2
 _SHUTDOWN_SECONDS = 10
-_CANCELLED: tuple[State, str] = ("cancelled", "ended because another rank on the node had failed")
+_LOOKS_A_SECOND = 1000  # By all nodes together, at whether training has been called off.
 
-# By default torch aborts a rank whose peer is gone, and the victim then looks like the culprit.
-RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": "0"}
+Checks = Sequence[Check[Any]]
 
 
-def measure(supervisor: Supervisor, check: Check[Any], gpus: Sequence[Gpu], slots: int) -> None:
-    """Ends with an outcome on record for every local rank."""
-    supervisor.announce(check, f"starting {slots} of this node's ranks" if slots > 1 else "starting this node's rank")
+def measure(supervisor: Supervisor, checks: Checks, gpus: Sequence[Gpu], slots: int) -> None:
+    """Ends with an outcome of each check on record for every local rank."""
+    starting = f"starting {slots} of this node's ranks" if slots > 1 else "starting this node's rank"
+    supervisor.announce(checks[0], starting)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(supervisor.scratch / "ranks.sock"))
         listener.listen(slots)
-        _Watch(supervisor, check, gpus, slots, listener).run()
-
-
-def _torchrun(supervisor: Supervisor, slots: int, patience: float, address: str) -> list[str]:
-    """The static rendezvous: with c10d's, nodes advertise names that their peers may not resolve."""
-    roster, settings = supervisor.plan.roster, supervisor.config.train
-    if len(roster.nodes) == 1:
-        master, port = "127.0.0.1", host.free_port()
-    else:
-        master, port = roster.master_addr or roster.nodes[0], slurm.job_port()
-    options = {
-        "nnodes": len(roster.nodes),
-        "node-rank": roster.nodes.index(supervisor.journal.node),
-        "nproc-per-node": slots,
-        "max-restarts": 0,
-        "rdzv-backend": "static",
-        "rdzv-endpoint": f"{settings.master_addr or master}:{settings.master_port or port}",
-        "rdzv-conf": f"timeout={int(patience)}",
-    }
-    tied = [sys.executable, "-m", "gpu_probe._engine.tether", str(os.getpid()), "torch.distributed.run"]
-    launcher = [*tied, *(f"--{k}={v}" for k, v in options.items())]
-    return [*launcher, "-m", "gpu_probe.train", f"--supervisor={address}"]
+        try:
+            watch = _Watch(supervisor, checks, gpus, slots, listener)
+        except Obstacle as obstacle:
+            supervisor.leave_out(checks[0], worker.outcome_of(obstacle, checks[0].name))
+            for check in checks[1:]:
+                supervisor.leave_out(check, stall.CANCELLED)
+            supervisor.plan.attempt.call_off_training()
+            return
+        watch.run()
 
 
 class _Watch:
     def __init__(
-        self, supervisor: Supervisor, check: Check[Any], gpus: Sequence[Gpu], slots: int, listener: socket.socket
+        self, supervisor: Supervisor, checks: Checks, gpus: Sequence[Gpu], slots: int, listener: socket.socket
     ) -> None:
-        self._supervisor, self._check, self._gpus, self._listener = supervisor, check, gpus, listener
-        self._log = supervisor.plan.attempt.log_path(check.name, supervisor.journal.node)
+        self._supervisor, self._gpus, self._listener = supervisor, gpus, listener
+        self._attempt, node = supervisor.plan.attempt, supervisor.journal.node
+        self._log = self._attempt.log_path(checks[0].name, node)
         self._open: dict[Channel, Hello | None] = {}
         self._ranks: dict[int, Hello] = {}
         self._terminated: dict[int, float] = {}
         self._failures: list[Outcome] = []
-        self._running = set(range(slots))
-        self._stepping = False
-        self._allowed = check.deadline(supervisor.config)
+        self._to_do = {slot: list(checks) for slot in range(slots)}
+        self._announced: set[str] = set()
+        self._is_called_off, self._next_look = False, 0.0
+        self._allowed = checks[0].deadline(supervisor.config)
         self._deadline = time.monotonic() + self._allowed
-        command = _torchrun(supervisor, slots, self._allowed + supervisor.config.timeouts.step, listener.getsockname())
-        self._torchrun = supervisor.start(command, self._log, RANK_ENV, slots)
+        patience = self._allowed + supervisor.config.timeouts.step
+        command = torchrun.command(supervisor.plan, node, slots, patience, listener.getsockname())
+        self._torchrun = supervisor.start(command, self._log, {**placement.variables(None), **torchrun.RANK_ENV}, slots)
 
     def run(self) -> None:
         supervisor = self._supervisor
-        while self._running and time.monotonic() < self._deadline and not supervisor.interruption("", None):
+        while self._to_do and time.monotonic() < self._deadline and not supervisor.interruption("", None):
             ready = supervisor.wait([self._listener, *self._open])
             if not ready and self._torchrun.exit_code() is not None:
                 break
@@ -82,6 +74,7 @@ class _Watch:
                     self._read(source)
                 else:
                     self._open[Channel(self._listener.accept()[0])] = None
+            self._look_at_the_others()
         self._account_for_the_rest()
 
         # The first node's torchrun serves the others until they too are done.
@@ -89,6 +82,7 @@ class _Watch:
         while not self._failures and self._torchrun.exit_code() is None and time.monotonic() < deadline:
             supervisor.wait([])
         supervisor.stop([self._torchrun])
+        checkpoint.remove(self._attempt.path)  # Its writer may have been killed.
         for channel in self._open:
             channel.close()
 
@@ -97,71 +91,123 @@ class _Watch:
         if messages is None:
             channel.close()
             hello = self._open.pop(channel)
-            if hello and hello.slot in self._running:
+            if hello and hello.slot in self._to_do:
                 self._note_vanished(hello.slot)
         for message in messages or ():
             if isinstance(message, Hello):
                 self._open[channel] = self._ranks[message.slot] = message
                 self._torchrun.adopt(message.pid)
-                channel.send(self._supervisor.request(self._check, message.slot, self._gpus))
+                for check in self._to_do[message.slot]:
+                    request = self._supervisor.request(check, message.slot, self._gpus)
+                    is_last = check is self._to_do[message.slot][-1]
+                    channel.send(replace(request, trail_file=str(self._trail_file(message.slot)), is_last=is_last))
             elif isinstance(message, Outcome):
                 self._record(message)
             elif isinstance(message, Reading):
                 self._supervisor.journal.write(message)
-                self._note_progress()
+                self._note_progress(message)
 
     def _note_vanished(self, slot: int) -> None:
         if not self._supervisor.last_stack(slot):
-            self._finish(slot, "crashed", "the rank died without a word")
+            self._crashed(slot, "the rank died without a word")
         else:
             # By TERM, which is how torchrun ends a failed rank's siblings. News of that rank may still be on its way.
             self._terminated[slot] = self._supervisor.stack_time(slot)
-            self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+            self._end_soon()
 
-    def _note_progress(self) -> None:
-        if not self._stepping:
-            self._stepping, self._allowed = True, self._supervisor.config.timeouts.step
-            self._supervisor.announce(self._check)
-        if not self._failures and not self._terminated:
+    def _note_progress(self, reading: Reading) -> None:
+        if reading.check not in self._announced:
+            self._announced.add(reading.check)
+            self._allowed = self._supervisor.config.timeouts.step
+            self._supervisor.announce(self._to_do[reading.slot or 0][0])
+        if not self._failures and not self._terminated and not self._is_called_off:
             self._deadline = time.monotonic() + self._allowed
 
+    def _look_at_the_others(self) -> None:
+        """With NCCL nothing else tells that a rank on another node is gone."""
+        if not self._is_called_off and (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + max(1, len(self._supervisor.plan.roster.nodes) / _LOOKS_A_SECOND)
+            if self._attempt.training_is_called_off():
+                self._is_called_off = True
+                self._end_soon()
+
+    def _end_soon(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+
     def _account_for_the_rest(self) -> None:
-        if self._terminated and not self._supervisor.interruption("", None):
+        if interruption := self._supervisor.interruption("", None):
+            for slot in sorted(self._to_do):
+                self._finish(slot, interruption)
+            return
+        if self._terminated:
             first = min(self._terminated, key=self._terminated.__getitem__)
             # torchrun sends TERM only after a failure, so one that came before all of them was not its own.
             if all(is_stranded(failure) and failure.time > self._terminated[first] for failure in self._failures):
-                self._finish(first, "crashed", "the rank was ended by TERM from outside")
-        waiting = sorted(self._running)
-        if interruption := self._supervisor.interruption(self._check.name, None):
-            for slot in waiting:
-                self._record(replace(interruption, slot=slot))
-        elif self._failures:
-            for slot in waiting:
-                self._finish(slot, *_CANCELLED)
-        elif self._torchrun.exit_code() is not None:
+                self._crashed(first, "the rank was ended by TERM from outside")
+        if self._is_called_off or not all(map(is_stranded, self._failures)):
+            for slot in sorted(self._to_do):
+                self._finish(slot, self._stalled(slot) if self._is_stuck(slot) else stall.CANCELLED)
+        elif not self._failures and self._torchrun.exit_code() is not None:
             output = host.read_tail(self._log)
             errors = [line.strip() for line in output.splitlines() if "Error" in line and ": " in line]
             detail = f"torchrun {self._torchrun.how_it_ended()}" + (f": {errors[-1][:400]}" if errors else "")
-            for slot in waiting:
-                self._finish(slot, "raised", detail, output)
+            for slot in sorted(self._to_do):
+                self._finish(slot, Outcome(check="", state="raised", detail=detail, trace=output))
         else:
-            stacks = self._supervisor.stacks({slot: self._ranks[slot].pid for slot in waiting if slot in self._ranks})
-            late = f"no {'further' if self._stepping else 'first'} step within {self._allowed:g} s"
-            for slot in waiting:
-                if stacks.get(slot) == "":
-                    self._finish(slot, "crashed", "the rank is frozen: it does not even react to a signal")
-                else:
-                    self._finish(slot, "timeout", late, stacks.get(slot) or host.read_tail(self._log))
+            self._look_for_the_culprit()
 
-    def _finish(self, slot: int, state: State, detail: str, trace: str = "") -> None:
-        trace = trace or (host.read_tail(self._log) if state == "crashed" else "")
+    def _look_for_the_culprit(self) -> None:
+        """After the deadline, or after ranks here have lost a peer whose own deadline came first."""
+        is_late, started = not self._failures, torchrun.started(self._torchrun)
+        alive = {slot: hello.pid for slot, hello in self._ranks.items() if slot not in self._terminated}
+        stacks = self._supervisor.stacks({slot: pid for slot, pid in alive.items() if slot in self._to_do})
+        for slot in sorted(self._to_do):
+            if stacks.get(slot) == "":
+                self._crashed(slot, "the rank is frozen, and does not even react to a signal")
+            elif slot not in self._ranks and slot in started and started[slot].seconds >= self._allowed / 2:
+                self._ranks[slot] = Hello(slot, started[slot].rank, 0)
+                self._crashed(
+                    slot, f"the rank never joined: its Python has not started in {started[slot].seconds:.0f} s"
+                )
+            else:
+                self._finish(slot, self._stalled(slot) if is_late or self._is_stuck(slot) else stall.CANCELLED)
+
+    def _place(self, slot: int) -> trail.Place | None:
+        return trail.read(self._trail_file(slot))
+
+    def _trail_file(self, slot: int) -> Path:
+        return self._supervisor.scratch / f"trail-{slot}"
+
+    def _is_stuck(self, slot: int) -> bool:
+        return stall.is_stuck(self._place(slot), self._allowed)
+
+    def _stalled(self, slot: int) -> Outcome:
+        stack = self._supervisor.last_stack(slot)
+        if not stack and slot in self._ranks:
+            stack = self._supervisor.stacks({slot: self._ranks[slot].pid})[slot]
+        return stall.outcome(
+            self._place(slot), stack or host.read_tail(self._log), self._allowed, bool(self._announced)
+        )
+
+    def _crashed(self, slot: int, detail: str) -> None:
+        detail += stall.whereabouts(self._place(slot))
+        self._finish(slot, Outcome(check="", state="crashed", detail=detail, trace=host.read_tail(self._log)))
+
+    def _finish(self, slot: int, outcome: Outcome) -> None:
         rank = self._ranks[slot].rank if slot in self._ranks else None
-        self._record(Outcome(check=self._check.name, slot=slot, rank=rank, state=state, detail=detail, trace=trace))
+        self._record(replace(outcome, check=self._to_do[slot][0].name, slot=slot, rank=rank))
 
     def _record(self, outcome: Outcome) -> None:
         self._supervisor.journal.write(outcome)
-        self._running -= {outcome.slot}
-        if outcome.state != "done":
-            if not self._failures:
-                self._deadline = time.monotonic() + _LAST_WORDS_SECONDS
-            self._failures.append(outcome)
+        _, *later = self._to_do.pop(outcome.slot or 0)
+        if outcome.state == "done":
+            self._to_do |= {outcome.slot or 0: later} if later else {}
+            return
+        for check in later:
+            cancelled = replace(stall.CANCELLED, check=check.name, slot=outcome.slot, rank=outcome.rank)
+            self._supervisor.journal.write(cancelled)
+        if not is_stranded(outcome):
+            self._attempt.call_off_training()
+        if not self._failures:
+            self._deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        self._failures.append(outcome)

@@ -19,9 +19,11 @@ from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster,
 T = TypeVar("T")
 
 _MANIFEST = "manifest.json"
+_CALLED_OFF = "train.called-off"
 _OURS = re.compile(
     r"(attempt-[^/]+/)?(manifest\.json|report\.(txt|json|html))"
     r"|attempt-[^/]+(/(logs|rounds|rounds/\d+\.json|logs/[\w-]+\.[^/]+\.log|fabric\.over))?"
+    r"|attempt-[^/]+/(train\.called-off|checkpoint\.bin)"
     r"|attempt-[^/]+/(node|fabric|train)\.(roster\.json|[^/]+\.jsonl)"
     r"|(.*/)?\.[^/]+\.[0-9a-f]{32}"  # A draft that a kill has left.
 )
@@ -113,6 +115,13 @@ class Attempt:
         if not agreed.purpose:
             (self.path / "fabric.over").touch()  # The batch file need not wait long for a task that is stopped.
         return agreed
+
+    def call_off_training(self) -> None:
+        """For a node that has the cause on record, so that the others need not wait for their deadline."""
+        (self.path / _CALLED_OFF).touch()
+
+    def training_is_called_off(self) -> bool:
+        return (self.path / _CALLED_OFF).exists()
 
     def read_on(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
         """What a node has written since `offset`, and the offset for next time."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from gpu_probe._checks import CHECKS, inventory, kernel_log, of_stage, telemetry
@@ -15,6 +16,8 @@ from gpu_probe._engine.supervisor import Supervisor, supervise
 from gpu_probe._errors import UsageError
 from gpu_probe._judge import speeds
 from gpu_probe._records import Devices, Finding, Outcome
+
+_ON_SLICES = Outcome(check="", state="skipped", detail=NEEDS_WHOLE_GPUS)
 
 
 def run_stage(plan: StagePlan) -> Sequence[Finding]:
@@ -53,6 +56,9 @@ def run_stage(plan: StagePlan) -> Sequence[Finding]:
             cue = watching.enter_context(monitor.watching(supervisor, loaded))
         if crew:
             return fabric.run(supervisor, crew, [check for check in checks if check.stage == "fabric"], cue)
+        if plan.stage == "train":
+            _train(supervisor, [check for check in checks if check.stage == "train"], devices, cue)
+            return ()
         for check in _possible(checks, stock, slots):
             if cue and check.loads_gpus:
                 cue.write_text(check.name)
@@ -75,11 +81,23 @@ def _possible(checks: Sequence[Check[Any]], stock: inventory.Inventory | None, s
     return [check for check in checks if check is kernel_log.CHECK and has_gpus]
 
 
+def _train(supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices, cue: Path | None) -> None:
+    """One torchrun serves all the stage's checks."""
+    if devices.slots and not any(gpu.is_slice for gpu in devices.gpus):
+        if cue:
+            cue.write_text(checks[0].name)
+        ranks.measure(supervisor, checks, devices.gpus, devices.slots)
+    else:
+        for check in checks:
+            supervisor.leave_out(check, _ON_SLICES)
+        supervisor.plan.attempt.call_off_training()
+    for check in checks:
+        supervisor.log_findings(check)
+
+
 def _load(supervisor: Supervisor, pool: Pool, check: Check[Any], devices: Devices) -> None:
     if any(gpu.is_slice for gpu in devices.gpus) and not check.runs_on_slices:
-        supervisor.leave_out(check, Outcome(check=check.name, state="skipped", detail=NEEDS_WHOLE_GPUS))
-    elif check.scope == "rank":
-        ranks.measure(supervisor, check, devices.gpus, devices.slots)
+        supervisor.leave_out(check, _ON_SLICES)
     else:
         pool.measure(check, devices.gpus, devices.slots)
         records = supervisor.records()

@@ -58,6 +58,8 @@ class Supervisor:
         raw_log = self.plan.attempt.log_path(check.name, self.journal.node)
         blind = replace(self.config, limits=Limits())
         task = Task(check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log), again=again)
+        if check.scope == "rank":
+            task = replace(task, folder=str(self.plan.attempt.path))
         return Request(task, str(self._stack_file(slot)))
 
     def start(

@@ -20,7 +20,7 @@ from gpu_probe._checks.spec import Task
 from gpu_probe._engine.channel import Channel, Request
 from gpu_probe._errors import NotApplicable, Obstacle
 from gpu_probe._records import Outcome, Reading, State
-from gpu_probe._system import imports, processes
+from gpu_probe._system import imports, processes, trail
 
 _INSTALL = "Install gpu-probe with its dependencies: the light install only runs the passive level."
 
@@ -62,10 +62,14 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
         stack_file = os.open(Path(request.stack_file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         faulthandler.register(signal.SIGUSR1, stack_file)
         faulthandler.register(signal.SIGTERM, stack_file, chain=True)  # Tells being ended from dying.
+        if request.trail_file:
+            trail.keep_in(Path(request.trail_file))
         for result in measure(request.task, rank):
             channel.send(result)
             if isinstance(result, Outcome):
                 yield result
+        if request.is_last:
+            return
         # Not sooner: a GPU's first check opens it, and must be alone in importing and in allocating.
         for name in upcoming:
             if name != request.task.check and (prepare := CHECKS[name].prepare):

@@ -13,7 +13,7 @@ from gpu_probe._judge.across import judge_across
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.digest import Digest, Digested, Digester
 from gpu_probe._judge.node import NodeRecords, troubled
-from gpu_probe._judge.peers import judge_peers, own_findings
+from gpu_probe._judge.peers import judge_peers, judge_ranks, own_findings
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._records import STAGES, Finding, Manifest, Run, Stage
 
@@ -107,6 +107,7 @@ def _judge_stage(
         else:
             findings.append(Finding("error", _WAIVED_LATE, standing.TEST_AGAIN, stage, node=node))
     for check in checks:
+        findings += judge_ranks(check, present.values())
         among = judge_peers(manifest, check, everyone, whole_run)
         findings += (f for f in among if not lent or not f.named or not present.keys().isdisjoint(f.named))
     if stage == "fabric" and whole_run:

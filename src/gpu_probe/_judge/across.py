@@ -8,11 +8,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._checks import all_nodes, of_stage
-from gpu_probe._checks.spec import Check
+from gpu_probe._checks.spec import HELD_UP, Check
 from gpu_probe._fabric import grading
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import groups
-from gpu_probe._judge.collective import HELD_UP
 from gpu_probe._judge.links import judge_links
 from gpu_probe._judge.node import NodeRecords, judge_outcome, troubled, unless_required
 from gpu_probe._judge.rounds import Rounds

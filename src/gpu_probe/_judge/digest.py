@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks import collectives, drift, inventory, node_bandwidth, of_stage
-from gpu_probe._checks.spec import Check, Evidence
+from gpu_probe._checks.spec import Check, Evidence, Rank
 from gpu_probe._conclusions import Machine
 from gpu_probe._judge import fingerprints, groups, speeds
 from gpu_probe._judge.fingerprints import Marks, Voter
@@ -34,6 +34,7 @@ class Part(msgspec.Struct):
     speeds: list[Timed] = []
     marks: list[tuple[Voter, Marks]] = []
     evidence: Evidence[Any] | None = None
+    ranks: list[Rank[Any]] = []
 
 
 class Digest(msgspec.Struct, kw_only=True):
@@ -122,6 +123,10 @@ class Digester:
                 part.symptoms.append(self._shared((slot, model, check.symptom(evidence))))
             if check.compare:
                 part.evidence = replace(evidence, cards={})
+        for slot, evidence in records.each_evidence(manifest, check) if check.brief else ():
+            assert check.brief
+            whose = records.node, records.rank(check, slot), evidence.gpu, records.is_done(check, slot)
+            part.ranks.append(Rank(*whose, check.brief(evidence)))
         return part
 
     def _tells_of_meetings(self, record: Record, own_checks: Sequence[str]) -> bool:

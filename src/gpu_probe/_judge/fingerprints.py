@@ -21,8 +21,14 @@ class Voter(NamedTuple):
     node: str
     slot: int
     gpu: Gpu | None
+    rank: int | None = None
+
+    def own(self, finding: Finding) -> Finding:
+        return replace(finding, node=self.node, gpu=self.gpu, rank=self.rank)
 
     def __str__(self) -> str:
+        if self.rank is not None:
+            return f"{self.node} rank {self.rank}" + (f" (GPU {self.gpu.label}, {self.gpu.uuid})" if self.gpu else "")
         return f"{self.node} GPU {self.gpu.label} ({self.gpu.uuid})" if self.gpu else f"{self.node} worker {self.slot}"
 
 
@@ -35,7 +41,7 @@ def marks(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterat
     for slot, evidence in records.each_evidence(manifest, check) if check.fingerprints else ():
         assert check.fingerprints
         latest = {(mark.case, mark.conditions): mark for mark in check.fingerprints(evidence)}
-        yield Voter(records.node, slot or 0, records.gpu(slot)), tuple(latest.values())
+        yield Voter(records.node, slot or 0, records.gpu(slot), records.rank(check, slot)), tuple(latest.values())
 
 
 def judge_fingerprints(check: Check[Any], cast: Iterable[tuple[Voter, Marks]]) -> Iterator[Finding]:
@@ -78,9 +84,9 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
     yield from (_beyond_bounds(voter, own) for voter, own in wrong.items())
     yield from (on_the_software(_beyond_bounds(voter, own)) for voter, own in all_wrong.items())
     for voter, lost in outvoted.items():
-        who = "Its" if voter.gpu else f"Worker {voter.slot}'s"
+        who = "Its" if voter.gpu or voter.rank is not None else f"Worker {voter.slot}'s"
         message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
-        finding = Finding("fail", message, RETEST, node=voter.node, gpu=voter.gpu)
+        finding = voter.own(Finding("fail", message, RETEST))
         yield against(finding, len(lost), "results", 0, "the majority")
 
     convicted = wrong.keys() | outvoted.keys()
@@ -89,10 +95,12 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
         message = f"{_some(list(map(str, tied)))} give different bits in {_some(cases)}, and there is no majority."
         yield Finding("fail", message, _BREAK_THE_TIE, suspects=tuple(dict.fromkeys(voter.node for voter in tied)))
     if len(agreeing := set(compared) - {*convicted, *all_wrong, *itertools.chain(*ties)}) > 1:
-        yield Finding("pass", f"{len(agreeing):,} {'GPUs' if min(agreeing).gpu else 'workers'} agree bit for bit.")
+        first = min(agreeing)
+        who = "ranks" if first.rank is not None else "GPUs" if first.gpu else "workers"
+        yield Finding("pass", f"{len(agreeing):,} {who} agree bit for bit.")
     for voter in alone:
         message = "No other GPU has the same model and software, so its bits were not compared with another's."
-        yield Finding("skip", message, node=voter.node, gpu=voter.gpu)
+        yield voter.own(Finding("skip", message))
 
 
 def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
@@ -107,7 +115,7 @@ def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter,
 
 def _beyond_bounds(voter: Voter, wrong: Sequence[Fingerprint]) -> Finding:
     message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in wrong])}: {wrong[0].wrong}."
-    finding = Finding("fail", message, RETEST, node=voter.node, gpu=voter.gpu)
+    finding = voter.own(Finding("fail", message, RETEST))
     return against(finding, len(wrong), "results", 0, "the host's answer")
 
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from gpu_probe._checks import collectives, framework
 from gpu_probe._checks.causes import from_error
-from gpu_probe._checks.spec import RETEST, Check, Evidence
+from gpu_probe._checks.spec import HELD_UP, RETEST, Check, Evidence
 from gpu_probe._fabric.senders import culprits
-from gpu_probe._judge.collective import HELD_UP, is_stranded
+from gpu_probe._judge.collective import is_stranded
 from gpu_probe._judge.node import NodeRecords, judge_outcome, on_the_software, senseless, unless_required
 from gpu_probe._limits import is_most
 from gpu_probe._records import Finding, Manifest, Outcome, Reading, decoded

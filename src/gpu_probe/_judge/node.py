@@ -64,6 +64,10 @@ class NodeRecords:
         gpus = self.devices.gpus
         return gpus[slot % len(gpus)] if gpus and slot is not None else None
 
+    def rank(self, check: Check[Any], slot: int | None) -> int | None:
+        results = self.outcomes.get((check.name, slot)), *self.readings.get((check.name, slot), ())[:1]
+        return next((result.rank for result in results if result and result.rank is not None), None)
+
     def is_done(self, check: Check[Any], slot: int | None) -> bool:
         outcome = self.outcomes.get((check.name, slot))
         return bool(outcome and outcome.state == "done")
@@ -99,6 +103,7 @@ class NodeRecords:
                 loading=_has_a_load(manifest.checks, self._stage),
                 gpu=self.gpu(slot),
                 cards=self.cards,
+                slots=self.devices.slots,
             )
         return self._evidence[key]
 
@@ -159,7 +164,7 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
     except msgspec.ValidationError as error:
         findings = [senseless(error)]
     if outcome and outcome.state == "done":
-        if not findings and not (readings and (check.compare or check.fingerprints)):
+        if not findings and not (readings and (check.compare or check.fingerprints or check.together)):
             findings = [Finding("error", "The check ended with no result.", "Run again.")]
     else:
         findings = [finding for finding in findings if finding.status in ("fail", "warn")]
@@ -167,8 +172,7 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
             findings.append(judge_outcome(outcome))
 
     findings = unless_required(manifest, check, findings)
-    gpu = records.gpu(slot)
-    rank = next((result.rank for result in (outcome, *readings) if result and result.rank is not None), None)
+    gpu, rank = records.gpu(slot), records.rank(check, slot)
     return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
 
 

@@ -1,7 +1,7 @@
 """Holds each node and GPU against the others."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -31,6 +31,13 @@ def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[Digest], 
                 yield replace(as_required(finding) if required else finding, check=check.name)
 
 
+def judge_ranks(check: Check[Any], nodes: Iterable[Digest]) -> Iterator[Finding]:
+    """Of one run. The ranks of another trained a model of their own."""
+    ranks = [rank for node in nodes if check.name in node.parts for rank in node.parts[check.name].ranks]
+    if check.together and ranks:
+        yield from (replace(finding, check=check.name) for finding in check.together(ranks))
+
+
 def own_findings(checks: Sequence[Check[Any]], nodes: Sequence[Digest]) -> dict[str, list[Finding]]:
     """By node. A symptom that most GPUs of one model share blames none of them."""
     like_most: dict[str, set[tuple[str, int | None]]] = defaultdict(set)
@@ -55,7 +62,7 @@ def judge_alone(manifest: Manifest, stage: Stage, check: Check[Any], records: No
     judged = {(check.name, slot): judge_check(manifest, records, check, slot) for slot in records.slots(check)}
     digest = Digester(manifest, stage).of_checks(records, [check], judged)
     among_its_gpus = () if check.compare else judge_peers(manifest, check, [digest], whole_run=False)
-    return [*own_findings([check], [digest])[records.node], *among_its_gpus]
+    return [*own_findings([check], [digest])[records.node], *judge_ranks(check, [digest]), *among_its_gpus]
 
 
 def classes(nodes: Sequence[Digest]) -> Iterator[list[Digest]]:

@@ -26,6 +26,7 @@ class Timed(msgspec.Struct, frozen=True):
     node: str
     gpu: Gpu | None
     is_done: bool
+    rank: int | None = None
 
 
 def timed(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[Timed | Finding]:
@@ -33,8 +34,9 @@ def timed(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterat
     for slot, evidence in records.each_evidence(manifest, check) if check.speeds else ():
         assert check.speeds
         speeds, is_done = list(check.speeds(evidence)), records.is_done(check, slot)
-        gpu = records.gpu(slot) if check.scope == "gpu" else None
-        yield from (Timed(speed, records.node, speed.gpu or gpu, is_done) for speed in speeds)
+        gpu = records.gpu(slot) if check.scope in ("gpu", "rank") else None
+        rank = records.rank(check, slot) if check.scope == "rank" else None
+        yield from (Timed(speed, records.node, speed.gpu or gpu, is_done, rank) for speed in speeds)
         if not speeds and is_done and check.scope == "gpu" and not manifest.config.rehearsal:
             yield Finding("error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=gpu)
 
@@ -44,7 +46,7 @@ def judge_speeds(config: Config, check: Check[Any], found: Sequence[Timed]) -> I
     for each, finding in zip(found, judge_together([each.speed for each in found], config), strict=True):
         # A check that broke off can fail a GPU, but not pass it.
         if finding and (finding.status != "pass" or each.is_done):
-            yield replace(finding, check=check.name, stage=check.stage, node=each.node, gpu=each.gpu)
+            yield replace(finding, check=check.name, stage=check.stage, node=each.node, gpu=each.gpu, rank=each.rank)
 
 
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:

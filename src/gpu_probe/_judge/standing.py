@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 from msgspec.structs import replace
 
+from gpu_probe._checks.spec import HELD_UP
 from gpu_probe._conclusions import Report, Verdict, verdict_of
 from gpu_probe._config import Config
 from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._judge import waivers
-from gpu_probe._judge.collective import HELD_UP
 from gpu_probe._judge.node import troubled
 from gpu_probe._records import Finding, Stage
 

@@ -62,15 +62,17 @@ def _page(
     alarms = [finding for problem in found for finding in (*problem.findings, *problem.effects)]
     alarms += (finding for finding in findings if finding.waived)
     troubled, named = {f.check for f in alarms}, {(f.check, f.node, f.gpu) for f in alarms if f.gpu}
-    passes, timed, skips = defaultdict(list), defaultdict(list), []
+    passes: dict[tuple[str, bool | str], list[Finding]] = defaultdict(list)
+    timed, skips = defaultdict(list), []
     for f in findings:
         if f.speed and f.status in ("pass", "skip") and not f.waived:
             timed[f.check, f.speed, f.status, f.source].append(f)
         elif f.status == "skip" and not f.waived:
             skips.append(f)
         elif f.status == "pass" and not (f.check in troubled and (f.check, f.node, f.gpu) in named):
-            passes[f.check, f.node is None].append(f)  # What holds between GPUs is told apart from each GPU's own.
-    passes.pop((BASELINE, True), None)
+            # What holds between GPUs is told apart from each GPU's own, and a run's figures from each other.
+            passes[f.check, f.node is None and (f.unit or "")].append(f)
+    passes = {key: group for key, group in passes.items() if key[0] != BASELINE or key[1] is False}
     passed = [
         (check + " (in part)" * (check in troubled), _passed(group, check in troubled))
         for (check, _), group in passes.items()

@@ -18,6 +18,7 @@ from gpu_probe._checks import (
     peer_copies,
     telemetry,
     training,
+    training_run,
 )
 from gpu_probe._conclusions import Report
 from gpu_probe._engine.run_folder import Attempt
@@ -113,12 +114,11 @@ def _by_size(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Cu
 
 def _loss(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
     for slot in range(records.devices.slots):
-        losses = (
-            loss for steps in _readings(records, training.CHECK.name, slot, training.Steps) for loss in steps.losses
-        )
+        readings = _readings(records, training.CHECK.name, slot, training_run.Steps)
+        losses = enumerate((loss for steps in readings for loss in steps.losses), 1)
         gpu = records.gpu(slot)
         label = f"{records.node}, local rank {slot}" * ((training.CHECK.name, gpu and gpu.uuid) in at_fault)
-        yield "loss", Curve([(step, loss) for step, loss in enumerate(losses, 1) if loss is not None], label)
+        yield "loss", Curve([(at * readings[0].stride, loss) for at, loss in losses if loss is not None], label)
 
 
 def _copies(records: NodeRecords) -> tables.Matrix | None:

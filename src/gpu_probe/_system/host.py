@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import ipaddress
 import os
 import socket
 import tempfile
@@ -135,6 +136,18 @@ def names() -> tuple[str, ...]:
     with contextlib.suppress(OSError, UnicodeError):
         found.append(socket.gethostbyname(found[0]))
     return tuple(dict.fromkeys(found))
+
+
+def resolve(name: str) -> str | None:
+    """IPv4 if there is a choice."""
+    try:
+        return str(min(socket.getaddrinfo(name, None), key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    except (OSError, UnicodeError):
+        return None
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def free_port() -> int:

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,12 @@ class Family:
     def living(self) -> set[psutil.Process]:
         self._family = _with_descendants(self._family | _session_members(self.pid))
         return self._family
+
+    def environments(self) -> Iterator[tuple[dict[str, str], float]]:
+        """Of each process, with the seconds since it started."""
+        for process in self.living():
+            with contextlib.suppress(psutil.Error):
+                yield process.environ(), time.time() - process.create_time()
 
 
 class Child(Family):

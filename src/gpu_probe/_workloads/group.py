@@ -1,7 +1,8 @@
 """The ranks of one torchrun job."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gpu_probe._records import Gpu
+from gpu_probe._system import trail
 from gpu_probe._workloads.devices import open_device
 
 _TEXT_BYTES = 1024
@@ -21,22 +23,34 @@ class Group:
     size: int
     device: torch.device
 
-    def gather_text(self, text: str) -> list[str]:
+    @contextlib.contextmanager
+    def waiting(self, collective: str) -> Iterator[None]:
+        """Ends when the device too is through with the collective."""
+        with trail.waiting(collective):
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+
+    def gather_text(self, text: str, about: str) -> list[str]:
         """Every rank's `text`, by rank. Plain bytes: torch's object collectives would unpickle what a peer sent."""
         padded = bytearray(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
         mine = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
         everyones = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(everyones, mine)
+        with self.waiting(f"the all-gather about {about}"):
+            dist.all_gather(everyones, mine)
         return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in torch.stack(everyones).cpu().numpy()]
 
-    def leave(self) -> None:
-        self.gather_text("")  # No rank closes its connections while another still needs them.
+
+def leave() -> None:
+    """Lets what this rank has sent reach the others before it ends."""
+    if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) -> Group:
     """Must come before any other use of CUDA in this process."""
     slot, slots = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    trail.working("the opening of its device")
     if kind == "cuda":
         show_gpus(gpus, node, slot, slots, one_node=slots == int(os.environ["WORLD_SIZE"]))
         # The device comes first: otherwise every rank's first collective runs on GPU 0.
@@ -44,7 +58,9 @@ def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) ->
     else:
         open_device(kind, None)
         device = torch.device("cpu")  # gloo has no collectives for mps.
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=timedelta(seconds=timeout_seconds))
+    with trail.waiting("the forming of the group"):
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
     return Group(dist.get_rank(), dist.get_world_size(), device)
 
 

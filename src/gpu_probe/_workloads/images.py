@@ -9,6 +9,7 @@ import torch
 from gpu_probe._config import DataChoice
 from gpu_probe._errors import Obstacle
 from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._system import trail
 from gpu_probe._workloads import cifar10
 from gpu_probe._workloads.group import Group
 
@@ -27,6 +28,7 @@ class Images:
 
 
 def choose(group: Group, node: str, choice: DataChoice, root: Path, download_seconds: float) -> Images:
+    trail.working("the loading of the images")
     if choice == "synthetic":
         return _synthetic()
     try:
@@ -50,7 +52,7 @@ def _shared_cifar10(group: Group, node: str, root: Path, download_seconds: float
     deadline = time.monotonic() + _SHARED_FILE_LAG_SECONDS
     while not cifar10.is_unpacked(root) and time.monotonic() < deadline:
         time.sleep(0.5)
-    if without := set(filter(None, group.gather_text("" if cifar10.is_unpacked(root) else node))):
+    if without := set(filter(None, group.gather_text("" if cifar10.is_unpacked(root) else node, "the data"))):
         raise Obstacle(
             f"{root} is not shared: the first node has CIFAR10 there, but not {fold_hosts(without)}",
             "Give a --data_path that all nodes share, or copy the data to each.",
@@ -65,15 +67,15 @@ def _shared_cifar10(group: Group, node: str, root: Path, download_seconds: float
 
 
 def _raise_if_any(group: Group, own_problem: str) -> None:
-    for problem in filter(None, group.gather_text(own_problem)):
+    for problem in filter(None, group.gather_text(own_problem, "the data")):
         reason, _, action = problem.partition("\n")
         raise Obstacle(reason, action)
 
 
 def _synthetic(note: str = "") -> Images:
-    """Ten coarse patterns under noise, which ResNet50 learns in a few steps."""
+    """Ten patterns of coloured bands under noise. They outlast a crop and a flip, so a few steps learn them."""
     generator = torch.Generator().manual_seed(0)
-    patterns = torch.randn(10, 3, 4, 4, generator=generator).repeat_interleave(8, 2).repeat_interleave(8, 3)
+    patterns = torch.randn(10, 3, 4, 1, generator=generator).repeat_interleave(8, 2)
     labels = torch.arange(_SYNTHETIC_COUNT) % 10
     values = torch.randn(_SYNTHETIC_COUNT, 3, 32, 32, generator=generator).mul_(0.5).add_(patterns[labels])
     return Images(values.mul_(48).add_(128).clamp_(0, 255).to(torch.uint8), labels, "synthetic", note)

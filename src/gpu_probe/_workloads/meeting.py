@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import ipaddress
-import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -85,14 +83,7 @@ def _meet(seat: Seat, config: Config, gpus: tuple[Gpu, ...], slot: int) -> tuple
 
 def _address(names: Sequence[str]) -> str:
     """A loopback address comes last: it is right only where several nodes share one machine."""
-    found = [address for name in names if (address := _resolve(name))]
+    found = [address for name in names if (address := host.resolve(name))]
     if not found:
         raise Obstacle(f"the name {names[0]} cannot be resolved here", "Add the nodes to DNS or to /etc/hosts.")
-    return min(found, key=lambda address: ipaddress.ip_address(address).is_loopback)
-
-
-def _resolve(name: str) -> str | None:
-    try:
-        return str(min(socket.getaddrinfo(name, None), key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-    except (OSError, UnicodeError):
-        return None
+    return min(found, key=host.is_loopback)

@@ -18,6 +18,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def insist() -> None:
     """Deterministic algorithms, no autotuning, and no rounding but what the bounds allow for."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # For a rank that no supervisor has started.
     # The public switch also imports torch's compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
@@ -53,6 +54,11 @@ def fingerprint(tensors: Iterable[torch.Tensor], earlier: str = "") -> str:
     for tensor in tensors:
         digest.update(bits_of(tensor).cpu().contiguous().numpy().data)
     return digest.hexdigest()[:12]
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Worked out on the device, so cheap enough for every step."""
+    return int(bits_of(tensor).sum())
 
 
 def first_position(marked: NDArray[np.bool_]) -> tuple[int, ...]:

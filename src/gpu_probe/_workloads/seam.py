@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
-Site = Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host", "sent"]
+Site = (
+    Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host", "sent"]
+    | Literal["step", "gradient", "lone gradient", "replayed gradient", "weights", "checkpoint"]
+)
 
 
 class Tapped(NamedTuple):

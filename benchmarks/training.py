@@ -1,0 +1,66 @@
+"""Training's images a second beside the textbook loop's, then `gpu-probe run` from start to verdict. Needs a GPU.
+
+Targets: 4 times the textbook loop, 45 s for `gpu-probe train` and 180 s for `gpu-probe run`.
+Arguments go to both commands: `--data_path DIR`, for one.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from measuring import seconds
+
+BATCH_SIZE, WORKERS, IMAGES, EPOCHS = 1024, 8, 50_000, 3
+
+
+def textbook() -> float:
+    """The best epoch after the first. What the images show has no bearing on the speed."""
+    import torch
+    import torchvision
+    from torchvision import transforms
+
+    data = torchvision.datasets.CIFAR10.__new__(torchvision.datasets.CIFAR10)  # As it is once it has read its files.
+    data.data = torch.randint(256, (IMAGES, 32, 32, 3), dtype=torch.uint8).numpy()
+    data.targets, data.target_transform = torch.randint(10, (IMAGES,)).tolist(), None
+    augment = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()]
+    data.transform = transforms.Compose([*augment, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
+    loader = torch.utils.data.DataLoader(
+        data, BATCH_SIZE, shuffle=True, num_workers=WORKERS, pin_memory=True, drop_last=True, persistent_workers=True
+    )
+    model = torchvision.models.resnet50(num_classes=10).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    rates = []
+    for _ in range(EPOCHS):
+        began = time.perf_counter()
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            scores = model(inputs.cuda(non_blocking=True))
+            torch.nn.functional.cross_entropy(scores, labels.cuda(non_blocking=True)).backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+        rates.append(len(loader) * BATCH_SIZE / (time.perf_counter() - began))
+    return max(rates[1:])
+
+
+def probe(command: str) -> float:
+    """Prints the run, and returns its images a second for each GPU."""
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        took, _ = seconds([sys.executable, "-m", "gpu_probe", command, "--out", folder, *sys.argv[1:]])
+        report = json.loads(Path(folder, "report.json").read_text())
+    training = [finding for finding in report["findings"] if finding["stage"] == "train"]
+    print(f"gpu-probe {command}: {took:.1f} s, {report['verdict']}")
+    print(*(f"    {each['check']}: {each['message']}" for each in training if not each["rank"]), sep="\n")
+    [rate] = (each["value"] for each in training if each["unit"] == "images/s" and not each["node"])
+    return rate / report["gpus"]
+
+
+def main() -> None:
+    ours = min(probe("train"), probe("run"))
+    theirs = textbook()  # Last: this process then holds the GPU, and the probe would not load it.
+    print(f"images/s: gpu-probe {ours:,.0f}, the textbook loop {theirs:,.0f}, {ours / theirs:.1f} times")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Every rank takes the same training steps alone, so that DDP's averaging cannot hide a GPU that computes wrongly."""
+
+import math
+from collections.abc import Iterator
+
+import msgspec
+
+from gpu_probe._checks import training
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint, Task
+from gpu_probe._checks.state import against
+from gpu_probe._config import Config
+from gpu_probe._records import Finding
+
+
+class Repeat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    steps: int
+    conditions: str
+    fingerprint: str
+    is_finite: bool = True
+    differs_from: int | None = None
+    """The first step at which it is not as the first repeat was."""
+
+
+def sizes(config: Config) -> tuple[int, int]:
+    """Repeats, and steps in each."""
+    if config.rehearsal:
+        return 2, 2
+    steps, batch_size = training.sizes(config)
+    # A repeat has to fit into the time-out of one step.
+    return 30 if config.level == "deep" else 3, max(2, min(steps, 50, 50 * 1024 // batch_size))
+
+
+def measure(task: Task) -> Iterator[Repeat]:
+    replica, (repeats, steps) = training.replica_of(task.config, task.gpus), sizes(task.config)
+    conditions, first = replica.replay_conditions(steps), None
+    for _ in range(repeats):
+        marks, fingerprint = replica.replay(steps)
+        first = first or marks
+        differing = (step for step, (a, b) in enumerate(zip(marks, first, strict=True), 1) if repr(a) != repr(b))
+        yield Repeat(
+            steps=steps,
+            conditions=conditions,
+            fingerprint=fingerprint,
+            is_finite=all(math.isfinite(loss) for loss, _ in marks),
+            differs_from=next(differing, None),
+        )
+
+
+def _unsteady(evidence: Evidence[Repeat]) -> list[Repeat]:
+    return [repeat for repeat in evidence.readings if repeat.fingerprint != evidence.readings[0].fingerprint]
+
+
+def judge(evidence: Evidence[Repeat]) -> Iterator[Finding]:
+    repeats, steps = evidence.readings, evidence.readings[0].steps
+    if unsteady := _unsteady(evidence):
+        step = min(repeat.differs_from or steps for repeat in unsteady)
+        finding = Finding("fail", f"Repeats of the same {steps} steps give different bits from step {step}.", RETEST)
+        yield against(finding, len(unsteady), "repeats", 0, "its own first result")
+    elif not all(repeat.is_finite for repeat in repeats):
+        action = "If other GPUs are not like this, exclude the node. If they are, try another build of torch."
+        yield Finding("error", "The loss or the gradient is not finite, in steps that cannot diverge.", action)
+    elif len(repeats) < 2:
+        yield Finding("error", "The steps were not repeated.", "Run again.")
+    else:
+        yield Finding("pass", f"{steps} forward and backward steps, taken {len(repeats)} times, repeat bit for bit.")
+
+
+def fingerprints(evidence: Evidence[Repeat]) -> Iterator[Fingerprint]:
+    if not _unsteady(evidence):
+        first = evidence.readings[0]
+        yield Fingerprint("the gradients of the same training steps", first.conditions, first.fingerprint)
+
+
+CHECK = Check(
+    name="replay",
+    proves="The same training steps give the same bits each time, and on every GPU.",
+    level="quick",
+    scope="rank",
+    stage="train",
+    reading=Repeat,
+    measure=measure,
+    judge=judge,
+    symptom=lambda evidence: bool(_unsteady(evidence)),
+    fingerprints=fingerprints,
+    deadline=training.start_deadline,
+)

@@ -1,0 +1,223 @@
+"""What the ranks record of a training run, and what that shows when they are taken together."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks.pace import Setting
+from gpu_probe._checks.spec import HELD_UP, RETEST, Evidence, Rank
+from gpu_probe._limits import OURS, is_most, majority
+from gpu_probe._records import Finding
+
+_GUESSING = math.log(10)
+_MARGIN = 0.9
+_LAST_SHARE = 0.2
+_FEWEST_STEPS = 10  # In fewer, luck can pass for learning.
+# From these on, every healthy run has fallen by the margin with room to spare: see docs/training.md.
+_ENOUGH_STEPS, _ENOUGH_IMAGES_A_STEP, _ENOUGH_LR_TIMES_STEPS = 200, 64, 2
+_EXPLODED = 10 * _GUESSING
+_NOT_THE_HARDWARE = "Put --lr back if you changed it. If not, try --data synthetic, or another build of torch."
+
+_Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class StepTimes(msgspec.Struct, frozen=True):
+    """Seconds a step, after the warm-up."""
+
+    mean: _Seconds
+    median: _Seconds
+    p99: _Seconds
+    alone: _Seconds
+    """The median with no communication."""
+    compute: Annotated[list[_Seconds], msgspec.Meta(min_length=1)]
+    """The median forward and backward pass, in each quarter of a run that is long enough."""
+
+
+class Steps(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What is new since the last reading. None as a loss was NaN or infinite."""
+
+    planned: int = 0
+    stride: Annotated[int, msgspec.Meta(ge=1)] = 1
+    batch_size: int = 0
+    world: int = 0
+    lr: float = 0
+    device: str = ""
+    number_type: str = "fp32"
+    data: str = ""
+    note: str = ""
+    why_eager: str = ""
+    first_loss: float | None = None
+    losses: list[float | None] = []
+    """Each is the mean of `stride` steps."""
+    not_finite_from: int | None = None
+    """The first step at which the loss or the rank's own gradient was not."""
+    highest_loss: float | None = None
+    """Before that step."""
+    times: StepTimes | None = None
+    setting: Setting | None = None
+    replica: tuple[str, str] | None = None
+    """The fingerprint of the parameters at the end, and the conditions on which their bits may depend."""
+
+
+class Course(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank's run, in brief."""
+
+    about: Steps
+    recorded: int
+    """Steps."""
+    not_finite_from: float
+    """Infinite for never."""
+    highest_loss: float
+    last_loss: float
+    times: StepTimes | None
+    replica: tuple[str, str] | None
+
+    @classmethod
+    def of(cls, evidence: Evidence[Steps]) -> "Course":
+        readings, first = evidence.readings, evidence.readings[0]
+        losses = [loss for reading in readings for loss in reading.losses]
+        finite = [loss for loss in losses if loss is not None]
+        said = next((reading for reading in readings if reading.not_finite_from), Steps())
+        shown = first.stride * losses.index(None) + 1 if None in losses else math.inf
+        last = finite[-math.ceil(_LAST_SHARE * len(finite)) :] or [math.nan]
+        return cls(
+            about=replace(first, losses=[], first_loss=first.first_loss or next(iter(finite), None)),
+            recorded=min(len(losses) * first.stride, first.planned),
+            not_finite_from=said.not_finite_from or shown,
+            highest_loss=max([said.highest_loss or 0, *finite]),
+            last_loss=sum(last) / len(last),
+            times=readings[-1].times,
+            replica=readings[-1].replica,
+        )
+
+
+_Ranks = Sequence[Rank[Course]]
+
+
+def judge(ranks: _Ranks) -> Iterator[Finding]:
+    done = [rank for rank in ranks if rank.is_done]
+    if (step := min(rank.brief.not_finite_from for rank in ranks)) < math.inf:
+        yield from _not_finite(ranks, int(step))
+        return
+    whole = []
+    for rank in done:
+        recorded, planned = rank.brief.recorded, rank.brief.about.planned
+        if 0 < recorded == planned:
+            whole.append(rank)
+        else:
+            yield rank.own(Finding("error", f"Only {recorded} of {planned} steps are recorded.", "Run again."))
+    if not whole:
+        return
+    differing = list(_replicas(whole))
+    learning = _learning(whole)
+    yield from (*differing, learning, *_notes(whole))
+    if learning.is_alarm:
+        return
+    about, named = whole[0].brief.about, {(finding.node, finding.rank) for finding in differing}
+    message = f"{about.planned} steps on {about.data} images, {about.world} x {about.device}"
+    finished = Finding("pass", f"{message} in {about.number_type}.")
+    if not any(finding.suspects for finding in differing):
+        yield from (rank.own(finished) for rank in whole if (rank.node, rank.number) not in named)
+    yield from _speed(whole)
+
+
+def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:
+    """DDP hands one rank's NaN to all in the next step, so the first to have it is the source."""
+    first = [rank for rank in ranks if rank.brief.not_finite_from == step]
+    later = [rank for rank in ranks if rank.brief.not_finite_from > step]
+    witnesses = [rank for rank in later if rank.brief.recorded >= step or rank.brief.not_finite_from < math.inf]
+    exploded = max(rank.brief.highest_loss for rank in ranks) > _EXPLODED
+    if exploded or not witnesses or is_most(len(first), len(first) + len(witnesses)):
+        world = ranks[0].brief.about.world
+        if len(ranks) < world:
+            message = f"The loss is not finite from step {step}, by the records of {len(ranks)} of {world} ranks."
+            yield Finding("error", message, "`gpu-probe report` on all ranks' records shows where it began.")
+        else:
+            message = f"Training diverged: the loss is not finite from step {step}, and no rank stands out."
+            yield Finding("error", message, _NOT_THE_HARDWARE)
+        return
+    message = f"Its loss or gradient is not finite at step {step}, where that of {len(witnesses):,} more is."
+    finding = Finding("fail", message, RETEST, value=step, unit="step", source="the other ranks")
+    if first[0].brief.about.number_type == "fp16":
+        finding = replace(finding, status="error", action="fp16 can overflow: run again with another --seed.")
+    yield from (rank.own(finding) for rank in first)
+    victims = {rank.node for rank in later} - {rank.node for rank in first}
+    yield from (Finding("skip", HELD_UP, node=node) for node in sorted(victims))
+
+
+def _learning(ranks: _Ranks) -> Finding:
+    about = ranks[0].brief.about
+    first = statistics.fmean(rank.brief.about.first_loss or 0 for rank in ranks)
+    last, limit = statistics.fmean(rank.brief.last_loss for rank in ranks), _MARGIN * min(first, _GUESSING)
+    went = f"from {first:.2f} to {last:.2f} in {about.planned} steps"
+    finding = Finding("pass", f"The loss fell {went}.", value=round(last, 4), unit="loss")
+    if last <= limit and about.planned >= _FEWEST_STEPS:
+        return replace(finding, limit=round(limit, 4), source=OURS)
+    if (
+        about.planned < _ENOUGH_STEPS
+        or about.batch_size < _ENOUGH_IMAGES_A_STEP
+        or about.planned * about.lr < _ENOUGH_LR_TIMES_STEPS
+    ):
+        action = "The default sizes and --lr are enough on a GPU."
+        return Finding("skip", f"The run is too short to tell whether it learns: the loss went {went}.", action)
+    message = f"Training does not learn, on any rank: the loss went {went}."
+    return Finding(
+        "error", message, _NOT_THE_HARDWARE, value=finding.value, unit="loss", limit=round(limit, 4), source=OURS
+    )
+
+
+def _replicas(ranks: _Ranks) -> Iterator[Finding]:
+    marks = [(rank, rank.brief.replica) for rank in ranks if rank.brief.replica]
+    digests = [digest for _, (digest, _) in marks]
+    if len(marks) < 2:
+        yield Finding("skip", "Replicas were not compared, which takes the parameters of two ranks.")
+    elif len(set(digests)) == 1:
+        yield Finding("pass", f"{len(marks):,} replicas end bit-identical.")
+    else:
+        winner, alike = majority(digests), {mark for _, mark in marks}
+        unlike = "Put nodes of one kind, with one image, into a job."
+        if not winner:
+            nodes = tuple(dict.fromkeys(rank.node for rank, _ in marks))
+            message = f"{len(marks):,} replicas end with different parameters, and there is no majority."
+            tie = Finding("fail", message, "Train these again with more ranks, so that one stands out.", suspects=nodes)
+            is_by_kind = len(alike) == len({conditions for _, conditions in alike})
+            yield _excused(tie, unlike) if is_by_kind else tie
+            return
+        message = f"Its parameters end different from those that {digests.count(winner):,} other ranks agree on."
+        odd = Finding("fail", message, RETEST, value=1, unit="replicas", limit=0, source="the majority")
+        for rank, (digest, conditions) in marks:
+            if digest != winner:
+                yield rank.own(odd if (winner, conditions) in alike else _excused(odd, unlike))
+
+
+def _excused(fail: Finding, action: str) -> Finding:
+    return replace(fail, status="error", message=f"{fail.message} The hardware or software differs too.", action=action)
+
+
+def _speed(ranks: _Ranks) -> Iterator[Finding]:
+    about, timed = ranks[0].brief.about, [rank.brief.times for rank in ranks if rank.brief.times]
+    if not timed:
+        return
+    mean, median, p99, alone = (
+        statistics.median(getattr(times, name) for times in timed) for name in ("mean", "median", "p99", "alone")
+    )
+    rate, efficiency = about.world * about.batch_size / mean, 100 * alone / median
+    yield Finding("pass", f"{rate:,.0f} images/s in all.", value=round(rate, 1), unit="images/s")
+    message = f"A step takes {1000 * median:,.1f} ms (median), {1000 * p99:,.1f} ms (p99)."
+    yield Finding("pass", message, value=round(1000 * median, 3), unit="ms")
+    message = f"Scaling efficiency {efficiency:.0f}%, against {1000 * alone:,.1f} ms with no communication."
+    yield Finding("pass", message, value=round(efficiency, 1), unit="%")
+
+
+def _notes(ranks: _Ranks) -> Iterator[Finding]:
+    if note := ranks[0].brief.about.note:
+        action = "To train on CIFAR10, put cifar-10-python.tar.gz in a --data_path that all nodes share."
+        yield Finding("skip", f"Synthetic images stood in: {note}.", action)
+    for rank in ranks:
+        if why := rank.brief.about.why_eager:
+            message = f"It trained without a CUDA graph, which loads the GPU less: {why.rstrip('.')}."
+            yield rank.own(Finding("skip", message))

@@ -1,0 +1,13 @@
+"""Takes the place of every training rank in a run that was planned as a drill. The last of them gets the fault."""
+
+import os
+import sys
+
+from gpu_probe._drill.faults import FAULTS
+from gpu_probe._engine import rank
+from gpu_probe._workloads import seam
+
+if __name__ == "__main__":
+    if int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
+        seam.hook = FAULTS[sys.argv[1]]
+    rank.run_supervised(sys.argv[2])

@@ -1,0 +1,65 @@
+"""The command that starts this node's ranks, and the address at which they meet the others."""
+
+import os
+import socket
+import sys
+from typing import NamedTuple
+
+from gpu_probe._engine.planning import StagePlan
+from gpu_probe._errors import Obstacle
+from gpu_probe._system import host, processes, slurm
+
+# By default torch aborts a rank whose peer is gone, and the victim then looks like the culprit.
+RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": "0"}
+
+_CURE = "Give --master_addr an address of the first node that all reach, or mend DNS or /etc/hosts."
+
+
+def command(plan: StagePlan, node: str, slots: int, patience: float, supervisor: str) -> list[str]:
+    """The static rendezvous: with c10d's, nodes advertise names that their peers may not resolve."""
+    nodes, settings, drill = plan.roster.nodes, plan.config.train, plan.attempt.manifest.drill
+    port = settings.master_port or (host.free_port() if len(nodes) == 1 else slurm.job_port())
+    options = {
+        "nnodes": len(nodes),
+        "node-rank": nodes.index(node),
+        "nproc-per-node": slots,
+        "max-restarts": 0,
+        "rdzv-backend": "static",
+        "rdzv-endpoint": f"{_first_node(plan)}:{port}",
+        "rdzv-conf": f"timeout={int(patience)}",
+    }
+    tied = [sys.executable, "-m", "gpu_probe._engine.tether", str(os.getpid()), "torch.distributed.run"]
+    rank = ["gpu_probe._drill.rank", drill, supervisor] if drill else ["gpu_probe.train", f"--supervisor={supervisor}"]
+    return [*tied, *(f"--{name}={value}" for name, value in options.items()), "-m", *rank]
+
+
+class Started(NamedTuple):
+    rank: int
+    seconds: float
+
+
+def started(torchrun: processes.Family) -> dict[int, Started]:
+    """By slot, the ranks that have a process."""
+    return {
+        int(env["LOCAL_RANK"]): Started(int(env["RANK"]), seconds)
+        for env, seconds in torchrun.environments()
+        if "TORCHELASTIC_RUN_ID" in env
+    }
+
+
+def _first_node(plan: StagePlan) -> str:
+    """torch would try an address that cannot work until its time-out, and then not say why."""
+    roster, given = plan.roster, plan.config.train.master_addr
+    if len(roster.nodes) == 1 and not given:
+        return "127.0.0.1"
+    hostname = roster.master_addr or roster.nodes[0]
+    names = [given] if given else list(dict.fromkeys((hostname, roster.nodes[0])))
+    found = {name: address for name in names if (address := host.resolve(name.strip("[]")))}
+    if not found:
+        raise Obstacle(f"the ranks are to meet at {names[0]}, which cannot be resolved here", _CURE)
+    # Outside Slurm, several nodes may be one machine.
+    is_elsewhere = bool(roster.launch) and hostname not in (socket.gethostname(), host.node_name())
+    if usable := [name for name, address in found.items() if not (is_elsewhere and host.is_loopback(address))]:
+        return usable[0]
+    name, address = next(iter(found.items()))
+    raise Obstacle(f"the ranks are to meet at {name}, which here is the loopback address {address}", _CURE)
