@@ -32,7 +32,7 @@ _SAMPLES = {
     | {"packages": 1, "nccl-tests": 25, "gpu-burn": 45},
     "fabric": {"peer-copies": 8, "collectives": 20, "node-bandwidth": 4, "framework": 6, "links": 10}
     | {"all-nodes": 12, "parallel-groups": 4},
-    "train": {"train": 35},
+    "train": {"train": 50},
 }
 _PORT_COUNTS = "link_downed link_error_recovery symbol_error port_rcv_errors local_link_integrity_errors"
 
@@ -214,13 +214,28 @@ class _Node:
 
     def training(self) -> Iterator[Line]:
         first, world = GPUS * self.everyone.index(self.name), GPUS * len(self.everyone)
-        facts = {"planned": 100, "batch_size": 256, "world": world, "device": "cuda", "data": "CIFAR10", "note": ""}
+        facts = {"planned": 400, "stride": 8, "batch_size": 1024, "world": world, "lr": 0.01, "device": "cuda"}
+        facts |= {"number_type": "bf16", "data": "cifar10", "first_loss": 2.4}
+        setting = {"card": _real("burn")[0]["setting"]["card"], "sm_clock_mhz": 1980, "power_w": 389.4, "processes": 1}
+        writer = {"node": self.everyone[0], "size_bytes": 188440872, "seconds": 0.19, "digest": "ab" * 32}
+        writer["next_losses"] = [1.375, 1.5]
+        ends = [writer, writer | {"node": self.everyone[-1], "resumed_losses": writer["next_losses"]}]
         for slot in range(GPUS):
-            losses = [1.5 + 0.85 * 0.97**step + 0.08 * self.random.random() for step in range(100)]
-            for start, end in itertools.pairwise([0, *range(1, 101, 9)]):
-                data = {"losses": losses[start:end], "seconds": self.noisy(0.52, digits=9), **facts}
-                yield _reading("train", data, slot=slot, rank=first + slot)
-            yield _done("train", slot=slot, rank=first + slot)
+            losses = [round(1.35 + 0.95 * 0.94**point + 0.02 * self.random.random(), 4) for point in range(50)]
+            times = {"mean": 0.0097, "median": 0.0096, "p99": 0.0101, "alone": 0.0089}
+            times["compute"] = [self.noisy(0.008, digits=6) for _ in range(4)]
+            ending = {"times": times, "setting": setting, "replica": ["0af0e2d90531", "7f3750384b66"]}
+            own = {
+                "train": [dict(facts), *({"losses": losses[at : at + 7]} for at in range(0, 50, 7))],
+                "replay": [
+                    {"steps": 50, "conditions": "5b1c0e77aa02", "fingerprint": "91d4c2e07f35"} for _ in range(3)
+                ],
+                "checkpoint": [{}, *[{"ends": copy.deepcopy(ends)}] * (not slot)],
+            }
+            own["train"][-1] |= ending
+            for check, found in own.items():
+                yield from (_reading(check, data, slot=slot, rank=first + slot) for data in found)
+                yield _done(check, slot=slot, rank=first + slot)
 
     def counts(self) -> Line:
         parts = {"memory": "memory-health", "pcie": "pcie", "nvlinks": "nvlink"}

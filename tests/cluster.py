@@ -74,11 +74,11 @@ class Job:
 
     @property
     def trained(self):
-        return sorted({finding["node"] for finding in self.result.having(check="train", status="pass")})
+        return sorted({finding["node"] for finding in self.result.trained})
 
 
 @pytest.fixture
-def cluster(monkeypatch, request):
+def cluster(monkeypatch, request, small_model):
     """Three nodes or, by an indirect parameter, more. They have 2, 1, 2... GPUs that only Slurm believes in."""
     with tempfile.TemporaryDirectory(prefix="mc", dir="/tmp") as folder:
         monkeypatch.setenv("MINI_CLUSTER_DIR", folder)

@@ -41,7 +41,7 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The image is built once. Tests with many processes go one after another, as their deadlines assume."""
     for item in items:
-        if item.get_closest_marker("image") or item.path.name == "test_training.py":
+        if item.get_closest_marker("image") or item.path.name in ("test_training.py", "test_training_faults.py"):
             item.add_marker(pytest.mark.xdist_group("image and training"))
         elif any(item.get_closest_marker(marker) for marker in ("slurm", "gpu")):
             item.add_marker(pytest.mark.xdist_group("clusters"))
@@ -87,6 +87,13 @@ def fault(monkeypatch, tmp_path):
         return tmp_path / "fault"
 
     return inject
+
+
+@pytest.fixture
+def small_model(monkeypatch):
+    """Goes through the same loop as ResNet50, in a fraction of the time."""
+    monkeypatch.setenv("PYTHONPATH", str(STAND_INS / "faults"), prepend=":")
+    monkeypatch.setenv("TEST_SMALL_MODEL", "0")
 
 
 @pytest.fixture

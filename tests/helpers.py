@@ -41,6 +41,11 @@ class Verdict:
     def having(self, **fields):
         return [finding for finding in self.findings if all(finding[key] == value for key, value in fields.items())]
 
+    @property
+    def trained(self):
+        """Each rank's own pass."""
+        return [finding for finding in self.having(check="train", status="pass", speed=None) if finding["node"]]
+
     def __repr__(self):
         return f"exit {self.code}: {self.alarms or self.findings}"
 

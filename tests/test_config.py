@@ -100,8 +100,8 @@ def test_the_template_changes_nothing_and_names_every_setting():
     ("settings", "names"),
     [
         ({"level": "passive"}, PASSIVE),
-        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} {FABRIC} train telemetry"),
-        ({}, f"{PASSIVE} {' '.join(BUILT_IN)} nccl-tests gpu-burn {FABRIC} train telemetry"),
+        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} {FABRIC} train replay checkpoint telemetry"),
+        ({}, f"{PASSIVE} {' '.join(BUILT_IN)} nccl-tests gpu-burn {FABRIC} train replay checkpoint telemetry"),
         ({"level": "quick", "only": "gpu-burn"}, "gpu-burn telemetry"),
         ({"level": "deep", "only": "Fabric"}, f"{FABRIC} fabric-load telemetry"),
         (

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from helpers import PROBE, config, judged, probe, records, uuid
+from test_training_faults import CAUGHT as IN_TRAINING
 
 from gpu_probe._drill.faults import FAULTS
 
@@ -45,7 +46,7 @@ def assert_caught(result, fault, gpu_uuid):
 
 
 def test_every_fault_has_a_test():
-    assert set(FAULTS) == {*CAUGHT, "steady-lowest-bit", "slow", "corrupt-sender"}
+    assert set(FAULTS) == {*CAUGHT, "steady-lowest-bit", "slow", "corrupt-sender", *IN_TRAINING, "slow-rank"}
 
 
 @pytest.mark.parametrize("name", CAUGHT)

@@ -1,6 +1,5 @@
 """On a real GPU, with the real gpu-burn and NCCL."""
 
-import re
 import shutil
 import sys
 
@@ -31,11 +30,12 @@ def test_a_healthy_gpu_passes(real_burn, gpu):
     assert speeds == {(check, "pass") for check in ("transfer", "memory", "burn", "gpu-burn")}
     [coverage] = [part["data"]["coverage"] for part in records(".", "reading") if "coverage" in part["data"]]
     assert coverage["unfused"] is None
-    for check in ("environment", "matmul", "arithmetic", "transfer", "memory", "burn", "gpu-burn", "train"):
+    for check in ("environment", "matmul", "arithmetic", "transfer", "memory", "burn", "gpu-burn", "replay"):
         [finding] = result.having(check=check, status="pass", speed=None)
         assert finding["gpu"].items() >= gpu.items()
-    first, last = re.search(r"1 x cuda: loss (\S+) to ([\d.]+)", finding["message"]).groups()
-    assert float(last) < float(first) / 2
+    assert [finding["message"] for finding in result.trained] == ["400 steps on synthetic images, 1 x cuda in bf16."]
+    assert result.having(check="train", status="pass", unit="loss")[0]["value"] < 1
+    assert not any("without a CUDA graph" in finding["message"] for finding in result.findings)
 
 
 @pytest.mark.parametrize(("kind", "code", "status"), [("big", 1, "fail"), ("die", 3, "error")])
@@ -54,22 +54,19 @@ def test_a_wrong_product_names_the_gpu(gpu, fault):
     assert (problem["status"], problem["value"], problem["gpu"]["uuid"]) == ("fail", 1, gpu["uuid"])
 
 
-def test_two_nccl_ranks_share_the_gpu(gpu):
-    result = judged("train", "--ranks", "2", "--batches_per_epoch", "10")
-    assert result.code == 0, result
-    assert [finding["rank"] for finding in result.having(check="train", status="pass")] == [0, 1]
-
-
-def test_a_dead_nccl_rank_is_named_alone(gpu, fault):
-    fault("train-crash@rank1")
-    result = judged("train", "--ranks", "2")
-    assert (result.code, [problem["rank"] for problem in result.problems]) == (3, [1])
+@pytest.mark.parametrize(("kind", "number_type", "is_eager"), [("no-graph", "bf16", True), ("old-card", "fp16", False)])
+def test_training_does_without_a_graph_and_with_a_16_gb_card_that_has_no_bf16(gpu, fault, kind, number_type, is_eager):
+    fault(kind)
+    result = judged("train", "--epochs=1")
+    assert (result.verdict, result.trained[0]["message"][-5:-1]) == ("pass", number_type), result
+    assert result.having(check="train", status="pass", unit="loss")
+    assert any("It trained without a CUDA graph" in finding["message"] for finding in result.findings) == is_eager
 
 
 def test_the_users_own_torchrun(gpu):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    result = Verdict(run(*command, REPO / "src/gpu_probe/train.py", "--batches_per_epoch=5", "--format=json"))
-    assert (result.code, len(result.having(check="train", status="pass"))) == (0, 2), result
+    result = Verdict(run(*command, REPO / "src/gpu_probe/train.py", "--batches_per_epoch=2", "--format=json"))
+    assert (result.code, len(result.trained)) == (0, 2), result
     assert result.having(check="telemetry", status="pass")
 
 

@@ -32,7 +32,8 @@ def test_the_job_passes(cluster, checks):
     assert (job.codes, job.trained) == ((0, 0, 0), ALL)
     assert job.result.having(check="burn", node=None)[0]["message"] == "3 workers agree bit for bit."
     assert len(job.result.having(check="all-nodes", stage="fabric", status="pass")) == 3
-    assert "3 x cpu" in job.result.having(check="train", status="pass")[0]["message"]
+    assert "written on node1 and read on node3" in job.result.having(check="checkpoint", status="pass")[0]["message"]
+    assert "3 x cpu" in job.result.trained[0]["message"]
     assert (job.folder / "report.txt").read_text() in job.log
     assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
     assert foreign_files(job.folder) == []
@@ -123,6 +124,38 @@ def test_a_node_lost_in_training_is_named_alone(cluster, fault, harm):
     else:
         cluster.manage("exec", "node2", "bash", "-c", f"kill -{harm} $(cut -d' ' -f4 /proc/{torchrun}/stat)")
     assert (job.wait().codes, job.named) == ((3, 0, 3), ["node2"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("node", ["node1", "node2"])
+def test_a_training_rank_that_hangs_is_named_alone(cluster, fault, node):
+    fault(f"train-hang@{node}")
+    job = cluster.submit(*THREE, PROBE_ARGS=f"--device cpu --ranks 2 --only train {config('timeouts.step = 10')}")
+    assert (job.wait().codes, job.named) == ((3, 0, 3), [node])
+    assert all("waiting for no other, in step 2" in problem["message"] for problem in job.result.problems)
+
+
+@pytest.mark.long
+def test_a_node_that_never_starts_its_training_is_named_alone(cluster, tools):
+    tools.install(
+        "gpu-probe", "", then=f'[ $SLURMD_NODENAME$1 != node2train ] && exec {sys.executable} -m gpu_probe "$@"'
+    )
+    site = config("timeouts.start = 25")
+    job = cluster.submit(*THREE, PROBE_ARGS=f"--device cpu --ranks 1 --only train --data synthetic {site}")
+    assert (job.wait().codes, job.named) == ((3, 0, 3), ["node2"])
+
+
+def test_a_loopback_endpoint_ends_all_nodes_at_once_with_its_cure(cluster):
+    job = cluster.submit(*TWO, PROBE_ARGS="--device cpu --ranks 1 --only train --master_addr localhost").wait()
+    [problem] = job.result.alarms
+    assert (job.codes, "loopback address" in problem["message"], "--master_addr" in problem["action"]) == (
+        (3, 0, 3),
+        1,
+        1,
+    )
+    assert {outcome["state"] for outcome in records(job.folder, "outcome") if outcome["node"] == "node1"} >= {
+        "cancelled"
+    }
 
 
 def test_a_first_node_that_hangs_at_start_does_not_stop_the_others(cluster, tools):
@@ -235,7 +268,7 @@ def test_a_data_path_that_is_not_shared_is_named(cluster):
 def test_unequal_numbers_of_ranks_train_together(cluster):
     train = f"gpu-probe train --device cpu --ranks $((SLURM_NODEID + 1)) --out run {' '.join(BRIEF_TRAINING)}"
     assert run("srun", "-N2", "bash", "-c", train).returncode == 0
-    assert [finding["rank"] for finding in judged("report", "run").having(check="train", status="pass")] == [0, 1, 2]
+    assert [finding["rank"] for finding in judged("report", "run").trained] == [0, 1, 2]
 
 
 def test_a_one_off_refuses_a_burn_that_outlasts_its_job(cluster):

@@ -10,23 +10,29 @@ from pathlib import Path
 import cifar
 import psutil
 import pytest
-from helpers import BRIEF_TRAINING, PROBE, REPO, Verdict, alive, announced_pids, config, judged, records, run, wait_for
+from helpers import BRIEF_TRAINING, PROBE, REPO, Verdict, alive, announced_pids, config, judged, run, wait_for
+
+pytestmark = pytest.mark.usefixtures("small_model")
 
 TRAIN = ["train", "--device", "cpu", *BRIEF_TRAINING]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
-def test_the_whole_rehearsal_passes_and_learns_with_neither_torch_nor_nvml_in_the_supervisor():
+def test_the_whole_rehearsal_passes_and_learns_with_neither_torch_nor_nvml_in_the_supervisor(monkeypatch):
+    monkeypatch.delenv("TEST_SMALL_MODEL")
     program = "import sys, gpu_probe._commands as c; sys.exit(c.main() or {'torch', 'pynvml'} & set(sys.modules) or 0)"
     result = Verdict(
         run(sys.executable, "-c", program, "run", "--device=cpu", "--skip=packages", "--out=run", "--format=json")
     )
     assert (result.code, result.report["stages"]) == (0, {"node": "pass", "fabric": "pass", "train": "pass"}), result
-    assert [finding["rank"] for finding in result.having(check="train", status="pass")] == [0, 1]
-    assert "could not be downloaded" in result.having(check="train", status="skip")[0]["message"]
-    steps = [reading["data"] for reading in records("run", "reading") if reading.get("rank") == 0]
-    losses = [loss for data in steps for loss in data["losses"]]
-    assert (len(losses), steps[0]["data"], losses[-1] < losses[0] / 2) == (12, "synthetic", True)
+    assert [finding["rank"] for finding in result.trained] == [0, 1]
+    assert any("could not be downloaded" in skip["message"] for skip in result.having(check="train", status="skip"))
+    assert result.trained[0]["message"] == "12 steps on synthetic images, 2 x cpu in fp32."
+    figures = {finding["unit"]: finding["value"] for finding in result.having(check="train", status="pass", node=None)}
+    assert (figures.keys(), figures["loss"] < 2) == ({None, "loss", "images/s", "ms", "%"}, True)
+    assert result.having(check="replay", message="2 ranks agree bit for bit.")
+    assert result.having(check="checkpoint", status="pass")[0]["message"].startswith("188 MB")
+    assert not list(Path("run").rglob("checkpoint.*"))
 
 
 def test_one_rank_downloads_and_all_train_on_cifar10(monkeypatch):
@@ -34,7 +40,7 @@ def test_one_rank_downloads_and_all_train_on_cifar10(monkeypatch):
         monkeypatch.setenv("CIFAR10_URL", url)
         result = judged(*TRAIN, "--data-path", "my data", "--batches-per-epoch", "2", "--epochs", "2")
     assert (result.code, len(requests)) == (0, 1), result
-    assert ["4 steps on cifar10" in finding["message"] for finding in result.having(check="train")] == [True, True]
+    assert ["4 steps on cifar10" in finding["message"] for finding in result.trained] == [True, True]
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
@@ -44,13 +50,8 @@ def test_cifar10_that_was_demanded_and_cannot_be_had_blames_no_hardware(ranks):
     assert all("could not be downloaded" in problem["message"] for problem in result.problems)
 
 
-@pytest.mark.parametrize(
-    ("kind", "says"),
-    [
-        ("crash", "died without a word"),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [("oom", "out of memory"), ("freeze", "frozen")]),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "says"), [("oom", "out of memory"), ("freeze", "frozen")])
 def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
     fault(f"train-{kind}@rank1")
     result = judged(*TRAIN, config("[timeouts]\nstep = 12"))
@@ -84,18 +85,46 @@ def test_a_torchrun_that_waits_for_peers_does_not_outlive_a_killed_supervisor(mo
     wait_for(lambda: not alive(children), 20)
 
 
-def test_a_hang_ends_at_the_step_deadline_and_leaves_no_process(fault):
-    marker = fault("train-hang@rank1")
-    result = judged(*TRAIN, config("[timeouts]\nstep = 12"))
-    [problem] = result.problems
-    assert (result.code, "no further step within 12 s" in problem["message"]) == (3, True)
+def test_a_run_that_diverges_on_all_ranks_blames_no_node():
+    result = judged(*TRAIN, "--lr=1e9", "--epochs=9", "--skip=telemetry")
+    [problem] = result.alarms
+    assert (result.code, problem["node"], problem["suspects"], "--lr" in problem["action"]) == (3, None, [], True)
+    assert (result.trained, len(result.having(check="replay", status="pass"))) == ([], 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "says"), [("late-python", "never joined"), ("late-import", "in the import of torch. It stands at")]
+)
+def test_a_rank_that_never_joins_is_named_and_leaves_no_process(fault, kind, says):
+    marker = fault(f"{kind}@rank1")
+    [problem] = judged(*TRAIN, "--data=synthetic", config("[timeouts]\nstart = 40")).alarms
+    assert (problem["status"], problem["rank"], says in problem["message"]) == ("error", 1, True), problem
     assert not alive(announced_pids(marker))
 
 
-def test_a_nan_loss_is_no_pass(fault):
-    fault("train-nan")
-    [problem] = judged(*TRAIN, "--ranks", "1").problems
-    assert (problem["status"], problem["message"]) == ("error", "The loss is not finite at step 2.")
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(10))
+def test_a_healthy_resnet_passes_on_every_seed(monkeypatch, seed):
+    monkeypatch.delenv("TEST_SMALL_MODEL")
+    result = judged("train", "--device=cpu", "--data=synthetic", f"--seed={seed}", f"--ranks={1 + seed % 3}")
+    assert (result.verdict, len(result.trained)) == ("pass", 1 + seed % 3), result
+
+
+def test_the_batches_are_the_images_cropped_and_flipped(monkeypatch):
+    import torch
+
+    from gpu_probe._workloads import images, resnet
+
+    monkeypatch.setattr(resnet, "network", lambda: torch.nn.Linear(1, 1))
+    pixels = torch.randint(1, 256, (5, 3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    inputs, labels = resnet.Pass(torch.device("cpu"), images.Images(pixels, torch.arange(5), ""), 1500, seed=0).batch()
+    padded, seen = torch.nn.functional.pad(pixels, (4,) * 4), set()
+    for image, label in zip(inputs * 64 + 128, labels, strict=True):
+        crops = padded[label].unfold(1, 32, 1).unfold(2, 32, 1).permute(1, 2, 0, 3, 4)
+        [move] = (torch.stack([crops, crops.flip(-1)]) == image).flatten(3).all(3).nonzero().tolist()
+        seen.add(tuple(move))
+    assert (len(seen), labels.bincount().tolist()) == (2 * 9 * 9, [300] * 5)
 
 
 def test_ranks_do_not_outlive_a_killed_supervisor(fault):
@@ -114,11 +143,26 @@ def test_a_port_in_use_comes_with_its_cure():
     assert (result.code, result.problems[0]["action"]) == (3, "Choose another --master_port.")
 
 
+def test_an_endpoint_that_cannot_be_resolved_comes_with_its_cure():
+    [problem] = judged(*TRAIN, "--ranks=1", "--master_addr=no..such").alarms  # Refused without asking a name server.
+    assert ("no..such, which cannot be resolved" in problem["message"], "--master_addr" in problem["action"]) == (1, 1)
+
+
+@pytest.mark.long
+def test_under_the_users_own_torchrun_a_hung_rank_is_named(fault):
+    marker = fault("train-hang@rank1")
+    options = ["--dry_run_cpu", *BRIEF_TRAINING, config("[timeouts]\nstep = 8"), "--format=json"]
+    with Path("report").open("w") as report:  # The hang's own children would keep a pipe open.
+        code = subprocess.run([*TORCHRUN, "-m", "gpu_probe.train", *options], stdout=report).returncode
+    for pid in alive(announced_pids(marker)):
+        os.kill(pid, signal.SIGKILL)
+    [problem] = Verdict(subprocess.CompletedProcess("", code, Path("report").read_text())).alarms
+    assert (code, problem["rank"], "in step 2, after the all-reduce of step 1" in problem["message"]) == (1, 1, True)
+
+
 def test_under_the_users_own_torchrun_every_rank_leaves_a_record():
     result = Verdict(run(*TORCHRUN, REPO / "src/gpu_probe/train.py", "--dry_run_cpu", *BRIEF_TRAINING, "--format=json"))
-    assert (result.code, [finding["rank"] for finding in result.having(check="train", status="pass")]) == (0, [0, 1]), (
-        result
-    )
+    assert (result.code, [finding["rank"] for finding in result.trained]) == (0, [0, 1]), result
     assert result.having(check="telemetry", status="pass")
     folder = Path(result.report["run_folder"])
     assert judged("report", folder).code == 0
@@ -137,4 +181,4 @@ def test_pyxis_variables_are_not_taken_for_torchrun(monkeypatch):
     for name, value in {"RANK": "3", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.9"}.items():
         monkeypatch.setenv(name, value)
     command = [sys.executable, "-m", "gpu_probe.train", "--dry-run-cpu", "--ranks=1", *BRIEF_TRAINING, "--format=json"]
-    assert [finding["rank"] for finding in Verdict(run(*command)).having(check="train", status="pass")] == [0]
+    assert [finding["rank"] for finding in Verdict(run(*command)).trained] == [0]

@@ -11,6 +11,7 @@ _CAUSES: tuple[tuple[str, Status, str], ...] = (
     (r"out of memory|Low mem|ALLOC_FAILED", "error", "End other work on the GPU, or for training lower --batch_size."),
     (r"busy or unavailable", "error", "Another process holds the GPU: end it and run again."),
     (r"system not yet initialized", "error", "Start nvidia-fabricmanager on the node."),
+    (r"Failed to bind NVLink SHARP", "error", "Start nvidia-fabricmanager on the node. If it runs, reboot the node."),
     (r"no kernel image|unsupported toolchain|driver.*(?:too old|insufficient)", "error", _NEWER_IMAGE),
     (r"version mismatch", "error", "The driver was upgraded under the running kernel: reboot the node."),
     (r"shared memory segment|/dev/shm", "error", "Enlarge /dev/shm; for Docker, add --ipc=host."),

@@ -125,7 +125,8 @@ def speeds(evidence: Evidence[Steps]) -> Iterator[Speed]:
         "in so short a run": len(last.times.compute) < _PARTS,
     }
     measured = [(round(first.batch_size / seconds, 1), last.setting) for seconds in last.times.compute]
-    speed = pace.speed(evidence, "forward and backward", "images/s", measured, None, first.batch_size, first.data)
+    name = f"forward and backward (batch {first.batch_size})"  # History and baselines compare by name.
+    speed = pace.speed(evidence, name, "images/s", measured, None, first.data)
     unjudged = next((why for why, holds in obstacles.items() if holds), "")
     yield replace(speed, peers=None, unjudged=unjudged) if unjudged else speed
 

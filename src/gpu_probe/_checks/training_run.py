@@ -17,9 +17,10 @@ _GUESSING = math.log(10)
 _MARGIN = 0.9
 _LAST_SHARE = 0.2
 _FEWEST_STEPS = 10  # In fewer, luck can pass for learning.
-# From these on, every healthy run has fallen by the margin with room to spare: see docs/training.md.
-_ENOUGH_STEPS, _ENOUGH_IMAGES_A_STEP, _ENOUGH_LR_TIMES_STEPS = 200, 64, 2
-_EXPLODED = 10 * _GUESSING
+# From these on, healthy runs on CIFAR10 fall by the margin with room to spare: see docs/training.md.
+_ENOUGH_STEPS, _ENOUGH_LR_TIMES_STEPS = 200, 2
+_ENOUGH_IMAGES_A_RANK, _ENOUGH_IMAGES_A_STEP = 64, 512
+_EXPLODED, _BEYOND_RECOVERY = 10 * _GUESSING, 1000
 _NOT_THE_HARDWARE = "Put --lr back if you changed it. If not, try --data synthetic, or another build of torch."
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -106,10 +107,12 @@ def judge(ranks: _Ranks) -> Iterator[Finding]:
     whole = []
     for rank in done:
         recorded, planned = rank.brief.recorded, rank.brief.about.planned
-        if 0 < recorded == planned:
-            whole.append(rank)
-        else:
+        if not 0 < recorded == planned:
             yield rank.own(Finding("error", f"Only {recorded} of {planned} steps are recorded.", "Run again."))
+        elif rank.brief.about.lr and not rank.brief.replica:  # Older records have neither.
+            yield rank.own(Finding("error", "Its parameters are not recorded.", "Run again."))
+        else:
+            whole.append(rank)
     if not whole:
         return
     differing = list(_replicas(whole))
@@ -153,15 +156,17 @@ def _learning(ranks: _Ranks) -> Finding:
     about = ranks[0].brief.about
     first = statistics.fmean(rank.brief.about.first_loss or 0 for rank in ranks)
     last, limit = statistics.fmean(rank.brief.last_loss for rank in ranks), _MARGIN * min(first, _GUESSING)
-    went = f"from {first:.2f} to {last:.2f} in {about.planned} steps"
+    went = f"from {first:.3g} to {last:.3g} in {about.planned} steps"
     finding = Finding("pass", f"The loss fell {went}.", value=round(last, 4), unit="loss")
     if last <= limit and about.planned >= _FEWEST_STEPS:
         return replace(finding, limit=round(limit, 4), source=OURS)
-    if (
-        about.planned < _ENOUGH_STEPS
-        or about.batch_size < _ENOUGH_IMAGES_A_STEP
-        or about.planned * about.lr < _ENOUGH_LR_TIMES_STEPS
-    ):
+    is_long_enough = (
+        about.planned >= _ENOUGH_STEPS
+        and about.planned * about.lr >= _ENOUGH_LR_TIMES_STEPS
+        and about.batch_size >= _ENOUGH_IMAGES_A_RANK
+        and about.batch_size * about.world >= _ENOUGH_IMAGES_A_STEP
+    )
+    if not is_long_enough and last < _BEYOND_RECOVERY:
         action = "The default sizes and --lr are enough on a GPU."
         return Finding("skip", f"The run is too short to tell whether it learns: the loss went {went}.", action)
     message = f"Training does not learn, on any rank: the loss went {went}."

@@ -10,7 +10,7 @@ from gpu_probe._errors import Obstacle
 from gpu_probe._system import host, processes, slurm
 
 # By default torch aborts a rank whose peer is gone, and the victim then looks like the culprit.
-RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": "0"}
+RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": None}
 
 _CURE = "Give --master_addr an address of the first node that all reach, or mend DNS or /etc/hosts."
 

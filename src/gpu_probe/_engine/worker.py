@@ -44,7 +44,9 @@ def outcome_of(error: Exception, check: str) -> Outcome:
         return Outcome(check=check, state=state, detail=str(error), action=error.action)
     if isinstance(error, ModuleNotFoundError):
         return Outcome(check=check, state="blocked", detail=str(error), action=_INSTALL)
-    detail = f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+    detail = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    if len(detail) > 500:  # NCCL gives the cause last.
+        detail = f"{detail[:300]} ... {detail[-195:]}"
     return Outcome(check=check, state="raised", detail=detail, trace="".join(traceback.format_exception(error))[-4000:])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, burn, links, of_stage, telemetry
+from gpu_probe._checks import CHECKS, burn, links, of_stage, telemetry, training
 from gpu_probe._conclusions import Machine, Report, Retest
 from gpu_probe._config import LEVELS, Config
 from gpu_probe._judge import standing
@@ -87,9 +87,13 @@ class _Answers:
 
         self._met = {frozenset(link.nodes) for link in retest.links}
         self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
+        self._trains_less = any(map(operator.lt, training.sizes(manifest.config), training.sizes(first.config)))
+        self._has_replicas = any(finding.rank for finding in retest.findings if finding.stage == "train")
         self.note = ""
         if self._is_lighter:
             self.note = "Its level or duration is under the run's, so it counts for passive checks only."
+        elif self._trains_less and "train" in manifest.stages:
+            self.note = "It trained less than the run, so it does not count for training."
         elif not all(map(self.is_whole, self.machines)):
             self.note = "Where it had fewer of a node's GPUs than the run, it does not count."
 
@@ -115,6 +119,8 @@ class _Answers:
         measured, present = self._measured.get((node, finding.check, finding.speed), ()), self.machines[node].gpus
         if finding.unit == "GPUs" and len(present) < (finding.limit or 0):
             return False
+        if finding.unit == "replicas" and not self._has_replicas:
+            return False
         if not (gpu := finding.gpu):
             return bool(measured)
         # By its place, since the GPU may have been replaced.
@@ -131,6 +137,8 @@ class _Answers:
         )
 
     def _counts_for(self, check: str) -> bool:
+        if self._trains_less and check in CHECKS and CHECKS[check].stage == "train":
+            return False
         return not self._is_lighter or (check in CHECKS and CHECKS[check].level == "passive")
 
 

@@ -3,6 +3,7 @@
 WHERE is a host name, a GPU's UUID, "rankN" or "slotN".
 Faults that wait announce it by writing process ids to TEST_FAULT_FILE.
 Any KIND, "none" too, also gives the stand-in's GPUs the CPU to compute on.
+TEST_SMALL_MODEL puts a small model in ResNet50's place. Its value is the seconds that a forward pass is to sleep.
 """
 
 import itertools
@@ -60,11 +61,10 @@ ON_A_PRODUCT = {
     "ecc": raising("CUDA error: uncorrectable ECC error encountered"),
     "oom": raising("CUDA out of memory. Tried to allocate 16.00 MiB"),
 }
-ON_A_LOSS = {f"train-{kind}": ON_A_PRODUCT[kind] for kind in ("hang", "pause", "crash", "oom")} | {
-    "train-nan": lambda loss: loss.mul_(float("nan")),
-    "train-freeze": lambda loss: os.kill(os.getpid(), signal.SIGSTOP),
+IN_A_GROUP = {kind: ON_A_PRODUCT[kind] for kind in ("hang", "pause", "crash")} | {
+    "freeze": lambda result: os.kill(os.getpid(), signal.SIGSTOP),
 }
-IN_A_GROUP = {kind: ON_A_LOSS[f"train-{kind}"] for kind in ("hang", "pause", "crash", "freeze")}
+IN_A_STEP = {f"train-{kind}": fault for kind, fault in {**IN_A_GROUP, "oom": ON_A_PRODUCT["oom"]}.items()}
 
 
 def leak(torch):
@@ -89,6 +89,45 @@ def on_second_call(owner, name, fault):
         return result
 
     setattr(owner, name, faulty)
+
+
+def in_the_second_step(fault):
+    steps = itertools.count(1)
+    return lambda tapped: tapped.site == "gradient" and next(steps) == 2 and fault(tapped.data)
+
+
+def small_model():
+    from torch import nn
+
+    layers = nn.Conv2d(3, 8, 4, stride=4), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(512, 10)
+    model = nn.Sequential(*layers)
+    model.register_forward_hook(lambda *_: time.sleep(float(os.environ["TEST_SMALL_MODEL"])))
+    return model
+
+
+def spoil_captures(torch):
+    """By a call that CUDA refuses in one."""
+    real = torch.nn.functional.cross_entropy
+
+    def cross_entropy(*arguments):
+        loss = real(*arguments)
+        return loss + 0 * loss.item() if torch.cuda.is_current_stream_capturing() else loss
+
+    torch.nn.functional.cross_entropy = cross_entropy
+
+
+def upset_training(resnet):
+    if "TEST_SMALL_MODEL" in os.environ:
+        resnet.network = small_model
+    if "TEST_GPUS" in os.environ:
+        sys.modules["gpu_probe._workloads.group"].open_device = sys.modules["gpu_probe._workloads.devices"].open_device
+    if KIND in IN_A_STEP and HERE:
+        sys.modules["gpu_probe._workloads.seam"].hook = in_the_second_step(IN_A_STEP[KIND])
+    elif KIND == "no-graph":
+        spoil_captures(resnet.torch)
+    elif KIND == "old-card":
+        resnet.torch.cuda.set_per_process_memory_fraction(14e9 / resnet.torch.cuda.mem_get_info()[1])
+        resnet.torch.cuda.get_device_capability = lambda device=None: (7, 0)
 
 
 def keep_an_h200s_time(torch, shares):
@@ -163,13 +202,17 @@ class WhenAWorkloadIsImported:
             keep_an_h200s_time(__import__("torch"), json.loads(KIND.removeprefix("pace") or "[1]") if HERE else [1])
         if name == "gpu_probe._workloads.software" and KIND in IN_TORCH:
             IN_TORCH[KIND](__import__("torch"))
-        if name == "gpu_probe._workloads.resnet" and KIND in ON_A_LOSS and HERE:
-            on_second_call(__import__("torch").nn.functional, "cross_entropy", ON_A_LOSS[KIND])
+        if name == "gpu_probe._workloads.timing" and (resnet := sys.modules.get("gpu_probe._workloads.resnet")):
+            upset_training(resnet)
+        if name == "gpu_probe._workloads.group" and KIND == "late-import" and HERE:
+            hang(None)
 
 
 if KIND == "unkillable" and "gpu_probe._engine.worker" not in sys.orig_argv:
     os.kill = lambda pid, number: None  # As for a process stuck in the driver, the supervisor's signals do nothing.
 if KIND.startswith("fabric-") and "gpu_probe._engine.nursery" in sys.orig_argv:
     os.register_at_fork(after_in_child=upset_the_fabric)
-if KIND:
+if KIND == "late-python" and HERE:
+    hang(None)
+if KIND or "TEST_SMALL_MODEL" in os.environ:
     sys.meta_path.insert(0, WhenAWorkloadIsImported())
