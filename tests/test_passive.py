@@ -384,4 +384,5 @@ def test_a_gpu_in_use_is_left_out_of_every_load(node):
 def test_serial_numbers_reach_the_report_and_are_no_drift(node):
     node.set(2, {"Serial": ["1650000000002"]})
     result = judged("node", "--level=passive")
-    assert (result.verdict, result.report["machines"][0]["serials"]) == ("pass", {uuid(2): "1650000000002"})
+    serials = {uuid(index): f"165000000000{2 * (index == 2)}" for index in range(8)}
+    assert (result.verdict, result.report["machines"][0]["serials"]) == ("pass", serials)

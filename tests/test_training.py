@@ -1,5 +1,6 @@
 """Training through the real command, torchrun and gloo."""
 
+import itertools
 import os
 import signal
 import socket
@@ -119,12 +120,20 @@ def test_the_batches_are_the_images_cropped_and_flipped(monkeypatch):
     monkeypatch.setattr(resnet, "network", lambda: torch.nn.Linear(1, 1))
     pixels = torch.randint(1, 256, (5, 3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     inputs, labels = resnet.Pass(torch.device("cpu"), images.Images(pixels, torch.arange(5), ""), 1500, seed=0).batch()
-    padded, seen = torch.nn.functional.pad(pixels, (4,) * 4), set()
-    for image, label in zip(inputs * 64 + 128, labels, strict=True):
-        crops = padded[label].unfold(1, 32, 1).unfold(2, 32, 1).permute(1, 2, 0, 3, 4)
-        [move] = (torch.stack([crops, crops.flip(-1)]) == image).flatten(3).all(3).nonzero().tolist()
-        seen.add(tuple(move))
+    padded, moves = torch.nn.functional.pad(pixels, (4,) * 4), {}
+    for label, top, left, flip in itertools.product(range(5), range(9), range(9), ([], [2])):
+        moves[label, padded[label, :, top : top + 32, left : left + 32].flip(flip).numpy().tobytes()] = top, left, *flip
+    restored = (inputs * 64 + 128).to(torch.uint8).numpy()
+    seen = {moves[label, image.tobytes()] for image, label in zip(restored, labels.tolist(), strict=True)}
     assert (len(seen), labels.bincount().tolist()) == (2 * 9 * 9, [300] * 5)
+
+
+@pytest.mark.parametrize(("capability", "name"), [((7, 0), "fp16"), ((7, 5), "fp16"), ((8, 0), "bf16")])
+def test_fp16_is_for_gpus_that_have_no_bf16(monkeypatch, capability, name):
+    from gpu_probe._workloads import resnet
+
+    monkeypatch.setattr(resnet.torch.cuda, "get_device_capability", lambda device: capability)
+    assert resnet.number_type(resnet.torch.device("cuda")) == name
 
 
 def test_ranks_do_not_outlive_a_killed_supervisor(fault):

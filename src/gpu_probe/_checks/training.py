@@ -139,6 +139,7 @@ CHECK = Check(
     stage="train",
     reading=Steps,
     measure=measure,
+    judge=training_run.judge_first_layout,
     brief=Course.of,
     together=training_run.judge,
     speeds=speeds,

@@ -62,6 +62,8 @@ class Steps(msgspec.Struct, kw_only=True, omit_defaults=True):
     setting: Setting | None = None
     replica: tuple[str, str] | None = None
     """The fingerprint of the parameters at the end, and the conditions on which their bits may depend."""
+    seconds: float | None = None
+    """Only in the first layout, which had the losses and nothing else to judge by."""
 
 
 class Course(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +88,7 @@ class Course(msgspec.Struct, frozen=True, kw_only=True):
         shown = first.stride * losses.index(None) + 1 if None in losses else math.inf
         last = finite[-math.ceil(_LAST_SHARE * len(finite)) :] or [math.nan]
         return cls(
-            about=replace(first, losses=[], first_loss=first.first_loss or next(iter(finite), None)),
+            about=replace(first, losses=[]),
             recorded=min(len(losses) * first.stride, first.planned),
             not_finite_from=said.not_finite_from or shown,
             highest_loss=max([said.highest_loss or 0, *finite]),
@@ -99,17 +101,31 @@ class Course(msgspec.Struct, frozen=True, kw_only=True):
 _Ranks = Sequence[Rank[Course]]
 
 
-def judge(ranks: _Ranks) -> Iterator[Finding]:
+def judge_first_layout(evidence: Evidence[Steps]) -> Iterator[Finding]:
+    first, *later = evidence.readings
+    if first.seconds is None:
+        return
+    course, seconds = Course.of(evidence), sum(reading.seconds or 0 for reading in later)
+    if course.not_finite_from < math.inf:
+        yield Finding("error", f"The loss is not finite at step {course.not_finite_from}.", _NOT_THE_HARDWARE)
+    else:
+        rate = round((first.planned - 1) * first.batch_size / seconds, 1) if seconds else None
+        yield _cut_short(course) or replace(_finished(first), value=rate, unit="images/s")
+    yield Finding("skip", "This run recorded too little to judge more than that the loss is finite.")
+
+
+def judge(everyone: _Ranks) -> Iterator[Finding]:
+    if not (ranks := [rank for rank in everyone if rank.brief.about.seconds is None]):
+        return
     done = [rank for rank in ranks if rank.is_done]
     if (step := min(rank.brief.not_finite_from for rank in ranks)) < math.inf:
         yield from _not_finite(ranks, int(step))
         return
     whole = []
     for rank in done:
-        recorded, planned = rank.brief.recorded, rank.brief.about.planned
-        if not 0 < recorded == planned:
-            yield rank.own(Finding("error", f"Only {recorded} of {planned} steps are recorded.", "Run again."))
-        elif rank.brief.about.lr and not rank.brief.replica:  # Older records have neither.
+        if short := _cut_short(rank.brief):
+            yield rank.own(short)
+        elif not rank.brief.replica:
             yield rank.own(Finding("error", "Its parameters are not recorded.", "Run again."))
         else:
             whole.append(rank)
@@ -120,12 +136,21 @@ def judge(ranks: _Ranks) -> Iterator[Finding]:
     yield from (*differing, learning, *_notes(whole))
     if learning.is_alarm:
         return
-    about, named = whole[0].brief.about, {(finding.node, finding.rank) for finding in differing}
-    message = f"{about.planned} steps on {about.data} images, {about.world} x {about.device}"
-    finished = Finding("pass", f"{message} in {about.number_type}.")
+    finished, named = _finished(whole[0].brief.about), {(finding.node, finding.rank) for finding in differing}
     if not any(finding.suspects for finding in differing):
         yield from (rank.own(finished) for rank in whole if (rank.node, rank.number) not in named)
     yield from _speed(whole)
+
+
+def _cut_short(course: Course) -> Finding | None:
+    if 0 < course.recorded == course.about.planned:
+        return None
+    return Finding("error", f"Only {course.recorded} of {course.about.planned} steps are recorded.", "Run again.")
+
+
+def _finished(about: Steps) -> Finding:
+    ranks = f"{about.world} x {about.device} in {about.number_type}"
+    return Finding("pass", f"{about.planned} steps on {about.data} images, {ranks}.")
 
 
 def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:

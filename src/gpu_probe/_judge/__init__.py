@@ -98,7 +98,8 @@ def _judge_stage(
     whole_run, digester, absent = len(nodes) == len(manifest.nodes), Digester(manifest, stage), left_out | waived
     present = {n: digests.get(n) or digester.digest(n, []) for n in nodes if n in digests or n not in absent}
     checks, everyone = of_stage(manifest.checks, stage), list((dict(lent) | present).values())
-    own, findings, links = own_findings(checks, everyone), list[Finding](), list[Link]()
+    own, links = own_findings(checks, everyone), list[Link]()
+    findings = [finding for check in checks for finding in judge_ranks(check, present.values())]
     for node in nodes:
         if node in present:
             findings += own[node]
@@ -107,7 +108,6 @@ def _judge_stage(
         else:
             findings.append(Finding("error", _WAIVED_LATE, standing.TEST_AGAIN, stage, node=node))
     for check in checks:
-        findings += judge_ranks(check, present.values())
         among = judge_peers(manifest, check, everyone, whole_run)
         findings += (f for f in among if not lent or not f.named or not present.keys().isdisjoint(f.named))
     if stage == "fabric" and whole_run:

@@ -127,7 +127,7 @@ def upset_training(resnet):
         spoil_captures(resnet.torch)
     elif KIND == "old-card":
         resnet.torch.cuda.set_per_process_memory_fraction(14e9 / resnet.torch.cuda.mem_get_info()[1])
-        resnet.torch.cuda.get_device_capability = lambda device=None: (7, 0)
+        resnet.number_type = lambda device: "fp16"
 
 
 def keep_an_h200s_time(torch, shares):
