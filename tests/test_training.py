@@ -105,6 +105,34 @@ def test_a_rank_that_never_joins_is_named_and_leaves_no_process(fault, kind, say
 
 
 @pytest.mark.long
+def test_a_rank_that_dies_before_it_has_called_in_is_named_and_its_siblings_are_not(fault):
+    fault("early-death@rank2")
+    [problem] = judged(*TRAIN, "--ranks=3").alarms
+    assert (problem["rank"], "ended with code -9" in problem["message"]) == (2, True), problem
+
+
+@pytest.mark.long
+def test_weights_that_the_last_step_spoils_are_no_pass(fault):
+    fault("last-update")
+    alarms = judged(*TRAIN, "--require=checkpoint").alarms
+    assert [(alarm["check"], alarm["status"], alarm["node"]) for alarm in alarms] == [
+        (check, "error", None) for check in ("train", "checkpoint")
+    ]
+
+
+@pytest.mark.long
+def test_storage_that_stalls_blames_no_node(fault):
+    fault("stalled-storage")
+    [problem] = judged(*TRAIN, "--out=run", config("timeouts.step = 8")).alarms
+    assert (problem["check"], problem["node"], "not done within 6 s" in problem["message"]) == (
+        "checkpoint",
+        None,
+        True,
+    )
+    assert not list(Path("run").rglob("checkpoint.*"))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(10))
 def test_a_healthy_resnet_passes_on_every_seed(monkeypatch, seed):
     monkeypatch.delenv("TEST_SMALL_MODEL")

@@ -2,7 +2,7 @@
 
 import pytest
 from made_up_runs import readings
-from stored_runs import FOUR, A, B, C, D, alarms, command, hosts, lose, report, store
+from stored_runs import FOUR, A, B, C, D, E, alarms, command, hosts, lose, report, store
 
 from gpu_probe._checks.causes import from_error
 from gpu_probe._engine.worker import outcome_of
@@ -97,11 +97,12 @@ def test_a_run_must_learn_unless_it_is_too_short_to_tell(loss, sizes, status):
     ("others", "source", "found"),
     [
         ({}, {}, ("fail", "train", C, 5)),
+        ({}, {"highest_loss": 500}, ("fail", "train", C, 5)),
         ({"number_type": "fp16"}, {}, ("error", "train", C, 5)),
         ({"highest_loss": 3e12}, {}, ("error", "train", None, None)),
         ({}, {"not_finite_from": 101}, ("error", "train", None, None)),
     ],
-    ids=["one rank first", "fp16", "after an explosion", "all at once"],
+    ids=["one rank first", "after a rise of its own", "fp16", "after an explosion", "all at once"],
 )
 def test_a_nan_is_pinned_only_on_a_rank_that_had_it_alone_in_a_sane_run(others, source, found):
     everywhere = ranks(first(**{"not_finite_from": 101, "highest_loss": 2.4, **others}))
@@ -118,6 +119,51 @@ def test_an_odd_replica_is_named(conditions, status):
 def test_replicas_with_no_majority_give_suspects():
     result = judged(*(ranks(last(replica=["odd", "7f3750384b66"]), at=(n, slot)) for n in (A, B) for slot in range(8)))
     assert ([alarm["suspects"] for alarm in result.alarms], hosts("run")) == ([list(FOUR)], ("", ""))
+
+
+@pytest.mark.parametrize(("nodes", "suspects", "good"), [([B], [B], "gpu[0001,0003-0005]"), ([B, C], [*FOUR, E], "")])
+def test_ranks_that_differ_alike_point_to_a_link_and_to_no_gpu(nodes, suspects, good):
+    odd = (ranks(last(replica=["odd", "7f3750384b66"]), at=(node, slot)) for node in nodes for slot in range(8))
+    [alarm] = judged(*odd, nodes=[*FOUR, E]).alarms
+    assert (alarm["suspects"], "fabric" in alarm["action"], hosts("run")[0]) == (suspects, True, "")
+    assert hosts("run")[1] == good
+
+
+def test_a_rank_whose_loss_strays_is_named():
+    assert alarms(judged(ranks(losses(9.0), at=(C, 1)))) == [("fail", "train", C, 1)]
+
+
+def test_ranks_that_differ_without_the_checkpoint_do_not_prove_it():
+    other = ranks(
+        lambda found: found[1:] and found[1]["ends"][1].update(next_losses=[9], resumed_losses=[9]), "checkpoint"
+    )
+    assert [finding["status"] for finding in judged(other).having(check="checkpoint")] == ["skip"]
+    assert report("run", "--require=checkpoint").verdict == "incomplete"
+
+
+def each(**fields):
+    return lambda found: [reading.update(fields) for reading in found]
+
+
+def on_node(node, edit, check="train"):
+    return [ranks(edit, check, at=(node, slot)) for slot in range(8)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "blind", "nodes"),
+    [
+        (on_node(B, each(fingerprint="odd"), "replay"), [ranks(each(conditions="seed 1"), "replay")], [B]),
+        (on_node(B, each(fingerprint="odd"), "replay")[:1], on_node(B, each(conditions="own"), "replay")[:1], [B]),
+        (on_node(B, slower([2] * 4)), [ranks(slower([2] * 4)), ranks(first(data="synthetic"))], [B]),
+        ([ranks(losses(2.3))], [ranks(losses(2.3)), ranks(first(lr=1e-4))], FOUR),
+    ],
+    ids=["another seed", "not compared", "other data", "too short to tell"],
+)
+def test_a_retest_clears_only_what_it_could_have_seen(fault, blind, nodes):
+    verdict = judged(*fault, days_ago=1).verdict
+    store("blind", *blind, nodes=nodes, only="train")
+    store("fair", nodes=nodes, only="train")
+    assert (verdict != "pass", report("run", "blind").verdict, report("run", "fair").verdict) == (True, verdict, "pass")
 
 
 def test_a_replay_that_is_unsteady_everywhere_blames_the_software():
@@ -142,7 +188,17 @@ def test_a_checkpoint_that_does_not_come_back_blames_no_node(end, fields, status
 
 
 @pytest.mark.parametrize(
-    "edit", [last(losses=[]), first(planned=0), first(stride=0), slower([0]), slower([]), last(replica=None)]
+    "edit",
+    [
+        last(losses=[]),
+        first(planned=0),
+        first(stride=0),
+        slower([0]),
+        slower([]),
+        last(replica=None),
+        last(times=None),
+        last(setting=None),
+    ],
 )
 def test_a_record_that_lacks_a_part_is_no_pass(edit):
     assert alarms(judged(ranks(edit, at=(B, 1)))) == [("error", "train", B, 1)]

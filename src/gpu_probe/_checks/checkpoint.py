@@ -10,13 +10,14 @@ import msgspec
 from gpu_probe._checks import training
 from gpu_probe._checks.spec import Check, Evidence, Rank, Task
 from gpu_probe._records import Finding
-from gpu_probe._system import host, trail
+from gpu_probe._system import host, patience, trail
 
 if TYPE_CHECKING:
     from gpu_probe._workloads.replica import Replica
 
 FILE = "checkpoint.bin"
-_MEND_THE_STORAGE = "Give a results folder that all nodes share and that has 200 MB free, or --skip checkpoint."
+_SHARE_OF_A_STEP = 0.75  # Storage that stalls must not look like a rank that hangs.
+_MEND_THE_STORAGE = "Check that all nodes share the results folder, and that it answers and has 200 MB free."
 
 
 class End(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -31,6 +32,10 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
     """From the state that the rank has in memory. None was NaN or infinite."""
     resumed_losses: tuple[float | None, ...] = ()
 
+    @property
+    def megabytes_a_second(self) -> float:
+        return self.size_bytes / max(self.seconds, 1e-9) / 1e6
+
 
 class RoundTrip(msgspec.Struct, frozen=True, omit_defaults=True):
     """Each node's first rank has both ends, so that the node can exit on its own records."""
@@ -40,17 +45,17 @@ class RoundTrip(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def measure(task: Task) -> Iterator[RoundTrip]:
     replica, path = training.replica_of(task.config, task.gpus), Path(task.folder, FILE)
-    group = replica.group
+    group, seconds = replica.group, _SHARE_OF_A_STEP * task.config.timeouts.step
 
     def told_by(rank: int, end: End | None, about: str) -> End:
         text = msgspec.json.encode(end).decode() if end else ""
         return msgspec.json.decode(group.gather_text(text, about)[rank], type=End)
 
     try:
-        written = told_by(0, _write(replica, path) if group.rank == 0 else None, "the checkpoint's writing")
+        written = told_by(0, _write(replica, path, seconds) if group.rank == 0 else None, "the checkpoint's writing")
         yield RoundTrip()  # Reading has a step's time of its own.
         is_reader = group.rank == group.size - 1
-        read = told_by(-1, _read(replica, path, written) if is_reader else None, "the checkpoint's reading")
+        read = told_by(-1, _read(replica, path, written, seconds) if is_reader else None, "the checkpoint's reading")
     finally:
         if group.rank == 0:
             remove(path.parent)
@@ -63,19 +68,19 @@ def remove(folder: Path) -> None:
         (folder / FILE).unlink()
 
 
-def _write(replica: "Replica", path: Path) -> End:
+def _write(replica: "Replica", path: Path, allowed: float) -> End:
     from gpu_probe._workloads import checkpoint
 
     content, losses, node = checkpoint.packed(replica), checkpoint.next_losses(replica), host.node_name()
     trail.working(f"the writing of {FILE} to the results storage")
     try:
-        seconds = checkpoint.write(path, content)
+        seconds = patience.within(allowed, lambda: checkpoint.write(path, content))
     except OSError as error:
-        return End(node, error.strerror or type(error).__name__)
+        return End(node, error.strerror or str(error))
     return End(node, "", len(content), seconds, checkpoint.digest(content), losses)
 
 
-def _read(replica: "Replica", path: Path, written: End) -> End:
+def _read(replica: "Replica", path: Path, written: End, allowed: float) -> End:
     from gpu_probe._workloads import checkpoint
 
     node = host.node_name()
@@ -83,9 +88,9 @@ def _read(replica: "Replica", path: Path, written: End) -> End:
         return End(node)
     trail.working(f"the reading of {FILE} from the results storage")
     try:
-        content, seconds = checkpoint.read(path)
+        content, seconds = patience.within(allowed, lambda: checkpoint.read(path))
     except OSError as error:
-        return End(node, error.strerror or type(error).__name__)
+        return End(node, error.strerror or str(error))
     if (digest := checkpoint.digest(content)) != written.digest:
         return End(node, "", len(content), seconds, digest)
     own, resumed = checkpoint.next_losses(replica), checkpoint.next_losses(replica, content)
@@ -116,16 +121,20 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         yield Finding("fail", message, action, suspects=tuple(dict.fromkeys((written.node, read.node))))
     elif None in written.next_losses:
         yield Finding("skip", "The checkpoint came back whole, but the run had no finite loss to resume.")
-    # Where the two ranks differ, `train` and `replay` tell why. The checkpoint is sound if it gives either's loss.
     elif not read.resumed_losses or read.resumed_losses not in (written.next_losses, read.next_losses):
         message = f"A checkpoint, {way}, resumes with the losses {read.resumed_losses}, not {written.next_losses}."
         yield Finding("error", message, "Run again, and see what `replay` says of these nodes' GPUs.")
+    elif read.resumed_losses != written.next_losses:
+        message = "The checkpoint came back whole, but its two ranks give different losses even without it."
+        yield Finding("skip", f"{message} {_rates(ends)}", "Unless their hardware differs, `replay` tells why.")
     else:
-        writing, reading = (end.size_bytes / max(end.seconds, 1e-9) / 1e6 for end in ends)
-        message = f"{written.size_bytes / 1e6:,.3g} MB, {way}, resume with the same loss"
-        resumed = Finding("pass", f"{message}. Storage: {writing:,.0f} MB/s written, {reading:,.0f} MB/s read.")
+        message = f"{written.size_bytes / 1e6:,.3g} MB, {way}, resume with the same loss. {_rates(ends)}"
         for node in dict.fromkeys(rank.node for rank in ranks if rank.is_done):
-            yield msgspec.structs.replace(resumed, node=node, value=round(writing, 1), unit="MB/s")
+            yield Finding("pass", message, node=node, value=round(written.megabytes_a_second, 1), unit="MB/s")
+
+
+def _rates(ends: tuple[End, End]) -> str:
+    return f"Storage: {ends[0].megabytes_a_second:,.0f} MB/s written, {ends[1].megabytes_a_second:,.0f} MB/s read."
 
 
 CHECK = Check(

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 _DOWNLOAD_SECONDS = {"auto": 30, "cifar10": 600, "synthetic": 0}
 _SECONDS_A_READING = 0.5
 _MOST_LOSSES = 50
-_WARM_UP = 2  # NCCL connects in the first step, and DDP arranges its buckets in the second.
 _PARTS, _FEWEST_STEPS_A_PART = 4, 3
 
 
@@ -78,7 +77,8 @@ def measure(task: Task) -> Iterator[Steps]:
         steps.append(step := replica.step())
         if number == 1:
             reading.first_loss = step.loss
-        if is_finite and not step.is_finite:
+        # No later step would show what the last all-reduce has done to the weights.
+        if is_finite and not (step.is_finite and (number < planned or replica.has_finite_weights())):
             is_finite, reading.not_finite_from = False, number
             reading.highest_loss = max((each.loss for each in steps[:-1]), default=None)
         if number % stride == 0 or number == planned:
@@ -87,7 +87,7 @@ def measure(task: Task) -> Iterator[Steps]:
         if time.monotonic() - stored >= _SECONDS_A_READING:
             yield reading
             reading, stored = Steps(), time.monotonic()
-    times = _times(steps[_WARM_UP - 1 :], alone)
+    times = _times(steps[training_run.WARM_UP - 1 :], alone)
     yield replace(reading, times=times, setting=_setting(task, replica), replica=replica.fingerprint())
 
 
@@ -126,7 +126,7 @@ def speeds(evidence: Evidence[Steps]) -> Iterator[Speed]:
     }
     measured = [(round(first.batch_size / seconds, 1), last.setting) for seconds in last.times.compute]
     name = f"forward and backward (batch {first.batch_size})"  # History and baselines compare by name.
-    speed = pace.speed(evidence, name, "images/s", measured, None, first.data)
+    speed = pace.speed(evidence, name, "images/s", measured, None)
     unjudged = next((why for why, holds in obstacles.items() if holds), "")
     yield replace(speed, peers=None, unjudged=unjudged) if unjudged else speed
 

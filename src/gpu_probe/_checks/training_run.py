@@ -8,11 +8,15 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
+from gpu_probe._checks import replicas
 from gpu_probe._checks.pace import Setting
 from gpu_probe._checks.spec import HELD_UP, RETEST, Evidence, Rank
-from gpu_probe._limits import OURS, is_most, majority
+from gpu_probe._checks.state import against
+from gpu_probe._limits import FEWEST_PEERS, OURS, is_most
 from gpu_probe._records import Finding
 
+WARM_UP = 2
+"""Steps that are not timed: NCCL connects in the first, and DDP arranges its buckets in the second."""
 _GUESSING = math.log(10)
 _MARGIN = 0.9
 _LAST_SHARE = 0.2
@@ -93,7 +97,7 @@ class Course(msgspec.Struct, frozen=True, kw_only=True):
             not_finite_from=said.not_finite_from or shown,
             highest_loss=max([said.highest_loss or 0, *finite]),
             last_loss=sum(last) / len(last),
-            times=readings[-1].times,
+            times=readings[-1].times if readings[-1].setting else None,
             replica=readings[-1].replica,
         )
 
@@ -125,14 +129,17 @@ def judge(everyone: _Ranks) -> Iterator[Finding]:
     for rank in done:
         if short := _cut_short(rank.brief):
             yield rank.own(short)
-        elif not rank.brief.replica:
-            yield rank.own(Finding("error", "Its parameters are not recorded.", "Run again."))
+        elif not rank.brief.replica or (not rank.brief.times and rank.brief.recorded > WARM_UP):
+            yield rank.own(Finding("error", "Its parameters or its times are not recorded.", "Run again."))
         else:
             whole.append(rank)
     if not whole:
         return
-    differing = list(_replicas(whole))
     learning = _learning(whole)
+    differing = [
+        *replicas.judge([(rank, rank.brief.replica) for rank in whole if rank.brief.replica]),
+        *(() if learning.is_alarm else _strays(whole)),
+    ]
     yield from (*differing, learning, *_notes(whole))
     if learning.is_alarm:
         return
@@ -158,15 +165,17 @@ def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:
     first = [rank for rank in ranks if rank.brief.not_finite_from == step]
     later = [rank for rank in ranks if rank.brief.not_finite_from > step]
     witnesses = [rank for rank in later if rank.brief.recorded >= step or rank.brief.not_finite_from < math.inf]
-    exploded = max(rank.brief.highest_loss for rank in ranks) > _EXPLODED
+    exploded = any(rank.brief.highest_loss > _EXPLODED for rank in witnesses)
     if exploded or not witnesses or is_most(len(first), len(first) + len(witnesses)):
         world = ranks[0].brief.about.world
         if len(ranks) < world:
             message = f"The loss is not finite from step {step}, by the records of {len(ranks)} of {world} ranks."
-            yield Finding("error", message, "`gpu-probe report` on all ranks' records shows where it began.")
+            yield Finding(
+                "error", message, "`gpu-probe report` on all ranks' records shows where it began.", unit="loss"
+            )
         else:
             message = f"Training diverged: the loss is not finite from step {step}, and no rank stands out."
-            yield Finding("error", message, _NOT_THE_HARDWARE)
+            yield Finding("error", message, _NOT_THE_HARDWARE, unit="loss")
         return
     message = f"Its loss or gradient is not finite at step {step}, where that of {len(witnesses):,} more is."
     finding = Finding("fail", message, RETEST, value=step, unit="step", source="the other ranks")
@@ -179,58 +188,44 @@ def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:
 
 def _learning(ranks: _Ranks) -> Finding:
     about = ranks[0].brief.about
-    first = statistics.fmean(rank.brief.about.first_loss or 0 for rank in ranks)
-    last, limit = statistics.fmean(rank.brief.last_loss for rank in ranks), _MARGIN * min(first, _GUESSING)
+    first = statistics.median(rank.brief.about.first_loss or 0 for rank in ranks)
+    last, limit = statistics.median(rank.brief.last_loss for rank in ranks), _MARGIN * min(first, _GUESSING)
     went = f"from {first:.3g} to {last:.3g} in {about.planned} steps"
     finding = Finding("pass", f"The loss fell {went}.", value=round(last, 4), unit="loss")
     if last <= limit and about.planned >= _FEWEST_STEPS:
         return replace(finding, limit=round(limit, 4), source=OURS)
-    is_long_enough = (
-        about.planned >= _ENOUGH_STEPS
-        and about.planned * about.lr >= _ENOUGH_LR_TIMES_STEPS
-        and about.batch_size >= _ENOUGH_IMAGES_A_RANK
-        and about.batch_size * about.world >= _ENOUGH_IMAGES_A_STEP
-    )
-    if not is_long_enough and last < _BEYOND_RECOVERY:
+    if not _is_long_enough(about) and last < _BEYOND_RECOVERY:
         action = "The default sizes and --lr are enough on a GPU."
         return Finding("skip", f"The run is too short to tell whether it learns: the loss went {went}.", action)
-    message = f"Training does not learn, on any rank: the loss went {went}."
+    message = f"Training does not learn: the loss went {went}."
     return Finding(
         "error", message, _NOT_THE_HARDWARE, value=finding.value, unit="loss", limit=round(limit, 4), source=OURS
     )
 
 
-def _replicas(ranks: _Ranks) -> Iterator[Finding]:
-    marks = [(rank, rank.brief.replica) for rank in ranks if rank.brief.replica]
-    digests = [digest for _, (digest, _) in marks]
-    if len(marks) < 2:
-        yield Finding("skip", "Replicas were not compared, which takes the parameters of two ranks.")
-    elif len(set(digests)) == 1:
-        yield Finding("pass", f"{len(marks):,} replicas end bit-identical.")
-    else:
-        winner, alike = majority(digests), {mark for _, mark in marks}
-        unlike = "Put nodes of one kind, with one image, into a job."
-        if not winner:
-            nodes = tuple(dict.fromkeys(rank.node for rank, _ in marks))
-            message = f"{len(marks):,} replicas end with different parameters, and there is no majority."
-            tie = Finding("fail", message, "Train these again with more ranks, so that one stands out.", suspects=nodes)
-            is_by_kind = len(alike) == len({conditions for _, conditions in alike})
-            yield _excused(tie, unlike) if is_by_kind else tie
-            return
-        message = f"Its parameters end different from those that {digests.count(winner):,} other ranks agree on."
-        odd = Finding("fail", message, RETEST, value=1, unit="replicas", limit=0, source="the majority")
-        for rank, (digest, conditions) in marks:
-            if digest != winner:
-                yield rank.own(odd if (winner, conditions) in alike else _excused(odd, unlike))
+def _is_long_enough(about: Steps) -> bool:
+    return (
+        about.planned >= _ENOUGH_STEPS
+        and about.planned * about.lr >= _ENOUGH_LR_TIMES_STEPS
+        and about.batch_size >= _ENOUGH_IMAGES_A_RANK
+        and about.batch_size * about.world >= _ENOUGH_IMAGES_A_STEP
+    )
 
 
-def _excused(fail: Finding, action: str) -> Finding:
-    return replace(fail, status="error", message=f"{fail.message} The hardware or software differs too.", action=action)
+def _strays(ranks: _Ranks) -> Iterator[Finding]:
+    """With the same weights, over thousands of images, healthy ranks have all but the same loss."""
+    usual = statistics.median(rank.brief.last_loss for rank in ranks)
+    limit = round(2 * usual + 1, 4)
+    for rank in ranks if len(ranks) >= FEWEST_PEERS and _is_long_enough(ranks[0].brief.about) else ():
+        if (loss := rank.brief.last_loss) > limit:
+            finding = Finding("fail", f"Its loss ends at {loss:.3g}, and the other ranks' at {usual:.3g}.", RETEST)
+            yield rank.own(against(finding, round(loss, 4), "loss", limit, "the other ranks"))
 
 
 def _speed(ranks: _Ranks) -> Iterator[Finding]:
     about, timed = ranks[0].brief.about, [rank.brief.times for rank in ranks if rank.brief.times]
     if not timed:
+        yield Finding("skip", "The run is too short to be timed.")
         return
     mean, median, p99, alone = (
         statistics.median(getattr(times, name) for times in timed) for name in ("mean", "median", "p99", "alone")

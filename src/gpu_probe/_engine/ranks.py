@@ -47,7 +47,7 @@ class _Watch:
     def __init__(
         self, supervisor: Supervisor, checks: Checks, gpus: Sequence[Gpu], slots: int, listener: socket.socket
     ) -> None:
-        self._supervisor, self._gpus, self._listener = supervisor, gpus, listener
+        self._supervisor, self._gpus, self._slots, self._listener = supervisor, gpus, slots, listener
         self._attempt, node = supervisor.plan.attempt, supervisor.journal.node
         self._log = self._attempt.log_path(checks[0].name, node)
         self._open: dict[Channel, Hello | None] = {}
@@ -139,6 +139,8 @@ class _Watch:
             for slot in sorted(self._to_do):
                 self._finish(slot, interruption)
             return
+        if len(self._ranks) < self._slots and (self._terminated or self._torchrun.exit_code() is not None):
+            self._name_an_early_death()
         if self._terminated:
             first = min(self._terminated, key=self._terminated.__getitem__)
             # torchrun sends TERM only after a failure, so one that came before all of them was not its own.
@@ -156,6 +158,13 @@ class _Watch:
         else:
             self._look_for_the_culprit()
 
+    def _name_an_early_death(self) -> None:
+        """Of a rank that had not called in. An error that ends all of them is torchrun's to tell."""
+        self._torchrun.how_it_ended()  # Waits a moment for its last words.
+        death = torchrun.first_death(host.read_tail(self._log, 100_000))
+        if death and death.slot in self._to_do and death.slot not in self._ranks and (self._ranks or death.code < 0):
+            self._crashed(death.slot, f"the rank ended with code {death.code} before it had started", death.rank)
+
     def _look_for_the_culprit(self) -> None:
         """After the deadline, or after ranks here have lost a peer whose own deadline came first."""
         is_late, started = not self._failures, torchrun.started(self._torchrun)
@@ -165,10 +174,8 @@ class _Watch:
             if stacks.get(slot) == "":
                 self._crashed(slot, "the rank is frozen, and does not even react to a signal")
             elif slot not in self._ranks and slot in started and started[slot].seconds >= self._allowed / 2:
-                self._ranks[slot] = Hello(slot, started[slot].rank, 0)
-                self._crashed(
-                    slot, f"the rank never joined: its Python has not started in {started[slot].seconds:.0f} s"
-                )
+                rank, seconds = started[slot]
+                self._crashed(slot, f"the rank never joined: its Python has not started in {seconds:.0f} s", rank)
             else:
                 self._finish(slot, self._stalled(slot) if is_late or self._is_stuck(slot) else stall.CANCELLED)
 
@@ -189,12 +196,14 @@ class _Watch:
             self._place(slot), stack or host.read_tail(self._log), self._allowed, bool(self._announced)
         )
 
-    def _crashed(self, slot: int, detail: str) -> None:
+    def _crashed(self, slot: int, detail: str, rank: int | None = None) -> None:
         detail += stall.whereabouts(self._place(slot))
-        self._finish(slot, Outcome(check="", state="crashed", detail=detail, trace=host.read_tail(self._log)))
+        self._finish(
+            slot, Outcome(check="", rank=rank, state="crashed", detail=detail, trace=host.read_tail(self._log))
+        )
 
     def _finish(self, slot: int, outcome: Outcome) -> None:
-        rank = self._ranks[slot].rank if slot in self._ranks else None
+        rank = self._ranks[slot].rank if slot in self._ranks else outcome.rank
         self._record(replace(outcome, check=self._to_do[slot][0].name, slot=slot, rank=rank))
 
     def _record(self, outcome: Outcome) -> None:

@@ -101,9 +101,7 @@ class Attempt:
         return self.roster(stage) or proposal
 
     def round(self, number: int) -> Round | None:
-        with contextlib.suppress(FileNotFoundError):
-            # NFS remembers that a file was missing until its folder is opened again.
-            os.close(os.open(self.path / "rounds", os.O_RDONLY))
+        _look_again(self.path / "rounds")
         return _read(self.path / "rounds" / f"{number}.json", Round)
 
     def agree_on_round(self, proposal: Round) -> Round:
@@ -121,6 +119,7 @@ class Attempt:
         (self.path / _CALLED_OFF).touch()
 
     def training_is_called_off(self) -> bool:
+        _look_again(self.path)
         return (self.path / _CALLED_OFF).exists()
 
     def read_on(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
@@ -165,6 +164,12 @@ class Attempt:
                 yield record
             elif isinstance(record, Damaged):
                 yield record
+
+
+def _look_again(folder: Path) -> None:
+    """NFS remembers that a file was missing until its folder is opened again."""
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(folder, os.O_RDONLY))
 
 
 def _decode(content: bytes, name: str) -> Sequence[Record]:

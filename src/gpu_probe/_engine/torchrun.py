@@ -1,6 +1,7 @@
 """The command that starts this node's ranks, and the address at which they meet the others."""
 
 import os
+import re
 import socket
 import sys
 from typing import NamedTuple
@@ -45,6 +46,20 @@ def started(torchrun: processes.Family) -> dict[int, Started]:
         for env, seconds in torchrun.environments()
         if "TORCHELASTIC_RUN_ID" in env
     }
+
+
+class Death(NamedTuple):
+    slot: int
+    rank: int | None
+    code: int
+
+
+def first_death(output: str) -> Death | None:
+    """The rank for whose sake torchrun ended the others."""
+    if not (failed := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", output)):
+        return None
+    listed = re.search(rf"rank +: (\d+) \(local_rank: {failed[2]}\)", output)
+    return Death(int(failed[2]), int(listed[1]) if listed else None, int(failed[1]))
 
 
 def _first_node(plan: StagePlan) -> str:

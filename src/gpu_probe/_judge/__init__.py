@@ -99,7 +99,7 @@ def _judge_stage(
     present = {n: digests.get(n) or digester.digest(n, []) for n in nodes if n in digests or n not in absent}
     checks, everyone = of_stage(manifest.checks, stage), list((dict(lent) | present).values())
     own, links = own_findings(checks, everyone), list[Link]()
-    findings = [finding for check in checks for finding in judge_ranks(check, present.values())]
+    findings = [finding for check in checks for finding in judge_ranks(manifest, check, present.values())]
     for node in nodes:
         if node in present:
             findings += own[node]

@@ -13,6 +13,9 @@ from gpu_probe._judge.node import NodeRecords, on_the_software
 from gpu_probe._limits import is_most, majority
 from gpu_probe._records import Finding, Gpu, Manifest
 
+ALONE = "No other GPU has the same model and software, so its bits were not compared with another's."
+ONLY_IN_ITS_NODE = "No other node has the same GPUs, software and data, so bits were compared only within this one."
+_MAJORITY = "the majority"
 _MOST_NAMED = 4
 _BREAK_THE_TIE = "Test these again together with more GPUs of the same model, so that a majority can decide."
 
@@ -57,7 +60,24 @@ def judge_fingerprints(check: Check[Any], cast: Iterable[tuple[Voter, Marks]]) -
     for own, voters in alike.items():
         if own:
             (compared if any((mark.case, mark.conditions) in shared for mark in own) else alone).extend(voters)
-    return (replace(finding, check=check.name) for finding in _count(list(ballots.values()), compared, alone))
+    found = (*_count(list(ballots.values()), compared, alone), *_islands(alike, compared))
+    return (replace(finding, check=check.name) for finding in found)
+
+
+def _islands(alike: dict[Marks, list[Voter]], compared: Sequence[Voter]) -> Iterator[Finding]:
+    """Nodes whose GPUs could all be wrong alike, with no other node to show it."""
+    nodes: dict[str, set[str]] = defaultdict(set)
+    for own, voters in alike.items():
+        for conditions in {mark.conditions for mark in own}:
+            nodes[conditions].update(voter.node for voter in voters)
+    if len(set().union(*nodes.values())) > 1:
+        met = set().union(*(each for each in nodes.values() if len(each) > 1))
+        for node in sorted({voter.node for voter in compared} - met):
+            yield Finding("skip", ONLY_IN_ITS_NODE, node=node)
+
+
+def is_from_a_vote(finding: Finding) -> bool:
+    return finding.source == _MAJORITY or finding.action == _BREAK_THE_TIE
 
 
 def _turnout(ballot: Ballot) -> int:
@@ -87,7 +107,7 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
         who = "Its" if voter.gpu or voter.rank is not None else f"Worker {voter.slot}'s"
         message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
         finding = voter.own(Finding("fail", message, RETEST))
-        yield against(finding, len(lost), "results", 0, "the majority")
+        yield against(finding, len(lost), "results", 0, _MAJORITY)
 
     convicted = wrong.keys() | outvoted.keys()
     ties = _ties(ballots, convicted)
@@ -99,8 +119,7 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
         who = "ranks" if first.rank is not None else "GPUs" if first.gpu else "workers"
         yield Finding("pass", f"{len(agreeing):,} {who} agree bit for bit.")
     for voter in alone:
-        message = "No other GPU has the same model and software, so its bits were not compared with another's."
-        yield voter.own(Finding("skip", message))
+        yield voter.own(Finding("skip", ALONE))
 
 
 def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:

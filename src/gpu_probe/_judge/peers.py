@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.spec import Check
 from gpu_probe._judge.digest import Digest, Digester
 from gpu_probe._judge.fingerprints import judge_fingerprints
-from gpu_probe._judge.node import NodeRecords, as_required, judge_check, on_the_software
+from gpu_probe._judge.node import NodeRecords, as_required, judge_check, on_the_software, unless_required
 from gpu_probe._judge.speeds import judge_speeds
 from gpu_probe._limits import is_most
 from gpu_probe._records import Finding, Manifest, Stage
@@ -31,11 +31,13 @@ def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[Digest], 
                 yield replace(as_required(finding) if required else finding, check=check.name)
 
 
-def judge_ranks(check: Check[Any], nodes: Iterable[Digest]) -> Iterator[Finding]:
+def judge_ranks(manifest: Manifest, check: Check[Any], nodes: Iterable[Digest]) -> Iterator[Finding]:
     """Of one run. The ranks of another trained a model of their own."""
     ranks = [rank for node in nodes if check.name in node.parts for rank in node.parts[check.name].ranks]
-    if check.together and ranks:
-        yield from (replace(finding, check=check.name) for finding in check.together(ranks))
+    found = list(check.together(ranks)) if check.together and ranks else []
+    if all(rank.is_done for rank in ranks):  # Else the reason is told elsewhere.
+        found = unless_required(manifest, check, found)
+    return (replace(finding, check=check.name) for finding in found)
 
 
 def own_findings(checks: Sequence[Check[Any]], nodes: Sequence[Digest]) -> dict[str, list[Finding]]:
@@ -62,7 +64,7 @@ def judge_alone(manifest: Manifest, stage: Stage, check: Check[Any], records: No
     judged = {(check.name, slot): judge_check(manifest, records, check, slot) for slot in records.slots(check)}
     digest = Digester(manifest, stage).of_checks(records, [check], judged)
     among_its_gpus = () if check.compare else judge_peers(manifest, check, [digest], whole_run=False)
-    return [*own_findings([check], [digest])[records.node], *judge_ranks(check, [digest]), *among_its_gpus]
+    return [*own_findings([check], [digest])[records.node], *judge_ranks(manifest, check, [digest]), *among_its_gpus]
 
 
 def classes(nodes: Sequence[Digest]) -> Iterator[list[Digest]]:

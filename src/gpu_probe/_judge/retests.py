@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, burn, links, of_stage, telemetry, training
+from gpu_probe._checks import CHECKS, burn, links, of_stage, replicas, telemetry, training
 from gpu_probe._conclusions import Machine, Report, Retest
 from gpu_probe._config import LEVELS, Config
-from gpu_probe._judge import standing
+from gpu_probe._judge import fingerprints, standing
 from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage
 
 
@@ -89,6 +89,9 @@ class _Answers:
         self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
         self._trains_less = any(map(operator.lt, training.sizes(manifest.config), training.sizes(first.config)))
         self._has_replicas = any(finding.rank for finding in retest.findings if finding.stage == "train")
+        self._has_learnt = any((finding.status, finding.unit) == ("pass", "loss") for finding in retest.findings)
+        unseen = fingerprints.ALONE, fingerprints.ONLY_IN_ITS_NODE
+        self._not_compared = {(f.node, f.check) for f in retest.findings if f.message in unseen}
         self.note = ""
         if self._is_lighter:
             self.note = "Its level or duration is under the run's, so it counts for passive checks only."
@@ -109,6 +112,8 @@ class _Answers:
         return bool(nodes) and all(self.is_whole(node) and self._settle_for(node, finding) for node in nodes)
 
     def _settle_for(self, node: str, finding: Finding) -> bool:
+        if not self._could_show_it(node, finding):
+            return False
         is_gap = finding.check in (*STAGES, "run") and (finding.status == "error" or standing.is_unfinished(finding))
         if is_gap and finding.stage:
             return self._went_through(node, finding.stage)
@@ -119,12 +124,18 @@ class _Answers:
         measured, present = self._measured.get((node, finding.check, finding.speed), ()), self.machines[node].gpus
         if finding.unit == "GPUs" and len(present) < (finding.limit or 0):
             return False
-        if finding.unit == "replicas" and not self._has_replicas:
-            return False
         if not (gpu := finding.gpu):
             return bool(measured)
         # By its place, since the GPU may have been replaced.
         return any(_is_in_place_of(each, gpu) for each in (present if None in measured else measured))
+
+    def _could_show_it(self, node: str, finding: Finding) -> bool:
+        """A check can pass without the comparison, or the length of run, that the problem came from."""
+        if finding.unit == replicas.UNIT:
+            return self._has_replicas
+        if finding.unit == "loss":
+            return self._has_learnt
+        return not fingerprints.is_from_a_vote(finding) or (node, finding.check) not in self._not_compared
 
     def _went_through(self, node: str, stage: Stage) -> bool:
         checks = of_stage(self._first.checks, stage)

@@ -53,6 +53,7 @@ def read(path: Path) -> tuple[torch.Tensor, float]:
 def next_losses(replica: Replica, resumed_from: torch.Tensor | None = None) -> tuple[float, ...]:
     with replica.aside():
         if resumed_from is not None:
+            replica.start_over()  # So that all that it goes on from has come out of the file.
             parts = resumed_from.split([tensor.nbytes for tensor in replica.state])
             for tensor, part in zip(replica.state, parts, strict=True):
                 tensor.reshape(-1).view(torch.uint8).copy_(part)

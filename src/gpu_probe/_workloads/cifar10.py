@@ -5,12 +5,10 @@ import hashlib
 import http.client
 import os
 import pickle
-import queue
 import re
 import shutil
 import tarfile
 import tempfile
-import threading
 import time
 import urllib.request
 import zlib
@@ -21,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_probe._errors import Obstacle
+from gpu_probe._system import patience
 
 _URL = "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz"
 _MD5 = "c58f30108f718f92721af3b95e74349a"
@@ -100,32 +99,13 @@ def _stage(found: Path, staging: Path, seconds: float) -> None:
             earlier = f"{found} is half-finished or damaged ({error}), and "
     url = os.environ.get("CIFAR10_URL") or _URL
     try:
-        _download_within(url, staging / _ARCHIVE, seconds)
+        # No socket time-out covers a name look-up.
+        patience.within(seconds, lambda: _download(url, staging / _ARCHIVE, seconds))
         return _unpack(staging / _ARCHIVE, staging / _FOLDER)
     except (OSError, ValueError, http.client.HTTPException) as error:
         without_secrets = re.sub(r"//[^/]*@|\?.*", lambda part: "//" * part[0].startswith("//"), url)
         reason = getattr(error, "reason", error)
         raise Obstacle(f"{earlier}CIFAR10 could not be downloaded from {without_secrets} ({reason})", _CURE) from None
-
-
-def _download_within(url: str, target: Path, seconds: float) -> None:
-    """A thread does the work, since no socket time-out covers a name look-up."""
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def attempt() -> None:
-        try:
-            _download(url, target, seconds)
-            outcome.put(None)
-        except Exception as error:
-            outcome.put(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    try:
-        error = outcome.get(timeout=seconds)
-    except queue.Empty:
-        raise TimeoutError(f"not done within {seconds:g} s") from None
-    if error:
-        raise error
 
 
 def _download(url: str, target: Path, seconds: float) -> None:

@@ -90,6 +90,13 @@ class Replica:
         for tensor, before in zip(self.state, kept, strict=True):
             tensor.copy_(before)
 
+    def start_over(self) -> None:
+        self.own.weights.copy_(self.own.first_weights)
+        self._momentum.zero_()
+
+    def has_finite_weights(self) -> bool:
+        return bool(self.own.weights.isfinite().all())
+
     def replay(self, steps: int) -> tuple[list[tuple[float, int]], str]:
         """Steps alone from the seed's weights, at a rate that cannot diverge. Marks each, and fingerprints all.
 
@@ -97,8 +104,7 @@ class Replica:
         """
         marks = []
         with self.aside():
-            self.own.weights.copy_(self.own.first_weights)
-            self._momentum.zero_()
+            self.start_over()
             self._optimizer.param_groups[0]["lr"] = _SAFE_LR
             for number in range(steps):
                 step = self.step_alone(number, "replayed gradient")

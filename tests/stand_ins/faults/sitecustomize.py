@@ -123,6 +123,13 @@ def upset_training(resnet):
         sys.modules["gpu_probe._workloads.group"].open_device = sys.modules["gpu_probe._workloads.devices"].open_device
     if KIND in IN_A_STEP and HERE:
         sys.modules["gpu_probe._workloads.seam"].hook = in_the_second_step(IN_A_STEP[KIND])
+    elif KIND == "last-update" and HERE:
+        steps = itertools.count(1)
+        sys.modules["gpu_probe._workloads.seam"].hook = lambda tapped: (
+            tapped.site == "weights" and next(steps) == 3 and tapped.data.fill_(math.nan)
+        )
+    elif KIND == "stalled-storage":
+        os.fsync = lambda descriptor: time.sleep(600)
     elif KIND == "no-graph":
         spoil_captures(resnet.torch)
     elif KIND == "old-card":
@@ -214,5 +221,8 @@ if KIND.startswith("fabric-") and "gpu_probe._engine.nursery" in sys.orig_argv:
     os.register_at_fork(after_in_child=upset_the_fabric)
 if KIND == "late-python" and HERE:
     hang(None)
+if KIND == "early-death" and HERE:
+    time.sleep(3)
+    os.kill(os.getpid(), signal.SIGKILL)
 if KIND or "TEST_SMALL_MODEL" in os.environ:
     sys.meta_path.insert(0, WhenAWorkloadIsImported())
