@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -187,14 +188,12 @@ def test_an_endpoint_that_cannot_be_resolved_comes_with_its_cure():
 
 @pytest.mark.long
 def test_under_the_users_own_torchrun_a_hung_rank_is_named(fault):
-    marker = fault("train-hang@rank1")
-    options = ["--dry_run_cpu", *BRIEF_TRAINING, config("[timeouts]\nstep = 8"), "--format=json"]
-    with Path("report").open("w") as report:  # The hang's own children would keep a pipe open.
-        code = subprocess.run([*TORCHRUN, "-m", "gpu_probe.train", *options], stdout=report).returncode
-    for pid in alive(announced_pids(marker)):
-        os.kill(pid, signal.SIGKILL)
-    [problem] = Verdict(subprocess.CompletedProcess("", code, Path("report").read_text())).alarms
-    assert (code, problem["rank"], "in step 2, after the all-reduce of step 1" in problem["message"]) == (1, 1, True)
+    fault("train-pause@rank1")
+    options = ["--dry_run_cpu", *BRIEF_TRAINING, config("timeouts.step = 8"), "--format=json"]
+    result = Verdict(run(*TORCHRUN, "-m", "gpu_probe.train", *options))
+    [problem] = result.alarms
+    assert (result.code, problem["rank"]) == (1, 1)  # The code is torchrun's.
+    assert re.search(r"in step 2, after the all-reduce of step 1. It stands at \S+ in pause", problem["message"])
 
 
 def test_under_the_users_own_torchrun_every_rank_leaves_a_record():
