@@ -27,7 +27,7 @@ def test_a_healthy_gpu_passes(real_burn, gpu):
     windows = [reading["data"] for reading in records(".", "reading") if reading["data"].get("load") == "gpu-burn"]
     assert max(max(table["utilization_percent"]) for window in windows for table in window.get("gpus", ())) > 90
     speeds = {(finding["check"], finding["status"]) for finding in result.findings if finding["speed"]}
-    assert speeds == {(check, "pass") for check in ("transfer", "memory", "burn", "gpu-burn")}
+    assert speeds == {(check, "pass") for check in ("transfer", "memory", "burn", "gpu-burn")} | {("train", "skip")}
     [coverage] = [part["data"]["coverage"] for part in records(".", "reading") if "coverage" in part["data"]]
     assert coverage["unfused"] is None
     for check in ("environment", "matmul", "arithmetic", "transfer", "memory", "burn", "gpu-burn", "replay"):
