@@ -1,6 +1,7 @@
 """The first rank writes a checkpoint to the run folder, and the last reads it back and resumes from it."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 FILE = "checkpoint.bin"
 _SHARE_OF_A_STEP = 0.75  # Storage that stalls must not look like a rank that hangs.
-_MEND_THE_STORAGE = "Check that all nodes share the results folder, and that it answers and has 200 MB free."
+_MEND_THE_STORAGE = "Check that all nodes share the results folder, and that it answers, and has room and quota."
 
 
 class End(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -25,6 +26,8 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
 
     node: str
     problem: str = ""
+    free_bytes: int | None = None
+    """Where that was too little to try."""
     size_bytes: int = 0
     seconds: float = 0
     digest: str = ""
@@ -74,27 +77,31 @@ def _write(replica: "Replica", path: Path, allowed: float) -> End:
     content, losses, node = checkpoint.packed(replica), checkpoint.next_losses(replica), host.node_name()
     trail.working(f"the writing of {FILE} to the results storage")
     try:
+        # The records go to the same storage, and must not find it full.
+        if 0 < (free := shutil.disk_usage(path.parent).free) < 2 * len(content):
+            return End(node, free_bytes=free, size_bytes=len(content))
         seconds = patience.within(allowed, lambda: checkpoint.write(path, content))
     except OSError as error:
         return End(node, error.strerror or str(error))
-    return End(node, "", len(content), seconds, checkpoint.digest(content), losses)
+    return End(node, size_bytes=len(content), seconds=seconds, digest=checkpoint.digest(content), next_losses=losses)
 
 
 def _read(replica: "Replica", path: Path, written: End, allowed: float) -> End:
     from gpu_probe._workloads import checkpoint
 
     node = host.node_name()
-    if written.problem:
+    if not written.digest:
         return End(node)
     trail.working(f"the reading of {FILE} from the results storage")
     try:
         content, seconds = patience.within(allowed, lambda: checkpoint.read(path))
     except OSError as error:
         return End(node, error.strerror or str(error))
-    if (digest := checkpoint.digest(content)) != written.digest:
-        return End(node, "", len(content), seconds, digest)
+    end = End(node, size_bytes=len(content), seconds=seconds, digest=checkpoint.digest(content))
+    if end.digest != written.digest:
+        return end
     own, resumed = checkpoint.next_losses(replica), checkpoint.next_losses(replica, content)
-    return End(node, "", len(content), seconds, digest, own, resumed)
+    return msgspec.structs.replace(end, next_losses=own, resumed_losses=resumed)
 
 
 def _brief(evidence: Evidence[RoundTrip]) -> tuple[End, End] | None:
@@ -109,7 +116,10 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         return
     written, read = ends
     way = f"written on {written.node} and read {'there' if read.node == written.node else f'on {read.node}'}"
-    if written.problem:
+    if written.free_bytes is not None:
+        message = f"The results folder has only {written.free_bytes / 1e6:,.0f} MB free."
+        yield Finding("skip", message, f"Give an --out with {2 * written.size_bytes / 1e6:,.0f} MB.")
+    elif written.problem:
         yield Finding("error", f"{written.node} cannot write a checkpoint: {written.problem}.", _MEND_THE_STORAGE)
     elif read.problem:
         message = f"{read.node} cannot read the checkpoint that {written.node} wrote: {read.problem}."
