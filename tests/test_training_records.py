@@ -178,6 +178,9 @@ def test_a_replay_that_is_unsteady_everywhere_blames_the_software():
         (1, {"problem": "No such file or directory"}, "error", f"{D} cannot read the checkpoint that {A} wrote"),
         (1, {"digest": "other", "size_bytes": 4096}, "fail", "came back with 4,096 bytes"),
         (1, {"resumed_losses": [1.375, 1.6]}, "error", "resumes with the losses"),
+        (0, {"next_losses": [1.375, None]}, "error", "not finite"),
+        (1, {"next_losses": [None, None]}, "error", "not finite"),
+        (1, {"next_losses": [None, None], "resumed_losses": [None, None]}, "error", "not finite"),
         (1, {"resumed_losses": [], "next_losses": []}, "error", "resumes with the losses"),
     ],
 )

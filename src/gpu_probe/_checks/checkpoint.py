@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 FILE = "checkpoint.bin"
 _SHARE_OF_A_STEP = 0.75  # Storage that stalls must not look like a rank that hangs.
+_ASK_THE_REPLAY = "Run again, and see what `replay` says of these nodes' GPUs."
 _MEND_THE_STORAGE = "Check that all nodes share the results folder, and that it answers, and has room and quota."
 
 
@@ -34,6 +35,7 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
     next_losses: tuple[float | None, ...] = ()
     """From the state that the rank has in memory. None was NaN or infinite."""
     resumed_losses: tuple[float | None, ...] = ()
+    has_finite_weights: bool = True
 
     @property
     def megabytes_a_second(self) -> float:
@@ -83,7 +85,8 @@ def _write(replica: "Replica", path: Path, allowed: float) -> End:
         seconds = patience.within(allowed, lambda: checkpoint.write(path, content))
     except OSError as error:
         return End(node, error.strerror or str(error))
-    return End(node, size_bytes=len(content), seconds=seconds, digest=checkpoint.digest(content), next_losses=losses)
+    end = End(node, size_bytes=len(content), seconds=seconds, digest=checkpoint.digest(content))
+    return msgspec.structs.replace(end, next_losses=losses, has_finite_weights=replica.has_finite_weights())
 
 
 def _read(replica: "Replica", path: Path, written: End, allowed: float) -> End:
@@ -129,11 +132,13 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         message = f"A checkpoint of {written.size_bytes:,} bytes, {way}, came back {how}."
         action = "Check the results storage, and these nodes' clients for it, before you trust it with a job."
         yield Finding("fail", message, action, suspects=tuple(dict.fromkeys((written.node, read.node))))
-    elif None in written.next_losses:
+    elif not written.has_finite_weights:  # `train` tells of that.
         yield Finding("skip", "The checkpoint came back whole, but the run had no finite loss to resume.")
+    elif None in (*written.next_losses, *read.next_losses, *read.resumed_losses):
+        yield Finding("error", f"A checkpoint, {way}, is whole, but a loss after it is not finite.", _ASK_THE_REPLAY)
     elif not read.resumed_losses or read.resumed_losses not in (written.next_losses, read.next_losses):
         message = f"A checkpoint, {way}, resumes with the losses {read.resumed_losses}, not {written.next_losses}."
-        yield Finding("error", message, "Run again, and see what `replay` says of these nodes' GPUs.")
+        yield Finding("error", message, _ASK_THE_REPLAY)
     elif read.resumed_losses != written.next_losses:
         message = "The checkpoint came back whole, but its two ranks give different losses even without it."
         yield Finding("skip", f"{message} {_rates(ends)}", "Unless their hardware differs, `replay` tells why.")
