@@ -44,9 +44,8 @@ def measure(task: Task) -> Iterator[Repeat]:
             is_finite=all(math.isfinite(loss) for loss, _ in marks),
             differs_from=next(differing, None),
         )
-        replica.group.gather_text(
-            "", "the replay"
-        )  # Or a fast rank would wait, later, for all that a slow one has left.
+        # Or a fast rank would wait, later, for all that a slow one has left.
+        replica.group.gather_text("", "the replay")
 
 
 def _unsteady(evidence: Evidence[Repeat]) -> list[Repeat]:

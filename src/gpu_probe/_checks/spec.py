@@ -47,7 +47,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     log: str = ""
     """A file in the run folder for raw output."""
     folder: str = ""
-    """For a training rank: the attempt's own in the run folder."""
+    """The attempt's own, in the run folder."""
     cue: str = ""
     """For a watcher: a file that names the load under way, and is removed when the last has ended."""
     again: bool = False

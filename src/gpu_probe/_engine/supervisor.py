@@ -57,9 +57,10 @@ class Supervisor:
     def request(self, check: Check[Any], slot: int | None, gpus: Sequence[Gpu], again: bool = False) -> Request:
         raw_log = self.plan.attempt.log_path(check.name, self.journal.node)
         blind = replace(self.config, limits=Limits())
-        task = Task(check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log), again=again)
-        if check.scope == "rank":
-            task = replace(task, folder=str(self.plan.attempt.path))
+        folder = str(self.plan.attempt.path)
+        task = Task(
+            check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log), folder=folder, again=again
+        )
         return Request(task, str(self._stack_file(slot)))
 
     def start(
