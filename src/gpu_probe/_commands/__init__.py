@@ -19,6 +19,7 @@ from gpu_probe._commands import (
     prune,
     report,
     run,
+    streams,
     template,
     train,
 )
@@ -40,12 +41,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(command=module.run)
-    arguments = parser.parse_args(argv)
-    return guarded(lambda: arguments.command(arguments))
+
+    def parse_and_run() -> int:
+        arguments = parser.parse_args(argv)
+        return int(arguments.command(arguments))
+
+    return guarded(parse_and_run)
 
 
 def guarded(command: Callable[[], int]) -> int:
     """Runs a command. Python's own exit code for an exception is 1, which here would blame the hardware."""
+    with streams.made_safe() as results:
+        code = _exit_code_of(command)
+        sys.stdout.flush()
+        if results.has_no_reader:
+            return _complain("stdout is closed, so not all results were printed", code)
+        if results.error:
+            return _complain(f"cannot write the results to stdout: {results.error.strerror}", code or 3)
+        return code
+
+
+def _exit_code_of(command: Callable[[], int]) -> int:
     try:
         with progress.shown():
             return command()

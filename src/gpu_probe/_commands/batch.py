@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.out:
         raise UsageError("`batch` needs --out")
-    folder, job = RunFolder(arguments.out), parse_job(sys.stdin.read())
+    folder, job = RunFolder(arguments.out), parse_job(sys.stdin.read() if sys.stdin else "")
     attempt = folder.current() if arguments.after else _plan(folder, arguments, job)
     upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
     if upcoming:

@@ -33,6 +33,8 @@ def _explain_file(name: str, config: Config) -> list[Finding]:
     from gpu_probe._explain import explain  # Its parsers would slow the start of every other command.
 
     if name == "-":
+        if not sys.stdin:
+            raise UsageError("cannot read stdin, which is closed")
         return explain(sys.stdin.buffer, _readable(name), config)
     try:
         with Path(name).open("rb") as file:

@@ -22,5 +22,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(host.asset(_TEMPLATES[arguments.name]).read_text(), end="")
+    print(host.asset(_TEMPLATES[arguments.name]).read_text("utf-8"), end="")
     return 0
