@@ -3,18 +3,15 @@
 A torchrun that is still waiting for its peers would otherwise outlive a killed supervisor, and hold the port.
 """
 
-import os
 import runpy
 import sys
 import threading
-import time
 
 from gpu_probe._system import imports, processes
 
 
 def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    processes.wait_until_orphaned(parent)
     processes.kill_own_family()
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from gpu_probe._system.capture import Capture
+
 _GRACE_SECONDS = 2
 _TEARDOWN_SECONDS = 10  # A healthy driver can take seconds to free a killed process's memory.
 
@@ -39,12 +41,13 @@ class Family:
 
 
 class Child(Family):
-    """One of this process's own, with its output appended to a file. None in `env` unsets a variable."""
+    """One of this process's own, with its output kept in a file. None in `env` unsets a variable."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str | None], output: Path, pass_fds: Sequence[int] = ()
     ) -> None:
-        with output.open("ab") as sink:
+        self._output = Capture(output)
+        with os.fdopen(self._output.inlet, "wb") as sink:
             self._popen = subprocess.Popen(
                 command,
                 env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
@@ -57,7 +60,9 @@ class Child(Family):
         super().__init__(self._popen.pid)
 
     def exit_code(self) -> int | None:
-        return self._popen.poll()
+        if (code := self._popen.poll()) is not None:
+            self._output.catch_up()  # Its last words are read next.
+        return code
 
     def how_it_ended(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -90,6 +95,11 @@ def stop(children: Iterable[Family]) -> set[Family]:
             signalled |= fresh
             time.sleep(0.02 if remaining else 0)
     return remaining
+
+
+def wait_until_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
 
 
 def kill_own_family() -> None:

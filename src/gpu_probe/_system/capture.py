@@ -1,0 +1,71 @@
+"""Keeps what a process prints, in a file that stays small however much that is."""
+
+import contextlib
+import os
+import select
+import threading
+import time
+from pathlib import Path
+
+_HEAD_BYTES, _TAIL_BYTES = 16 << 20, 128 << 10
+_READ_BYTES = 1 << 20  # All that a pipe can hold.
+_SAVE_SECONDS = 1
+_GAP = b"\n[gpu-probe: the output is too long, so only its start and its end are kept]\n"
+
+
+class Capture:
+    """Appends to `path`. Storage that is full costs the log, and never the process."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._size = min(os.fstat(self._file).st_size, _HEAD_BYTES)
+        self._source, self.inlet = os.pipe()
+        """For the process. The caller closes it."""
+        os.set_blocking(self._source, False)
+        self._tail, self._is_saved, self._is_open = b"", True, True
+        self._lock = threading.Lock()
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def catch_up(self) -> None:
+        """Afterwards the file has all that was printed so far, unless its storage has stalled."""
+        if self._lock.acquire(timeout=_SAVE_SECONDS):
+            try:
+                if self._is_open:
+                    self._take()
+                    self._save_tail()
+            finally:
+                self._lock.release()
+
+    def _follow(self) -> None:
+        arrivals, due = select.poll(), 0.0
+        arrivals.register(self._source, select.POLLIN)
+        while self._is_open:
+            arrivals.poll(1000 * _SAVE_SECONDS)
+            with self._lock:
+                self._is_open = self._take()
+                if not self._is_open or time.monotonic() >= due:
+                    self._save_tail()
+                    due = time.monotonic() + _SAVE_SECONDS
+        for descriptor in (self._source, self._file):
+            with contextlib.suppress(OSError):  # NFS tells of a full disk only now.
+                os.close(descriptor)
+
+    def _take(self) -> bool:
+        """Whether more may come."""
+        try:
+            chunk = os.read(self._source, _READ_BYTES)
+        except BlockingIOError:
+            return True
+        room = _HEAD_BYTES - self._size
+        if head := chunk[:room]:
+            with contextlib.suppress(OSError):
+                self._size += os.pwrite(self._file, head, self._size)
+        if rest := chunk[room:]:
+            self._tail, self._is_saved = (self._tail + rest)[-_TAIL_BYTES:], False
+        return bool(chunk)
+
+    def _save_tail(self) -> None:
+        if not self._is_saved:
+            self._is_saved = True
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._file, self._size + os.pwrite(self._file, _GAP + self._tail, self._size))
