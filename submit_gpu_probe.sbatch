@@ -153,6 +153,11 @@ if [[ -n $SWEEP_DIR ]]; then
     (probe 0 1 "--gres=gpu:${SLURM_GPUS_ON_NODE:-0} --nodelist=$SLURMD_NODENAME" node </dev/null)
     finish $?
 fi
+# Job ids come round again. An old run must not stand in for one that does not start.
+if [[ -e $run/manifest.json ]]; then
+    earlier=$run/attempt-$(sed -nE 's/^  "attempt": "([^/]*)",$/\1/p' "$run/manifest.json")
+    { mkdir -p "$earlier" && mv -f "$run"/report.* "$run/manifest.json" "$earlier"; } || give_up 2 "cannot write $run"
+fi
 trap 'last=--last' TERM # On scancel, or shortly before the time limit: report what there is.
 
 # gpu-probe answers with orders, which start with "@", and at last with the report.

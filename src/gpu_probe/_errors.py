@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class UsageError(Exception):
@@ -14,6 +15,14 @@ class Obstacle(Exception):
     def __init__(self, reason: str, action: str = "") -> None:
         super().__init__(reason)
         self.action = action
+
+
+class StorageTrouble(Obstacle):
+    """The run folder has stopped taking what is written to it."""
+
+    def __init__(self, path: Path, error: OSError) -> None:
+        action = "Check that the results storage is there, can be written, and has room and quota; then run again."
+        super().__init__(f"cannot write {path}: {error.strerror}", action)
 
 
 class NotApplicable(Obstacle):

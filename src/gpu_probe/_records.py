@@ -5,7 +5,7 @@ Stored types may gain fields that have defaults. Any other change needs a new sc
 
 import functools
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -57,6 +57,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not datetime.fromisoformat(self.created).tzinfo:
             raise ValueError("`created` has no time zone")
+        if not self.nodes or not self.stages:
+            raise ValueError("it plans no node or no stage")
 
 
 class Roster(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,7 +92,7 @@ class Devices(Record, frozen=True, kw_only=True):
     """What the stage works on. A slot is one worker or local rank; slot k uses GPU k modulo their number."""
 
     gpus: tuple[Gpu, ...] = ()
-    slots: int
+    slots: Annotated[int, msgspec.Meta(ge=0, le=4096)]
 
 
 class Result(Record, frozen=True, kw_only=True):

@@ -11,13 +11,13 @@ import msgspec
 
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Task
-from gpu_probe._errors import NotApplicable
+from gpu_probe._errors import NotApplicable, StorageTrouble
 from gpu_probe._records import Finding
 from gpu_probe._system import host
 
 L = TypeVar("L")
 
-_UNAVAILABLE = 4
+_FAULT, _UNAVAILABLE = 1, 4
 
 
 class ToolRun(msgspec.Struct, Generic[L], frozen=True):
@@ -41,9 +41,12 @@ def run_script(
         "GPU_PROBE_PYTHON": sys.executable,
         "GPU_PROBE_BUILD_TIMEOUT": str(int(task.config.timeouts.build)),
     }
+    _append(log, b"")
     with log.open("ab") as sink:
         command = ["bash", str(host.asset(script)), *arguments]
         code = subprocess.run(command, env=settings, stdout=sink, stderr=sink, check=False).returncode
+    if code != _FAULT:  # A log that is cut short would otherwise be put down to the tool.
+        _append(log, b"\n")
     said = [line.removeprefix(f"{script}: ") for line in host.read_tail(log).splitlines() if line.startswith(script)]
     last_words = said[-1] if said else ""
     if code == _UNAVAILABLE:
@@ -51,6 +54,14 @@ def run_script(
         raise NotApplicable(reason, cure)
     with log.open(errors="replace") as lines:
         return parse(lines), code, last_words, "/".join(log.parts[-3:])
+
+
+def _append(log: Path, text: bytes) -> None:
+    try:
+        with log.open("ab") as file:
+            file.write(text)
+    except OSError as error:
+        raise StorageTrouble(log, error) from None
 
 
 def unfinished(run: ToolRun[L], problem: str, complaints: Sequence[str]) -> Finding:

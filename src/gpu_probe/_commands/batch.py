@@ -15,7 +15,7 @@ import logging
 import math
 import sys
 
-from gpu_probe import _checks, _report
+from gpu_probe import _checks
 from gpu_probe._commands import options, stage
 from gpu_probe._conclusions import Verdict, exit_code
 from gpu_probe._config import overlay
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
     if upcoming:
         if arguments.after:  # In case this job is never heard of again.
-            _report.store(judging.judge_so_far(attempt, upcoming.stage))
+            stage.try_to_store(judging.judge_so_far(attempt, upcoming.stage))
         _order(attempt, upcoming, job)
     else:
         _conclude(attempt, arguments.format)

@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from gpu_probe._commands import options, output
 from gpu_probe._conclusions import Report, exit_code
 from gpu_probe._engine import judging, planning, stages
 from gpu_probe._engine.run_folder import Attempt
+from gpu_probe._errors import StorageTrouble, UsageError
 from gpu_probe._records import Finding, Stage
 from gpu_probe._system import host
 
@@ -19,14 +20,25 @@ log = logging.getLogger(__name__)
 
 def run_alone(stage: Stage, arguments: argparse.Namespace) -> int:
     """Runs this node's part of one stage, and exits on its own records."""
-    node, launch = host.node_name(), planning.this_launch()
+    launch = planning.this_launch()
     plan = planning.enter(options.run_folder(arguments, launch.attempt), stage, options.settings(arguments), launch)
-    if node not in plan.roster.nodes:
+    if host.node_name() not in plan.roster.nodes:
         log.error(
             "%s: this node is left out, as it has not passed the earlier stages in %s", stage, plan.attempt.folder.path
         )
         return exit_code("incomplete", plan.config.strict)
-    return conclude_own_part(plan.attempt, stage, arguments, stages.run_stage(plan))
+    try:
+        told = stages.run_stage(plan)
+    except StorageTrouble as trouble:
+        return cut_short(trouble, lambda: conclude_own_part(plan.attempt, stage, arguments))
+    return conclude_own_part(plan.attempt, stage, arguments, told)
+
+
+def cut_short(trouble: StorageTrouble, conclude: Callable[[], int]) -> int:
+    """What was stored before is still judged, and a failure in it stands."""
+    code = conclude()
+    log.error("stopped early: %s. %s", trouble, trouble.action)
+    return code or exit_code("incomplete", strict=False)
 
 
 def conclude_own_part(
@@ -37,7 +49,7 @@ def conclude_own_part(
     place = {"run_folder": str(attempt.folder.path)}
     report = replace(_judge.judge(run, [stage], [node], told), **place)
     if attempt.manifest.nodes == (node,):
-        _report.store(replace(_judge.judge(run), **place), _report.BRIEF_FORMATS)
+        try_to_store(replace(_judge.judge(run), **place), _report.BRIEF_FORMATS)
     output.show(_report.render(report, arguments.format))
     return exit_code(report.verdict, report.strict or bool(arguments.strict))
 
@@ -46,7 +58,17 @@ def conclude_run(attempt: Attempt, form: str) -> Report:
     """Judges the whole run, and leaves the reports in its folder."""
     report = judging.judge(attempt)
     try:
-        _report.store(report)
+        try_to_store(report)
     finally:
         output.show(_report.render(report, form))
     return report
+
+
+def try_to_store(report: Report, forms: Sequence[str] = _report.STORED_FORMATS) -> None:
+    """The verdict does not depend on it, as reports can be made again from the records."""
+    try:
+        _report.store(report, forms)
+    except OSError as error:
+        log.warning("no report was stored in %s: %s", report.run_folder, error.strerror)
+    except UsageError as error:
+        log.warning("no report was stored: %s", error)

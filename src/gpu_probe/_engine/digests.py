@@ -3,15 +3,17 @@
 import contextlib
 import gc
 import multiprocessing
+import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
 
 from gpu_probe import _judge
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._judge.digest import Digest, Digested, Digester
 from gpu_probe._records import Stage
-from gpu_probe._system import host
+from gpu_probe._system import host, processes
 
 _NODES_A_BATCH = 64
 _MOST_PROCESSES = 16
@@ -27,26 +29,36 @@ def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Di
     for stage in wanted:
         own = [(node, files[stage, node]) for node in attempt.manifest.nodes if (stage, node) in files]
         batches[stage] = [own[first : first + _NODES_A_BATCH] for first in range(0, len(own), _NODES_A_BATCH)]
-    processes = min(int(host.usable_cpus()), _MOST_PROCESSES, max(map(len, batches.values()), default=0))
+    helpers = min(int(host.usable_cpus()), _MOST_PROCESSES, max(map(len, batches.values()), default=0))
     with contextlib.ExitStack() as cleanup:
         if gc.isenabled():  # Judging makes no cycles, and the collector would go over its objects again and again.
             gc.disable()
             cleanup.callback(gc.enable)
         under_way: dict[Stage, list[Future[list[Digest]]]] = {}
-        if processes > 1:
-            with contextlib.suppress(OSError):  # A container may have no shared memory for the pool's locks.
-                pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"))
+        if helpers > 1:
+            with contextlib.suppress(OSError, BrokenExecutor):  # A container may have no shared memory for its locks.
+                pool = ProcessPoolExecutor(helpers, multiprocessing.get_context("fork"), _end_with, (os.getpid(),))
                 cleanup.callback(pool.shutdown, cancel_futures=True)
                 under_way = {s: [pool.submit(_digest, attempt, s, batch) for batch in batches[s]] for s in wanted}
 
         def of(stage: Stage) -> Mapping[str, Digest]:
             if stage in under_way:
-                done = (future.result() for future in under_way.pop(stage))
-            else:
-                done = (_digest(attempt, stage, batch) for batch in batches.get(stage, ()))
+                with contextlib.suppress(BrokenExecutor):  # A helper was killed, perhaps for its memory.
+                    return {digest.node: digest for future in under_way.pop(stage) for digest in future.result()}
+            done = (_digest(attempt, stage, batch) for batch in batches.get(stage, ()))
             return {digest.node: digest for batch in done for digest in batch}
 
         yield Digested(attempt.manifest, of)
+
+
+def _end_with(parent: int) -> None:
+    """A pool's process would wait for ever for a parent that was killed."""
+
+    def watch() -> None:
+        processes.wait_until_orphaned(parent)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _digest(attempt: Attempt, stage: Stage, batch: _Batch) -> list[Digest]:

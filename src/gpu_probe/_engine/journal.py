@@ -8,7 +8,7 @@ import msgspec
 
 from gpu_probe import __version__
 from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._errors import UsageError
+from gpu_probe._errors import StorageTrouble, UsageError
 from gpu_probe._records import Alive, Began, Ended, Record, Stage
 from gpu_probe._system import host
 
@@ -26,6 +26,8 @@ class Journal:
             self._path.touch(exist_ok=False)
         except FileExistsError:
             raise UsageError(f"another process is writing {self._path}: start one task a node") from None
+        except OSError as error:
+            raise StorageTrouble(self._path, error) from None
 
     def begin(self) -> None:
         variables = host.recorded_variables()
@@ -36,10 +38,13 @@ class Journal:
     def write(self, record: Record) -> None:
         stamp = {"attempt": self.attempt.manifest.attempt, "node": self.node, "stage": self.stage}
         record = msgspec.structs.replace(record, **stamp, time=round(time.time(), 3))
-        with self._path.open("ab") as file:
-            file.write(msgspec.json.encode(record) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())  # The node may be about to die, and other nodes read this.
+        try:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.encode(record) + b"\n")
+                file.flush()
+                os.fsync(file.fileno())  # The node may be about to die, and other nodes read this.
+        except OSError as error:
+            raise StorageTrouble(self._path, error) from None
         self.records.append(record)
         self._written_at = time.monotonic()
 

@@ -1,9 +1,11 @@
 """The run folder. Every file has one writer, and appears whole or grows by whole lines."""
 
 import contextlib
+import errno
 import io
 import os
 import re
+import stat
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +15,7 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from gpu_probe._errors import UsageError
+from gpu_probe._errors import StorageTrouble, UsageError
 from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster, Round, Run, Stage, StoredRecord
 
 T = TypeVar("T")
@@ -27,6 +29,8 @@ _OURS = re.compile(
     r"|attempt-[^/]+/(node|fabric|train)\.(roster\.json|[^/]+\.jsonl)"
     r"|(.*/)?\.[^/]+\.[0-9a-f]{32}"  # A draft that a kill has left.
 )
+_MOST_MANIFEST_BYTES, _MOST_RECORD_BYTES = 64 << 20, 4 << 30
+_MOST_BAD_LINES = 1000
 _RECORD = msgspec.json.Decoder(StoredRecord)
 
 
@@ -51,20 +55,32 @@ class RunFolder:
         if manifest := self.manifest():
             return Attempt(self, manifest)
         problem = f"it has no {_MANIFEST}" if self.path.is_dir() else "there is no such folder"
+        if any(self.path.glob("attempt-*")):
+            problem += ", as the last run there could not start"
         raise UsageError(f"{self.path} is not a run folder: {problem}")
 
     def publish(self, manifest: Manifest) -> "Attempt":
         """Makes `manifest` the current one. Many nodes may do this at once for the same attempt."""
-        attempt = Attempt(self, manifest)
+        _refuse_unless_utf8(self.path, manifest.nodes)
+        attempt, earlier = Attempt(self, manifest), self.manifest()
         try:
-            if earlier := self.manifest():
+            if earlier:
                 self._put_away_reports(Attempt(self, earlier))
             (attempt.path / "logs").mkdir(parents=True, exist_ok=True)
             for folder in (attempt.path, self.path):
                 write_whole(folder / _MANIFEST, _pretty(manifest))
         except OSError as error:
+            if earlier and earlier.attempt != manifest.attempt and self.holds(earlier.attempt):
+                with contextlib.suppress(OSError):  # Or `report` would take the old run for this one.
+                    (self.path / _MANIFEST).replace(Attempt(self, earlier).path / _MANIFEST)
             raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
         return attempt
+
+    def holds(self, attempt: str) -> bool:
+        """As its current one."""
+        with contextlib.suppress(UsageError):
+            return self.current().manifest.attempt == attempt
+        return False
 
     def _put_away_reports(self, earlier: "Attempt") -> None:
         """An old report must not stand in for a run that then says nothing."""
@@ -97,7 +113,8 @@ class Attempt:
 
     def agree_on_roster(self, stage: Stage, proposal: Roster) -> Roster:
         """The first proposal stands."""
-        write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
+        with self._writing():
+            write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
         return self.roster(stage) or proposal
 
     def round(self, number: int) -> Round | None:
@@ -106,17 +123,19 @@ class Attempt:
 
     def agree_on_round(self, proposal: Round) -> Round:
         """The first proposal stands."""
-        (self.path / "rounds").mkdir(exist_ok=True)
-        path = self.path / "rounds" / f"{proposal.number}.json"
-        write_whole(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
-        agreed = self.round(proposal.number) or proposal
-        if not agreed.purpose:
-            (self.path / "fabric.over").touch()  # The batch file need not wait long for a task that is stopped.
+        with self._writing():
+            (self.path / "rounds").mkdir(exist_ok=True)
+            path = self.path / "rounds" / f"{proposal.number}.json"
+            write_whole(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
+            agreed = self.round(proposal.number) or proposal
+            if not agreed.purpose:
+                (self.path / "fabric.over").touch()  # The batch file need not wait long for a task that is stopped.
         return agreed
 
     def call_off_training(self) -> None:
         """For a node that has the cause on record, so that the others need not wait for their deadline."""
-        (self.path / _CALLED_OFF).touch()
+        with self._writing():
+            (self.path / _CALLED_OFF).touch()
 
     def training_is_called_off(self) -> bool:
         _look_again(self.path)
@@ -149,9 +168,16 @@ class Attempt:
         """Reads the records of all nodes, or of those named. `digests.load` serves for a run of any size."""
         return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(*nodes).items()})
 
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageTrouble(self.folder.path, error) from None
+
     def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
         try:
-            content = path.read_bytes()
+            content = _content(path, _MOST_RECORD_BYTES)
         except OSError as error:
             yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
             return
@@ -166,6 +192,22 @@ class Attempt:
                 yield record
 
 
+def _refuse_unless_utf8(path: Path, nodes: Iterable[str]) -> None:
+    """Workers are told these in JSON."""
+    for name in (str(path), *nodes):
+        if re.search(r"[\ud800-\udfff]", name):
+            raise UsageError(f"the name {os.fsencode(name)!r} is not text in this locale: rename it, or use UTF-8")
+
+
+def _content(path: Path, most: int) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    if status.st_size > most:
+        raise OSError(errno.EFBIG, f"it is larger than {most >> 20:,} MiB")
+    return path.read_bytes()
+
+
 def _look_again(folder: Path) -> None:
     """NFS remembers that a file was missing until its folder is opened again."""
     with contextlib.suppress(FileNotFoundError):
@@ -176,13 +218,17 @@ def _decode(content: bytes, name: str) -> Sequence[Record]:
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return _RECORD.decode_lines(content)
     records: list[Record] = []
+    bad_lines = 0
     for number, line in enumerate(io.BytesIO(content), 1):
         try:
             records.append(_RECORD.decode(line))
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             # A last line cut short is what a kill leaves, and the missing end already tells of that.
             if line.endswith(b"\n") and line.strip():
-                records.append(Damaged(reason=f"line {number} of {name} cannot be read"))
+                later = ", or is from a later gpu-probe" * isinstance(error, msgspec.ValidationError)
+                records.append(Damaged(reason=f"line {number} of {name} cannot be read{later}"))
+            if (bad_lines := bad_lines + 1) == _MOST_BAD_LINES:
+                return [*records, Damaged(reason=f"{name} holds something other than records")]
     return records
 
 
@@ -216,14 +262,22 @@ def default_folder(attempt: str) -> Path:
     return Path(writable, "gpu-probe-results", attempt)
 
 
+def draft_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+
+
+def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
+    with path.open("xb") as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
     """A reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    draft = draft_for(path)
     try:
-        with draft.open("xb") as file:
-            file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        write_new(draft, content)
         if keep_existing:
             # Linking is atomic on NFS and Lustre. A file system with no links gets the next best thing below.
             with contextlib.suppress(OSError):
@@ -236,12 +290,12 @@ def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: boo
 
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(_content(path, _MOST_MANIFEST_BYTES), type=kind)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged, or not from this or an earlier gpu-probe: {error}") from None
 
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpu_probe._conclusions import Report
-from gpu_probe._engine.run_folder import write_whole
+from gpu_probe._engine.run_folder import RunFolder, draft_for, write_new
+from gpu_probe._errors import UsageError
 
 _RENDERERS = {
     "text": ("as_text", "render"),
@@ -19,6 +20,7 @@ _RENDERERS = {
 }
 FORMATS, BRIEF_FORMATS = tuple(_RENDERERS), ("text", "json")
 _STORED_AS = {"text": "report.txt", "json": "report.json", "html": "report.html"}
+STORED_FORMATS = tuple(_STORED_AS)
 
 
 def render(report: Report, form: str) -> Iterable[bytes]:
@@ -28,18 +30,30 @@ def render(report: Report, form: str) -> Iterable[bytes]:
     return [whole.encode(errors="replace")] if isinstance(whole, str) else whole
 
 
-def store(report: Report, forms: Sequence[str] = tuple(_STORED_AS), text: Iterable[bytes] = ()) -> None:
-    """No earlier report is left beside these. `text` spares rendering that again."""
+def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[bytes] = ()) -> None:
+    """No earlier report is left beside these, nor in their place if this fails. `text` spares rendering that again."""
+    folder = RunFolder(Path(report.run_folder))
+    paths = {form: folder.path / name for form, name in _STORED_AS.items()}
+    drafts = {form: draft_for(paths[form]) for form in forms}
 
     def write(form: str) -> None:
-        path = Path(report.run_folder, _STORED_AS[form])
-        if form in forms:
-            write_whole(path, text if text and form == "text" else render(report, form))
-        else:
-            path.unlink(missing_ok=True)
+        if form in drafts:
+            write_new(drafts[form], text if text and form == "text" else render(report, form))
 
-    with ThreadPoolExecutor(1) as beside:  # The JSON spends its time waiting for the disk.
-        json = beside.submit(write, "json")
-        write("text")
-        write("html")
-        json.result()
+    try:
+        try:
+            with ThreadPoolExecutor(1) as beside:  # The JSON spends its time waiting for the disk.
+                json = beside.submit(write, "json")
+                write("text")
+                write("html")
+                json.result()
+        finally:
+            if not folder.holds(report.attempt):
+                raise UsageError(f"another run has started in {folder.path}, or the folder is gone")
+            for path in paths.values():
+                path.unlink(missing_ok=True)
+        for form, draft in drafts.items():
+            draft.replace(paths[form])
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

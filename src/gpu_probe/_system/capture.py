@@ -17,7 +17,10 @@ class Capture:
     """Appends to `path`. Storage that is full costs the log, and never the process."""
 
     def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        except OSError:
+            self._file = os.open(os.devnull, os.O_WRONLY)
         self._size = min(os.fstat(self._file).st_size, _HEAD_BYTES)
         self._source, self.inlet = os.pipe()
         """For the process. The caller closes it."""

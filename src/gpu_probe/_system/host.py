@@ -14,6 +14,7 @@ from gpu_probe._errors import Obstacle
 
 _ASSETS = Path(__file__).parent.parent / "_assets"
 _MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
+_READ_AHEAD_BYTES = 16 << 20
 
 # The run folder gets sent around, so it holds these and never the whole environment.
 _RECORDED_VARIABLES = (
@@ -100,7 +101,7 @@ def cache_folder() -> Path:
 def make_scratch() -> Path:
     """A new private folder on local storage. A read-only container may have only /dev/shm."""
     for root in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
-        if root and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
+        if root and root.isprintable() and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
             with contextlib.suppress(OSError):
                 return Path(tempfile.mkdtemp(prefix="gpu-probe-", dir=Path(root).absolute()))
     raise Obstacle("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
@@ -168,5 +169,9 @@ def read_tail(path: Path, size: int = 4000) -> str:
 def read_ahead(files: Iterable[Path]) -> None:
     """Has the kernel fetch them while this process works on."""
     for path in files:
-        with contextlib.suppress(OSError, AttributeError), path.open("rb", buffering=0) as file:  # macOS cannot.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+        # macOS cannot. Opening a pipe would wait for its writer.
+        with (
+            contextlib.suppress(OSError, AttributeError),
+            os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file,
+        ):
+            os.posix_fadvise(file.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
