@@ -13,6 +13,7 @@ import msgspec
 from gpu_probe._commands import options, stored
 from gpu_probe._conclusions import Report, Retest
 from gpu_probe._errors import Obstacle, UsageError
+from gpu_probe._formats.host_names import respelt
 from gpu_probe._records import decoded
 from gpu_probe._report import words
 from gpu_probe._report.problems import problems
@@ -42,6 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise Obstacle(f"not draining on a {'drill' if report.drill else 'rehearsal'}", "--force does so all the same.")
 
     states = slurm_nodes.states()
+    forms = respelt(report.nodes, states)
+    reasons = {forms.get(node, node): reason for node, reason in reasons.items()}
     # Only a name that Slurm has listed gets to scontrol, which would read "ALL" or "n[1-9]" as many.
     strangers = [node for node in reasons if node not in states]
     due = [node for node in reasons if node in states and not states[node].reason]

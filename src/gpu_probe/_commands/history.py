@@ -6,6 +6,7 @@ from pathlib import Path
 from gpu_probe._commands import output
 from gpu_probe._engine.run_folder import runs_in
 from gpu_probe._errors import UsageError
+from gpu_probe._formats.host_names import respelt
 from gpu_probe._report import as_json, words
 
 
@@ -27,9 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     if others := len(runs) - len(chosen):
         left_out.append(f"{words.count(others, 'run')} as a drill or a rehearsal")
 
-    found = trends.Trends()
+    names = {node for run in chosen for node in run.manifest.nodes}
+    full = {name for name in names if "." in name}
+    found, short_forms = trends.Trends(), respelt(full, names - full)
     for attempt in chosen:
-        found.add(index.brief(attempt))
+        found.add(index.renamed(index.brief(attempt), short_forms))
     index.forget_removed_runs(arguments.results_dir)
     history = found.history(chosen[0].manifest.config.rehearsal, list(map(words.printable, left_out)))
     render = {"text": formats.as_text, "prometheus": formats.as_prometheus}.get(arguments.format)

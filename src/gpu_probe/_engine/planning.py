@@ -13,6 +13,7 @@ from gpu_probe._config import Config, Overrides, overlay
 from gpu_probe._engine import digests, parallel_sizes, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
+from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._records import SCHEMA, STAGES, Began, Manifest, Roster, Stage
 from gpu_probe._system import host, slurm
@@ -74,9 +75,10 @@ def make_manifest(
 
 def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch: Launch) -> StagePlan:
     """Joins the folder's attempt if this stage of it is still open to this node. Otherwise starts a new attempt."""
+    current = folder.manifest()
+    launch = _named_as_in(current.nodes if current else launch.nodes, launch)
     node = host.node_name()
     alone = make_manifest(overlay(Config(), *settings), launch.attempt, launch.nodes, [stage])
-    current = folder.manifest()
     if current and _is_open(Attempt(folder, current), stage, node, launch):
         if node not in current.nodes:
             raise UsageError(
@@ -123,6 +125,16 @@ def call_roll(
     first = attempt.load(nodes[0]).records.get((attempt.manifest.stages[0], nodes[0]), [])
     master = next((record.hostname for record in first if isinstance(record, Began)), nodes[0])
     return attempt.agree_on_roster(stage, Roster(nodes=nodes, launch=launch, master_addr=master, config=config))
+
+
+def _named_as_in(nodes: Sequence[str], launch: Launch) -> Launch:
+    """A plan may have full host names where Slurm has short ones, or the other way round."""
+    before = host.node_name()
+    host.take_name_from(nodes)
+    named = zip(launch.nodes, in_terms_of(launch.nodes, nodes), strict=True)
+    return Launch(
+        tuple(host.node_name() if own == before else form for own, form in named), launch.step, launch.attempt
+    )
 
 
 def _extended(current: Manifest, later: Manifest) -> tuple[str, ...]:

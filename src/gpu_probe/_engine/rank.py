@@ -23,6 +23,7 @@ from gpu_probe._engine.channel import Channel, Hello
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.run_folder import Attempt, RunFolder, default_folder
 from gpu_probe._errors import UsageError
+from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._judge.node import NodeRecords
 from gpu_probe._records import Devices, Ended, Manifest, Outcome, Reading
 from gpu_probe._system import host, trail
@@ -85,7 +86,8 @@ def run_unsupervised(out: Path | None, settings: Sequence[Overrides]) -> Journal
     agreement = msgspec.json.decode(told, type=_Agreement)
     if not agreement.manifest:
         raise UsageError(agreement.refusal)
-    folder = RunFolder(out or Path(agreement.folder))
+    host.take_name_from(agreement.manifest.nodes)
+    folder, node = RunFolder(out or Path(agreement.folder)), host.node_name()
     if folder.manifest() != agreement.manifest:  # The folder is not shared.
         folder.publish(agreement.manifest)
 
@@ -164,6 +166,6 @@ def _plan(out: Path | None, settings: Sequence[Overrides], nodes: Sequence[str])
         plan = planning.enter(RunFolder(out or default_folder(launch.attempt)), "train", settings, launch)
     except UsageError as error:
         return _Agreement(refusal=str(error))
-    if strangers := set(launch.nodes) - set(plan.attempt.manifest.nodes):
+    if strangers := set(in_terms_of(launch.nodes, planned := plan.attempt.manifest.nodes)) - set(planned):
         return _Agreement(refusal=f"{min(strangers)} is not a node of the run in {out}: choose another --out")
     return _Agreement(str(plan.attempt.folder.path), plan.attempt.manifest)

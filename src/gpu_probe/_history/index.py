@@ -5,16 +5,19 @@ import hashlib
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_probe import __version__
 from gpu_probe._checks import CHECKS
 from gpu_probe._config import Level
 from gpu_probe._engine import judging
 from gpu_probe._engine.run_folder import Attempt, write_whole
+from gpu_probe._judge.renaming import renamed_finding, renamed_pair
 from gpu_probe._judge.retests import weight
 from gpu_probe._judge.standing import standings
 from gpu_probe._records import Finding
@@ -78,6 +81,25 @@ def brief(attempt: Attempt) -> Brief:
     return made
 
 
+def renamed(run: Brief, forms: Mapping[str, str]) -> Brief:
+    if forms.keys().isdisjoint(run.nodes):
+        return run
+
+    def each(names: list[str]) -> list[str]:
+        return [forms.get(name, name) for name in names]
+
+    return replace(
+        run,
+        nodes=each(run.nodes),
+        tested=each(run.tested),
+        met=[renamed_pair(pair, forms) for pair in run.met],
+        gpus=[replace(place, node=forms.get(place.node, place.node)) for place in run.gpus],
+        causes=[renamed_finding(finding, forms) for finding in run.causes],
+        effects=[renamed_finding(finding, forms) for finding in run.effects],
+        speeds=[replace(series, whose=each(series.whose)) for series in run.speeds],
+    )
+
+
 def forget_removed_runs(results: Path) -> None:
     with contextlib.suppress(OSError):
         for path in (results / _FOLDER).iterdir():
@@ -100,7 +122,7 @@ def _in_brief(attempt: Attempt, stamp: str) -> Brief:
     has_load = any(CHECKS[name].loads_gpus for name in manifest.checks if name in CHECKS)
     positions = {node: at for at, node in enumerate(report.nodes)}
     measured, unsure, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
-    found = [msgspec.structs.replace(f, status=f.waived) if f.waived else f for f in report.findings]
+    found = [replace(f, status=f.waived) if f.waived else f for f in report.findings]
     for f in (f for f in found if f.status != "skip"):
         if f.status == "error" or f.suspects:
             unsure |= {(f.check, node) for node in f.named}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks import CHECKS, of_stage, telemetry
 from gpu_probe._conclusions import Link, Machine, Report
+from gpu_probe._formats.host_names import respelt
 from gpu_probe._judge import standing, waivers
 from gpu_probe._judge.across import judge_across
 from gpu_probe._judge.collective import judge_stranded
@@ -46,6 +47,8 @@ def judge(
     for stage in stages:
         digests = run.of(stage)
         lent = {node: digest for earlier in peers for node, digest in earlier.of(stage).items()}
+        for twin in respelt(lent, digests):  # A node is not its own peer.
+            del lent[twin]
         found, own_links = _judge_stage(terms, stage, digests, left_out, waived, lent)
         findings += (*found, *(replace(finding, stage=stage) for finding in told if stage == "fabric"))
         links += own_links
@@ -115,7 +118,7 @@ def _judge_stage(
         known = Rounds(manifest.config, members)
         findings += judge_across(manifest, members, known)
         links += known.links()
-    findings = waivers.applied(manifest.config, findings, today)
+    findings = waivers.applied(manifest.config, findings, today, manifest.nodes)
     stranded = [outcome for digest in present.values() for outcome in digest.stranded]
     findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))
     return [finding if finding.stage else replace(finding, stage=stage) for finding in findings], links

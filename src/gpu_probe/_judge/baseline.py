@@ -13,6 +13,7 @@ from gpu_probe._conclusions import Report, SpeedKind, speeds_by_kind
 from gpu_probe._config import Config
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import standing, waivers
+from gpu_probe._judge.renaming import renamed
 from gpu_probe._judge.speeds import rounded
 from gpu_probe._limits import FEWEST_PEERS
 from gpu_probe._records import Finding, Status
@@ -24,13 +25,14 @@ _LOOK_AT_THE_CHANGE = "Look at what has changed since: driver, firmware, image, 
 
 
 def compared(report: Report, baseline: Report, config: Config, today: date) -> Report:
+    baseline = renamed(baseline, report.nodes)
     found = [*_changes(report, baseline), *_speeds(report, baseline)]
     if absent := set(baseline.nodes) - set(report.nodes):
         found.append(Finding("skip", f"In the baseline, but not in this run: {fold_hosts(absent)}."))
     stage = next(iter(report.stages))
     findings = [
         *report.findings,
-        *waivers.applied(config, [replace(f, check=BASELINE, stage=stage) for f in found], today),
+        *waivers.applied(config, [replace(f, check=BASELINE, stage=stage) for f in found], today, report.nodes),
     ]
     return standing.concluded(report, findings)
 

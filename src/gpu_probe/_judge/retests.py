@@ -10,11 +10,13 @@ from gpu_probe._checks import CHECKS, burn, links, of_stage, replicas, telemetry
 from gpu_probe._conclusions import Machine, Report, Retest
 from gpu_probe._config import LEVELS, Config
 from gpu_probe._judge import fingerprints, standing
+from gpu_probe._judge.renaming import renamed
 from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage
 
 
 def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) -> Report:
     """`report` is of the `first` run and the retests so far. `retest` and `manifest` are the next one's."""
+    retest = renamed(retest, report.nodes)
     known, answers = set(report.nodes), _Answers(first, report, manifest, retest)
     newcomers = [node for node in retest.nodes if node not in known]
     owed = [Finding("skip", standing.LEFT_OUT, "", stage, stage, node) for stage in first.stages for node in newcomers]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.spec import HELD_UP
 from gpu_probe._conclusions import Report, Verdict, verdict_of
 from gpu_probe._config import Config
+from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._judge import waivers
 from gpu_probe._judge.node import troubled
@@ -42,7 +43,7 @@ def concluded(report: Report, findings: Sequence[Finding]) -> Report:
         verdict=verdict_of(findings),
         stages={stage: verdict(by_stage[stage]) for stage in report.stages},
         gpus=sum(len({gpu.uuid for gpu in machine.gpus}) for machine in report.machines),
-        waivers=waivers.counted(report.waivers, findings),
+        waivers=waivers.counted(report.waivers, findings, report.nodes),
         findings=tuple(findings),
     )
 
@@ -57,7 +58,7 @@ def for_acceptance(report: Report, config: Config) -> Report:
                 message = "This part of its test is still owed."
                 findings[at] = replace(findings[at], status="error", message=message, action=TEST_AGAIN)
     tested, expected = set(report.nodes), expand_hosts(config.expected_nodes) if config.expected_nodes else ()
-    absent = [node for node in expected if node not in tested]
+    absent = [node for node in in_terms_of(expected, tested) if node not in tested]
     action = "Test it, and give `gpu-probe report` that run folder too."
     findings += (Finding("error", "Not tested, but in expected_nodes.", action, "run", first_stage, n) for n in absent)
     return concluded(replace(report, nodes=(*report.nodes, *absent)), findings) if owed or absent else report

@@ -1,6 +1,5 @@
 """A site's waivers. They set aside what was found, and never what could not be told."""
 
-import functools
 from collections.abc import Sequence
 from datetime import date, datetime, timezone
 
@@ -8,16 +7,17 @@ from msgspec.structs import asdict, replace
 
 from gpu_probe._conclusions import WaiverUse
 from gpu_probe._config import Config, Waiver
+from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._gpu_state import pci_address
 from gpu_probe._records import Finding
 
 
-def applied(config: Config, findings: list[Finding], day: date) -> list[Finding]:
-    valid = [waiver for waiver in config.waivers if day <= waiver.expires]
+def applied(config: Config, findings: list[Finding], day: date, nodes: Sequence[str]) -> list[Finding]:
+    valid = [(waiver, _hosts(waiver, nodes)) for waiver in config.waivers if day <= waiver.expires]
 
     def waive(finding: Finding) -> Finding:
-        if waiver := next((waiver for waiver in valid if _covers(waiver, finding)), None):
+        if waiver := next((waiver for waiver, hosts in valid if _covers(waiver, hosts, finding)), None):
             action = f"Waived until {waiver.expires}: {waiver.reason}"
             return replace(finding, status="skip", waived=finding.status, action=action)
         return finding
@@ -29,25 +29,29 @@ def listed(config: Config, day: date) -> tuple[WaiverUse, ...]:
     return tuple(WaiverUse(**asdict(waiver), expired=day > waiver.expires) for waiver in config.waivers)
 
 
-def counted(uses: Sequence[WaiverUse], findings: Sequence[Finding]) -> tuple[WaiverUse, ...]:
+def counted(uses: Sequence[WaiverUse], findings: Sequence[Finding], nodes: Sequence[str]) -> tuple[WaiverUse, ...]:
     waived = [finding for finding in findings if finding.waived] if uses else []
-    return tuple(replace(use, findings=0 if use.expired else sum(_covers(use, f) for f in waived)) for use in uses)
+
+    def count(use: WaiverUse) -> int:
+        hosts = _hosts(use, nodes)
+        return sum(_covers(use, hosts, finding) for finding in waived)
+
+    return tuple(replace(use, findings=count(use) if waived and not use.expired else 0) for use in uses)
 
 
 def today() -> date:
     return datetime.now(timezone.utc).date()
 
 
-def _covers(waiver: Waiver | WaiverUse, finding: Finding) -> bool:
+def _covers(waiver: Waiver | WaiverUse, hosts: frozenset[str], finding: Finding) -> bool:
     if waiver.check != finding.check:
         return False
-    if waiver.nodes and not (finding.named and _hosts(waiver.nodes).issuperset(finding.named)):
+    if waiver.nodes and not (finding.named and hosts.issuperset(finding.named)):
         return False
     names = (finding.gpu.index, finding.gpu.uuid, finding.gpu.pci_address) if finding.gpu else ()
     written = waiver.gpu and (pci_address(waiver.gpu) if ":" in waiver.gpu else waiver.gpu.lower())
     return written is None or written in (str(name).lower() for name in names if name is not None)
 
 
-@functools.lru_cache(maxsize=256)
-def _hosts(nodes: str) -> frozenset[str]:
-    return frozenset(expand_hosts(nodes))
+def _hosts(waiver: Waiver | WaiverUse, nodes: Sequence[str]) -> frozenset[str]:
+    return frozenset(in_terms_of(expand_hosts(waiver.nodes), nodes) if waiver.nodes else ())

@@ -7,14 +7,16 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gpu_probe._errors import Obstacle
+from gpu_probe._formats.host_names import in_terms_of
 
 _ASSETS = Path(__file__).parent.parent / "_assets"
 _MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
 _READ_AHEAD_BYTES = 16 << 20
+_NAME_IN_THE_RUN = "GPU_PROBE_NAME_IN_THE_RUN"
 
 # The run folder gets sent around, so it holds these and never the whole environment.
 _RECORDED_VARIABLES = (
@@ -35,7 +37,20 @@ _RECORDED_VARIABLES = (
 
 def node_name() -> str:
     """Slurm's name for this node, so that findings can go straight into `--exclude`."""
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    return os.environ.get(_NAME_IN_THE_RUN) or os.environ.get("SLURMD_NODENAME") or _short(socket.gethostname())
+
+
+def take_name_from(nodes: Sequence[str]) -> None:
+    """From now on this process and its children call the node as `nodes` do, if those have it in any form."""
+    name, hostname = node_name(), socket.gethostname()
+    # With its domain where that is known, or it could pass for its namesake in another.
+    fullest = hostname if _short(hostname) == name else name
+    if name not in nodes and (form := in_terms_of([fullest], nodes)[0]) in nodes:
+        os.environ[_NAME_IN_THE_RUN] = form
+
+
+def _short(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def recorded_variables() -> dict[str, str]:
