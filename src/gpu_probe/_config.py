@@ -3,7 +3,7 @@
 import codecs
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -180,12 +180,14 @@ def read_file(path: Path) -> Overrides:
         if len(raw) > _MAX_FILE_BYTES:
             raise UsageError("it is larger than 1 MiB")
         settings: dict[str, Any] = {}
-        _merge(settings, tomllib.loads(_decode(raw)), inspect.type_info(Config), "")
+        _merge(settings, _parse(_decode(raw)), inspect.type_info(Config), "")
         if data_path := overlay(Config(), settings).train.data_path:
             settings["train"]["data_path"] = str(path.absolute().parent / Path(data_path).expanduser())
     except OSError as error:
         raise UsageError(f"cannot read config {path}: {error.strerror}") from None
-    except (UsageError, tomllib.TOMLDecodeError, UnicodeError) as error:
+    except UnicodeError:
+        raise UsageError(f"config {path}: it is not text in UTF-8 or UTF-16: save it as UTF-8") from None
+    except UsageError as error:
         raise UsageError(f"config {path}: {error}") from None
     return settings
 
@@ -195,6 +197,27 @@ def _decode(raw: bytes) -> str:
     return re.sub(r"\r\n?", "\n", raw.decode("utf-16" if utf16 else "utf-8-sig"))
 
 
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UsageError("its brackets are nested too deeply") from None
+    except ValueError as error:  # Its own error, or a number of thousands of digits.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
+        shown = line.strip(" \t")[:80].encode("ascii", "backslashreplace").decode()  # Some blanks only look like one.
+        hint = 'TOML wants key = value, with words and times in plain quotes: "quick", "30s", but true'
+        raise UsageError(f"{error}: `{shown}`. {hint}") from None
+
+
+def _unknown_setting(written: str, key: str, prefix: str, known: Iterable[str]) -> UsageError:
+    """A line that is added at the end of a file lands in its last section."""
+    for home in (home for home in (Config, Limits, Timeouts, Fabric, Train) if key in home.__struct_fields__):
+        place = "above the first [section]" if home is Config else f"under [{home.__name__.lower()}]"
+        return UsageError(f"unknown setting {prefix + written!r}: {key} belongs {place}")
+    return unknown_name("setting", prefix + written, [prefix + name for name in known])
+
+
 def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix: str) -> None:
     assert isinstance(section, inspect.StructType)
     kinds = {field.name: field.type for field in section.fields}
@@ -202,7 +225,7 @@ def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix
     for written, value in layer.items():
         key = written.lower().replace("-", "_")
         if key not in kinds:
-            raise unknown_name("setting", prefix + written, [prefix + name for name in kinds])
+            raise _unknown_setting(written, key, prefix, kinds)
         if key in seen:
             raise UsageError(f"{prefix}{key} is set twice")
         seen.add(key)
@@ -246,6 +269,8 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
         return str(value)
     if not isinstance(value, str):
         return value
+    if re.search(r"[\ud800-\udfff]", value):  # It could not be stored.
+        raise UsageError(f"bad value for {name}: {value!r} is not text in this locale")
     word = value.strip().lower()
     if "hosts" in extra:
         return re.sub(r"[,\s]+", ",", value).strip(",")

@@ -31,6 +31,6 @@ class NotApplicable(Obstacle):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
     choices = list(known)
-    close = difflib.get_close_matches(name, choices, n=1)
+    close = difflib.get_close_matches(name.lower()[:100], choices, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
-    return UsageError(f"unknown {kind} {name!r}: {hint}")
+    return UsageError(f"unknown {kind} {name[:100]!r}: {hint}")

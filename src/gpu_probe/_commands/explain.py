@@ -1,6 +1,7 @@
 """Judge saved output of nccl-tests, gpu-burn, nvidia-smi or the kernel. Needs no GPU and no torch."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _explain_file(name: str, config: Config) -> list[Finding]:
-    from gpu_probe._explain import explain  # Its parsers would slow the start of every other command.
+    from gpu_probe._explain import explain, text  # Its parsers would slow the start of every other command.
 
     if name == "-":
         if not sys.stdin:
@@ -38,6 +39,8 @@ def _explain_file(name: str, config: Config) -> list[Finding]:
         return explain(sys.stdin.buffer, _readable(name), config)
     try:
         with Path(name).open("rb") as file:
+            if os.fstat(file.fileno()).st_size > text.MOST_BYTES:
+                raise UsageError(f"cannot read {name} ({text.TOO_LARGE}): cut out the part that matters")
             return explain(file, _readable(name), config)
     except OSError as error:
         cure = ": name the files in it, or for a run folder use `gpu-probe report`" if Path(name).is_dir() else ""

@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 def run_alone(stage: Stage, arguments: argparse.Namespace) -> int:
     """Runs this node's part of one stage, and exits on its own records."""
     launch = planning.this_launch()
-    plan = planning.enter(options.run_folder(arguments, launch.attempt), stage, options.settings(arguments), launch)
+    try:
+        plan = planning.enter(options.run_folder(arguments, launch.attempt), stage, options.settings(arguments), launch)
+    except StorageTrouble as trouble:  # From the start, so the path is wrong.
+        raise UsageError(str(trouble)) from None
     if host.node_name() not in plan.roster.nodes:
         log.error(
             "%s: this node is left out, as it has not passed the earlier stages in %s", stage, plan.attempt.folder.path

@@ -61,7 +61,8 @@ def _refuse_misfits(first: Attempt, later: Sequence[Attempt]) -> None:
             raise UsageError(f"{path} is the same run as {before.folder.path}")
         if new.created < old.created:
             raise UsageError(
-                f"{path} is older than {before.folder.path}: name the run first, then its retests in order"
+                f"{path} is older than {before.folder.path} ({new.created} against {old.created}): name the run first, "
+                "then its retests in order. If you have, the clocks that dated them disagree"
             )
         if new.config.rehearsal != old.config.rehearsal or bool(new.drill) != bool(old.drill):
             raise UsageError(f"{path} cannot retest {before.folder.path}: only one of them is a rehearsal or a drill")

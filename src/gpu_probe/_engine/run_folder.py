@@ -9,6 +9,7 @@ import stat
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -31,6 +32,7 @@ _OURS = re.compile(
 )
 _MOST_MANIFEST_BYTES, _MOST_RECORD_BYTES = 64 << 20, 4 << 30
 _MOST_BAD_LINES = 1000
+_CLOCKS_MAY_DIFFER = timedelta(hours=1)
 _RECORD = msgspec.json.Decoder(StoredRecord)
 
 
@@ -246,6 +248,11 @@ def runs_in(results: Path) -> tuple[list[Attempt], list[str]]:
             runs += [Attempt(folder, manifest)] if (manifest := folder.manifest()) else []
         except UsageError as error:
             complaints.append(str(error))
+    # One from a clock that is ahead would have the last word over all that follow it.
+    latest = datetime.now(timezone.utc) + _CLOCKS_MAY_DIFFER
+    for run in [run for run in runs if datetime.fromisoformat(run.manifest.created) > latest]:
+        runs.remove(run)
+        complaints.append(f"{run.folder.path} is dated {run.manifest.created}, in the future: check the clocks")
     return sorted(runs, key=lambda run: run.manifest.created), complaints
 
 

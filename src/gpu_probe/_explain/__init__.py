@@ -11,7 +11,7 @@ from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Check, Evidence
 from gpu_probe._config import Config
 from gpu_probe._explain import runs
-from gpu_probe._explain.text import Text
+from gpu_probe._explain.text import TOO_LARGE, Text
 from gpu_probe._formats import nvidia_smi
 from gpu_probe._formats.gpu_burn import BurnLog
 from gpu_probe._formats.kernel_log import Parser as KernelLog
@@ -58,7 +58,8 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
     findings = list(_thinned(judged(), name))
     if text.damage:
         message = f"The file cannot be read to its end ({text.damage})."
-        findings.append(Finding("error", message, "Copy it again.", "explain", origin=name))
+        action = "Cut out the part that matters." if text.damage == TOO_LARGE else "Copy it again."
+        findings.append(Finding("error", message, action, "explain", origin=name))
     elif all(
         finding.status == "skip" or (finding.check, finding.status) == ("explain", "warn") for finding in findings
     ):

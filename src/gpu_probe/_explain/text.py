@@ -12,6 +12,8 @@ from typing import IO, Any, NamedTuple
 
 _LONGEST_LINE = 2**16
 _HEAD_BYTES = 4096
+MOST_BYTES = 2 << 30
+TOO_LARGE = "it is larger than 2 GiB"
 _PACKED: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,500}\x07|\x1b\(B")
@@ -54,17 +56,21 @@ class _Bytes(io.RawIOBase):
     def __init__(self, source: Any) -> None:
         self._source = source
         self.damage: str | None = None
-        self.head = b""
+        self.head, self._count = b"", 0
         while len(self.head) < _HEAD_BYTES and (chunk := self._read(_HEAD_BYTES)):
             self.head += chunk
         self._unread = self.head
 
     def _read(self, size: int) -> bytes:
         try:
-            return b"" if self.damage else bytes(self._source.read1(size))
+            chunk = b"" if self.damage else bytes(self._source.read1(size))
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             self.damage = str(error)
             return b""
+        self._count += len(chunk)
+        if self._count > MOST_BYTES:  # A pipe, or a packed file, does not tell its size beforehand.
+            self.damage = TOO_LARGE
+        return chunk
 
     def readable(self) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Parses Slurm's host lists and `scontrol --details show job`."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
 _GPUS_A_TASK = re.compile(r"^\s+TresPerTask=\S*gpu", re.MULTILINE)
 _EXCLUSIVE = re.compile(r"^\s+OverSubscribe=NO ", re.MULTILINE)
 _MAX_NODES = 100_000
+_LONGEST_NAME = 200  # It is part of a file's.
+_LONGEST_QUOTE = 100
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,28 @@ class Job:
 
 def expand_hosts(hostlist: str) -> tuple[str, ...]:
     """The names in `node[1-3,7]`, sorted."""
+    quoted = repr(hostlist[:_LONGEST_QUOTE] + "..." * (len(hostlist) > _LONGEST_QUOTE))
     try:
-        nodes = NodeSet(hostlist, resolver=RESOLVER_NOGROUP)
+        # NodeSet spells out a range before it can be asked for its size.
+        nodes = NodeSet(hostlist, resolver=RESOLVER_NOGROUP) if _spanned(hostlist) <= _MAX_NODES else ()
     except (NodeSetException, ValueError) as error:
-        raise UsageError(f"cannot read the node list {hostlist!r}: {error}") from None
+        raise UsageError(f"cannot read the node list {quoted}: {str(error)[:_LONGEST_QUOTE]}") from None
     if not 0 < len(nodes) <= _MAX_NODES:
-        raise UsageError(f"the node list {hostlist!r} must name 1 to {_MAX_NODES} nodes")
-    return tuple(nodes)
+        raise UsageError(f"the node list {quoted} must name 1 to {_MAX_NODES} nodes")
+    if max(map(len, names := tuple(nodes))) > _LONGEST_NAME:
+        raise UsageError(f"the node list {quoted} has a name of over {_LONGEST_NAME} characters")
+    return names
+
+
+def _spanned(hostlist: str) -> int:
+    """No fewer than the names in it."""
+
+    def size(ranges: str) -> int:
+        bounds = re.findall(r"(\d+)(?:\s*-\s*(\d+))?", ranges)
+        return max(1, sum(abs(int(last or first) - int(first)) + 1 for first, last in bounds))
+
+    patterns = re.findall(r"(?:\[[^\[\]]*\]|[^,!&^])+", hostlist)
+    return sum(math.prod(map(size, re.findall(r"\[([^\[\]]*)\]", pattern))) for pattern in patterns)
 
 
 def fold_hosts(names: Iterable[str]) -> str:

@@ -48,8 +48,9 @@ def granted_gpus() -> int | None:
 
 def seconds_left() -> float | None:
     """Until the job's time limit. Before Slurm 23.02 only squeue can say."""
-    if end := _number("SLURM_JOB_END_TIME"):
-        return end - time.time()
+    start, end = _number("SLURM_JOB_START_TIME") or 0, _number("SLURM_JOB_END_TIME") or 0
+    if start <= (now := time.time()) < end:  # Otherwise this node's clock is not the controller's.
+        return end - now
     if (job := _number("SLURM_JOB_ID")) is None:
         return None
     try:
