@@ -19,7 +19,7 @@ print_help() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
 # shellcheck disable=SC2317 # called through `bounded`
 as_called() { eval "$CALLERS_VARIABLES" 2>/dev/null; "$@"; }
 
-GROUP='' STAGING=''
+GROUP='' STAGING='' FLOODED=''
 WORK=$(mktemp -d 2>/dev/null || mktemp -d -p /dev/shm) || finish $INCOMPLETE "no writable temporary folder: set TMPDIR"
 trap 'end_group; rm -rf "$WORK" "$STAGING"' EXIT
 trap 'finish $INCOMPLETE interrupted' INT TERM HUP
@@ -52,6 +52,8 @@ bounded() {
     local code=124
     [[ ! -s $status ]] || code=$(<"$status")
     end_group
+    FLOODED=
+    (($(stat -Lc %s "$output" 2>/dev/null || echo 0) < most_bytes)) || FLOODED=$((most_bytes >> 20))
     return "$code"
 }
 
@@ -214,8 +216,9 @@ check_architectures() {
 # conclude TOOL_STATUS VERDICT: VERDICT is "fault WHY", "incomplete WHY" or "ok WHAT", read from the tool's text.
 conclude() {
     echo >&2 # The tool may have stopped in mid-line.
+    [[ $2 != fault* ]] || finish $FAULT "FAULT: ${2#* }"
+    [[ -z $FLOODED ]] || finish $INCOMPLETE "$TOOL printed without end, and was cut off at $FLOODED MiB"
     case $1:$2 in
-    *:fault*) finish $FAULT "FAULT: ${2#* }" ;;
     124:*) finish $INCOMPLETE "$TOOL did not end in time and was killed" ;;
     0:ok*) finish 0 "OK: ${2#* }" ;;
     0:*) finish $INCOMPLETE "${2#* }" ;;

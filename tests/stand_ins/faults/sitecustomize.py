@@ -44,6 +44,14 @@ def pause(result):
         time.sleep(0.1)
 
 
+def flood(result):
+    """256 MiB, and then last words."""
+    for _ in range(4096):
+        os.write(2, b"noise " * 10923)
+    os.write(2, b"\nlast words\n")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def raising(text):
     def fault(result):
         raise RuntimeError(text)
@@ -57,11 +65,12 @@ ON_A_PRODUCT = {
     "hang": hang,
     "unkillable": hang,
     "pause": pause,
+    "flood": flood,
     "crash": lambda result: os.kill(os.getpid(), signal.SIGKILL),
     "ecc": raising("CUDA error: uncorrectable ECC error encountered"),
     "oom": raising("CUDA out of memory. Tried to allocate 16.00 MiB"),
 }
-IN_A_GROUP = {kind: ON_A_PRODUCT[kind] for kind in ("hang", "pause", "crash")} | {
+IN_A_GROUP = {kind: ON_A_PRODUCT[kind] for kind in ("hang", "pause", "crash", "flood")} | {
     "freeze": lambda result: os.kill(os.getpid(), signal.SIGSTOP),
 }
 IN_A_STEP = {f"train-{kind}": fault for kind, fault in {**IN_A_GROUP, "oom": ON_A_PRODUCT["oom"]}.items()}
