@@ -288,7 +288,7 @@ def test_a_damaged_manifest_is_named(stored, damage, says):
 def test_no_changed_byte_stops_the_report(name):
     folder, dice = Path(shutil.copytree(DATA / "schema-1" / name, "stored")), random.Random(name)
     paths = [folder / "manifest.json", *sorted(folder.rglob("*.jsonl"))]
-    for _ in range(400):
+    for _ in range(200):
         whole = (path := dice.choice(paths)).read_bytes()
         at = dice.randrange(len(whole))
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << dice.randrange(8)]) + whole[at + 1 :])

@@ -57,14 +57,14 @@ class Crew:
         self.generation = 0
         """Counts up whenever ranks are dismissed."""
         self.is_stuck = False
-        self._log = supervisor.plan.attempt.log_path("fabric", supervisor.journal.node)
+        output = supervisor.plan.attempt.log_path("fabric", supervisor.journal.node)
         self._orders, theirs = socket.socketpair()
         drill = supervisor.plan.attempt.manifest.drill
         program = ["gpu_probe._drill.nursery", drill] if drill else ["gpu_probe._engine.nursery"]
         env = {**placement.variables(None), **RANK_ENV, "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with theirs:
             command = [sys.executable, "-m", *program, str(theirs.fileno())]
-            supervisor.start(command, self._log, env, 1, [theirs.fileno()])
+            self._nursery = supervisor.start(command, output, env, 1, [theirs.fileno()])
 
     def open_store(self) -> int | Outcome:
         """Its port, or why there is none."""
@@ -169,7 +169,7 @@ class Crew:
         self._supervisor.journal.write(replace(result, round=number))
 
     def _outcome(self, check: str, slot: Slot, state: State, detail: str) -> Outcome:
-        trace = host.read_tail(self._log) if state == "crashed" else ""
+        trace = self._nursery.last_words() if state == "crashed" else ""
         return Outcome(check=check, slot=slot, state=state, detail=detail, trace=trace)
 
     def _nccl_log(self, slot: Slot) -> Path:

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gpu_probe._checks import kernel_log, of_stage
@@ -14,7 +13,7 @@ from gpu_probe._engine import placement
 from gpu_probe._engine.channel import Channel
 from gpu_probe._engine.supervisor import Supervisor
 from gpu_probe._records import Gpu, Outcome, Reading
-from gpu_probe._system import host, processes
+from gpu_probe._system import processes
 
 Slot = int | None
 
@@ -24,7 +23,6 @@ class Worker:
     slot: Slot
     child: processes.Child
     channel: Channel
-    output: Path
 
     def fileno(self) -> int:
         return self.channel.fileno()
@@ -34,7 +32,7 @@ class Worker:
         messages = self.channel.receive()
         if messages is not None:
             return [message for message in messages if isinstance(message, Reading | Outcome)]
-        detail, trace = f"the worker {self.child.how_it_ended()}", host.read_tail(self.output)
+        detail, trace = f"the worker {self.child.how_it_ended()}", self.child.last_words()
         return [Outcome(check=check.name, slot=self.slot, state="crashed", detail=detail, trace=trace)]
 
 
@@ -52,7 +50,7 @@ def start_worker(
     with theirs:
         command = [sys.executable, "-m", *program, str(theirs.fileno()), *upcoming]
         child = supervisor.start(command, output, env, sharers, [theirs.fileno()])
-    return Worker(slot, child, Channel(ours), output)
+    return Worker(slot, child, Channel(ours))
 
 
 class Pool:

@@ -16,7 +16,7 @@ from gpu_probe._engine.supervisor import Supervisor
 from gpu_probe._errors import Obstacle
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._records import Gpu, Outcome, Reading
-from gpu_probe._system import host, trail
+from gpu_probe._system import trail
 
 _LAST_WORDS_SECONDS = 2
 _SHUTDOWN_SECONDS = 10
@@ -49,7 +49,7 @@ class _Watch:
     ) -> None:
         self._supervisor, self._gpus, self._slots, self._listener = supervisor, gpus, slots, listener
         self._attempt, node = supervisor.plan.attempt, supervisor.journal.node
-        self._log = self._attempt.log_path(checks[0].name, node)
+        output = self._attempt.log_path(checks[0].name, node)
         self._open: dict[Channel, Hello | None] = {}
         self._ranks: dict[int, Hello] = {}
         self._terminated: dict[int, float] = {}
@@ -61,7 +61,7 @@ class _Watch:
         self._deadline = time.monotonic() + self._allowed
         patience = self._allowed + supervisor.config.timeouts.step
         command = torchrun.command(supervisor.plan, node, slots, patience, listener.getsockname())
-        self._torchrun = supervisor.start(command, self._log, {**placement.variables(None), **torchrun.RANK_ENV}, slots)
+        self._torchrun = supervisor.start(command, output, {**placement.variables(None), **torchrun.RANK_ENV}, slots)
 
     def run(self) -> None:
         supervisor = self._supervisor
@@ -150,7 +150,7 @@ class _Watch:
             for slot in sorted(self._to_do):
                 self._finish(slot, self._stalled(slot) if self._is_stuck(slot) else stall.CANCELLED)
         elif not self._failures and self._torchrun.exit_code() is not None:
-            output = host.read_tail(self._log)
+            output = self._torchrun.last_words()
             errors = [line.strip() for line in output.splitlines() if "Error" in line and ": " in line]
             detail = f"torchrun {self._torchrun.how_it_ended()}" + (f": {errors[-1][:400]}" if errors else "")
             for slot in sorted(self._to_do):
@@ -161,7 +161,7 @@ class _Watch:
     def _name_an_early_death(self) -> None:
         """Of a rank that had not called in. An error that ends all of them is torchrun's to tell."""
         self._torchrun.how_it_ended()  # Waits a moment for its last words.
-        death = torchrun.first_death(host.read_tail(self._log, 100_000))
+        death = torchrun.first_death(self._torchrun.last_words(100_000))
         if death and death.slot in self._to_do and death.slot not in self._ranks and (self._ranks or death.code < 0):
             self._crashed(death.slot, f"the rank ended with code {death.code} before it had started", death.rank)
 
@@ -193,13 +193,13 @@ class _Watch:
         if not stack and slot in self._ranks:
             stack = self._supervisor.stacks({slot: self._ranks[slot].pid})[slot]
         return stall.outcome(
-            self._place(slot), stack or host.read_tail(self._log), self._allowed, bool(self._announced)
+            self._place(slot), stack or self._torchrun.last_words(), self._allowed, bool(self._announced)
         )
 
     def _crashed(self, slot: int, detail: str, rank: int | None = None) -> None:
         detail += stall.whereabouts(self._place(slot))
         self._finish(
-            slot, Outcome(check="", rank=rank, state="crashed", detail=detail, trace=host.read_tail(self._log))
+            slot, Outcome(check="", rank=rank, state="crashed", detail=detail, trace=self._torchrun.last_words())
         )
 
     def _finish(self, slot: int, outcome: Outcome) -> None:

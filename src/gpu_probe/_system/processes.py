@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from gpu_probe._system import host
 from gpu_probe._system.capture import Capture
 
 _GRACE_SECONDS = 2
@@ -46,8 +47,8 @@ class Child(Family):
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str | None], output: Path, pass_fds: Sequence[int] = ()
     ) -> None:
-        self._output = Capture(output)
-        with os.fdopen(self._output.inlet, "wb") as sink:
+        self._output, self._capture = output, Capture(output)
+        with os.fdopen(self._capture.inlet, "wb") as sink:
             self._popen = subprocess.Popen(
                 command,
                 env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
@@ -60,9 +61,12 @@ class Child(Family):
         super().__init__(self._popen.pid)
 
     def exit_code(self) -> int | None:
-        if (code := self._popen.poll()) is not None:
-            self._output.catch_up()  # Its last words are read next.
-        return code
+        return self._popen.poll()
+
+    def last_words(self, size: int = 4000) -> str:
+        """The end of what the family has printed so far."""
+        self._capture.catch_up()
+        return host.read_tail(self._output, size)
 
     def how_it_ended(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -74,7 +78,9 @@ class Child(Family):
 
     def living(self) -> set[psutil.Process]:
         self.exit_code()  # Reaps it.
-        return super().living()
+        if not (family := super().living()):
+            self._capture.catch_up()  # This process may be about to end too.
+        return family
 
 
 def stop(children: Iterable[Family]) -> set[Family]:
