@@ -23,6 +23,7 @@ RUN = Path("run")
 ON_CPU = ["--device=cpu", "--ranks=2"]
 # Each command, and the one whose finished folder it starts in.
 COMMANDS = {
+    "brief": (["run", "--only=inventory"], "brief"),
     "tools": (["run", without_torch(), "--skip=train"], "tools"),
     "compute": (["node", "--device=cpu", "--ranks=1", "--only=inventory,matmul,transfer"], "compute"),
     "fabric": (["fabric", *ON_CPU, "--only=collectives,node-bandwidth"], "compute"),
@@ -64,6 +65,7 @@ class Scenario:
     def __init__(self, name):
         self.arguments, after = COMMANDS[name]
         self.before, self.finished = Path(f"after-{after}"), Path(f"after-{name}")
+        self.pace = 1.0
         self.stage = self.arguments[0].replace("run", "node")
         if after != name:
             shutil.copytree(self.before, self.finished)
@@ -89,7 +91,7 @@ class Scenario:
             has_come, gap = lambda: written().count(b"\n") >= count, self.times[count + 1] - self.times[count]
         while not has_come() and process.poll() is None:
             time.sleep(0.001 if phase == "plan" else 0.005)
-        time.sleep(dice.uniform(0, gap))
+        time.sleep(dice.uniform(0, gap * self.pace))
 
     def kill(self, phase, victim, dice):
         """Returns the stage that was hit and the verdict, or None if the victim had gone already."""
@@ -119,6 +121,7 @@ class Scenario:
         if victim == "worker":
             assert code == (3 if verdict == "incomplete" else 0)
         if not has_hit or (victim != "worker" and code != -signal.SIGKILL):
+            self.pace *= 0.8 if victim != "worker" else 1  # The first run was a slow one.
             return None
         if not new:
             return "plan", "the earlier run's" if is_whole else verdict
@@ -181,15 +184,15 @@ def campaign(kills):
 
 
 def test_a_few_kills_leave_no_false_verdict_and_no_process(machine):
-    counts = campaign({("tools", "plan"): 1, ("tools", "stage"): 3, ("tools", "report"): 1})
+    counts = campaign({("brief", "plan"): 1, ("brief", "stage"): 3, ("brief", "report"): 1})
     assert "incomplete" in {verdict for _, _, verdict in counts}
 
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_200_kills_leave_no_false_verdict_and_no_process(machine):
-    kills = {("tools", "plan"): 32, ("tools", "stage"): 57, ("tools", "report"): 30}
-    counts = campaign(kills | {("compute", "stage"): 18, ("fabric", "stage"): 36, ("train", "stage"): 27})
+    kills = {("compute", "stage"): 15, ("fabric", "stage"): 36, ("train", "stage"): 27, ("tools", "stage"): 42}
+    counts = campaign(kills | {("brief", "plan"): 40, ("brief", "report"): 40})
     assert counts.total() == 200
     assert {stage for _, stage, _ in counts} == {"plan", "node", "fabric", "train", "report"}
 

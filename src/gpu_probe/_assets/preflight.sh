@@ -15,7 +15,7 @@ gpu_preflight() {
     PROBE_ARGS="--level=quick --skip=train --expected-nodes=$SLURM_JOB_NODELIST ${PROBE_ARGS:-}" \
         CONTAINER_RUNTIME=${CONTAINER_RUNTIME:-none} bash -c "$script" >&2 || true
     # A job that was requeued has an earlier run in this folder.
-    [[ $(cat "$run/manifest.json" 2>/dev/null) != "$before" ]] || return 3
+    [[ -e $run/manifest.json && $(<"$run/manifest.json") != "$before" ]] || return 3
     good=$(gpu-probe report "$run" --format=good-nodes) || true
     [[ -z $good ]] || good=$(scontrol show hostnames "$good")
     wanted=${1:-$(wc -l <<<"$good")}
