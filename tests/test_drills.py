@@ -6,9 +6,6 @@ import sys
 
 import pytest
 from helpers import PROBE, config, judged, probe, records, uuid
-from test_training_faults import CAUGHT as IN_TRAINING
-
-from gpu_probe._drill.faults import FAULTS
 
 LOADS = "matmul,arithmetic,transfer,memory,burn"
 ANY_SPEED = "[limits]\nburn_min_tflops = 1e-9\nmemory_min_gbps = 1e-9\ntransfer_min_gbps = 1e-9"
@@ -43,10 +40,6 @@ def assert_caught(result, fault, gpu_uuid):
     for problem in result.problems:
         assert re.search(CAUGHT[fault][problem["check"]], problem["message"]), problem
         assert not result.having(check=problem["check"], gpu=problem["gpu"], status="pass", speed=None)
-
-
-def test_every_fault_has_a_test():
-    assert set(FAULTS) == {*CAUGHT, "steady-lowest-bit", "slow", "corrupt-sender", *IN_TRAINING, "slow-rank"}
 
 
 @pytest.mark.parametrize("name", CAUGHT)

@@ -14,6 +14,8 @@ from gpu_probe._config import Config
 T = TypeVar("T")
 
 SCHEMA = 1
+CONTROL = "control"
+"""A drill's run with no fault."""
 
 Stage = Literal["node", "fabric", "train"]
 STAGES: tuple[Stage, ...] = ("node", "fabric", "train")
@@ -52,11 +54,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     checks: tuple[str, ...]
     config: Config
     drill: str | None = None
-    """The fault that is put in on purpose."""
+    """The fault that is put in on purpose, or `CONTROL`."""
 
     def __post_init__(self) -> None:
         if not datetime.fromisoformat(self.created).tzinfo:
             raise ValueError("`created` has no time zone")
+
+    def fault_on(self, node: str) -> str | None:
+        """The other nodes are the bystanders."""
+        return self.drill if self.drill != CONTROL and node == self.nodes[-1] else None
 
 
 class Roster(msgspec.Struct, frozen=True, kw_only=True):

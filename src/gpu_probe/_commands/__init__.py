@@ -10,6 +10,7 @@ from gpu_probe._commands import (
     batch,
     checks,
     drain,
+    drill,
     explain,
     fabric,
     history,
@@ -25,7 +26,7 @@ from gpu_probe._commands import (
 from gpu_probe._errors import Obstacle, UsageError
 from gpu_probe._report.words import printable
 
-_COMMANDS = (run, plan, node, fabric, train, report, explain, history, drain, prune, checks, template, batch)
+_COMMANDS = (run, plan, node, fabric, train, report, explain, history, drain, prune, drill, checks, template, batch)
 _EXIT_CODES = "exit codes: 0 pass or warn, 1 fail, 2 wrong command line, config or path, 3 incomplete"
 
 

@@ -6,7 +6,7 @@ import logging
 import msgspec
 
 from gpu_probe._commands import options
-from gpu_probe._drill.faults import FAULTS
+from gpu_probe._drill import hooks
 from gpu_probe._engine import parallel_sizes, planning, time_limit
 from gpu_probe._errors import unknown_name
 from gpu_probe._formats.slurm import expand_hosts, fold_hosts
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stages", default=",".join(STAGES), metavar="STAGES", help="plan only these, such as node,fabric"
     )
-    parser.add_argument("--inject", choices=FAULTS, help=argparse.SUPPRESS)  # Private: see docs/testing.md.
+    parser.add_argument("--inject", help=argparse.SUPPRESS)  # Private: see docs/testing.md.
     options.add_common(parser)
 
 
@@ -34,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise unknown_name("stage", name, STAGES)
     stages = [stage for stage in STAGES if stage in named]
     manifest = planning.make_manifest(options.config(arguments), planning.new_attempt_id(), nodes, stages)
-    manifest = msgspec.structs.replace(manifest, drill=arguments.inject)
+    if arguments.inject:
+        hooks.named(arguments.inject)
+        manifest = msgspec.structs.replace(manifest, drill=arguments.inject)
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN)
     parallel_sizes.refuse_misfit(manifest, nodes)
     folder = options.run_folder(arguments, manifest.attempt)

@@ -2,14 +2,14 @@
 
 import sys
 
-from gpu_probe._drill.faults import FAULTS
+from gpu_probe._drill import hooks
 from gpu_probe._engine import nursery
 from gpu_probe._workloads import seam
 
 
 def _harm_the_first(slot: int) -> None:
     if slot == 0:
-        seam.hook = FAULTS[sys.argv[1]]
+        seam.hook = hooks.named(sys.argv[1])
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import os
 import sys
 
-from gpu_probe._drill.faults import FAULTS
+from gpu_probe._drill import hooks
 from gpu_probe._engine import rank
 from gpu_probe._workloads import seam
 
 if __name__ == "__main__":
     if int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
-        seam.hook = FAULTS[sys.argv[1]]
+        seam.hook = hooks.named(sys.argv[1])
     rank.run_supervised(sys.argv[2])

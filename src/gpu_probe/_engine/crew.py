@@ -59,7 +59,7 @@ class Crew:
         self.is_stuck = False
         self._log = supervisor.plan.attempt.log_path("fabric", supervisor.journal.node)
         self._orders, theirs = socket.socketpair()
-        drill = supervisor.plan.attempt.manifest.drill
+        drill = supervisor.plan.attempt.manifest.fault_on(supervisor.journal.node)
         program = ["gpu_probe._drill.nursery", drill] if drill else ["gpu_probe._engine.nursery"]
         env = {**placement.variables(None), **RANK_ENV, "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with theirs:

@@ -34,11 +34,11 @@ def _world(manifest: Manifest, nodes: Sequence[str]) -> int:
     if manifest.granted_gpus:
         return sum(manifest.granted_gpus.values())
     if tuple(nodes) == (host.node_name(),):
-        return _count_gpus(config.timeouts.check)
+        return count_gpus(config.timeouts.check)
     return (slurm.granted_gpus() or config.gpus_per_node or 0) * len(nodes)
 
 
-def _count_gpus(patience: float) -> int:
+def count_gpus(patience: float) -> int:
     counter = subprocess.Popen([sys.executable, "-c", _COUNT_GPUS], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:
         return int(counter.communicate(timeout=patience)[0] or 0)

@@ -47,7 +47,8 @@ def start_worker(
     upcoming: Sequence[str] = (),
 ) -> Worker:
     ours, theirs = socket.socketpair()
-    output, drill = supervisor.scratch / f"{name}.log", supervisor.plan.attempt.manifest.drill
+    output = supervisor.scratch / f"{name}.log"
+    drill = supervisor.plan.attempt.manifest.fault_on(supervisor.journal.node)
     program = ["gpu_probe._drill.worker", drill] if drill and slot == 0 else ["gpu_probe._engine.worker"]
     with theirs:
         command = [sys.executable, "-m", *program, str(theirs.fileno()), *upcoming]

@@ -12,6 +12,10 @@ import time
 from gpu_probe._system import imports, processes
 
 
+def command(module: str) -> list[str]:
+    return [sys.executable, "-m", __name__, str(os.getpid()), module]
+
+
 def _watch(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)

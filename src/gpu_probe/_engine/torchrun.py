@@ -1,11 +1,10 @@
 """The command that starts this node's ranks, and the address at which they meet the others."""
 
-import os
 import re
 import socket
-import sys
 from typing import NamedTuple
 
+from gpu_probe._engine import tether
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._errors import Obstacle
 from gpu_probe._system import host, processes, slurm
@@ -18,7 +17,7 @@ _CURE = "Give --master_addr an address of the first node that all reach, or mend
 
 def command(plan: StagePlan, node: str, slots: int, patience: float, supervisor: str) -> list[str]:
     """The static rendezvous: with c10d's, nodes advertise names that their peers may not resolve."""
-    nodes, settings, drill = plan.roster.nodes, plan.config.train, plan.attempt.manifest.drill
+    nodes, settings, drill = plan.roster.nodes, plan.config.train, plan.attempt.manifest.fault_on(node)
     port = settings.master_port or (host.free_port() if len(nodes) == 1 else slurm.job_port())
     options = {
         "nnodes": len(nodes),
@@ -29,7 +28,7 @@ def command(plan: StagePlan, node: str, slots: int, patience: float, supervisor:
         "rdzv-endpoint": f"{_first_node(plan)}:{port}",
         "rdzv-conf": f"timeout={int(patience)}",
     }
-    tied = [sys.executable, "-m", "gpu_probe._engine.tether", str(os.getpid()), "torch.distributed.run"]
+    tied = tether.command("torch.distributed.run")
     rank = ["gpu_probe._drill.rank", drill, supervisor] if drill else ["gpu_probe.train", f"--supervisor={supervisor}"]
     return [*tied, *(f"--{name}={value}" for name, value in options.items()), "-m", *rank]
 

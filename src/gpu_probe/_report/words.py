@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpu_probe._conclusions import Report, Verdict, WaiverUse
 from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._records import Finding, Gpu
+from gpu_probe._records import CONTROL, Finding, Gpu
 
 _LONGEST_NODE_LIST = 60
 _MOST_GPUS_NAMED = 6
@@ -58,7 +58,8 @@ def headline(report: Report) -> str:
         line = line.replace("no fault found", "no fault found beyond what is waived")
     if report.rehearsal:
         line = f"REHEARSAL, no NVIDIA GPU was tested. {line}"
-    return f"DRILL, with the fault {report.drill}. {line}" if report.drill else line
+    put_in = "no fault" if report.drill == CONTROL else f"the fault {report.drill}"
+    return f"DRILL, with {put_in}. {line}" if report.drill else line
 
 
 def scope(report: Report) -> str:

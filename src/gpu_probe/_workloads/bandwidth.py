@@ -61,7 +61,7 @@ def _timed(team: Team, buffer: torch.Tensor, repeats: int) -> float:
         team.wait()
         began = time.perf_counter()
         for _ in range(repeats):
-            dist.all_reduce(buffer, group=team.handle)
+            dist.all_reduce(seam.tap("timed", buffer), group=team.handle)
         team.wait()
         batches.append((time.perf_counter() - began) / repeats)
     # On a CPU other processes only ever add time. On a GPU the best batch may be one that had the adapter to itself.

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Site = (
-    Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host", "sent"]
+    Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host", "sent", "timed"]
     | Literal["step", "gradient", "lone gradient", "replayed gradient", "weights", "checkpoint"]
 )
 

@@ -1,18 +1,21 @@
-"""Each fault enters a workload's data, timing or process, through the workloads' seam. None touches a verdict."""
+"""The faults that enter a workload's data, timing or process, through the workloads' seam."""
 
 import itertools
 import math
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from gpu_probe._errors import unknown_name
+
 if TYPE_CHECKING:
     from gpu_probe._workloads.seam import Tapped
 
-Fault = Callable[["Tapped"], object]
+Hook = Callable[["Tapped"], object]
 
 _PRODUCTS = ("exact", "arithmetic", "reference", "burn")
 _ELEMENT = 3, 5
@@ -20,7 +23,8 @@ _GRADIENTS = ("gradient", "lone gradient", "replayed gradient")
 _WEIGHT = 35
 _STUCK_WORD, _STUCK_BIT = 0x12345, 17
 _ALIASED_WORDS = 0x400, 0x80400
-_SLOWER_BY = 0.35
+_THROTTLED_BYTES_A_SECOND = 2e6
+_STARTED_BY = os.getppid()  # For the fabric's ranks too, which are forked later.
 
 
 def _flip_lowest_bit(tapped: "Tapped") -> None:
@@ -35,9 +39,9 @@ def _has_the_element(tapped: "Tapped") -> bool:
     return len(shape) == 2 and shape[0] > _ELEMENT[0] and shape[1] > _ELEMENT[1]
 
 
-def _once(site: str, number: int, fault: Fault) -> Fault:
+def _once(site: str, number: int, hook: Hook) -> Hook:
     seen = itertools.count(1)
-    return lambda tapped: tapped.site == site and next(seen) == number and fault(tapped)
+    return lambda tapped: tapped.site == site and next(seen) == number and hook(tapped)
 
 
 def _same_wrong_element(tapped: "Tapped") -> None:
@@ -71,11 +75,28 @@ def _corrupt_sender(tapped: "Tapped") -> None:
         _flip_lowest_bit(tapped)
 
 
-def _slow(tapped: "Tapped") -> None:
+def slower_by(share: float) -> Hook:
     """By work that is not counted. In a pause the GPU would save power, and make up for some of the lost time."""
-    if tapped.site == "burn":
-        left, right = tapped.inputs
-        left[: math.ceil(len(left) * _SLOWER_BY / (1 - _SLOWER_BY))] @ right.T
+
+    def waste(tapped: "Tapped") -> None:
+        if tapped.site == "burn":
+            left, right = tapped.inputs
+            left[: math.ceil(len(left) * share / (1 - share))] @ right.T
+
+    return waste
+
+
+def _throttle(tapped: "Tapped") -> None:
+    if tapped.site == "timed":
+        time.sleep(tapped.data.nbytes / _THROTTLED_BYTES_A_SECOND)
+
+
+def _die(tapped: "Tapped") -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _hang(tapped: "Tapped") -> None:
+    threading.Event().wait()
 
 
 def _wrong_gradient(tapped: "Tapped") -> None:
@@ -84,7 +105,7 @@ def _wrong_gradient(tapped: "Tapped") -> None:
         tapped.data[_WEIGHT].mul_(1.001)
 
 
-def _double_compute() -> Fault:
+def _double_compute() -> Hook:
     began = 0.0
 
     def delay(tapped: "Tapped") -> None:
@@ -98,8 +119,9 @@ def _double_compute() -> Fault:
     return delay
 
 
-FAULTS: dict[str, Fault] = {
+HOOKS: dict[str, Hook] = {
     "flipped-bit": _once("burn", 7, _flip_lowest_bit),
+    "wrong-element": _once("burn", 7, lambda tapped: tapped.data[_ELEMENT].add_(1000)),
     "nan": _once("burn", 8, lambda tapped: tapped.data[_ELEMENT].fill_(math.nan)),
     "same-wrong-element": _same_wrong_element,
     "one-type": _only_fp16,
@@ -109,14 +131,29 @@ FAULTS: dict[str, Fault] = {
     "aliased-addresses": _aliased_addresses,
     "corrupted-upload": _once("to device", 3, _flip_lowest_bit),
     "corrupted-download": _once("to host", 4, _flip_lowest_bit),
-    "slow": _slow,
+    "slow": slower_by(0.35),
     "corrupt-sender": _corrupt_sender,
+    "corrupt-link": _corrupt_sender,
+    "slow-link": _throttle,
     "wrong-gradient": _wrong_gradient,
     "unsteady-gradient": _once("replayed gradient", 2, _flip_lowest_bit),
     "drifting-replica": _once("weights", 2, lambda tapped: tapped.data[_WEIGHT].mul_(1.0001)),
     "nan-gradient": _once("gradient", 2, lambda tapped: tapped.data[_WEIGHT].fill_(math.nan)),
-    "killed-rank": _once("gradient", 3, lambda tapped: os.kill(os.getpid(), signal.SIGKILL)),
-    "hung-rank": _once("gradient", 3, lambda tapped: threading.Event().wait()),
     "slow-rank": _double_compute(),
     "corrupted-checkpoint": _once("checkpoint", 1, _flip_lowest_bit),
+    "killed-worker": _once("exact", 2, _die),
+    "hung-worker": _once("exact", 2, _hang),
+    "frozen-rank": _once("sent", 2, lambda tapped: os.kill(os.getpid(), signal.SIGSTOP)),
+    "killed-node": _once("sent", 2, lambda tapped: os.kill(_STARTED_BY, signal.SIGKILL)),
+    "killed-rank": _once("gradient", 3, _die),
+    "hung-rank": _once("gradient", 3, _hang),
 }
+
+
+def named(name: str) -> Hook:
+    """Also takes "slow-by-12", in percent, with which a benchmark finds the least slowdown that shows."""
+    if percent := re.fullmatch(r"slow-by-(\d\d?)", name):
+        return slower_by(int(percent[1]) / 100)
+    if name not in HOOKS:
+        raise unknown_name("fault", name, HOOKS)
+    return HOOKS[name]

@@ -1,0 +1,121 @@
+"""Runs the healthy controls, then each fault in a run of its own, and scores them."""
+
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from msgspec.structs import replace
+
+from gpu_probe import _report
+from gpu_probe._checks import CHECKS
+from gpu_probe._conclusions import Report
+from gpu_probe._config import Config
+from gpu_probe._drill import runs, scorecard, scoring
+from gpu_probe._drill.arenas import Planner
+from gpu_probe._drill.edits import EDITS, Node
+from gpu_probe._drill.scoring import Control, Score
+from gpu_probe._drill.spec import Arena, Fault, Lacking
+from gpu_probe._engine import judging, parallel_sizes
+from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._errors import Obstacle
+from gpu_probe._limits import FEWEST_PEERS
+from gpu_probe._records import Manifest
+from gpu_probe._report import words
+
+log = logging.getLogger(__name__)
+
+
+class Drill:
+    def __init__(self, site: Config, folder: Path) -> None:
+        self._site, self._folder, self._began = site, folder, time.monotonic()
+        self._gpus = 0 if site.rehearsal else parallel_sizes.count_gpus(site.timeouts.check)
+        if not self._gpus and not site.rehearsal:
+            action = "`gpu-probe run --level passive` says why. With --device cpu the drill is a rehearsal."
+            raise Obstacle("no NVIDIA GPU can be used", action)
+        self._planner = Planner(site, self._gpus)
+        self._controls: list[Control] = []
+        self._healthy = runs.H100 if site.rehearsal else None
+        self._hardware = "On the CPU, with the recorded readings of an H100"
+
+    def run(self, faults: Sequence[Fault], all_controls: bool, repeats: int) -> scorecard.Scorecard:
+        wanted = {fault.arena for fault in faults if not self._why_not(fault)}
+        if "copies" in wanted and not self._healthy:
+            wanted.add("node")
+        arenas = [arena for arena in get_args(Arena) if arena in wanted or (all_controls and arena != "copies")]
+        for number in range(1, repeats + 1):
+            for arena in (arena for arena in arenas if number == 1 or arena != "copies"):
+                self._control(arena, number)
+        scores = tuple(map(self._score, faults))
+        everything: list[Control | Score] = [*self._controls, *scores]
+        return scorecard.Scorecard(
+            verdict=scorecard.verdict_of(scores, self._controls),
+            rehearsal=self._site.rehearsal,
+            hardware=self._hardware,
+            seconds=round(time.monotonic() - self._began, 1),
+            folder=words.printable(str(self._folder)),
+            findings=tuple(finding for each in everything for finding in each.false_alarms),
+            faults=scores,
+            controls=tuple(self._controls),
+        )
+
+    def _why_not(self, fault: Fault) -> str | None:
+        if self._site.rehearsal:
+            return "a rehearsal does not judge speed" if fault.is_timed else None
+        return f"it takes {FEWEST_PEERS} GPUs" if fault.needs_majority and self._gpus < FEWEST_PEERS else None
+
+    def _control(self, arena: Arena, number: int) -> None:
+        if not (manifest := self._planner.plan(arena, None)):
+            return
+        report, seconds = self._run(f"control-{arena}-{number}", arena, manifest)
+        alarms = tuple(finding for finding in report.findings if finding.is_alarm)
+        if report.verdict == "incomplete" and number == 1:
+            error = next(finding for finding in alarms if finding.status == "error")
+            raise Obstacle(
+                f"the drill needs a healthy run, and {report.run_folder} is incomplete: {error.message.rstrip('.')}",
+                error.action,
+            )
+        log.info("healthy %s run: %s", arena, report.verdict)
+        self._controls.append(Control(arena=arena, seconds=seconds, false_alarms=alarms, run_folder=report.run_folder))
+        if arena != "copies" and (gpus := report.machines[0].gpus if report.machines else ()):
+            self._hardware = f"On {len(gpus)} x {gpus[0].name}"
+        if arena == "node" and not self._healthy:
+            self._healthy = RunFolder(Path(report.run_folder)).current().record_path("node", manifest.nodes[0])
+
+    def _score(self, fault: Fault) -> Score:
+        score = replace(Score.of(fault), not_run=self._why_not(fault))
+        control = next((control for control in self._controls if control.arena == fault.arena), None)
+        if control and not score.not_run and (manifest := self._planner.plan(fault.arena, fault, control.seconds)):
+            try:
+                report, seconds = self._run(fault.name, fault.arena, manifest, fault)
+                score = replace(scoring.score(fault, manifest, report, control.false_alarms), seconds=seconds)
+            except Lacking as lack:
+                score = replace(score, not_run=str(lack))
+        log.info("%s: %s", fault.name, scorecard.outcome(score))
+        return score
+
+    def _run(self, name: str, arena: Arena, manifest: Manifest, fault: Fault | None = None) -> tuple[Report, float]:
+        log.info("%s: running", name, extra={"activity": True})
+        began = time.monotonic()
+        copies = self._copies(manifest, fault) if arena == "copies" else None
+        attempt = RunFolder(self._folder / name).publish(manifest)
+        if copies:
+            runs.write(attempt, copies)
+        else:
+            runs.live(attempt)
+        report = judging.judge(attempt)
+        _report.store(report, _report.BRIEF_FORMATS)
+        return report, round(time.monotonic() - began, 1)
+
+    def _copies(self, manifest: Manifest, fault: Fault | None) -> dict[str, Node]:
+        assert self._healthy
+        nodes = runs.copies(manifest, self._healthy)
+        try:
+            if fault:
+                EDITS[fault.name](nodes[manifest.nodes[-1]])
+        except Lacking:
+            # A check that is turned off has left no reading to edit, and then the fault is missed.
+            if fault and not all(check in CHECKS and check not in manifest.checks for check in fault.checks):
+                raise
+        return nodes

@@ -1,0 +1,187 @@
+"""The faults that enter one node's recorded readings, since no drill may give them to real hardware."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from gpu_probe._drill.spec import Lacking
+
+Line = dict[str, Any]
+
+
+class Node:
+    """Its records, as JSON. The fault goes to its first GPU."""
+
+    def __init__(self, lines: list[Line]) -> None:
+        self.lines = lines
+        self.gpus: list[Line] = next(line for line in lines if line["kind"] == "devices")["gpus"]
+        self.gpu = self.gpus[0]
+
+    def readings(self, check: str) -> list[Line]:
+        own = [line for line in self.lines if line.get("check") == check and not line.get("slot")]
+        if not (found := [line["data"] for line in own if "data" in line]):
+            raise Lacking(next((line["detail"] for line in own if "detail" in line), f"{check} measured nothing"))
+        return found
+
+    def state(self, check: str, *needed: str) -> Line:
+        return _showing(self.own(self.readings(check)), *needed)
+
+    def own(self, sections: list[Line]) -> Line:
+        return next(section for section in sections if section["gpu"]["index"] == self.gpu["index"])
+
+    def survey(self) -> Line:
+        survey: Line = self.readings("inventory")[0]["survey"]
+        return survey
+
+    def last_counts(self) -> Line:
+        """Those at the end of the load, which were left out if they had not changed."""
+        windows = [window for window in self.readings("telemetry") if "counts" in window]
+        latest = next(window["counts"] for window in reversed(windows) if "memory" in window["counts"])
+        counts: Line = copy.deepcopy(latest) | {"time": windows[-1]["counts"]["time"]}
+        windows[-1]["counts"] = counts
+        return counts
+
+    def xid(self, code: int, **more: object) -> Line:
+        return {"kind": "Xid", "code": code, "address": self.gpu["pci_address"], "lines": 1, **more}
+
+
+Edit = Callable[[Node], object]
+
+
+def _showing(section: Line, *fields: str) -> Line:
+    """A fault that the hardware could not tell of must not count as caught."""
+    for field in (field for field in fields if section.get(field) is None):
+        raise Lacking(f"the GPU does not show its {field}")
+    return section
+
+
+def _set(check: str, **fields: object) -> Edit:
+    return lambda node: node.state(check, *fields).update(fields)
+
+
+def _lose_the_gpu(node: Node) -> None:
+    survey = node.survey()
+    survey["gpus"].remove(node.gpu)
+    survey["silent"].append({"gpu": node.gpu, "error": "GPU is lost", "lost": True})
+
+
+def _overheat(node: Node) -> None:
+    section = node.state("thermal", "slowdown_c")
+    for sample in section["samples"]:
+        sample["temperature_c"] = section["slowdown_c"] + 1
+
+
+def _brake(node: Node) -> None:
+    for sample in node.state("thermal")["samples"]:
+        _showing(sample, "throttle_reasons")["throttle_reasons"] = ["hw_slowdown", "power_brake"]
+
+
+def _halve_the_power_limit(node: Node) -> None:
+    node.state("thermal", "power_limit_w")["power_limit_w"] /= 2
+
+
+def _pcie(node: Node, needed: str) -> Line:
+    if (link := node.state("pcie", needed)).get("c2c"):
+        raise Lacking("the GPU is not attached by PCIe")
+    return link
+
+
+def _narrow_the_link(node: Node) -> None:
+    _pcie(node, "width")["width"] = 2
+
+
+def _drop_an_nvlink(node: Node) -> None:
+    if not (links := node.state("nvlink")).get("up"):
+        raise Lacking("the GPU has no NVLink")
+    links.setdefault("down", []).append(links["up"].pop())
+
+
+def _active_port(ports: list[Line]) -> Line:
+    if not (port := next((port for port in ports if port.get("state") == "ACTIVE"), None)):
+        raise Lacking("the node has no active InfiniBand, RoCE or EFA port")
+    return port
+
+
+def _drop_a_port(node: Node) -> None:
+    _active_port(node.readings("network")[0]["ports"]).update(state="DOWN", physical_state="Polling")
+
+
+def _flap_a_port(node: Node) -> None:
+    if "link_downed" not in (counts := _active_port(node.last_counts().get("ports", [])).get("counts", {})):
+        raise Lacking("the port does not count how often it went down")
+    counts["link_downed"] += 1
+
+
+def _log_an_xid(node: Node) -> None:
+    [log] = node.readings("kernel-log")
+    log["events"].append(node.xid(48, uptime=log["uptime"]))
+
+
+def _hear_an_xid(node: Node) -> None:
+    if not (window := node.readings("telemetry")[-1]).get("hears_xids"):
+        raise Lacking("neither the kernel log nor NVML tells of Xids here")
+    window.setdefault("events", []).append(node.xid(79))
+
+
+def _count_an_ecc_error(node: Node) -> None:
+    _showing(node.own(node.last_counts()["memory"]), "uncorrected")["uncorrected"] += 1
+
+
+def _in_the_burn(node: Node, field: str, value: object) -> None:
+    if not (windows := [w for w in node.readings("telemetry") if w.get("load") == "burn" and "gpus" in w]):
+        raise Lacking("the burn was not sampled")
+    for table in (window["gpus"][0] for window in windows):
+        _showing({field: table[field][0]}, field)
+        table[field] = [value] * len(table[field])
+
+
+def _lower_the_generation(node: Node) -> None:
+    _pcie(node, "max_generation")
+    _in_the_burn(node, "pcie_generation", 1)
+
+
+def _change_a_fingerprint(node: Node) -> None:
+    marks = node.readings("arithmetic")[0]["fingerprints"]
+    marks["fp32 products"] = "0" * len(marks["fp32 products"])
+
+
+def _slower(check: str, field: str, share: float, **setting: object) -> Edit:
+    def edit(node: Node) -> None:
+        for reading in (reading for reading in node.readings(check) if field in reading):
+            reading[field] *= 1 - share
+            reading["setting"].update(setting)
+
+    return edit
+
+
+def _cut_short(node: Node) -> None:
+    del node.lines[len(node.lines) // 2 :]
+
+
+EDITS: dict[str, Edit] = {
+    "lost-gpu": _lose_the_gpu,
+    "busy-gpu": lambda node: node.survey()["busy"].append({"gpu": node.gpu, "pids": [4242], "used_mib": 9000}),
+    "other-driver": lambda node: node.survey().update(driver="470.57.02"),
+    "ecc-off": _set("memory-health", ecc=False),
+    "overheated": _overheat,
+    "power-brake": _brake,
+    "low-power-limit": _halve_the_power_limit,
+    "narrow-pcie": _narrow_the_link,
+    "old-xid": _log_an_xid,
+    "xid-under-load": _hear_an_xid,
+    "heat-under-load": lambda node: _in_the_burn(node, "throttle_reasons", ["hw_slowdown", "hw_thermal"]),
+    "slow-pcie-under-load": _lower_the_generation,
+    "outvoted-bits": _change_a_fingerprint,
+    "uncorrectable-ecc": _set("memory-health", uncorrected=2),
+    "ecc-under-load": _count_an_ecc_error,
+    "remap-pending": _set("memory-health", remap_pending=True),
+    "remap-failed": _set("memory-health", remap_failed=True),
+    "slower-than-peers": _slower("burn", "tflops", 0.2),
+    "slowed-by-heat": _slower("burn", "tflops", 0.2, throttle_reasons=["sw_thermal"]),
+    "slow-memory": _slower("memory", "gbps", 0.2),
+    "slow-host-link": _slower("transfer", "gbps", 0.5),
+    "nvlink-down": _drop_an_nvlink,
+    "port-down": _drop_a_port,
+    "port-flap": _flap_a_port,
+    "silent-node": _cut_short,
+}

@@ -1,0 +1,56 @@
+"""Makes a planned run's records: by the real command, or from those of another run."""
+
+import contextlib
+import json
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpu_probe._drill.edits import Line, Node
+from gpu_probe._engine import tether
+from gpu_probe._engine.run_folder import Attempt
+from gpu_probe._records import Manifest
+from gpu_probe._system import host, processes
+
+H100 = Path(__file__).with_name("h100.jsonl")
+"""The node stage of a real one, for a machine that has no GPU of its own."""
+
+
+def live(attempt: Attempt) -> None:
+    """Each of its nodes is a process on this machine."""
+    [stage], nodes = attempt.manifest.stages, attempt.manifest.nodes
+    command = [stage, f"--out={attempt.folder.path}"]
+    with contextlib.ExitStack() as cleanup:
+        scratch = host.make_scratch()  # A supervisor that is killed would leave its own behind.
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        # These tasks are no step of Slurm's, even if the drill is.
+        env = {"TMPDIR": str(scratch), "SLURM_STEP_ID": None, **({"OMP_NUM_THREADS": "1"} if nodes[1:] else {})}
+        tasks: list[processes.Child] = []
+        cleanup.callback(processes.stop, tasks)
+        for node in nodes:
+            program = [*tether.command("gpu_probe.__main__"), *command]
+            tasks.append(processes.Child(program, {**env, "SLURMD_NODENAME": node}, attempt.log_path("drill", node)))
+        while any(task.exit_code() is None for task in tasks):  # A stage keeps its own deadlines.
+            time.sleep(0.05)
+
+
+def copies(manifest: Manifest, healthy: Path) -> dict[str, Node]:
+    """The `healthy` records for each node, with GPUs of its own."""
+    text, nodes = healthy.read_text(), {}
+    gpus = Node(_lines(text)).gpus
+    for number, node in enumerate(manifest.nodes):
+        own = text
+        for uuid in (gpu["uuid"] for gpu in gpus):
+            own = own.replace(uuid, f"{uuid[:4]}{number:02d}{uuid[6:]}")
+        nodes[node] = Node([line | {"attempt": manifest.attempt, "node": node} for line in _lines(own)])
+    return nodes
+
+
+def write(attempt: Attempt, nodes: Mapping[str, Node]) -> None:
+    for name, node in nodes.items():
+        attempt.record_path("node", name).write_text("".join(f"{json.dumps(line)}\n" for line in node.lines))
+
+
+def _lines(text: str) -> list[Line]:
+    return [json.loads(line) for line in text.splitlines()]

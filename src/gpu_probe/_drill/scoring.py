@@ -1,0 +1,100 @@
+"""Holds a report against the fault that was put in. Pure."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from gpu_probe._conclusions import Report
+from gpu_probe._drill.spec import Arena, Entry, Fault
+from gpu_probe._records import Finding, Manifest
+
+
+class Score(msgspec.Struct, frozen=True, kw_only=True):
+    """Its fields are public, as those of the JSON scorecard."""
+
+    name: str
+    area: str
+    what: str
+    enters: Entry
+    arena: Arena
+    not_run: str | None = None
+    """Why it cannot be given to this machine."""
+    detected: bool = False
+    right_culprit: bool = False
+    nobody_else_blamed: bool = False
+    right_action: bool = False
+    seconds: float | None = None
+    finding: Finding | None = None
+    """The one that tells of it best."""
+    false_alarms: tuple[Finding, ...] = ()
+    run_folder: str | None = None
+
+    @classmethod
+    def of(cls, fault: Fault) -> "Score":
+        return cls(name=fault.name, area=fault.area, what=fault.what, enters=fault.enters, arena=fault.arena)
+
+    @property
+    def is_caught(self) -> bool:
+        return self.detected and self.right_culprit and self.nobody_else_blamed and self.right_action
+
+
+class Control(msgspec.Struct, frozen=True, kw_only=True):
+    """A run with no fault. Public, like `Score`."""
+
+    arena: Arena
+    seconds: float
+    false_alarms: tuple[Finding, ...]
+    run_folder: str
+
+
+class _Culprit(NamedTuple):
+    node: str
+    gpu: int | None
+    rank: int | None
+
+    def is_named_by(self, finding: Finding, as_a_suspect: bool) -> bool:
+        if as_a_suspect:
+            return finding.suspects == (self.node,)
+        gpu = finding.gpu.index if finding.gpu else None
+        return finding.node == self.node and self.gpu in (None, gpu) and self.rank in (None, finding.rank)
+
+    def is_alone_in(self, finding: Finding) -> bool:
+        other_gpu = finding.gpu and self.gpu not in (None, finding.gpu.index)
+        other_rank = finding.rank is not None and self.rank not in (None, finding.rank)
+        return set(finding.named) == {self.node} and not other_gpu and not other_rank
+
+
+def score(fault: Fault, manifest: Manifest, report: Report, standing: Sequence[Finding]) -> Score:
+    """`standing` are the control's alarms, which count against the control and not for or against the fault."""
+    known, culprit = set(map(_kind, standing)), _culprit(fault, manifest, report)
+    alarms = [finding for finding in report.findings if finding.is_alarm and _kind(finding) not in known]
+    telling = [finding for finding in alarms if finding.check in fault.checks and finding.status in fault.statuses]
+    naming = [finding for finding in telling if culprit.is_named_by(finding, fault.blames == "storage")]
+    advising = [finding for finding in naming or telling if fault.action.lower() in finding.action.lower()]
+    # To fail hardware for what is not its fault is a false blame too.
+    false = [f for f in alarms if not culprit.is_alone_in(f) or (f.status == "fail" and "fail" not in fault.statuses)]
+    return msgspec.structs.replace(
+        Score.of(fault),
+        detected=bool(telling),
+        right_culprit=bool(naming),
+        nobody_else_blamed=not false,
+        right_action=bool(advising),
+        finding=next(iter(advising or naming or telling or alarms), None),
+        false_alarms=tuple(false),
+        run_folder=report.run_folder,
+    )
+
+
+def _culprit(fault: Fault, manifest: Manifest, report: Report) -> _Culprit:
+    """Where the drill's workers and ranks put a fault: the last node's first GPU, or training's last rank."""
+    node = manifest.nodes[-1]
+    if fault.blames != "gpu":
+        return _Culprit(node, None, None)
+    gpus = next((machine.gpus for machine in report.machines if machine.node == node), ())
+    rank = {"training": (manifest.config.ranks or 1) - 1, "collectives": 0}.get(fault.arena)
+    return _Culprit(node, gpus[(rank or 0) % len(gpus)].index if gpus else None, rank)
+
+
+def _kind(finding: Finding) -> Hashable:
+    return finding.check, finding.status, finding.named, finding.gpu, finding.rank, finding.action
