@@ -176,7 +176,7 @@ EDITS: dict[str, Edit] = {
     "ecc-under-load": _count_an_ecc_error,
     "remap-pending": _set("memory-health", remap_pending=True),
     "remap-failed": _set("memory-health", remap_failed=True),
-    "slower-than-peers": _slower("burn", "tflops", 0.2),
+    "slower-than-peers": _slower("burn", "tflops", 0.2, throttle_reasons=["power_cap"]),
     "slowed-by-heat": _slower("burn", "tflops", 0.2, throttle_reasons=["sw_thermal"]),
     "slow-memory": _slower("memory", "gbps", 0.2),
     "slow-host-link": _slower("transfer", "gbps", 0.5),

@@ -10,6 +10,7 @@ from gpu_probe import __version__
 from gpu_probe._drill.scoring import Control, Score
 from gpu_probe._records import SCHEMA, Finding
 from gpu_probe._report import words
+from gpu_probe._report.problems import problems
 
 _ROW = "{:<24}{:<12}{:<10}{:<10}{:<9}{:<13}{:<8}{:>7}"
 _WIDTH = 100
@@ -76,9 +77,10 @@ def _lines(card: Scorecard) -> Iterator[str]:
 
 
 def _problems(card: Scorecard) -> Iterator[str]:
-    for control in card.controls:
-        for finding in control.false_alarms:
-            yield f"ALARM with no fault put in, so a false one or this machine's own: {words.in_a_line(finding)}"
+    alarms = (finding for control in card.controls for finding in control.false_alarms)
+    for problem in problems(alarms):  # The copies repeat what the real run has said.
+        told = words.in_a_line(problem.findings[0])
+        yield f"ALARM with no fault put in, so a false one or this machine's own: {told}"
     for fault in (fault for fault in card.faults if not fault.not_run and not fault.is_caught):
         said = " ".join(map(words.in_a_line, fault.false_alarms or filter(None, [fault.finding]))) or "nothing."
         why = f"The report says: {said}" if fault.run_folder else "All checks that could see it are turned off."
