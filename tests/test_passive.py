@@ -173,6 +173,8 @@ def test_cards_with_no_bridge_have_their_nvlinks_down(node):
         ("0,1,2,3", "NVIDIA H200", True, range(9), "warn"),
         ("0,1,2,3,4,5,6,7", "NVIDIA H200", True, range(2), "fail"),
         ("0,1", "Tesla V100-SXM2-32GB", False, LINKS, "warn"),
+        ("0,1,2,3,4,5,6,7", "NVIDIA A100-SXM4-80GB", False, LINKS, "error"),
+        ("0,1,2,3", "NVIDIA GB200", False, LINKS, "error"),
         ("0", "NVIDIA Z900", True, LINKS, "fail"),
     ],
 )
@@ -180,6 +182,33 @@ def test_links_that_are_down_on_every_gpu_alike(node, monkeypatch, visible, name
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     node.set_all({"Name": [name], "GpuFabricInfoV": [{"state": 3 * fabric}], **{f"NvLinkState {n}": [0] for n in down}})
     assert {alarm["status"] for alarm in passive().alarms} == {status} - {None}
+
+
+@pytest.mark.parametrize(("counts", "status"), [((4, 4, 5, 5), "warn"), ((6, 6, 6, 0), "fail")])
+def test_half_of_a_mesh_has_unequal_counts(node, monkeypatch, counts, status):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    node.set_all({"Name": ["Tesla V100-SXM2-16GB"], "GpuFabricInfoV": 3})
+    for gpu, count in enumerate(counts):
+        node.set(gpu, {f"NvLinkState {link}": [link < count] if link < 6 else 3 for link in LINKS})
+    assert {alarm["status"] for alarm in passive().alarms} == {status}
+
+
+@pytest.mark.parametrize(("config_space", "status"), [(b"\xff" * 4, "fail"), (b"\xde\x10\x35\x23", "error")])
+def test_an_unknown_error_blames_a_gpu_only_if_the_bus_has_lost_it_too(node, config_space, status):
+    node.set(3, {"state": "unknown"})
+    node.plug(3, config_space)
+    [alarm] = passive().alarms
+    assert (alarm["status"], alarm["gpu"]["pci_address"]) == (status, address(3))
+
+
+@pytest.mark.parametrize(("product", "ports"), [("SMDL=SW_MNG", "1 of 1"), ("ConnectX-7", "2 of 2")])
+def test_the_adapter_that_manages_the_nvswitches_is_no_network_port(node, product, ports):
+    node.port("mlx5_0")
+    node.port("mlx5_1")
+    for function in range(4):
+        node.write(f"sys/bus/pci/devices/0000:05:00.{function}/vpd", product if function < 2 else "")
+    (node.root / "sys/class/infiniband/mlx5_1/device").symlink_to(node.root / "sys/bus/pci/devices/0000:05:00.3")
+    assert passive("--only", "network").having(check="network")[0]["message"].startswith(ports)
 
 
 def test_mig_turns_an_a100s_links_off_and_a_t4_may_have_eight_lanes(node):

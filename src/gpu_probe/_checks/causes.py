@@ -7,7 +7,7 @@ from gpu_probe._records import Finding, Status
 
 _NEWER_IMAGE = "Use a base image whose CUDA suits this GPU and this driver."
 _CAUSES: tuple[tuple[str, Status, str], ...] = (
-    (r"uncorrectable ECC error", "fail", RETEST),
+    (r"uncorrectable (?:ECC|NVLink) error", "fail", RETEST),
     (r"out of memory|Low mem|ALLOC_FAILED", "error", "End other work on the GPU, or for training lower --batch_size."),
     (r"busy or unavailable", "error", "Another process holds the GPU: end it and run again."),
     (r"system not yet initialized", "error", "Start nvidia-fabricmanager on the node."),

@@ -80,8 +80,9 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
 
 def _unusable(found: Survey, short: bool) -> Iterator[Finding]:
     """`short`: the job should have every GPU on the bus, and does not."""
+    dead = {device.address for device in found.bus if not device.responds}
     for silent in found.silent:
-        if silent.lost:
+        if silent.lost or silent.gpu.pci_address in dead:  # Some drivers say only "Unknown Error" of such a GPU.
             yield Finding("fail", f"The driver has lost the GPU ({silent.error}).", REBOOT, gpu=silent.gpu)
         else:
             yield Finding("error", f"The GPU does not answer NVML ({silent.error}).", COMPARE, gpu=silent.gpu)

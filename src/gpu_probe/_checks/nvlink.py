@@ -54,12 +54,15 @@ def _fabric_is_ready(links: NvLinks) -> bool:
     )
 
 
+def _manager(links: NvLinks) -> str:
+    return _RACK_MANAGER if _limits.model(links.gpu.name).grace else _START_MANAGER
+
+
 def _fabric(links: NvLinks) -> Iterator[Finding]:
-    manager = _RACK_MANAGER if _limits.model(links.gpu.name).grace else _START_MANAGER
     health = (links.fabric_health or "").lower()
     if not _fabric_is_ready(links):
         why = links.fabric_status if links.fabric_state == "Completed" else links.fabric_state
-        yield Finding("error", f"The GPU has not joined the NVLink fabric ({why}).", manager)
+        yield Finding("error", f"The GPU has not joined the NVLink fabric ({why}).", _manager(links))
     elif health == "unhealthy":
         yield Finding("fail", "The driver calls the GPU's NVLink fabric unhealthy.", _RETRAIN)
     elif health.startswith("limited"):
@@ -76,6 +79,10 @@ def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Find
         if site and evidence.survey:
             yield Finding("error", "limits.nvlinks asks for NVLinks, but the driver shows none.", state.COMPARE)
         return
+    if site is None and _board_is_dark(links, alike):
+        action = f"{_manager(links)} If the links are off on purpose, set limits.nvlinks = 0."
+        yield Finding("error", f"No NVLink is up on any of the {len(alike)} GPUs.", action)
+        return
     by_site: tuple[int, Status, str] = (site or 0, "fail", "limits.nvlinks")
     floor, status, source = _expected(links, alike) if site is None else by_site
     if up < floor:
@@ -83,16 +90,22 @@ def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Find
         yield against(Finding(status, f"NVLinks are down{down}.", _RETRAIN), up, "links up", floor, source)
 
 
+def _board_is_dark(links: NvLinks, alike: Sequence[NvLinks]) -> bool:
+    """Up to Ampere that is all that shows of a fabric manager that does not run."""
+    is_a_board = _limits.model(links.gpu.name).nvlinks and len(alike) >= _WHOLE_BOARD / 2
+    return bool(is_a_board) and links.fabric_state is None and not any(other.up for other in alike)
+
+
 def _expected(links: NvLinks, alike: Sequence[NvLinks]) -> tuple[int, Status, str]:
     """How many links should be up, what it is to have fewer, and by whose word."""
     counts, on_fabric = [len(other.up or ()) for other in alike], links.fabric_state is not None
-    if not (table := _limits.model(links.gpu.name).nvlinks):
+    if not (table := (model := _limits.model(links.gpu.name)).nvlinks):
         # Off a fabric, bridges are optional, so a card without one need not be broken.
         usual = _limits.majority(counts) or int(on_fabric)
         return usual, "fail" if on_fabric else "warn", "the node's other GPUs" if usual > 1 else "the fabric"
-    # A virtual machine with part of a board has the links to the rest turned off, on all its GPUs alike.
-    partitioned = 1 < len(alike) < _WHOLE_BOARD and len(set(counts)) == 1
-    wired = on_fabric or (len(alike) >= _WHOLE_BOARD / 2 and any(counts))
+    # A virtual machine with part of a board has the links to the rest turned off: on all alike, but for a mesh.
+    partitioned = 1 < len(alike) < _WHOLE_BOARD and (len(set(counts)) == 1 or (model.mesh and all(counts)))
+    wired = on_fabric or len(alike) >= _WHOLE_BOARD / 2
     lone = len(alike) <= 1 and not links.up and not on_fabric
     return 0 if lone else table, "fail" if wired and not partitioned else "warn", "the model's count"
 

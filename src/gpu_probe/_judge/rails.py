@@ -154,8 +154,8 @@ def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]
 def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
     """Rails that crowd onto a few ports each reach their share, and still waste the others."""
     records, users, rdma = known.nodes[rail.node], known.users(rail.node, rail.trial.round), _rdma(known, rail.node)
-    used, named = [adapter for adapter in rdma if adapter.name in users], known.config.limits.ports
-    alike = [a.name for a in rdma if used and a.gbps == used[0].gbps and (not named or is_named(a.name, named))]
+    used = [adapter for adapter in rdma if adapter.name in users]
+    alike = [adapter.name for adapter in rdma if used and adapter.gbps == used[0].gbps]
     due = min(1, len(alike) / _all_gpus(records)) * records.devices.slots
     if used and 2 * len(used) <= due:
         idle = ", ".join(name for name in alike if name not in users)
@@ -171,4 +171,6 @@ def _all_gpus(records: NodeRecords) -> int:
 
 
 def _rdma(known: Rounds, node: str) -> list[Adapter]:
-    return [adapter for adapter in known.arrivals[node].adapters if adapter.kind in _RDMA]
+    """Where the site names its ports, the others may serve storage or the NVSwitches."""
+    named, adapters = known.config.limits.ports, known.arrivals[node].adapters
+    return [each for each in adapters if each.kind in _RDMA and (not named or is_named(each.name, named))]

@@ -24,6 +24,7 @@ class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str = ""
     nvlinks: int | None = None
+    mesh: bool = False
     pcie_width: int | None = None
     grace: bool = False
     ecc_optional: bool = False

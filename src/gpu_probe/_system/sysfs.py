@@ -63,7 +63,7 @@ def cpus_near(gpu: Gpu) -> frozenset[int]:
 
 
 def ports() -> list[Port]:
-    adapters = _children(host.system_path("sys/class/infiniband"))
+    adapters = [each for each in _children(host.system_path("sys/class/infiniband")) if not _manages_switches(each)]
     return [_port(adapter, folder) for adapter in adapters for folder in _children(adapter / "ports")]
 
 
@@ -80,6 +80,14 @@ def machine() -> str:
     """What tells one kind of node from another, GPUs aside."""
     cpu = re.search(r"^(?:model name|CPU part)\s*: (.*)", _read(host.system_path("proc/cpuinfo")) or "", re.MULTILINE)
     return ", ".join(filter(None, (_read(host.system_path("sys/class/dmi/id/product_name")), cpu and cpu[1])))
+
+
+def _manages_switches(adapter: Path) -> bool:
+    """Blackwell boards steer their NVSwitches through an adapter of four functions, which reaches no other node."""
+    device = (adapter / "device").resolve()
+    functions = [device.with_suffix(f".{number}") for number in range(4)]
+    # Reading the product data is slow, and is for root only.
+    return all(map(Path.exists, functions)) and any("SW_MNG" in (_read(each / "vpd") or "") for each in functions)
 
 
 def _port(adapter: Path, folder: Path) -> Port:

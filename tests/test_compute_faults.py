@@ -1,4 +1,4 @@
-"""Each fault of `_drill` through the real command: on a real GPU, and on the CPU behind stand-in GPUs."""
+"""What the report says of each fault of the compute checks: on a real GPU, and on the CPU behind stand-in GPUs."""
 
 import re
 import subprocess
