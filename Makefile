@@ -1,10 +1,12 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
+OLDEST_BIN := .venv-oldest/bin
 # Many tests wait for a deadline, so three keep two cores busy.
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadgroup
 SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run src/gpu_probe/_assets/acceptance.sh src/gpu_probe/_assets/hook.sh src/gpu_probe/_assets/preflight.sh tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
 
-.PHONY: probe test test-long lint compiled
+.PHONY: probe test test-long test-oldest lint compiled
 
 # With no NVIDIA GPU or driver on the machine this rehearses. With a broken one it must not.
 probe: .venv/installed
@@ -19,6 +21,11 @@ test: compiled
 
 test-long: compiled
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(ARGS)
+
+# Python 3.10 and torch 2.4, as in the default base image.
+test-oldest: .venv-oldest/installed
+	$(OLDEST_BIN)/python -m compileall -q src tests/stand_ins
+	$(OLDEST_BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(ARGS)
 
 # The tests start Python hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile the package anew.
 compiled: .venv/installed-dev
@@ -41,3 +48,15 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch .venv/installed $@
+
+$(OLDEST_BIN)/pip:
+	@$(OLDEST_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 10))' 2>/dev/null || { \
+		echo "$(OLDEST_PYTHON) is missing, or is not Python 3.10. Get one from your system's packages, from pyenv or with" >&2; \
+		echo "    micromamba create -p ~/python3.10 -c conda-forge python=3.10" >&2; \
+		echo "and name it: make test-oldest OLDEST_PYTHON=~/python3.10/bin/python" >&2; \
+		exit 1; }
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+
+.venv-oldest/installed: pyproject.toml requirements.txt | $(OLDEST_BIN)/pip
+	$(OLDEST_BIN)/pip install --quiet --editable '.[dev]' torch==2.4.1 torchvision==0.19.1 'numpy<2'
+	touch $@
