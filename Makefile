@@ -42,6 +42,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml requirements.txt | $(BIN)/pip
+	@echo "Installing into .venv. torch has several GB, so the first time takes minutes." >&2
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
