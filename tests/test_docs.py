@@ -17,7 +17,7 @@ from image import SITE
 from logs import WELL, burn_log, nccl_log
 from markdown_it import MarkdownIt
 from saved import BOOT, dmesg
-from stored_runs import B, narrow, store
+from stored_runs import B, store
 
 from gpu_probe import _checks, _commands
 from gpu_probe._config import Config, overlay, read_file
@@ -130,17 +130,18 @@ def assert_runs_on(cluster, script, monkeypatch):
         assert_runs(script)
     cluster.wait_until_empty()
     logs = [path.read_text()[-3000:] for path in Path().glob("slurm-*.out")]
-    assert set(re.findall(r"JobState=(\w+)", run("scontrol", "show", "job").stdout)) <= {"COMPLETED"}, logs
+    states = re.findall(r"JobState=(\w+)", Path(os.environ["MINI_CLUSTER_DIR"], "log/jobcomp.log").read_text())
+    assert set(states) == (set() if "gpu-probe drain" in script else {"COMPLETED"}), logs
 
 
 @pytest.mark.slurm
 @pytest.mark.parametrize("cluster", [4], indirect=True)
 @pytest.mark.parametrize("script", list(scripts("slurm")))
 def test_a_shell_block_runs_on_slurm(script, clone, cluster, monkeypatch):
-    store("RUN_DIR", narrow("node2", 3), nodes=["node1", "node2"], level="passive")
+    shutil.copytree(DATA / "schema-1/state-fail", "RUN_DIR")
     Path("your-training.sh").symlink_to(shutil.which("hostname"))
     assert_runs_on(cluster, script, monkeypatch)
-    assert list(cluster.reasons) == ["node2"] * ("gpu-probe drain" in script)
+    assert list(cluster.reasons) == ["node1"] * ("gpu-probe drain" in script)
 
 
 @pytest.mark.slurm
