@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from helpers import BRIEF_TRAINING, DATA, REPO, STAND_INS, judged, run
+from helpers import BRIEF_TRAINING, DATA, REPO, STAND_INS, TOOLS, judged, run
 from image import SITE
 from logs import WELL, burn_log, nccl_log
 from markdown_it import MarkdownIt
@@ -82,7 +82,8 @@ def scripts(needing):
         lines = [line for line in block.splitlines() if line and not re.match("|".join(NOT_RUN), line)]
         script = "\n".join(lines)
         if any(not line.startswith("#") for line in lines) and needs(script) == needing:
-            yield pytest.param(script, id=where, marks=[pytest.mark.long] * bool(needing or re.search(LOAD, script)))
+            slow = needing or re.search(f"{LOAD}|gpu-probe drill", script)
+            yield pytest.param(script, id=where, marks=[pytest.mark.long] if slow else [])
 
 
 def changed(script):
@@ -91,13 +92,13 @@ def changed(script):
     return script
 
 
-def assert_runs(script):
+def assert_runs(script, *on):
     """`bash -e` would let the first half of `a && b` fail."""
     checked = ["set -o pipefail"]
     for line in changed(script).splitlines():
         code = next((code for sign, code in EXIT_CODES.items() if sign in line), 0)
         checked += [line, f"[[ $? == {code} ]] || {{ echo failed: {shlex.quote(line)}; exit 1; }}"]
-    result = run("bash", "-c", "\n".join(checked))
+    result = run(*on, "bash", "-c", "\n".join(checked))
     assert result.returncode == 0, result.stderr[-3000:] + result.stdout[-3000:]
 
 
@@ -127,7 +128,9 @@ def assert_runs_on(cluster, script, monkeypatch):
     if script.startswith("#!"):
         run("sbatch", input=changed(script), check=True)
     else:
-        assert_runs(script)
+        # On the head node, as Pyxis's stand-in calls the real srun. There the clients need no wrappers.
+        path = os.environ["PATH"].replace(f"{os.environ['MINI_CLUSTER_DIR']}/bin:", "")
+        assert_runs(script, TOOLS / "mini-cluster.sh", "exec", "head", "env", f"PATH={path}")
     cluster.wait_until_empty()
     logs = [path.read_text()[-3000:] for path in Path().glob("slurm-*.out")]
     states = re.findall(r"JobState=(\w+)", Path(os.environ["MINI_CLUSTER_DIR"], "log/jobcomp.log").read_text())
