@@ -45,7 +45,9 @@ def spoil(monkeypatch, site, how):
 
 
 def test_the_cpu_has_every_type_but_tf32():
-    assert {kind.name for kind in KINDS} == set(TYPES) - {"tf32"}
+    refused = number_types.available(CPU)[1].keys()
+    assert refused <= ({"fp8"} if torch.__version__ < "2.5" else set())
+    assert {kind.name for kind in KINDS} | refused == set(TYPES) - {"tf32"}
 
 
 @every_type

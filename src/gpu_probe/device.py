@@ -88,7 +88,11 @@ def _rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
 
 def _refilled(item: Any, move: Any) -> Any:
     """A copy keeps what a constructor would lose: a default factory, or a field that is not an argument."""
-    duplicate = copy.copy(item)
+    try:
+        duplicate = copy.copy(item)
+    except (TypeError, KeyError):  # Python 3.10 asks a dict whose keys are attributes for `__getstate__`.
+        duplicate = type(item).__new__(type(item))
+        vars(duplicate).update(vars(item))
     moved: dict[int, Any] = {}
 
     def once(value: Any) -> Any:
