@@ -10,6 +10,10 @@ import threading
 from gpu_probe._system import imports, processes
 
 
+def command(module: str) -> list[str]:
+    return [sys.executable, "-m", __name__, str(os.getpid()), module]
+
+
 def _watch(parent: int) -> None:
     processes.wait_until_orphaned(parent)
     processes.kill_own_family()
