@@ -3,6 +3,7 @@
 A torchrun that is still waiting for its peers would otherwise outlive a killed supervisor, and hold the port.
 """
 
+import os
 import runpy
 import sys
 import threading
