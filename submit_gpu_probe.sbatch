@@ -46,11 +46,11 @@ split() {
 }
 
 # step SECONDS COUNT PLACE ARGUMENT...: one task on each of COUNT nodes, which the srun options in PLACE choose.
-# A lost node must neither end nor block the others.
+# A lost node must neither end nor block the others. Steps would inherit an --export given to sbatch, and lose PATH.
 step() {
     local place
     read -ra place <<<"$3"
-    exec timeout -k 10 "$1" srun --overlap --whole --no-kill --kill-on-bad-exit=0 --wait=0 \
+    exec timeout -k 10 "$1" srun --overlap --whole --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL \
         --nodes="$2" --ntasks="$2" --ntasks-per-node=1 "${place[@]}" "${srun_args[@]}" "${@:4}"
 }
 
@@ -85,9 +85,12 @@ is_ending() { [[ -n $last && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format
 
 # A job that is cancelled or out of time can start no step, and has KillWait left. So it reports from this host.
 ask_here() {
-    local start=()
+    local start=() name
     case $CONTAINER_RUNTIME in
-    pyxis) command -v gpu-probe >/dev/null || start=(enroot start --mount "${run%/*}:${run%/*}" "pyxis_$container") ;;
+    pyxis) if ! command -v gpu-probe >/dev/null; then
+        name=$(enroot list | grep -m 1 "_$container\$") # Pyxis may have put the job's id before it.
+        start=(env NVIDIA_VISIBLE_DEVICES=void enroot start --mount "${run%/*}:${run%/*}" "${name:-pyxis_$container}")
+    fi ;;
     apptainer) start=(apptainer exec --bind "$mounts" "$image") ;;
     esac
     answer=$("${start[@]}" gpu-probe batch "${probe_args[@]}" "${after[@]}" --last --out "$run" </dev/null)
@@ -100,7 +103,8 @@ ask() {
     job=$(scontrol --details show job "$SLURM_JOB_ID"; echo "Reachable=${reachable//$'\n'/,}")
     for node in $(grep -Fx "$helper" <<<"$reachable") $(grep -Fxv -m 3 "$helper" <<<"${reachable:-$SLURMD_NODENAME}"); do
         is_ending && break
-        answer=$(probe "$START_SECONDS" 1 "--gres=none --nodelist=$node" batch "${after[@]}" ${last:+"$last"} "${train_args[@]}" <<<"$job")
+        # This step has no GPU, so Enroot's hook must not look for any.
+        answer=$(NVIDIA_VISIBLE_DEVICES=void probe "$START_SECONDS" 1 "--gres=none --nodelist=$node" batch "${after[@]}" ${last:+"$last"} "${train_args[@]}" <<<"$job")
         case $? in 0) helper=$node; return ;; 2) give_up 2 "a setting is wrong: see above" ;; esac
     done
     ((${#after[@]})) && ask_here && return

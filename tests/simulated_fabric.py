@@ -3,10 +3,11 @@
 import msgspec
 from helpers import uuid
 
-from gpu_probe._config import Config, overlay
+from gpu_probe._config import Config
 from gpu_probe._engine import agenda, planning
 from gpu_probe._judge import judge
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
+from gpu_probe._overrides import overlay
 from gpu_probe._records import Adapter, Arrival, Began, Devices, Ended, Gpu, Outcome, Reading, Run, Turn
 from gpu_probe._system.survey import Survey
 from gpu_probe._traffic import Route, Timing, Traffic

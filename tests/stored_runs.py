@@ -11,7 +11,8 @@ from helpers import Verdict
 from made_up_runs import readings
 
 from gpu_probe._commands import main
-from gpu_probe._config import Config, overlay
+from gpu_probe._config import Config
+from gpu_probe._overrides import overlay
 
 A, B, C, D, E = made_up_runs.names(5)
 FOUR = (A, B, C, D)

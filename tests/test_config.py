@@ -6,8 +6,9 @@ import pytest
 from helpers import BUILT_IN, probe
 
 from gpu_probe import _checks
-from gpu_probe._config import Config, Fabric, Limits, Timeouts, Train, Waiver, overlay, read_file
+from gpu_probe._config import Config, Fabric, Limits, Timeouts, Train, Waiver
 from gpu_probe._errors import UsageError
+from gpu_probe._overrides import overlay, read_file
 
 FABRIC = "peer-copies collectives node-bandwidth framework links all-nodes parallel-groups"
 CLEAN = (

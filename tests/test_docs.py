@@ -20,7 +20,8 @@ from saved import BOOT, dmesg
 from stored_runs import B, store
 
 from gpu_probe import _checks, _commands
-from gpu_probe._config import Config, overlay, read_file
+from gpu_probe._config import Config
+from gpu_probe._overrides import overlay, read_file
 
 PAGES = {
     path: MarkdownIt().enable("table").parse(path.read_text())

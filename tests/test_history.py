@@ -9,7 +9,7 @@ from helpers import DATA
 from made_up_runs import names, uuid
 from stored_runs import A, B, C, D, command, corrupt_between, dropped, hot, lose, narrow, rewrite, slow, store, wrong
 
-from gpu_probe._engine.run_folder import foreign_files
+from gpu_probe._engine.results_folder import foreign_files
 
 LIGHT = {"level": "quick", "only": "matmul,pcie,burn", "skip": "telemetry"}
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import cifar
 import pytest
-from cluster import BRIEF
-from helpers import BRIEF_TRAINING, announced_pids, config, judged, records, run, uuid, without_torch
+from cluster import BRIEF, Job
+from helpers import BRIEF_TRAINING, REPO, announced_pids, config, judged, records, run, uuid, without_torch
 from logs import WELL, burn_log
 
-from gpu_probe._engine.run_folder import foreign_files
+from gpu_probe._engine.results_folder import foreign_files
 
 pytestmark = pytest.mark.slurm
 
@@ -246,6 +246,16 @@ def test_a_node_whose_port_is_down_fails_by_its_peers(cluster, node, tmp_path):
         [("node2", "network")],
     )
     assert len(result.having(check="drift", status="pass")) == 3
+
+
+def test_settings_given_with_export_do_not_cost_the_steps_their_path(cluster):
+    settings = "CONTAINER_RUNTIME=none,RESULTS_DIR=results,PROBE_ARGS=--device=cpu --level=passive"
+    script = (REPO / "submit_gpu_probe.sbatch").read_text()
+    Path("job.sbatch").write_text(
+        script.replace("shopt ", f"export PATH={Path(sys.executable).parent}:$PATH\nshopt ", 1)
+    )
+    number = run("sbatch", "--parsable", *TWO, f"--export={settings}", "job.sbatch", check=True).stdout.strip()
+    assert Job(number).wait().codes == (0, 0, 0)
 
 
 def test_several_tasks_a_node_are_refused(cluster):

@@ -29,3 +29,12 @@ def test_host_lists_keep_their_padding_and_fold_back():
     names = expand_hosts("r1n[008-010],r2n008,login")
     assert set(names) == {"r1n008", "r1n009", "r1n010", "r2n008", "login"}
     assert expand_hosts(fold_hosts(names)) == names
+
+
+@pytest.mark.parametrize(
+    ("sharing", "is_limited"),
+    [("OK", True), ("NO", False), ("NO Exclusive=NO", True), ("NO Exclusive=USER", True), ("NO Exclusive=NODE", False)],
+)
+def test_only_an_exclusive_job_is_free_of_its_gpus_a_task(sharing, is_limited):
+    job = parse_job(f"JobId=1\n   OverSubscribe={sharing} Contiguous=0\n   TresPerTask=gres:gpu:1\n")
+    assert job.limits_gpus_a_task == is_limited

@@ -14,7 +14,7 @@ from gpu_probe._config import Limits
 from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._gpu_state import Card
 from gpu_probe._judge import judge, survivors
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.speeds import is_in_doubt
 from gpu_probe._limits import speeds
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_probe._errors import Obstacle
-from gpu_probe._system import host
+from gpu_probe._system import scratch
 from gpu_probe._workloads import (
     arithmetic,
     burn,
@@ -190,9 +190,9 @@ def test_a_copy_that_does_nothing_is_corrupted(direction, monkeypatch):
 
 def test_a_worker_that_keeps_its_turn_does_not_hold_up_the_others(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with host.turn("link", 1) as first, host.turn("link", 0.05) as second:
+    with scratch.turn("link", 1) as first, scratch.turn("link", 0.05) as second:
         assert (first, second) == (True, False)
-    with host.turn("link", 1) as third:
+    with scratch.turn("link", 1) as third:
         assert third
 
 

@@ -91,7 +91,7 @@ def _refilled(item: Any, move: Any) -> Any:
     try:
         duplicate = copy.copy(item)
     except (TypeError, KeyError):  # Python 3.10 asks a dict whose keys are attributes for `__getstate__`.
-        duplicate = type(item).__new__(type(item))
+        duplicate = dict.__new__(type(item))
         vars(duplicate).update(vars(item))
     moved: dict[int, Any] = {}
 

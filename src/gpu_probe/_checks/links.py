@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpu_probe._checks import seated
 from gpu_probe._checks.spec import Check, Task
-from gpu_probe._system import host
+from gpu_probe._system import scratch
 from gpu_probe._traffic import Traffic
 
 _SIBLING_SECONDS = 5
@@ -17,7 +17,7 @@ def measure(task: Task) -> Iterator[Traffic]:
 
     def with_the_other_rails() -> None:
         """Rails that share an adapter must share it while they are timed, too."""
-        host.wait_for_siblings(seat.key.partition("/")[0], task.slot or 0, seat.beside, _SIBLING_SECONDS)
+        scratch.wait_for_siblings(seat.key.partition("/")[0], task.slot or 0, seat.beside, _SIBLING_SECONDS)
 
     with seated.team(task) as team:
         timed = bandwidth.by_size(team, seated.largest(task, seated.GIB), with_the_other_rails)

@@ -11,7 +11,7 @@ from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._checks.state import against
 from gpu_probe._limits import speeds as normal
 from gpu_probe._records import Finding
-from gpu_probe._system import host, sysfs
+from gpu_probe._system import scratch, sysfs
 
 _TURN_SECONDS = 20
 _SERVICE = "Exclude the node. Have the GPU's slot, riser and PCIe switch looked at, and test the host's RAM."
@@ -39,7 +39,7 @@ def measure(task: Task) -> Iterator[Copies]:
     buffers = transfer.Buffers(device)
     near = bool(task.gpus) and os.sched_getaffinity(0) <= sysfs.cpus_near(task.gpus[0])
     # GPUs behind one PCIe switch share its uplink, and would halve each other's figure.
-    with host.turn("transfer", _TURN_SECONDS) as alone:
+    with scratch.turn("transfer", _TURN_SECONDS) as alone:
         results = {direction: buffers.copy(direction) for direction in transfer.DIRECTIONS}
     setting = pace.setting(task, devices.facts(device))
     for direction, result in results.items():

@@ -13,7 +13,7 @@ from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Task
 from gpu_probe._errors import NotApplicable, StorageTrouble
 from gpu_probe._records import Finding
-from gpu_probe._system import host
+from gpu_probe._system import files, host
 
 L = TypeVar("L")
 
@@ -47,7 +47,7 @@ def run_script(
         code = subprocess.run(command, env=settings, stdout=sink, stderr=sink, check=False).returncode
     if code != _FAULT:  # A log that is cut short would otherwise be put down to the tool.
         _append(log, b"\n")
-    said = [line.removeprefix(f"{script}: ") for line in host.read_tail(log).splitlines() if line.startswith(script)]
+    said = [line.removeprefix(f"{script}: ") for line in files.read_tail(log).splitlines() if line.startswith(script)]
     last_words = said[-1] if said else ""
     if code == _UNAVAILABLE:
         reason, _, cure = last_words.partition(" Cure: ")

@@ -18,11 +18,11 @@ import sys
 from gpu_probe import _checks
 from gpu_probe._commands import options, stage
 from gpu_probe._conclusions import Verdict, exit_code
-from gpu_probe._config import overlay
 from gpu_probe._engine import batch_job, judging, parallel_sizes, planning, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.slurm import Job, fold_hosts, parse_job
+from gpu_probe._overrides import overlay
 from gpu_probe._records import STAGES
 from gpu_probe._system import host, slurm
 

@@ -9,10 +9,11 @@ from gpu_probe._commands import options, output
 from gpu_probe._conclusions import exit_code
 from gpu_probe._drill import spec
 from gpu_probe._engine import planning
-from gpu_probe._engine.run_folder import default_folder, write_whole
+from gpu_probe._engine.results_folder import default_folder
 from gpu_probe._errors import UsageError
 from gpu_probe._report import BRIEF_FORMATS, as_json
 from gpu_probe._system import host
+from gpu_probe._system.files import write_whole
 
 _MOST_CONTROLS = 1000
 

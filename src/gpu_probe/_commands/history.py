@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from gpu_probe._commands import output
-from gpu_probe._engine.run_folder import runs_in
+from gpu_probe._engine.results_folder import runs_in
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.host_names import respelt
 from gpu_probe._report import as_json, words

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from gpu_probe import _config
-from gpu_probe._engine.run_folder import RunFolder, default_folder
+from gpu_probe import _config, _overrides
+from gpu_probe._engine.results_folder import default_folder
+from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._report import BRIEF_FORMATS
 
 _TRAINING = {
@@ -90,7 +91,7 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dry-run-cpu", dest="device", action="store_const", const="cpu", help=argparse.SUPPRESS)
 
 
-def settings(arguments: argparse.Namespace) -> list[_config.Overrides]:
+def settings(arguments: argparse.Namespace) -> list[_overrides.Overrides]:
     """The config file's settings, then the flags'."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     flags: dict[str, Any] = {name: given[name] for name in _TOP_LEVEL if name in given}
@@ -98,11 +99,11 @@ def settings(arguments: argparse.Namespace) -> list[_config.Overrides]:
     flags["train"] = {name: given[name] for name in _TRAINING if name in given}
     if "data_path" in given:
         flags["train"]["data_path"] = str(Path(given["data_path"]).expanduser().absolute())
-    return [_config.read_file(arguments.config) if arguments.config else {}, flags]
+    return [_overrides.read_file(arguments.config) if arguments.config else {}, flags]
 
 
 def config(arguments: argparse.Namespace) -> _config.Config:
-    return _config.overlay(_config.Config(), *settings(arguments))
+    return _overrides.overlay(_config.Config(), *settings(arguments))
 
 
 def run_folder(arguments: argparse.Namespace, attempt: str) -> RunFolder:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpu_probe._commands import progress
-from gpu_probe._engine.run_folder import write_whole
 from gpu_probe._errors import UsageError
+from gpu_probe._system.files import write_whole
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:

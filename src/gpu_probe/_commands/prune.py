@@ -5,7 +5,7 @@ import shutil
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from gpu_probe._engine.run_folder import foreign_files, runs_in
+from gpu_probe._engine.results_folder import foreign_files, runs_in
 from gpu_probe._errors import UsageError
 from gpu_probe._report.words import printable
 

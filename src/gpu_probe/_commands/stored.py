@@ -6,9 +6,10 @@ from pathlib import Path
 from gpu_probe import _checks
 from gpu_probe._commands import options
 from gpu_probe._conclusions import Report
-from gpu_probe._config import Config, overlay
+from gpu_probe._config import Config
 from gpu_probe._engine import judging
 from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._overrides import overlay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

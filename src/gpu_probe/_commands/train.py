@@ -4,7 +4,7 @@ import argparse
 import os
 
 from gpu_probe._commands import options, stage
-from gpu_probe._engine import rank
+from gpu_probe._engine import lone_rank, rank
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,11 @@ def run(arguments: argparse.Namespace) -> int:
 def run_as_rank(arguments: argparse.Namespace) -> int:
     """What `gpu_probe.train` does. With no torchrun above it, it starts one."""
     if arguments.supervisor:
-        rank.run_supervised(arguments.supervisor)
-    if not rank.under_torchrun():
+        rank.run(arguments.supervisor)
+    if not lone_rank.under_torchrun():
         return run(arguments)
-    journal = rank.run_unsupervised(arguments.out, options.settings(arguments))
+    journal = lone_rank.run(arguments.out, options.settings(arguments))
     # One rank speaks and exits for the node, as another's non-zero exit would have torchrun cut it short.
     # Siblings that do not end are stuck waiting for this rank, and then that is just what is needed.
-    speaks = not rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0"
+    speaks = not lone_rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0"
     return rank.leave(stage.conclude_own_part(journal.attempt, "train", arguments) if speaks else 0)

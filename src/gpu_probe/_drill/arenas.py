@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from gpu_probe import _checks
 from gpu_probe._checks import CHECKS, host, packages, telemetry, training
-from gpu_probe._config import Config, Fabric, Train, overlay
+from gpu_probe._config import Config, Fabric, Train
 from gpu_probe._drill.spec import Arena, Fault
 from gpu_probe._engine import planning
 from gpu_probe._limits import FEWEST_PEERS
+from gpu_probe._overrides import overlay
 from gpu_probe._records import CONTROL, Manifest
 from gpu_probe._system.host import node_name
 

@@ -10,4 +10,4 @@ from gpu_probe._workloads import seam
 if __name__ == "__main__":
     if int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
         seam.hook = hooks.named(sys.argv[1])
-    rank.run_supervised(sys.argv[2])
+    rank.run(sys.argv[2])

@@ -11,7 +11,7 @@ from gpu_probe._drill.edits import Line, Node
 from gpu_probe._engine import tether
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._records import Manifest
-from gpu_probe._system import host, processes
+from gpu_probe._system import processes, scratch
 
 H100 = Path(__file__).with_name("h100.jsonl")
 """The node stage of a real one, for a machine that has no GPU of its own."""
@@ -22,10 +22,10 @@ def live(attempt: Attempt) -> None:
     [stage], nodes = attempt.manifest.stages, attempt.manifest.nodes
     command = [stage, f"--out={attempt.folder.path}"]
     with contextlib.ExitStack() as cleanup:
-        scratch = host.make_scratch()  # A supervisor that is killed would leave its own behind.
-        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        folder = scratch.make_scratch()  # A supervisor that is killed would leave its own behind.
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         # These tasks are no step of Slurm's, even if the drill is.
-        env = {"TMPDIR": str(scratch), "SLURM_STEP_ID": None, **({"OMP_NUM_THREADS": "1"} if nodes[1:] else {})}
+        env = {"TMPDIR": str(folder), "SLURM_STEP_ID": None, **({"OMP_NUM_THREADS": "1"} if nodes[1:] else {})}
         tasks: list[processes.Child] = []
         cleanup.callback(processes.stop, tasks)
         for node in nodes:

@@ -8,7 +8,8 @@ from gpu_probe._config import Config
 from gpu_probe._fabric import pairing
 from gpu_probe._judge import across
 from gpu_probe._judge.links import judge_links
-from gpu_probe._judge.node import NodeRecords, troubled
+from gpu_probe._judge.node import troubled
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import PATHS, Rounds
 from gpu_probe._records import Manifest, Meeting, Purpose, Round
 

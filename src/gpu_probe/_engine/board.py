@@ -15,7 +15,7 @@ from gpu_probe._checks import telemetry
 from gpu_probe._engine import agenda
 from gpu_probe._engine.supervisor import Supervisor
 from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._records import Alive, Arrival, Ended, Reading, Record, Round, Turn
 from gpu_probe._system import slurm
 

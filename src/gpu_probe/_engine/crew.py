@@ -13,16 +13,13 @@ from msgspec.structs import replace
 from gpu_probe._checks.spec import Check
 from gpu_probe._engine import nursery, placement
 from gpu_probe._engine.channel import Channel, Hello, Listening, Message
-from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.supervisor import LAST_WORDS_SECONDS, Slot, Supervisor
 from gpu_probe._engine.torchrun import RANK_ENV
 from gpu_probe._formats import nccl_log
 from gpu_probe._records import Gpu, Outcome, Reading, State
-from gpu_probe._system import host, processes
+from gpu_probe._system import files, processes
 from gpu_probe._traffic import Seat, Traffic
 
-Slot = int | None
-
-_LAST_WORDS_SECONDS = 2
 _RANKS_A_SECOND = 100  # Allowed for forming a group.
 _LONGEST_NCCL_LOG = 1 << 24
 _NO_IMPORT = "torch was not imported within {:g} s"
@@ -98,7 +95,7 @@ class Crew:
 
         outcomes = self._collect(check, bout, number)
         for slot, outcome in outcomes.items():
-            text = host.read_tail(self._nccl_log(slot), _LONGEST_NCCL_LOG)
+            text = files.read_tail(self._nccl_log(slot), _LONGEST_NCCL_LOG)
             if text and (check.speeds or check.scope == "pairs"):
                 route = Traffic(route=nccl_log.route(text))
                 self._write(Reading.of(route, check=check.name, slot=slot), number)
@@ -133,7 +130,7 @@ class Crew:
                     elif isinstance(message, Outcome):
                         outcomes[rank.slot] = message
                         if not has_finished(message) and check.scope != "pairs" and not failed:  # Rails are apart.
-                            deadline, failed = time.monotonic() + _LAST_WORDS_SECONDS, True
+                            deadline, failed = time.monotonic() + LAST_WORDS_SECONDS, True
         return outcomes
 
     def _give_up(self, check: Check[Any], ranks: Sequence[_Rank], allowed: float | None) -> dict[Slot, Outcome]:

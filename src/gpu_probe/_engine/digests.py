@@ -14,6 +14,7 @@ from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._judge.digest import Digest, Digested, Digester
 from gpu_probe._records import Stage
 from gpu_probe._system import host, processes
+from gpu_probe._system.files import read_ahead
 
 _NODES_A_BATCH = 64
 _MOST_PROCESSES = 16
@@ -64,7 +65,7 @@ def _end_with(parent: int) -> None:
 def _digest(attempt: Attempt, stage: Stage, batch: _Batch) -> list[Digest]:
     digester = Digester(attempt.manifest, stage)
     for _, files in batch:
-        host.read_ahead(files)
+        read_ahead(files)
     return [digester.digest(node, attempt.read(stage, node, files)) for node, files in batch]
 
 

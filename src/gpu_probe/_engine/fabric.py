@@ -15,7 +15,7 @@ from gpu_probe._engine.supervisor import Supervisor
 from gpu_probe._judge import across, groups
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._records import Arrival, Finding, Meeting, Outcome, Round, Turn
-from gpu_probe._system import host, slurm, sysfs
+from gpu_probe._system import addresses, slurm, sysfs
 from gpu_probe._traffic import Seat
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class _Part:
         models = sorted({str(gpu.name) for gpu in self._devices.gpus})
         return Arrival(
             fit=not self._why_not,
-            hosts=host.names(),
+            hosts=addresses.names(),
             port=self._port,
             timed=self._timed,
             hardware=", ".join([stock.machine if stock else "", *models, f"{self._devices.slots} ranks"]),

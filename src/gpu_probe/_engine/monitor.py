@@ -16,11 +16,9 @@ from gpu_probe._engine import worker
 from gpu_probe._engine.channel import Request
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.pool import start_worker
-from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.supervisor import LAST_WORDS_SECONDS, Supervisor
 from gpu_probe._records import Gpu, Outcome, Reading
-from gpu_probe._system import host
-
-_LAST_WORDS_SECONDS = 2
+from gpu_probe._system import scratch
 
 
 def _late(seconds: float) -> Outcome:
@@ -48,7 +46,7 @@ def watching(supervisor: Supervisor, gpus: Sequence[Gpu]) -> Iterator[Path]:
         deadline = time.monotonic() + allowed
         while not heard & {kind, Outcome}:
             if interruption := supervisor.interruption(CHECK.name, None):
-                deadline = min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+                deadline = min(deadline, time.monotonic() + LAST_WORDS_SECONDS)
             if time.monotonic() >= deadline:
                 record(interruption or _late(allowed))
             supervisor.wait([])
@@ -65,7 +63,7 @@ def watching(supervisor: Supervisor, gpus: Sequence[Gpu]) -> Iterator[Path]:
 @contextlib.contextmanager
 def watching_in_a_thread(journal: Journal, task: Task, load: str) -> Iterator[Callable[[], None]]:
     """For a rank with no supervisor. What it yields writes the readings so far: the journal has one writer."""
-    cue, allowed = host.make_scratch() / "cue", CHECK.deadline(task.config)
+    cue, allowed = scratch.make_scratch() / "cue", CHECK.deadline(task.config)
     cue.write_text(load)
     results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
 

@@ -9,12 +9,13 @@ from datetime import datetime, timezone
 from msgspec.structs import asdict, replace
 
 from gpu_probe import __version__, _checks
-from gpu_probe._config import Config, Overrides, overlay
+from gpu_probe._config import Config
 from gpu_probe._engine import digests, parallel_sizes, time_limit
 from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._overrides import Overrides, overlay
 from gpu_probe._records import SCHEMA, STAGES, Began, Manifest, Roster, Stage
 from gpu_probe._system import host, slurm
 

@@ -11,11 +11,9 @@ from gpu_probe._checks import kernel_log, of_stage
 from gpu_probe._checks.spec import Check
 from gpu_probe._engine import placement
 from gpu_probe._engine.channel import Channel
-from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.supervisor import Slot, Supervisor
 from gpu_probe._records import Gpu, Outcome, Reading
 from gpu_probe._system import processes
-
-Slot = int | None
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,12 @@ from gpu_probe._checks import checkpoint
 from gpu_probe._checks.spec import Check
 from gpu_probe._engine import placement, stall, torchrun, worker
 from gpu_probe._engine.channel import Channel, Hello
-from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.supervisor import LAST_WORDS_SECONDS, Supervisor
 from gpu_probe._errors import Obstacle
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._records import Gpu, Outcome, Reading
 from gpu_probe._system import trail
 
-_LAST_WORDS_SECONDS = 2
 _SHUTDOWN_SECONDS = 10
 _LOOKS_A_SECOND = 1000  # By all nodes together, at whether training has been called off.
 
@@ -132,7 +131,7 @@ class _Watch:
                 self._end_soon()
 
     def _end_soon(self) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + _LAST_WORDS_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + LAST_WORDS_SECONDS)
 
     def _account_for_the_rest(self) -> None:
         if interruption := self._supervisor.interruption("", None):
@@ -218,5 +217,5 @@ class _Watch:
         if not is_stranded(outcome):
             self._attempt.call_off_training()
         if not self._failures:
-            self._deadline = time.monotonic() + _LAST_WORDS_SECONDS
+            self._deadline = time.monotonic() + LAST_WORDS_SECONDS
         self._failures.append(outcome)

@@ -1,15 +1,11 @@
 """The run folder. Every file has one writer, and appears whole or grows by whole lines."""
 
 import contextlib
-import errno
 import io
 import os
 import re
-import stat
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, unquote
@@ -18,21 +14,14 @@ import msgspec
 
 from gpu_probe._errors import StorageTrouble, UsageError
 from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster, Round, Run, Stage, StoredRecord
+from gpu_probe._system.files import read_plain, write_whole
 
 T = TypeVar("T")
 
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 _CALLED_OFF = "train.called-off"
-_OURS = re.compile(
-    r"(attempt-[^/]+/)?(manifest\.json|report\.(txt|json|html))"
-    r"|attempt-[^/]+(/(logs|rounds|rounds/\d+\.json|logs/[\w-]+\.[^/]+\.log|fabric\.over))?"
-    r"|attempt-[^/]+/(train\.called-off|checkpoint\.bin)"
-    r"|attempt-[^/]+/(node|fabric|train)\.(roster\.json|[^/]+\.jsonl)"
-    r"|(.*/)?\.[^/]+\.[0-9a-f]{32}"  # A draft that a kill has left.
-)
 _MOST_MANIFEST_BYTES, _MOST_RECORD_BYTES = 64 << 20, 4 << 30
 _MOST_BAD_LINES = 1000
-_CLOCKS_MAY_DIFFER = timedelta(hours=1)
 _RECORD = msgspec.json.Decoder(StoredRecord)
 
 
@@ -47,7 +36,7 @@ class RunFolder:
         self.path = path.absolute()
 
     def manifest(self) -> Manifest | None:
-        path = self.path / _MANIFEST
+        path = self.path / MANIFEST
         stamp = _read(path, _Versioned)
         if stamp and stamp.schema != SCHEMA:
             raise UsageError(f"{path} has schema {stamp.schema}, and this version reads {SCHEMA}: upgrade gpu-probe")
@@ -56,7 +45,7 @@ class RunFolder:
     def current(self) -> "Attempt":
         if manifest := self.manifest():
             return Attempt(self, manifest)
-        problem = f"it has no {_MANIFEST}" if self.path.is_dir() else "there is no such folder"
+        problem = f"it has no {MANIFEST}" if self.path.is_dir() else "there is no such folder"
         if any(self.path.glob("attempt-*")):
             problem += ", as the last run there could not start"
         raise UsageError(f"{self.path} is not a run folder: {problem}")
@@ -70,11 +59,11 @@ class RunFolder:
                 self._put_away_reports(Attempt(self, earlier))
             (attempt.path / "logs").mkdir(parents=True, exist_ok=True)
             for folder in (attempt.path, self.path):
-                write_whole(folder / _MANIFEST, _pretty(manifest))
+                write_whole(folder / MANIFEST, _pretty(manifest))
         except OSError as error:
             if earlier and earlier.attempt != manifest.attempt and self.holds(earlier.attempt):
                 with contextlib.suppress(OSError):  # Or `report` would take the old run for this one.
-                    (self.path / _MANIFEST).replace(Attempt(self, earlier).path / _MANIFEST)
+                    (self.path / MANIFEST).replace(Attempt(self, earlier).path / MANIFEST)
             raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
         return attempt
 
@@ -179,7 +168,7 @@ class Attempt:
 
     def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
         try:
-            content = _content(path, _MOST_RECORD_BYTES)
+            content = read_plain(path, _MOST_RECORD_BYTES)
         except OSError as error:
             yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
             return
@@ -199,15 +188,6 @@ def _refuse_unless_utf8(path: Path, nodes: Iterable[str]) -> None:
     for name in (str(path), *nodes):
         if re.search(r"[\ud800-\udfff]", name):
             raise UsageError(f"the name {os.fsencode(name)!r} is not text in this locale: rename it, or use UTF-8")
-
-
-def _content(path: Path, most: int) -> bytes:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
-        raise OSError(errno.EINVAL, "it is not a plain file")
-    if status.st_size > most:
-        raise OSError(errno.EFBIG, f"it is larger than {most >> 20:,} MiB")
-    return path.read_bytes()
 
 
 def _look_again(folder: Path) -> None:
@@ -234,70 +214,9 @@ def _decode(content: bytes, name: str) -> Sequence[Record]:
     return records
 
 
-def runs_in(results: Path) -> tuple[list[Attempt], list[str]]:
-    """The runs in the folders right under `results`, oldest first, and why any others could not be opened."""
-    runs, complaints = [], []
-    if (results / _MANIFEST).exists():
-        raise UsageError(f"{results} is a run folder itself: name the folder above it")
-    try:
-        folders = [RunFolder(path) for path in sorted(results.iterdir()) if path.is_dir()]
-    except OSError as error:
-        raise UsageError(f"cannot read {results}: {error.strerror}") from None
-    for folder in folders:
-        try:
-            runs += [Attempt(folder, manifest)] if (manifest := folder.manifest()) else []
-        except UsageError as error:
-            complaints.append(str(error))
-    # One from a clock that is ahead would have the last word over all that follow it.
-    latest = datetime.now(timezone.utc) + _CLOCKS_MAY_DIFFER
-    for run in [run for run in runs if datetime.fromisoformat(run.manifest.created) > latest]:
-        runs.remove(run)
-        complaints.append(f"{run.folder.path} is dated {run.manifest.created}, in the future: check the clocks")
-    return sorted(runs, key=lambda run: run.manifest.created), complaints
-
-
-def foreign_files(folder: Path) -> list[str]:
-    """Those in a run folder that gpu-probe did not write."""
-    return [name for path in folder.rglob("*") if not _OURS.fullmatch(name := str(path.relative_to(folder)))]
-
-
-def default_folder(attempt: str) -> Path:
-    """Under the working folder or, in a read-only image, the temporary one."""
-    writable = next(
-        (root for root in (".", os.environ.get("TMPDIR"), "/tmp") if root and os.access(root, os.W_OK)), "/dev/shm"
-    )
-    return Path(writable, "gpu-probe-results", attempt)
-
-
-def draft_for(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-
-
-def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
-    with path.open("xb") as file:
-        file.writelines([content] if isinstance(content, bytes) else content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    draft = draft_for(path)
-    try:
-        write_new(draft, content)
-        if keep_existing:
-            # Linking is atomic on NFS and Lustre. A file system with no links gets the next best thing below.
-            with contextlib.suppress(OSError):
-                os.link(draft, path)
-        if not (keep_existing and path.exists()):
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(_content(path, _MOST_MANIFEST_BYTES), type=kind)
+        return msgspec.json.decode(read_plain(path, _MOST_MANIFEST_BYTES), type=kind)
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -19,15 +19,20 @@ from gpu_probe._config import Limits
 from gpu_probe._engine.channel import Request
 from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.planning import StagePlan
-from gpu_probe._judge.node import NodeRecords
 from gpu_probe._judge.peers import judge_alone
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._records import Gpu, Outcome
-from gpu_probe._system import host, processes
+from gpu_probe._system import files, host, processes
+from gpu_probe._system.scratch import make_scratch
 
 log = logging.getLogger(__name__)
 
 Source = TypeVar("Source")
+Slot = int | None
+"""A worker or a local rank. None for the whole node."""
 
+LAST_WORDS_SECONDS = 2
+"""For news that is on its way when a check is given up."""
 _POLL_SECONDS = 0.2
 _STACK_SECONDS = 1
 _TICK_SECONDS = 0.004
@@ -106,7 +111,7 @@ class Supervisor:
         return {slot: self.last_stack(slot) for slot in pids}
 
     def last_stack(self, slot: int | None) -> str:
-        return host.read_tail(self._stack_file(slot), 8000)
+        return files.read_tail(self._stack_file(slot), 8000)
 
     def stack_time(self, slot: int) -> float:
         """When the last stack was written, at the latest: a file's time can lag by a clock tick."""
@@ -139,7 +144,7 @@ class Supervisor:
 def supervise(plan: StagePlan) -> Iterator[Supervisor]:
     """Leaves no process behind. The records get their end only if the stage ran to its own."""
     with contextlib.ExitStack() as cleanup:
-        scratch = host.make_scratch()
+        scratch = make_scratch()
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, host.node_name()), scratch)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_probe._engine import tether
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._errors import Obstacle
-from gpu_probe._system import host, processes, slurm
+from gpu_probe._system import addresses, host, processes, slurm
 
 # By default torch aborts a rank whose peer is gone, and the victim then looks like the culprit.
 RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": None}
@@ -18,7 +18,7 @@ _CURE = "Give --master_addr an address of the first node that all reach, or mend
 def command(plan: StagePlan, node: str, slots: int, patience: float, supervisor: str) -> list[str]:
     """The static rendezvous: with c10d's, nodes advertise names that their peers may not resolve."""
     nodes, settings, drill = plan.roster.nodes, plan.config.train, plan.attempt.manifest.fault_on(node)
-    port = settings.master_port or (host.free_port() if len(nodes) == 1 else slurm.job_port())
+    port = settings.master_port or (addresses.free_port() if len(nodes) == 1 else slurm.job_port())
     options = {
         "nnodes": len(nodes),
         "node-rank": nodes.index(node),
@@ -68,12 +68,12 @@ def _first_node(plan: StagePlan) -> str:
         return "127.0.0.1"
     hostname = roster.master_addr or roster.nodes[0]
     names = [given] if given else list(dict.fromkeys((hostname, roster.nodes[0])))
-    found = {name: address for name in names if (address := host.resolve(name.strip("[]")))}
+    found = {name: address for name in names if (address := addresses.resolve(name.strip("[]")))}
     if not found:
         raise Obstacle(f"the ranks are to meet at {names[0]}, which cannot be resolved here", _CURE)
     # Outside Slurm, several nodes may be one machine.
     is_elsewhere = bool(roster.launch) and hostname not in (socket.gethostname(), host.node_name())
-    if usable := [name for name, address in found.items() if not (is_elsewhere and host.is_loopback(address))]:
+    if usable := [name for name, address in found.items() if not (is_elsewhere and addresses.is_loopback(address))]:
         return usable[0]
     name, address = next(iter(found.items()))
     raise Obstacle(f"the ranks are to meet at {name}, which here is the loopback address {address}", _CURE)

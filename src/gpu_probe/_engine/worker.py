@@ -18,7 +18,7 @@ import msgspec
 from gpu_probe._checks import CHECKS
 from gpu_probe._checks.spec import Task
 from gpu_probe._engine.channel import Channel, Request
-from gpu_probe._errors import NotApplicable, Obstacle
+from gpu_probe._errors import NotApplicable, Obstacle, in_one_line
 from gpu_probe._records import Outcome, Reading, State
 from gpu_probe._system import imports, processes, trail
 
@@ -44,7 +44,7 @@ def outcome_of(error: Exception, check: str) -> Outcome:
         return Outcome(check=check, state=state, detail=str(error), action=error.action)
     if isinstance(error, ModuleNotFoundError):
         return Outcome(check=check, state="blocked", detail=str(error), action=_INSTALL)
-    detail = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    detail = in_one_line(error)
     if len(detail) > 500:  # NCCL gives the cause last.
         detail = f"{detail[:300]} ... {detail[-195:]}"
     return Outcome(check=check, state="raised", detail=detail, trace="".join(traceback.format_exception(error))[-4000:])

@@ -16,7 +16,8 @@ _REACHABLE = re.compile(r"^Reachable=(\S+)", re.MULTILINE)
 _SPAN = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
 _GPUS_A_TASK = re.compile(r"^\s+TresPerTask=\S*gpu", re.MULTILINE)
-_EXCLUSIVE = re.compile(r"^\s+OverSubscribe=NO ", re.MULTILINE)
+# Since Slurm 26.05 an ordinary job says NO too, and a field of its own follows.
+_EXCLUSIVE = re.compile(r"^\s+OverSubscribe=NO (?!Exclusive=(?!NODE|TOPO))", re.MULTILINE)
 _MAX_NODES = 100_000
 _LONGEST_NAME = 200  # It is part of a file's.
 _LONGEST_QUOTE = 100

@@ -16,12 +16,13 @@ from gpu_probe import __version__
 from gpu_probe._checks import CHECKS
 from gpu_probe._config import Level
 from gpu_probe._engine import judging
-from gpu_probe._engine.run_folder import Attempt, write_whole
+from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._judge.renaming import renamed_finding, renamed_pair
 from gpu_probe._judge.retests import weight
 from gpu_probe._judge.standing import standings
 from gpu_probe._records import Finding
 from gpu_probe._report.problems import problems
+from gpu_probe._system.files import write_whole
 
 log = logging.getLogger(__name__)
 

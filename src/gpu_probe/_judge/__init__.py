@@ -13,8 +13,9 @@ from gpu_probe._judge import standing, waivers
 from gpu_probe._judge.across import judge_across
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.digest import Digest, Digested, Digester
-from gpu_probe._judge.node import NodeRecords, troubled
+from gpu_probe._judge.node import troubled
 from gpu_probe._judge.peers import judge_peers, judge_ranks, own_findings
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._records import STAGES, Finding, Manifest, Run, Stage
 

@@ -13,7 +13,8 @@ from gpu_probe._fabric import grading
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import groups
 from gpu_probe._judge.links import judge_links
-from gpu_probe._judge.node import NodeRecords, judge_outcome, troubled, unless_required
+from gpu_probe._judge.node import judge_outcome, troubled, unless_required
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._judge.speeds import rounded
 from gpu_probe._records import Finding, Manifest, Round, Turn

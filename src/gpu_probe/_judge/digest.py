@@ -15,7 +15,8 @@ from gpu_probe._checks.spec import Check, Evidence, Rank
 from gpu_probe._conclusions import Machine
 from gpu_probe._judge import fingerprints, groups, speeds
 from gpu_probe._judge.fingerprints import Marks, Voter
-from gpu_probe._judge.node import Judged, NodeRecords, judge_node
+from gpu_probe._judge.node import Judged, judge_node
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.speeds import Timed
 from gpu_probe._records import Alive, Finding, Manifest, Outcome, Reading, Record, Result, Run, Stage
 

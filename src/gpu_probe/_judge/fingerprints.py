@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.spec import RETEST, Check, Fingerprint
 from gpu_probe._checks.state import against
-from gpu_probe._judge.node import NodeRecords, on_the_software
+from gpu_probe._judge.node import on_the_software
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import is_most, majority
 from gpu_probe._records import Finding, Gpu, Manifest
 

@@ -12,7 +12,8 @@ from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import HELD_UP, RETEST, Check, Evidence
 from gpu_probe._fabric.senders import culprits
 from gpu_probe._judge.collective import is_stranded
-from gpu_probe._judge.node import NodeRecords, judge_outcome, on_the_software, senseless, unless_required
+from gpu_probe._judge.node import judge_outcome, on_the_software, senseless, unless_required
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import is_most
 from gpu_probe._records import Finding, Manifest, Outcome, Reading, decoded
 from gpu_probe._traffic import Traffic

@@ -1,123 +1,31 @@
 """Judges one node's records of one stage: first that they are whole, then what they say."""
 
-import contextlib
-import functools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import burn, inventory, of_stage
+from gpu_probe._checks import inventory, of_stage
 from gpu_probe._checks.causes import from_error
-from gpu_probe._checks.inventory import Inventory
-from gpu_probe._checks.spec import Check, Evidence
-from gpu_probe._gpu_state import Card
+from gpu_probe._checks.spec import Check
 from gpu_probe._judge.collective import is_stranded
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._records import (
-    STAGES,
     Began,
     Damaged,
-    Devices,
     Ended,
     Finding,
-    Gpu,
     Lost,
     Manifest,
     Outcome,
-    Reading,
-    Record,
     Stage,
 )
-
-R = TypeVar("R", bound=Record)
 
 _READ_TRACE = "Run again. If this repeats, exclude the node, and read its kernel log and the `trace` in its records."
 _READ_JOB_LOG = "Look in the job's log for why the task or its container ended, then test the node again."
 _CHECK_LINK = "Check the node's network link and slurmd, then test it again."
 _NO_RECORD = "Look in the job's log for a container that did not start, and check that all nodes share the run folder."
-
-
-class NodeRecords:
-    def __init__(self, node: str, records: Sequence[Record]) -> None:
-        self.node = node
-        self._stage = next((stage for stage in STAGES if records and records[0].stage == stage), STAGES[0])
-        self._by_kind: dict[type, list[Any]] = defaultdict(list)
-        for record in records:
-            self._by_kind[type(record)].append(record)
-        self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
-        for reading in self.all(Reading):
-            self.readings[reading.check, reading.slot].append(reading)
-        self.outcomes = {(each.check, each.slot): each for each in self.all(Outcome) if each.round is None}
-        self.devices = next(iter(self.all(Devices)), Devices(slots=0))
-        self.cpus = min((began.cpus for began in self.all(Began)), default=None)
-        self._evidence: dict[tuple[str, int | None], Evidence[Any]] = {}
-
-    def all(self, kind: type[R]) -> Sequence[R]:
-        return self._by_kind.get(kind, ())
-
-    def slots(self, check: Check[Any]) -> Sequence[int | None]:
-        return range(self.devices.slots) if check.scope in ("gpu", "rank", "node-ranks") else [None]
-
-    def gpu(self, slot: int | None) -> Gpu | None:
-        gpus = self.devices.gpus
-        return gpus[slot % len(gpus)] if gpus and slot is not None else None
-
-    def rank(self, check: Check[Any], slot: int | None) -> int | None:
-        results = self.outcomes.get((check.name, slot)), *self.readings.get((check.name, slot), ())[:1]
-        return next((result.rank for result in results if result and result.rank is not None), None)
-
-    def is_done(self, check: Check[Any], slot: int | None) -> bool:
-        outcome = self.outcomes.get((check.name, slot))
-        return bool(outcome and outcome.state == "done")
-
-    @functools.cached_property
-    def inventory(self) -> Inventory | None:
-        try:
-            return self.readings[inventory.CHECK.name, None][0].decoded(Inventory)
-        except (IndexError, msgspec.ValidationError):
-            return None
-
-    @functools.cached_property
-    def cards(self) -> dict[str, Card]:
-        """The burn's where it has run, since a locked clock shows only under load."""
-        cards = dict(self.inventory.cards if self.inventory else {})
-        for slot, gpu in enumerate(self.devices.gpus):
-            for reading in self.readings.get((burn.CHECK.name, slot), ())[:1]:
-                with contextlib.suppress(msgspec.ValidationError):
-                    if setting := reading.decoded(burn.Round).setting:
-                        cards[gpu.uuid or ""] = setting.card
-        return cards
-
-    def evidence(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
-        """Raises ValidationError for a reading that is not in the check's layout."""
-        if (key := (check.name, slot)) not in self._evidence:
-            self._evidence[key] = Evidence(
-                [reading.decoded(check.reading) for reading in self.readings.get(key, ())],
-                manifest.config,
-                self.devices.gpus,
-                manifest.granted_gpus.get(self.node),
-                self.cpus,
-                self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
-                loading=_has_a_load(manifest.checks, self._stage),
-                gpu=self.gpu(slot),
-                cards=self.cards,
-                slots=self.devices.slots,
-            )
-        return self._evidence[key]
-
-    def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
-        """By slot, where there is some that can be read. The node's own findings tell of the rest."""
-        for slot in self.slots(check):
-            if self.readings.get((check.name, slot)):
-                with contextlib.suppress(msgspec.ValidationError):
-                    yield slot, self.evidence(manifest, check, slot)
-
-
-@functools.lru_cache
-def _has_a_load(checks: tuple[str, ...], stage: Stage) -> bool:
-    return any(check.loads_gpus for check in of_stage(checks, stage))
 
 
 Judged = dict[tuple[str, int | None], list[Finding]]

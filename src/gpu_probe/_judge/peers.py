@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from gpu_probe._checks.spec import Check
 from gpu_probe._judge.digest import Digest, Digester
 from gpu_probe._judge.fingerprints import judge_fingerprints
-from gpu_probe._judge.node import NodeRecords, as_required, judge_check, on_the_software, unless_required
+from gpu_probe._judge.node import as_required, judge_check, on_the_software, unless_required
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.speeds import judge_speeds
 from gpu_probe._limits import is_most
 from gpu_probe._records import Finding, Manifest, Stage

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.network import is_named
 from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Trial
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._judge.speeds import rounded
 from gpu_probe._records import Adapter, Finding, Purpose, Status

@@ -11,7 +11,7 @@ from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Place, Trial
 from gpu_probe._fabric.inference import Diagnosis, diagnose
 from gpu_probe._judge.groups import Group, Part, own_group
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._records import Arrival, Outcome, Purpose, Reading, Turn
 from gpu_probe._traffic import Route, timing_of
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.spec import Check, Speed
 from gpu_probe._config import Config
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import FEWEST_PEERS
 from gpu_probe._limits.speeds import Norm
 from gpu_probe._records import Finding, Gpu, Manifest, Status

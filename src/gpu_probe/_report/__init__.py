@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpu_probe._conclusions import Report
-from gpu_probe._engine.run_folder import RunFolder, draft_for, write_new
+from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._errors import UsageError
+from gpu_probe._system.files import draft_for, write_new
 
 _RENDERERS = {
     "text": ("as_text", "render"),

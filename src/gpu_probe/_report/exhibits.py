@@ -22,7 +22,7 @@ from gpu_probe._checks import (
 )
 from gpu_probe._conclusions import Report
 from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._judge.node import NodeRecords
+from gpu_probe._judge.records import NodeRecords
 from gpu_probe._report import charts, tables
 from gpu_probe._report.charts import Chart, Curve
 from gpu_probe._traffic import Traffic

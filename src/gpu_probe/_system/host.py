@@ -1,21 +1,14 @@
 """This machine, as this process sees it."""
 
 import contextlib
-import fcntl
-import ipaddress
 import os
 import socket
-import tempfile
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from gpu_probe._errors import Obstacle
 from gpu_probe._formats.host_names import in_terms_of
 
 _ASSETS = Path(__file__).parent.parent / "_assets"
-_MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
-_READ_AHEAD_BYTES = 16 << 20
 _NAME_IN_THE_RUN = "GPU_PROBE_NAME_IN_THE_RUN"
 
 # The run folder gets sent around, so it holds these and never the whole environment.
@@ -111,82 +104,3 @@ def cache_folder() -> Path:
         return Path(chosen).absolute()
     # os.path leaves "~" alone for a user with no home, where pathlib raises.
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpu-probe"  # noqa: PTH111
-
-
-def make_scratch() -> Path:
-    """A new private folder on local storage. A read-only container may have only /dev/shm."""
-    for root in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
-        if root and root.isprintable() and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
-            with contextlib.suppress(OSError):
-                return Path(tempfile.mkdtemp(prefix="gpu-probe-", dir=Path(root).absolute()))
-    raise Obstacle("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
-
-
-@contextlib.contextmanager
-def turn(name: str, patience: float) -> Iterator[bool]:
-    """One worker of a stage at a time. Goes on regardless, with False, if another keeps its turn too long."""
-    deadline, mine = time.monotonic() + patience, False
-    with Path(tempfile.gettempdir(), f"{name}.turn").open("w") as lock:
-        while not mine and time.monotonic() < deadline:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                mine = True
-            except BlockingIOError:
-                time.sleep(0.01)
-            except OSError:  # A file system without locks.
-                break
-        yield mine
-
-
-def wait_for_siblings(name: str, slot: int, count: int, patience: float) -> None:
-    """Until `count` of a stage's processes have got here. Goes on regardless if one does not."""
-    folder, deadline = Path(tempfile.gettempdir(), name), time.monotonic() + patience
-    (folder / str(slot)).mkdir(parents=True)
-    while len(list(folder.iterdir())) < count and time.monotonic() < deadline:
-        time.sleep(0.002)
-
-
-def names() -> tuple[str, ...]:
-    """By which other nodes may find this one. The last serves where only the node itself knows its name."""
-    found = [socket.gethostname(), node_name()]
-    with contextlib.suppress(OSError, UnicodeError):
-        found.append(socket.gethostbyname(found[0]))
-    return tuple(dict.fromkeys(found))
-
-
-def resolve(name: str) -> str | None:
-    """IPv4 if there is a choice."""
-    try:
-        return str(min(socket.getaddrinfo(name, None), key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-    except (OSError, UnicodeError):
-        return None
-
-
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("", 0))
-        return int(listener.getsockname()[1])
-
-
-def read_tail(path: Path, size: int = 4000) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - size))
-            return file.read(size).decode(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def read_ahead(files: Iterable[Path]) -> None:
-    """Has the kernel fetch them while this process works on."""
-    for path in files:
-        # macOS cannot. Opening a pipe would wait for its writer.
-        with (
-            contextlib.suppress(OSError, AttributeError),
-            os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file,
-        ):
-            os.posix_fadvise(file.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)

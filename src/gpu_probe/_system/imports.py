@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpu_probe._errors import in_one_line
+
 
 def quickly(name: str) -> None:
     """The garbage collector takes a third of the time of importing torch, and finds next to nothing."""
@@ -38,7 +40,7 @@ def _error(name: str) -> str:
     try:
         quickly(name)
     except (Exception, SystemExit) as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+        return in_one_line(error)[:200]
     return ""
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from gpu_probe._system import host
+from gpu_probe._system import files
 from gpu_probe._system.capture import Capture
 
 _GRACE_SECONDS = 2
@@ -66,7 +66,7 @@ class Child(Family):
     def last_words(self, size: int = 4000) -> str:
         """The end of what the family has printed so far."""
         self._capture.catch_up()
-        return host.read_tail(self._output, size)
+        return files.read_tail(self._output, size)
 
     def how_it_ended(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gpu_probe._config import Config
 from gpu_probe._errors import Obstacle
 from gpu_probe._records import Gpu
-from gpu_probe._system import host
+from gpu_probe._system import addresses, host
 from gpu_probe._traffic import Seat
 from gpu_probe._workloads import group
 from gpu_probe._workloads.devices import open_device
@@ -83,7 +83,7 @@ def _meet(seat: Seat, config: Config, gpus: tuple[Gpu, ...], slot: int) -> tuple
 
 def _address(names: Sequence[str]) -> str:
     """A loopback address comes last: it is right only where several nodes share one machine."""
-    found = [address for name in names if (address := host.resolve(name))]
+    found = [address for name in names if (address := addresses.resolve(name))]
     if not found:
         raise Obstacle(f"the name {names[0]} cannot be resolved here", "Add the nodes to DNS or to /etc/hosts.")
-    return min(found, key=host.is_loopback)
+    return min(found, key=addresses.is_loopback)

@@ -12,7 +12,7 @@ from types import ModuleType
 
 import torch
 
-from gpu_probe._errors import NotApplicable, Obstacle
+from gpu_probe._errors import NotApplicable, Obstacle, in_one_line
 from gpu_probe._workloads import patterns, seam
 from gpu_probe._workloads.patterns import ADDRESS, FIXED, RANDOM, WALKING, Mismatch, Pattern
 from gpu_probe._workloads.timing import Mark
@@ -65,7 +65,7 @@ def _sweeper(device: torch.device) -> tuple[ModuleType, str | None]:
             return fused_patterns, None
         return patterns, "the fused kernel disagrees with torch"
     except Exception as error:  # No Triton, no C compiler, no Python headers. A GPU's own fault will show again.
-        return patterns, f"{type(error).__name__}: {' '.join(str(error).split())}"[:120]
+        return patterns, in_one_line(error)[:120]
 
 
 def _agrees(fused: ModuleType, pattern: Pattern, device: torch.device) -> bool:

@@ -1,0 +1,67 @@
+"""Files that appear whole, and reading that cannot hang or grow without end."""
+
+import contextlib
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def read_plain(path: Path, most: int) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
+        raise OSError(errno.EINVAL, "it is not a plain file")
+    if status.st_size > most:
+        raise OSError(errno.EFBIG, f"it is larger than {most >> 20:,} MiB")
+    return path.read_bytes()
+
+
+def draft_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+
+
+def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
+    with path.open("xb") as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    draft = draft_for(path)
+    try:
+        write_new(draft, content)
+        if keep_existing:
+            # Linking is atomic on NFS and Lustre. A file system with no links gets the next best thing below.
+            with contextlib.suppress(OSError):
+                os.link(draft, path)
+        if not (keep_existing and path.exists()):
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+_READ_AHEAD_BYTES = 16 << 20
+
+
+def read_tail(path: Path, size: int = 4000) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read(size).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def read_ahead(files: Iterable[Path]) -> None:
+    """Has the kernel fetch them while this process works on."""
+    for path in files:
+        # macOS cannot. Opening a pipe would wait for its writer.
+        with (
+            contextlib.suppress(OSError, AttributeError),
+            os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file,
+        ):
+            os.posix_fadvise(file.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
