@@ -38,7 +38,11 @@ class Table(msgspec.Struct, gc=False):
 
 def column(tables: Sequence[Table], field: str) -> list[Any]:
     """Like the others here, raises ValidationError for one that makes no sense."""
-    return list(_joined(map(attrgetter(field), tables), field))
+    return list(values(tables, field))
+
+
+def values(tables: Sequence[Table], field: str) -> Iterator[Any]:
+    return _joined(map(attrgetter(field), tables), field)
 
 
 def samples(tables: Sequence[Table]) -> list[Sample]:
@@ -52,7 +56,7 @@ def worst(tables: Sequence[Table]) -> Sample:
     def distinct(field: str) -> Iterator[Any]:
         return _joined(dict.fromkeys(map(bytes, map(attrgetter(field), tables))), field)
 
-    peaks: Any = {field: _peak(column(tables, field)) for field in _PEAKS}
+    peaks: Any = {field: _peak(tables, field) for field in _PEAKS}
     flags = [reasons for reasons in distinct("throttle_reasons") if reasons is not None]
     errors = {name: text for each in filter(None, distinct("errors")) for name, text in each.items()}
     return Sample(**peaks, throttle_reasons=sorted(set().union(*flags)) if flags else None, errors=errors)
@@ -63,8 +67,8 @@ def _joined(pieces: Iterable[Any], field: str) -> Iterator[Any]:
     return itertools.chain.from_iterable(decoded(b"[%b]" % b",".join(pieces), layout) if layout else pieces)
 
 
-def _peak(figures: list[Any]) -> Any:
+def _peak(tables: Sequence[Table], field: str) -> Any:
     try:
-        return max(figures, default=None)
+        return max(values(tables, field), default=None)
     except TypeError:  # Not every sample has one.
-        return max(set(figures) - {None}, default=None)
+        return max(set(column(tables, field)) - {None}, default=None)

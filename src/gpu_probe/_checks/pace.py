@@ -1,5 +1,6 @@
 """What the checks that time a GPU have in common: what to note beside a speed, and what that says of its cause."""
 
+import functools
 import statistics
 from collections.abc import Sequence
 
@@ -86,12 +87,18 @@ def speed(
     )
 
 
+@functools.lru_cache(maxsize=64)
+def _state(*readings: float | None) -> str:
+    known = [
+        f"{value:,.0f} {unit}" for value, unit in zip(readings, ("MHz", "W", "C"), strict=True) if value is not None
+    ]
+    return f" ({', '.join(known)})" if known else ""
+
+
 def _cause(setting: Setting, within_its_means: bool) -> tuple[str, str]:
     """And the action. A lowered limit or clock is no cause of a speed that is low even for it."""
     card, reasons = setting.card, set(setting.throttle_reasons)
-    readings = ((setting.sm_clock_mhz, "MHz"), (setting.power_w, "W"), (setting.temperature_c, "C"))
-    state = ", ".join(f"{value:,.0f} {unit}" for value, unit in readings if value is not None)
-    state = f" ({state})" if state else ""
+    state = _state(setting.sm_clock_mhz, setting.power_w, setting.temperature_c)
     if "power_brake" in reasons:
         return f"The cause is the power brake{state}.", POWER
     if reasons & {"hw_thermal", "sw_thermal"}:

@@ -1,6 +1,6 @@
 """The link to the host: its width and its replays. An idle GPU lowers its generation, so telemetry judges that."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpu_probe import _limits
 from gpu_probe._checks import state
@@ -35,14 +35,15 @@ def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
         yield against(finding, after.width, "lanes", before.width, "its width before")
 
 
-def under_load(link: Pcie, samples: Sequence[tuple[int | None, float | None]]) -> Iterator[Finding]:
-    """Each sample is the generation, and how busy the GPU was."""
-    if not link.max_generation or _on_grace(link):
+def under_load(link: Pcie, generations: Sequence[int | None], busy: Iterable[float | None]) -> Iterator[Finding]:
+    """Of each sample: the generation, and how busy the GPU was."""
+    if not link.max_generation or _on_grace(link) or set(generations) == {link.max_generation}:
         return
-    loaded = [generation for generation, busy in samples if generation and (busy or 0) >= _LOADED_PERCENT]
+    samples = zip(generations, busy, strict=False)
+    loaded = [generation for generation, percent in samples if generation and (percent or 0) >= _LOADED_PERCENT]
     latest = loaded[-_FEWEST_LOADED_SAMPLES:]
     if len(latest) < _FEWEST_LOADED_SAMPLES:
-        if not any(generation == link.max_generation for generation, _ in samples):
+        if link.max_generation not in generations:
             yield Finding("skip", "The load was too light or too short to judge the PCIe generation.")
     elif max(latest) < link.max_generation:
         finding = Finding("warn", "The PCIe link ran at a low generation under load.", _RESEAT)

@@ -156,9 +156,8 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     yield from found.values()
 
     for section, own, link in zip(sections, by_gpu, first.counts.pcie if first.counts else (), strict=False):
-        generations, busy = columns.column(own, "pcie_generation"), columns.column(own, "utilization_percent")
-        samples = list(zip(generations, busy, strict=False))
-        generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, samples)]
+        generations, busy = columns.column(own, "pcie_generation"), columns.values(own, "utilization_percent")
+        generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, generations, busy)]
         if all(finding.status == "skip" for finding in (*generation, *found.values()) if finding.gpu == section.gpu):
             yield from (_summary(section), *generation)
         else:

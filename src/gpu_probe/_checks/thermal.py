@@ -1,7 +1,6 @@
 """Temperatures against the card's own thresholds, hardware slowdowns, and a lowered power limit or clock."""
 
 import itertools
-import operator
 import time
 from collections.abc import Iterator
 
@@ -48,7 +47,8 @@ def sample_errors(section: Thermal) -> dict[str, str]:
 
 
 def peak(section: Thermal, field: str) -> float | None:
-    return max(set(map(operator.attrgetter(field), section.samples)) - {None}, default=None)
+    known: list[float] = [value for sample in section.samples if (value := getattr(sample, field)) is not None]
+    return max(known) if known else None
 
 
 def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:

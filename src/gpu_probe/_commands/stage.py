@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -60,17 +60,18 @@ def conclude_own_part(
 def conclude_run(attempt: Attempt, form: str) -> Report:
     """Judges the whole run, and leaves the reports in its folder."""
     report = judging.judge(attempt)
+    shown = _report.render(report, form)
     try:
-        try_to_store(report)
+        try_to_store(report, text=shown if form == "text" else ())
     finally:
-        output.show(_report.render(report, form))
+        output.show(shown)
     return report
 
 
-def try_to_store(report: Report, forms: Sequence[str] = _report.STORED_FORMATS) -> None:
+def try_to_store(report: Report, forms: Sequence[str] = _report.STORED_FORMATS, text: Iterable[bytes] = ()) -> None:
     """The verdict does not depend on it, as reports can be made again from the records."""
     try:
-        _report.store(report, forms)
+        _report.store(report, forms, text)
     except OSError as error:
         log.warning("no report was stored in %s: %s", report.run_folder, error.strerror)
     except UsageError as error:

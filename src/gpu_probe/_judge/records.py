@@ -53,8 +53,12 @@ class NodeRecords:
         return gpus[slot % len(gpus)] if gpus and slot is not None else None
 
     def rank(self, check: Check[Any], slot: int | None) -> int | None:
-        results = self.outcomes.get((check.name, slot)), *self.readings.get((check.name, slot), ())[:1]
-        return next((result.rank for result in results if result and result.rank is not None), None)
+        if check.scope != "rank":
+            return None
+        for result in (self.outcomes.get((check.name, slot)), *self.readings.get((check.name, slot), ())[:1]):
+            if result and result.rank is not None:
+                return result.rank
+        return None
 
     def is_done(self, check: Check[Any], slot: int | None) -> bool:
         outcome = self.outcomes.get((check.name, slot))
@@ -99,8 +103,10 @@ class NodeRecords:
         """By slot, where there is some that can be read. The node's own findings tell of the rest."""
         for slot in self.slots(check):
             if self.readings.get((check.name, slot)):
-                with contextlib.suppress(msgspec.ValidationError):
+                try:
                     yield slot, self.evidence(manifest, check, slot)
+                except msgspec.ValidationError:
+                    continue
 
 
 @functools.lru_cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import stat
 import uuid
@@ -10,12 +11,18 @@ from pathlib import Path
 
 
 def read_plain(path: Path, most: int) -> bytes:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
-        raise OSError(errno.EINVAL, "it is not a plain file")
-    if status.st_size > most:
-        raise OSError(errno.EFBIG, f"it is larger than {most >> 20:,} MiB")
-    return path.read_bytes()
+    with _opened(path) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
+            raise OSError(errno.EINVAL, "it is not a plain file")
+        if status.st_size > most:
+            raise OSError(errno.EFBIG, f"it is larger than {most >> 20:,} MiB")
+        return file.readall()
+
+
+def _opened(path: Path) -> io.FileIO:
+    """Without waiting for a pipe's writer."""
+    return io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
 def draft_for(path: Path) -> Path:
@@ -59,9 +66,5 @@ def read_tail(path: Path, size: int = 4000) -> str:
 def read_ahead(files: Iterable[Path]) -> None:
     """Has the kernel fetch them while this process works on."""
     for path in files:
-        # macOS cannot. Opening a pipe would wait for its writer.
-        with (
-            contextlib.suppress(OSError, AttributeError),
-            os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file,
-        ):
+        with contextlib.suppress(OSError, AttributeError), _opened(path) as file:  # macOS cannot.
             os.posix_fadvise(file.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
