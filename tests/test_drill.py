@@ -9,8 +9,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import PROBE, REPO, alive, config, judged, probe, wait_for
+from helpers import PROBE, REPO, alive, config, judged, probe, uuid, wait_for
 from msgspec.structs import replace
+from stored_runs import store
 
 from gpu_probe._drill import scoring, spec
 from gpu_probe._drill.edits import EDITS
@@ -78,6 +79,19 @@ def test_a_live_fault_is_caught_unless_its_check_is_off():
     assert judged("report", "drill/flipped-bit").verdict == "pass"
 
 
+def test_what_shows_only_in_the_burn_is_missed_without_it():
+    assert rehearsed(["heat-under-load", "xid-under-load"], "--skip=burn").missed == {"heat-under-load"}
+
+
+def test_the_users_own_files_and_runs_stay():
+    store("drill/real", level="passive", days_ago=40)
+    Path("drill/scorecard.md").touch()
+    rehearsed(["ecc-off"])
+    assert probe("drill", "--device=cpu", "--skip=brun", "--out=drill").returncode == 2
+    assert {path.suffix for path in Path("drill").glob("scorecard.*")} == {".md", ".txt", ".json"}
+    assert probe("prune", "drill", "--keep-days=30").stdout == ""
+
+
 def test_a_waiver_and_a_stage_that_is_off_make_misses_too():
     waiver = config('[[waivers]]\ncheck = "pcie"\nreason = "old risers"\nexpires = 2999-01-01')
     card = rehearsed(["narrow-pcie", "hung-rank", "ecc-off"], waiver, "--skip=train")
@@ -94,6 +108,42 @@ def test_the_machines_own_readings_are_used_and_its_own_alarm_counts_once(node, 
     assert (card.code, card.caught, card.not_run) == (1, faults - card.not_run, {"steady-lowest-bit"}), card
     assert (card.json["rehearsal"], card.text.count("ALARM with no fault put in")) == (False, 1)
     assert {(finding["check"], finding["gpu"]["index"]) for finding in card.json["findings"]} == {("thermal", 1)}
+
+
+PASSIVE_ONLY = "--skip=environment,matmul,arithmetic,transfer,memory,burn"
+
+
+def test_a_sites_own_settings_make_no_false_miss(node):
+    node.port("mlx5_0")
+    node.port("mlx5_1")
+    site = config('share_gpus = true\n[limits]\necc = false\npower_limit_w = 300\nports = ["mlx5_1"]')
+    card = Card("--only=busy-gpu,ecc-off,low-power-limit,port-down", PASSIVE_ONLY, site)
+    assert (card.code, card.not_run) == (0, {"busy-gpu", "ecc-off"}), card
+
+
+@pytest.mark.parametrize(("nodes", "missed", "alarms"), [("this-node", {"overheated"}, 0), ("another", set(), 1)])
+def test_only_this_nodes_waivers_count(node, monkeypatch, nodes, missed, alarms):
+    monkeypatch.setenv("SLURMD_NODENAME", "this-node")
+    node.set(0, {"EnforcedPowerLimit": [500_000]})
+    waiver = f'[[waivers]]\ncheck = "thermal"\nnodes = "{nodes}"\ngpu = "{uuid(0)}"\nreason = "x"\nexpires = 2999-01-01'
+    card = Card("--only=overheated", PASSIVE_ONLY, config(waiver))
+    assert (card.missed, f"an alarm in {alarms} of 1 healthy run" in card.text) == (missed, True), card
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("answers", "left_out"),
+    [
+        ({"Name": ["NVIDIA L40S"]}, {"slow"}),
+        ({"MigMode": [1, 1], "MaxMigDeviceCount": [7], "slices": 1}, {"slow", "slow-memory", "corrupt-sender"}),
+    ],
+)
+def test_what_could_never_fail_here_is_not_run(node, fault, monkeypatch, answers, left_out):
+    fault("pace")
+    node.set(0, answers)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    card = Card(f"--only=lost-gpu,{','.join(left_out)}", "--skip=environment,matmul,arithmetic,transfer")
+    assert (card.not_run, card.caught) == (left_out, {"lost-gpu"}), card
 
 
 @pytest.fixture
@@ -114,7 +164,8 @@ def test_each_mark_can_be_lost(brake):
     alarm, lost = brake
     assert lost(alarm) == ()
     assert lost() == lost(replace(alarm, status="warn")) == ("detected", "right_culprit", "right_action")
-    assert lost(replace(alarm, check="burn")) == lost(alarm, standing=[alarm]) == lost()
+    assert lost(replace(alarm, check="burn")) == lost()
+    assert lost(alarm, standing=[alarm]) == MARKS
     for elsewhere in ({"node": "drill1"}, {"gpu": Gpu(1)}, {"node": None, "suspects": ("drill3", "drill4")}):
         assert lost(replace(alarm, **elsewhere)) == ("right_culprit", "nobody_else_blamed")
         assert lost(alarm, replace(alarm, **elsewhere)) == ("nobody_else_blamed",)

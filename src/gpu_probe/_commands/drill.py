@@ -16,6 +16,7 @@ from gpu_probe._system import host
 from gpu_probe._system.files import write_whole
 
 _MOST_CONTROLS = 1000
+_STORED_AS = {"text": "scorecard.txt", "json": "scorecard.json"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,13 +44,15 @@ def run(arguments: argparse.Namespace) -> int:
         output.show([_listed(faults, arguments.format)])
         return 0
     folder = _folder(arguments.out)
+    drill = conduct.Drill(site, folder)
+    _remove_scorecards(folder)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the run under way is ended in order.
-    card = conduct.Drill(site, folder).run(faults, not names or spec.CONTROLS in names, arguments.controls)
+    card = drill.run(faults, not names or spec.CONTROLS in names, arguments.controls)
     rendered = {"text": scorecard.as_text(card).encode(errors="replace"), "json": as_json.pretty(card)}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_whole(folder / "scorecard.txt", rendered["text"])
-        write_whole(folder / "scorecard.json", rendered["json"])
+        for form, name in _STORED_AS.items():
+            write_whole(folder / name, rendered[form])
     finally:
         output.show([rendered[arguments.format]])
     return exit_code(card.verdict, strict=False)
@@ -59,13 +62,16 @@ def _folder(out: Path | None) -> Path:
     """Under srun every node drills by itself."""
     launch = planning.this_launch()
     folder = (out or default_folder(f"drill-{launch.attempt}")).absolute()
-    folder = folder / host.node_name() if launch.nodes[1:] else folder
+    return folder / host.node_name() if launch.nodes[1:] else folder
+
+
+def _remove_scorecards(folder: Path) -> None:
+    """An earlier one must not stand in for a drill that is cut short."""
     try:
-        for earlier in folder.glob("scorecard.*"):  # It must not stand in for a drill that is cut short.
-            earlier.unlink()
+        for name in _STORED_AS.values():
+            (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write into {folder}: {error.strerror}") from None
-    return folder
 
 
 def _listed(faults: list[spec.Fault], form: str) -> bytes:

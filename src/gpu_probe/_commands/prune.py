@@ -21,7 +21,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--keep-days must be 1 to 100000")
     oldest = datetime.now(timezone.utc) - timedelta(days=arguments.keep_days)
     runs, _ = runs_in(arguments.results_dir)
-    for attempt in runs[:-1]:  # The newest stays, however old.
+    newest = ([run for run in runs if not run.manifest.drill] or runs)[-1:]  # It stays, however old.
+    for attempt in (run for run in runs if run not in newest):
         folder = attempt.folder.path
         if datetime.fromisoformat(attempt.manifest.created) >= oldest or folder.is_symlink():
             continue

@@ -1,15 +1,17 @@
 """Plans the drill's runs: the site's own settings, at sizes that are enough to show a fault."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from gpu_probe import _checks
 from gpu_probe._checks import CHECKS, host, packages, telemetry, training
-from gpu_probe._config import Config, Fabric, Train
+from gpu_probe._config import Config, Fabric, Train, Waiver
 from gpu_probe._drill.spec import Arena, Fault
 from gpu_probe._engine import planning
+from gpu_probe._formats.host_names import in_terms_of
+from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._limits import FEWEST_PEERS
 from gpu_probe._overrides import overlay
 from gpu_probe._records import CONTROL, Manifest
@@ -50,6 +52,7 @@ class Planner:
         if not checks:
             return None
         config, nodes = self._setting(arena)
+        config = replace(config, waivers=tuple(_this_nodes(config.waivers)))
         if fault and arena == "node" and not config.rehearsal:
             config = replace(config, duration=_BURN_SECONDS)
         if fault and fault.enters == "process":
@@ -70,6 +73,14 @@ class Planner:
         is_timed = self._gpus >= FEWEST_PEERS
         sizes = {"epochs": 1, "batches_per_epoch": 50 if is_timed else 4, "batch_size": 4 if site.rehearsal else None}
         return overlay(site, {"ranks": max(FEWEST_PEERS, self._gpus), "train": sizes}), here
+
+
+def _this_nodes(waivers: Iterable[Waiver]) -> Iterator[Waiver]:
+    """Under whatever names it goes in the drill."""
+    here = node_name()
+    for waiver in waivers:
+        if not waiver.nodes or here in in_terms_of(expand_hosts(waiver.nodes), [here]):
+            yield replace(waiver, nodes=None)
 
 
 def _with_only(config: Config, checks: Collection[str]) -> Config:

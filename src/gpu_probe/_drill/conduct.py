@@ -10,17 +10,20 @@ from msgspec.structs import replace
 
 from gpu_probe import _report
 from gpu_probe._checks import CHECKS
+from gpu_probe._checks.spec import NEEDS_WHOLE_GPUS
 from gpu_probe._conclusions import Report
 from gpu_probe._config import Config
 from gpu_probe._drill import runs, scorecard, scoring
 from gpu_probe._drill.arenas import Planner
 from gpu_probe._drill.edits import EDITS, Node
 from gpu_probe._drill.scoring import Control, Score
-from gpu_probe._drill.spec import Arena, Fault, Lacking
+from gpu_probe._drill.spec import SLICES_VARY, Arena, Fault, Lacking
 from gpu_probe._engine import judging, parallel_sizes
 from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._errors import Obstacle
-from gpu_probe._limits import FEWEST_PEERS
+from gpu_probe._gpu_state import Card
+from gpu_probe._judge.records import NodeRecords
+from gpu_probe._limits import FEWEST_PEERS, speeds
 from gpu_probe._records import Manifest
 from gpu_probe._report import words
 
@@ -37,6 +40,8 @@ class Drill:
         self._planner = Planner(site, self._gpus)
         self._controls: list[Control] = []
         self._healthy = runs.H100 if site.rehearsal else None
+        self._card: Card | None = None
+        self._unusable: dict[Arena, str] = {}
         self._hardware = "On the CPU, with the recorded readings of an H100"
 
     def run(self, faults: Sequence[Fault], all_controls: bool, repeats: int) -> scorecard.Scorecard:
@@ -63,13 +68,26 @@ class Drill:
     def _why_not(self, fault: Fault) -> str | None:
         if self._site.rehearsal:
             return "a rehearsal does not judge speed" if fault.is_timed else None
-        return f"it takes {FEWEST_PEERS} GPUs" if fault.needs_majority and self._gpus < FEWEST_PEERS else None
+        if fault.needs_majority and self._gpus < FEWEST_PEERS:
+            return f"it takes {FEWEST_PEERS} GPUs"
+        return self._unusable.get(fault.arena) or (self._why_no_speed_fails() if fault.is_timed else None)
+
+    def _why_no_speed_fails(self) -> str | None:
+        if not self._card or self._card.is_slice:
+            return SLICES_VARY if self._card else None
+        norm = speeds.burn(self._card, self._site.limits)
+        if self._gpus < FEWEST_PEERS and not (norm and norm.fail):
+            return f"it takes {FEWEST_PEERS} GPUs or limits.burn_min_tflops to fail this model's speed"
+        return None
 
     def _control(self, arena: Arena, number: int) -> None:
         if not (manifest := self._planner.plan(arena, None)):
             return
         report, seconds = self._run(f"control-{arena}-{number}", arena, manifest)
         alarms = tuple(finding for finding in report.findings if finding.is_alarm)
+        if any(finding.message.startswith(NEEDS_WHOLE_GPUS) for finding in report.findings):
+            self._unusable[arena] = "it takes whole GPUs, and MIG is on"
+            return
         if report.verdict == "incomplete" and number == 1:
             error = next(finding for finding in alarms if finding.status == "error")
             raise Obstacle(
@@ -81,7 +99,9 @@ class Drill:
         if arena != "copies" and (gpus := report.machines[0].gpus if report.machines else ()):
             self._hardware = f"On {len(gpus)} x {gpus[0].name}"
         if arena == "node" and not self._healthy:
-            self._healthy = RunFolder(Path(report.run_folder)).current().record_path("node", manifest.nodes[0])
+            attempt, [node] = RunFolder(Path(report.run_folder)).current(), manifest.nodes
+            self._healthy = attempt.record_path("node", node)
+            self._card = next(iter(NodeRecords(node, attempt.load().records["node", node]).cards.values()), None)
 
     def _score(self, fault: Fault) -> Score:
         score = replace(Score.of(fault), not_run=self._why_not(fault))

@@ -4,7 +4,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from gpu_probe._drill.spec import Lacking
+from gpu_probe import _limits
+from gpu_probe._checks.network import is_named
+from gpu_probe._drill.spec import SLICES_VARY, Lacking
+from gpu_probe._records import Manifest
 
 Line = dict[str, Any]
 
@@ -12,10 +15,9 @@ Line = dict[str, Any]
 class Node:
     """Its records, as JSON. The fault goes to its first GPU."""
 
-    def __init__(self, lines: list[Line]) -> None:
-        self.lines = lines
-        self.gpus: list[Line] = next(line for line in lines if line["kind"] == "devices")["gpus"]
-        self.gpu = self.gpus[0]
+    def __init__(self, lines: list[Line], manifest: Manifest) -> None:
+        self.lines, self.manifest, self.limits = lines, manifest, manifest.config.limits
+        self.gpu: Line = next(line for line in lines if line["kind"] == "devices")["gpus"][0]
 
     def readings(self, check: str) -> list[Line]:
         own = [line for line in self.lines if line.get("check") == check and not line.get("slot")]
@@ -65,6 +67,18 @@ def _lose_the_gpu(node: Node) -> None:
     survey["silent"].append({"gpu": node.gpu, "error": "GPU is lost", "lost": True})
 
 
+def _hold_the_gpu(node: Node) -> None:
+    if node.manifest.config.share_gpus:
+        raise Lacking("share_gpus allows it")
+    node.survey()["busy"].append({"gpu": node.gpu, "pids": [4242], "used_mib": 9000})
+
+
+def _turn_ecc_off(node: Node) -> None:
+    if node.limits.ecc is False or (node.limits.ecc is None and _limits.model(node.gpu["name"]).ecc_optional):
+        raise Lacking("ECC is not asked for here")
+    node.state("memory-health", "ecc")["ecc"] = False
+
+
 def _overheat(node: Node) -> None:
     section = node.state("thermal", "slowdown_c")
     for sample in section["samples"]:
@@ -77,7 +91,8 @@ def _brake(node: Node) -> None:
 
 
 def _halve_the_power_limit(node: Node) -> None:
-    node.state("thermal", "power_limit_w")["power_limit_w"] /= 2
+    section = node.state("thermal", "power_limit_w")
+    section["power_limit_w"] = (node.limits.power_limit_w or section["power_limit_w"]) / 2
 
 
 def _pcie(node: Node, needed: str) -> Line:
@@ -96,18 +111,19 @@ def _drop_an_nvlink(node: Node) -> None:
     links.setdefault("down", []).append(links["up"].pop())
 
 
-def _active_port(ports: list[Line]) -> Line:
-    if not (port := next((port for port in ports if port.get("state") == "ACTIVE"), None)):
+def _active_port(node: Node, ports: list[Line]) -> Line:
+    needed = (port for port in ports if not node.limits.ports or is_named(port["name"], node.limits.ports))
+    if not (port := next((port for port in needed if port.get("state") == "ACTIVE"), None)):
         raise Lacking("the node has no active InfiniBand, RoCE or EFA port")
     return port
 
 
 def _drop_a_port(node: Node) -> None:
-    _active_port(node.readings("network")[0]["ports"]).update(state="DOWN", physical_state="Polling")
+    _active_port(node, node.readings("network")[0]["ports"]).update(state="DOWN", physical_state="Polling")
 
 
 def _flap_a_port(node: Node) -> None:
-    if "link_downed" not in (counts := _active_port(node.last_counts().get("ports", [])).get("counts", {})):
+    if "link_downed" not in (counts := _active_port(node, node.last_counts().get("ports", [])).get("counts", {})):
         raise Lacking("the port does not count how often it went down")
     counts["link_downed"] += 1
 
@@ -128,6 +144,8 @@ def _count_an_ecc_error(node: Node) -> None:
 
 
 def _in_the_burn(node: Node, field: str, value: object) -> None:
+    if "burn" not in node.manifest.checks:  # Then the fault never shows.
+        return
     if not (windows := [w for w in node.readings("telemetry") if w.get("load") == "burn" and "gpus" in w]):
         raise Lacking("the burn was not sampled")
     for table in (window["gpus"][0] for window in windows):
@@ -148,6 +166,8 @@ def _change_a_fingerprint(node: Node) -> None:
 def _slower(check: str, field: str, share: float, **setting: object) -> Edit:
     def edit(node: Node) -> None:
         for reading in (reading for reading in node.readings(check) if field in reading):
+            if reading["setting"]["card"].get("is_slice"):
+                raise Lacking(SLICES_VARY)
             reading[field] *= 1 - share
             reading["setting"].update(setting)
 
@@ -160,9 +180,9 @@ def _cut_short(node: Node) -> None:
 
 EDITS: dict[str, Edit] = {
     "lost-gpu": _lose_the_gpu,
-    "busy-gpu": lambda node: node.survey()["busy"].append({"gpu": node.gpu, "pids": [4242], "used_mib": 9000}),
+    "busy-gpu": _hold_the_gpu,
     "other-driver": lambda node: node.survey().update(driver="470.57.02"),
-    "ecc-off": _set("memory-health", ecc=False),
+    "ecc-off": _turn_ecc_off,
     "overheated": _overheat,
     "power-brake": _brake,
     "low-power-limit": _halve_the_power_limit,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpu_probe._drill.edits import Line, Node
+from gpu_probe._drill.edits import Node
 from gpu_probe._engine import tether
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._records import Manifest
@@ -36,21 +36,14 @@ def live(attempt: Attempt) -> None:
 
 
 def copies(manifest: Manifest, healthy: Path) -> dict[str, Node]:
-    """The `healthy` records for each node, with GPUs of its own."""
-    text, nodes = healthy.read_text(), {}
-    gpus = Node(_lines(text)).gpus
-    for number, node in enumerate(manifest.nodes):
-        own = text
-        for uuid in (gpu["uuid"] for gpu in gpus):
-            own = own.replace(uuid, f"{uuid[:4]}{number:02d}{uuid[6:]}")
-        nodes[node] = Node([line | {"attempt": manifest.attempt, "node": node} for line in _lines(own)])
-    return nodes
+    """The `healthy` records, for each node."""
+    lines = healthy.read_bytes().splitlines()
+    return {
+        node: Node([json.loads(line) | {"attempt": manifest.attempt, "node": node} for line in lines], manifest)
+        for node in manifest.nodes
+    }
 
 
 def write(attempt: Attempt, nodes: Mapping[str, Node]) -> None:
     for name, node in nodes.items():
         attempt.record_path("node", name).write_text("".join(f"{json.dumps(line)}\n" for line in node.lines))
-
-
-def _lines(text: str) -> list[Line]:
-    return [json.loads(line) for line in text.splitlines()]

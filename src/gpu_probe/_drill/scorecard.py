@@ -56,6 +56,8 @@ def as_text(card: Scorecard) -> str:
 def _lines(card: Scorecard) -> Iterator[str]:
     tried = [fault for fault in card.faults if not fault.not_run]
     healthy = [control for control in card.controls if control.arena != "copies"]  # Copies add no measurement.
+    if not any(control.false_alarms for control in healthy):
+        healthy += (control for control in card.controls if control.false_alarms)
     caught = f"{sum(fault.is_caught for fault in tried)} of {words.count(len(tried), 'fault')} caught"
     alarms = sum(bool(control.false_alarms) for control in healthy)
     rehearsal = "REHEARSAL, no NVIDIA GPU was tested. " * card.rehearsal

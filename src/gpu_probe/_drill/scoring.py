@@ -71,7 +71,9 @@ def score(fault: Fault, manifest: Manifest, report: Report, standing: Sequence[F
     alarms = [finding for finding in report.findings if finding.is_alarm and _kind(finding) not in known]
     telling = [finding for finding in alarms if finding.check in fault.checks and finding.status in fault.statuses]
     naming = [finding for finding in telling if culprit.is_named_by(finding, fault.blames == "storage")]
-    advising = [finding for finding in naming or telling if fault.action.lower() in finding.action.lower()]
+    advising = [finding for finding in naming or telling if _advises(fault, finding)]
+    if not telling and any(_advises(fault, f) and culprit.is_alone_in(f) for f in standing if f.check in fault.checks):
+        return msgspec.structs.replace(Score.of(fault), not_run="the machine has that alarm already")
     # To fail hardware for what is not its fault is a false blame too.
     false = [f for f in alarms if not culprit.is_alone_in(f) or (f.status == "fail" and "fail" not in fault.statuses)]
     return msgspec.structs.replace(
@@ -84,6 +86,10 @@ def score(fault: Fault, manifest: Manifest, report: Report, standing: Sequence[F
         false_alarms=tuple(false),
         run_folder=report.run_folder,
     )
+
+
+def _advises(fault: Fault, finding: Finding) -> bool:
+    return fault.action.lower() in finding.action.lower()
 
 
 def _culprit(fault: Fault, manifest: Manifest, report: Report) -> _Culprit:

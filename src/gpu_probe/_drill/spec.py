@@ -15,6 +15,7 @@ Arena = Literal["node", "copies", "collectives", "links", "training"]
 """A kind of run. `copies` are the records of the healthy `node` run, once for each of several nodes."""
 
 CONTROLS = "controls"
+SLICES_VARY = "no speed can fail a MIG slice"
 
 
 class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
