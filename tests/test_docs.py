@@ -47,6 +47,8 @@ CHANGES = {
     "--nodes=18": "--nodes=4",
     r"(?<=[ =])16\b": "3",
     LOAD: rf"\g<0> {REHEARSAL}",
+    r"gpu-probe drill(?= +#)": r"\g<0> --only state",  # test_drill.py runs the whole.
+    "gpu-probe drill": r"\g<0> --device cpu",
     'PROBE_ARGS="': rf"\g<0>{REHEARSAL} ",
     "--tensor-model-parallel-size": r"--ranks 8 \g<0>",
     "--container-mounts=": rf"\g<0>{SITE}:{SITE}:ro,",
