@@ -59,6 +59,7 @@ def _lines(card: Scorecard) -> Iterator[str]:
     if not any(control.false_alarms for control in healthy):
         healthy += (control for control in card.controls if control.false_alarms)
     caught = f"{sum(fault.is_caught for fault in tried)} of {words.count(len(tried), 'fault')} caught"
+    caught = caught if tried else "no fault was put in"
     alarms = sum(bool(control.false_alarms) for control in healthy)
     rehearsal = "REHEARSAL, no NVIDIA GPU was tested. " * card.rehearsal
     runs = words.count(len(healthy), "healthy run")

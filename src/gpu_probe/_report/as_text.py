@@ -174,8 +174,9 @@ def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> lis
         if len(lines) < height:
             return [f"{title}:", *lines]
     for shown in range(height - 2, -1, -1):
-        names = ", ".join(dict.fromkeys(name for name, _ in entries[shown:]))
-        rest = _wrap(f"Also {names}." if shown else f"{names}.", "  ", 2, hanging="  ")
+        told = {name for name, _ in entries[:shown]}
+        names = ", ".join(dict.fromkeys(name for name, _ in entries[shown:] if name not in told))
+        rest = _wrap(f"Also {names or 'more of these'}." if shown else f"{names}.", "  ", 2, hanging="  ")
         if shown + len(rest) < height:
             break
     return [f"{title}:", *lines[:shown], *rest]
