@@ -55,7 +55,7 @@ CHANGES = {
 }
 # Slurm's, nvidia-smi's, Docker's and a benchmark's, where the text names one without its program.
 OTHERS_FLAGS = """--gpus-per-node --gres --gpus --exclusive --cpus-per-gpu --mem-per-gpu --time --mem --cpus-per-task
---overlap --no-kill --kill-on-bad-exit --wait --exclude --partition --query-gpu --build-arg --rounds"""
+--overlap --no-kill --kill-on-bad-exit --wait --exclude --export --partition --query-gpu --build-arg --rounds"""
 
 
 def blocks(language):
