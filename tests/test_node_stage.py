@@ -173,7 +173,7 @@ def test_a_faulty_gpu_is_named_by_uuid_whatever_cudas_numbering(tools, monkeypat
 def test_each_gpu_has_its_own_worker(tools, fault):
     tools.gpus("ok", "ok")
     fault(f"wrong@{uuid(1)}")
-    findings = judged("node", "--only", "matmul").having(check="matmul")
+    findings = judged("node", "--only", "matmul").having(check="matmul", unit="wrong elements")
     assert [(finding["gpu"]["uuid"], finding["status"]) for finding in findings] == [
         (uuid(0), "pass"),
         (uuid(1), "fail"),
