@@ -83,7 +83,7 @@ def slowed(shares: Mapping[tuple[str, int], float]) -> Change:
 
 
 def uuid(node: str, index: int) -> str:
-    return f"GPU-{int(node[3:]):08x}-{index:04x}-4000-8000-00000000beef"
+    return f"GPU-{int(node[3:7]):08x}-{index:04x}-4000-8000-00000000beef"
 
 
 def _real(check: str) -> list[Line]:
@@ -135,7 +135,7 @@ class _Node:
     def own_checks(self) -> Iterator[Line]:
         whole = {check: self.sections(check) for check in ("memory-health", "thermal", "pcie", "nvlink")}
         whole |= {check: copy.deepcopy(_real(check)) for check in ("kernel-log", "host", "drift", "packages")}
-        whole["drift"][0]["serials"] = {gpu["uuid"]: f"165{self.name[3:]}0000{gpu['index']}" for gpu in self.gpus}
+        whole["drift"][0]["serials"] = {gpu["uuid"]: f"165{self.name[3:7]}0000{gpu['index']}" for gpu in self.gpus}
         whole["network"] = [{"ports": self.ports}]
         rows = [
             {"size_bytes": 2**power, "busbw": self.noisy(_busbw(2**power, 478)), "wrong": 0, "checked": True}

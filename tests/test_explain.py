@@ -272,8 +272,27 @@ def test_wrong_values_name_their_host_or_suspect_all_of_them():
     assert (one.node, two.node, two.suspects) == ("gpu-07", None, ("gpu-08", "gpu-07"))
 
 
-def test_a_programs_ecc_error_fails_and_a_denied_dmesg_is_not_checked():
-    assert verdict(nccl_log() + "RuntimeError: CUDA error: uncorrectable ECC error encountered\n") == "fail"
+@pytest.mark.parametrize("error", ["ECC error encountered", "NVLink error detected during the execution"])
+def test_a_programs_uncorrectable_error_fails(error):
+    assert verdict(f"{nccl_log()}RuntimeError: CUDA error: uncorrectable {error}\n") == "fail"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected", "says"),
+    [
+        (151, "fail", "key"),
+        (167, "warn", "PCIe"),
+        (169, "warn", "halted"),
+        (171, "fail", "DRAM"),
+        (172, "fail", "SRAM"),
+    ],
+)
+def test_the_xids_of_recent_drivers_are_known(code, expected, says):
+    [alarm] = (finding for finding in findings(dmesg(BOOT, xid(0, code))) if finding.is_alarm)
+    assert (alarm.status, says in alarm.message) == (expected, True)
+
+
+def test_a_denied_dmesg_is_not_checked():
     denied = "dmesg: read kernel buffer failed: Operation not permitted\n"
     assert [(f.check, f.status) for f in findings(denied + nccl_log())] == [
         ("kernel-log", "skip"),

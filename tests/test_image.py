@@ -1,12 +1,14 @@
 """The image, read-only and with no network: under podman, and as a Slurm job under Pyxis's stand-in and Apptainer."""
 
+import json
+import os
 import shutil
 import zipfile
 from pathlib import Path
 
 import cifar
 import pytest
-from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config, without_torch
+from helpers import BRIEF_TRAINING, REPO, STAND_INS, Verdict, config, run, wait_for, without_torch
 from image import SITE
 
 pytestmark = pytest.mark.image
@@ -90,6 +92,21 @@ def test_a_container_that_cannot_start_on_the_batch_host_is_incomplete(cluster, 
     job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, **broken).wait()
     passed = [finding["node"] for finding in job.result.having(check="host", status="pass")]
     assert (job.codes, job.named, passed) == ((3, 3, 0), ["node1"], ["node2"])
+
+
+@pytest.mark.slurm
+@pytest.mark.long
+def test_a_cancelled_job_reports_from_its_container_where_the_host_has_no_install(cluster, pyxis):
+    bare = ":".join(folder for folder in os.environ["PATH"].split(":") if not Path(folder, "gpu-probe").exists())
+    checks = "--device cpu --ranks 1 --only host,burn --duration 5m"
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, PROBE_ARGS=checks, PATH=bare)
+    wait_for(lambda: sum('"burn"' in path.read_text() for path in job.folder.glob("*/node.*.jsonl")) == 2, 200)
+    run("scancel", job.number, check=True)
+    cluster.wait_until_empty()
+    stored = json.loads((job.folder / "report.json").read_text())
+    measured = [f["node"] for f in stored["findings"] if (f["check"], f["status"]) == ("host", "pass")]
+    assert (stored["verdict"], measured) == ("incomplete", ["node1", "node2"])
+    assert "node1: enroot start" in Path("pyxis.log").read_text()
 
 
 @pytest.mark.slurm

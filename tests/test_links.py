@@ -210,6 +210,15 @@ def test_sockets_beside_an_active_port_are_an_error_with_the_cure():
     assert "NCCL_IB_DISABLE" in fabric.alarms[0].action
 
 
+@pytest.mark.parametrize(("named", "verdict"), [([], "warn"), (["mlx5_0"], "pass")])
+def test_an_idle_port_that_the_site_does_not_name_is_not_the_fabrics(named, verdict):
+    def by_one_port(node, rail, purpose):
+        return by_infiniband(node, 0, purpose)
+
+    fabric = Fabric(4, lambda *_: 12, rails=4, route=by_one_port, limits={"ports": named})
+    assert fabric.run().report.verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("route", "result", "says"),
     [(Route(network="Socket"), None, "TCP sockets"), (Route(network="IB", gpudirect=False), 15, "GPUDirect")],

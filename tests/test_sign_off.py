@@ -191,6 +191,13 @@ def test_a_baseline_names_a_gpu_that_has_lost_more_against_itself_than_against_i
     assert (report("run").code, alarms(report("run", "--baseline=accepted"))[0]) == (0, (status, "baseline", C, 4))
 
 
+def test_a_baseline_with_full_host_names_is_of_the_same_nodes():
+    store("accepted", days_ago=9, nodes=[f"{node}.example.org" for node in (A, B, C, D)], **NODE_STAGE)
+    rewrite(store("run", **NODE_STAGE), "580.178.04", "595.1")
+    told = " ".join(finding["message"] for finding in report("run", "--baseline=accepted").having(check="baseline"))
+    assert ("595.1 on 4 of 4 nodes" in told, "not in this run" in told) == (True, False)
+
+
 def test_a_baseline_with_nothing_to_compare_is_no_pass():
     store("accepted", days_ago=9, level="passive")
     assert report(store("run", **NODE_STAGE), "--baseline=accepted").code == 3

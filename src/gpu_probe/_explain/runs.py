@@ -14,7 +14,7 @@ _MOST_LISTED = 16
 _COMMAND = re.compile(r"\s*(?:\++|\$|\[?[\w.-]+@[\w.-]+[^$#]{0,200}[$#]) ")
 _MISHAP = re.compile(
     r"(?:(?:_perf\w*|gpu.burn): error while loading shared|There are not enough slots available"
-    r"|uncorrectable ECC error encountered).*"
+    r"|uncorrectable (?:ECC error encountered|NVLink error detected)).*"
 )
 _OUT_OF_PLACE = re.compile(
     r"\| NVIDIA-SMI \d|NVSMI LOG=|<nvidia_smi_log>"
