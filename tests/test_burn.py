@@ -60,6 +60,7 @@ def test_deep_rotates_types_shapes_and_data_and_stores_as_it_goes():
     assert len(done) > 2
 
 
+@pytest.mark.long
 def test_a_worker_that_stalls_in_a_long_burn_is_given_up_on_long_before_its_end(fault):
     """One worker only: on a busy machine a healthy one beside it could miss so short a deadline too."""
     fault("pause")

@@ -72,6 +72,7 @@ def test_turning_a_check_off_makes_its_recorded_faults_missed_and_no_others(chec
     assert card.caught == set(EDITS) - card.missed - card.not_run
 
 
+@pytest.mark.long
 def test_a_live_fault_is_caught_unless_its_check_is_off():
     card = rehearsed(["stuck-bit", "flipped-bit"], config('skip = ["burn", "arithmetic", "matmul"]'))
     assert (card.code, card.caught, card.missed) == (1, {"stuck-bit"}, {"flipped-bit"}), card

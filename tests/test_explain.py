@@ -39,8 +39,9 @@ def captures(*kinds):
 def test_a_log_gives_its_verdict_however_it_was_saved(name):
     text, expected = LOGS[name]
     assert verdict(text) == expected, findings(text)
+    clean = substance(text)
     for way, save in WAYS.items():
-        assert substance(save(text)) == substance(text), way
+        assert substance(save(text)) == clean, way
 
 
 @pytest.mark.parametrize(
@@ -202,11 +203,12 @@ def assert_no_damage_gives_a_pass(text, beside="", stride=1):
         assert verdict(beside + rest) != "pass" or not holds_evidence(rest), rest[-1500:]
 
 
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", FAILING)
-def test_no_lost_line_start_or_end_makes_a_failing_log_pass_while_evidence_is_left(name):
+def test_no_lost_line_start_or_end_makes_a_failing_log_pass_while_evidence_is_left(name, stride):
     text = LOGS[name][0]
     assert holds_evidence(text)
-    assert_no_damage_gives_a_pass(text, stride=1 if len(text) < 8000 or name == "-q, remap pending" else 9)
+    assert_no_damage_gives_a_pass(text, stride=1 if len(text) < 8000 else stride)
 
 
 @pytest.mark.long

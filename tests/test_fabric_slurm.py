@@ -79,7 +79,7 @@ def test_below_deep_a_cut_pair_that_stalls_all_is_looked_for(cluster, pair):
 @pytest.mark.parametrize(
     ("cluster", "harm", "node"),
     [
-        pytest.param(size, harm, node, marks=() if size == 4 and node != "node3" else pytest.mark.long)
+        pytest.param(size, harm, node, marks=() if size == 4 and node == "node1" else pytest.mark.long)
         for harm, node in (("KILL", "node3"), ("STOP", "node2"), ("KILL", "node1"))
         for size in (4, 5)
     ],

@@ -51,6 +51,7 @@ def test_any_other_command_is_run_as_it_is(images):
     assert (result.returncode, "Read-only" in result.stdout, result.stdout.split()[-1]) == (42, True, "1")
 
 
+@pytest.mark.long
 def test_the_build_fails_if_pip_replaces_torch(images):
     context = Path(shutil.copytree(REPO, "context", symlinks=True, ignore=shutil.ignore_patterns(".*", "tests")))
     with zipfile.ZipFile(context / "src/torchvision-99-py3-none-any.whl", "w") as wheel:

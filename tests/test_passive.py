@@ -109,16 +109,32 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_names_its_gpu_and_its_action(node, fault):
-    answers, check, status, action = FAULTS[fault]
-    gpu = list(FAULTS).index(fault) % 8
-    node.set(gpu, answers)
+def in_fours(status):
+    names = [name for name, (_, _, own, _) in FAULTS.items() if own == status]
+    runs = -(-len(names) // 4)
+    return [names[first::runs] for first in range(runs)]
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        *(names for status in ("fail", "error", "warn") for names in in_fours(status)),
+        *(pytest.param([name], marks=pytest.mark.long) for name in FAULTS),
+    ],
+    ids=", ".join,
+)
+def test_a_fault_names_its_gpu_and_its_action(node, faults):
+    first = list(FAULTS).index(faults[0])
+    placed = {(first + at) % 8: FAULTS[name] for at, name in enumerate(faults)}
+    for gpu, (answers, *_) in placed.items():
+        node.set(gpu, answers)
     result = passive()
-    assert alarms(result) == [(check, status, gpu)], result
-    assert (result.alarms[0]["gpu"]["pci_address"], action in result.alarms[0]["action"]) == (address(gpu), True)
-    assert result.code == {"fail": 1, "error": 3, "warn": 0}[status]
-    assert len(result.having(check="thermal", status="pass")) >= 7
+    assert sorted(alarms(result)) == sorted((check, status, gpu) for gpu, (_, check, status, _) in placed.items())
+    for alarm in result.alarms:
+        gpu = alarm["gpu"]["index"]
+        assert (alarm["gpu"]["pci_address"], placed[gpu][3] in alarm["action"]) == (address(gpu), True)
+    assert result.code == {"fail": 1, "error": 3, "warn": 0}[result.alarms[0]["status"]]
+    assert len(result.having(check="thermal", status="pass")) >= 8 - len(faults)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ def test_a_node_that_slurm_gives_up_on_does_not_end_the_others(cluster, fault):
     assert (job.wait().codes, job.named, job.trained) == ((3, 3, 0), ["node2"], ["node1", "node3"])
 
 
+@pytest.mark.long
 def test_a_node_cut_off_from_the_start_does_not_hide_the_others(cluster):
     job = cluster.submit(*THREE, "--hold", PROBE_ARGS=f"{BRIEF},train")
     cluster.cut_link("node3")
@@ -145,6 +146,7 @@ def test_a_node_that_never_starts_its_training_is_named_alone(cluster, tools):
     assert (job.wait().codes, job.named) == ((3, 0, 3), ["node2"])
 
 
+@pytest.mark.long
 def test_a_loopback_endpoint_ends_all_nodes_at_once_with_its_cure(cluster):
     job = cluster.submit(*TWO, PROBE_ARGS="--device cpu --ranks 1 --only train --master_addr localhost").wait()
     [problem] = job.result.alarms
@@ -158,6 +160,7 @@ def test_a_loopback_endpoint_ends_all_nodes_at_once_with_its_cure(cluster):
     }
 
 
+@pytest.mark.long
 def test_a_first_node_that_hangs_at_start_does_not_stop_the_others(cluster, tools):
     hang_on_node1 = f'[ $SLURMD_NODENAME != node1 ] || sleep 600; exec {sys.executable} -m gpu_probe "$@"'
     tools.install("gpu-probe", "", then=hang_on_node1)
@@ -166,6 +169,7 @@ def test_a_first_node_that_hangs_at_start_does_not_stop_the_others(cluster, tool
     assert [finding["node"] for finding in job.result.having(check="host", status="pass")] == ["node2"]
 
 
+@pytest.mark.long
 def test_when_no_node_passes_nothing_trains(cluster, fault):
     fault("ecc")
     job = cluster.submit(*TWO).wait()
@@ -216,6 +220,7 @@ def test_a_set_up_problem_is_not_a_fail(cluster, settings, code, says):
     assert (job.codes, says in job.log, Path("sprung").exists()) == ((code,) * 3, True, False)
 
 
+@pytest.mark.long
 def test_the_shipped_image_must_have_its_tools(cluster, tools):
     tools.install("gpu_burn", burn_log(WELL))
     arguments = {"PROBE_ARGS": f"{without_torch()},train"}

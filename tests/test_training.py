@@ -46,6 +46,7 @@ def test_one_rank_downloads_and_all_train_on_cifar10(monkeypatch):
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_cifar10_that_was_demanded_and_cannot_be_had_blames_no_hardware(ranks):
     result = judged(*TRAIN, "--data", "cifar10", "--ranks", ranks)
     assert (result.code, len(result.problems)) == (3, ranks)
@@ -165,6 +166,7 @@ def test_fp16_is_for_gpus_that_have_no_bf16(monkeypatch, capability, name):
     assert resnet.number_type(resnet.torch.device("cuda")) == name
 
 
+@pytest.mark.long
 def test_ranks_do_not_outlive_a_killed_supervisor(fault):
     marker = fault("train-pause")
     supervisor = subprocess.Popen([*PROBE, *TRAIN, "--ranks", "1", "--out", "run"])
@@ -186,6 +188,7 @@ def test_an_endpoint_that_cannot_be_resolved_comes_with_its_cure():
     assert ("no..such, which cannot be resolved" in problem["message"], "--master_addr" in problem["action"]) == (1, 1)
 
 
+@pytest.mark.long
 @pytest.mark.long
 def test_under_the_users_own_torchrun_a_hung_rank_is_named(fault):
     fault("train-pause@rank1")
@@ -213,6 +216,7 @@ def test_under_the_users_own_torchrun_no_gpu_is_no_pass(tools):
     assert (result.returncode != 0, "No NVIDIA GPU can be used" in result.stdout) == (True, True)
 
 
+@pytest.mark.long
 def test_pyxis_variables_are_not_taken_for_torchrun(monkeypatch):
     for name, value in {"RANK": "3", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.9"}.items():
         monkeypatch.setenv(name, value)

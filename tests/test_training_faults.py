@@ -51,6 +51,7 @@ def compute_and_step_seconds():
     return [(min(times[rank]["compute"]), times[rank]["median"]) for rank in range(3)]
 
 
+@pytest.mark.long
 def test_a_rank_with_double_the_compute_time_is_named_and_its_victims_are_not(tools, fault, small_model, monkeypatch):
     fault("none")
     tools.gpus("ok", "ok", "ok")

@@ -16,7 +16,7 @@ from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._checks.training_run import Course, Steps, StepTimes
 from gpu_probe._config import Config
 from gpu_probe._records import Gpu
-from gpu_probe._system import host, trail
+from gpu_probe._system import host, imports, trail
 
 if TYPE_CHECKING:
     from gpu_probe._workloads.replica import Replica, Step
@@ -43,6 +43,7 @@ def start_deadline(config: Config) -> float:
 def replica_of(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
     """The stage's checks share it, and the first of them pays for it."""
     trail.working("the import of torch")
+    imports.quickly("gpu_probe._workloads.replica")
     from gpu_probe._workloads import group, images, repeatable
     from gpu_probe._workloads.replica import Replica
 
