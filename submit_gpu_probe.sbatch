@@ -85,11 +85,15 @@ is_ending() { [[ -n $last && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format
 
 # A job that is cancelled or out of time can start no step, and has KillWait left. So it reports from this host.
 ask_here() {
-    local start=() name
+    local start=() name source target flags
     case $CONTAINER_RUNTIME in
     pyxis) if ! command -v gpu-probe >/dev/null; then
         name=$(enroot list | grep -m 1 "_$container\$") # Pyxis may have put the job's id before it.
-        start=(env NVIDIA_VISIBLE_DEVICES=void enroot start --mount "${run%/*}:${run%/*}" "${name:-pyxis_$container}")
+        start=(env NVIDIA_VISIBLE_DEVICES=void enroot start)
+        while IFS=: read -rd, source target flags; do # Enroot takes each as a line of fstab.
+            [[ ! -e $source ]] || start+=(--mount "$source:${target:-$source}:none:x-create=auto,rbind${flags:+,${flags//+/,}}")
+        done <<<"$mounts,"
+        start+=("${name:-pyxis_$container}")
     fi ;;
     apptainer) start=(apptainer exec --bind "$mounts" "$image") ;;
     esac
