@@ -99,3 +99,13 @@ def test_the_burns_references_are_compared_too():
 def test_a_check_that_did_not_do_its_work_is_no_pass(check, spoil):
     run = fleet(lambda node, gpu, name, readings: name == check and spoil(readings), gpus=1)
     assert named(run) == [("error", check, "n0", 0)]
+
+
+def test_equal_readings_are_judged_once_and_each_gpu_keeps_its_own_finding():
+    def change(node, gpu, check, readings):
+        if check == "matmul" and (node, gpu) in ((0, 3), (1, 6)):
+            readings[-1] |= {"wrong": 1, "example": "[0] is 1, not 2"}
+
+    run = fleet(change, nodes=2)
+    assert named(run) == [("fail", "matmul", "n0", 3), ("fail", "matmul", "n1", 6)]
+    assert len({(f.node, f.gpu) for f in judge(run).findings if (f.check, f.status) == ("matmul", "pass")}) == 14

@@ -4,6 +4,7 @@ Stored types may gain fields that have defaults. Any other change needs a new sc
 """
 
 import functools
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -78,7 +79,7 @@ class Roster(msgspec.Struct, frozen=True, kw_only=True):
     """As the stage was started: training's settings may differ from the plan's."""
 
 
-class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag=str.lower):
+class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="kind", tag=str.lower):
     """One line of a record file. The file's writer fills in these four fields."""
 
     attempt: str = ""
@@ -128,6 +129,14 @@ def decoded(data: bytes | msgspec.Raw, layout: type[T]) -> T:
     """Raises ValidationError if the data has another layout."""
     try:
         return _decoder(layout).decode(data)  # type: ignore[arg-type, no-any-return]
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise msgspec.ValidationError(str(error)) from None
+
+
+def all_decoded(readings: Iterable[Reading], layout: type[T]) -> list[T]:
+    decode = _decoder(layout).decode  # type: ignore[arg-type]
+    try:
+        return [decode(reading.data) for reading in readings]
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise msgspec.ValidationError(str(error)) from None
 

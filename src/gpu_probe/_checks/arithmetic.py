@@ -73,5 +73,6 @@ CHECK = Check(
     judge=judge,
     symptom=lambda evidence: tuple(group for reading in evidence.readings for group in reading.unsteady),
     fingerprints=fingerprints,
+    by_readings_alone=True,
     runs_on_slices=True,
 )

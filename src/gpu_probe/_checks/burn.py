@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -138,8 +137,7 @@ def _types(rounds: Sequence[Round]) -> str:
 
 
 def _when(rounds: Sequence[Round], moment: float) -> str:
-    clock = datetime.fromtimestamp(moment, timezone.utc)
-    return f"{moment - rounds[0].began:,.0f} s into the burn, at {clock:%H:%M:%S} UTC"
+    return f"{moment - rounds[0].began:,.0f} s into the burn, at {time.strftime('%H:%M:%S', time.gmtime(moment))} UTC"
 
 
 CHECK = Check(

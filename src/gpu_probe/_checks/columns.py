@@ -1,7 +1,8 @@
 """A GPU's samples as telemetry stores them: a list for each field, a table for each window."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,11 +13,11 @@ from gpu_probe._records import decoded
 
 _Figures = list[int | float | None]
 _NONE = msgspec.Raw(b"[]")
-_PEAKS = ("utilization_percent", "temperature_c", "memory_temperature_c", "power_w")
 _LEFT_AS_JSON: dict[str, Any] = {
-    "sm_clock_mhz": list[_Figures],
-    "throttle_reasons": list[list[list[str] | None]],
-    "errors": list[list[dict[str, str]]],
+    "sm_clock_mhz": _Figures,
+    "pcie_generation": _Figures,
+    "throttle_reasons": list[list[str] | None],
+    "errors": list[dict[str, str]],
 }
 
 
@@ -30,19 +31,18 @@ class Table(msgspec.Struct, gc=False):
     temperature_c: _Figures = []
     memory_temperature_c: _Figures = []
     power_w: _Figures = []
-    pcie_generation: _Figures = []
     sm_clock_mhz: msgspec.Raw = _NONE
+    pcie_generation: msgspec.Raw = _NONE
     throttle_reasons: msgspec.Raw = _NONE
     errors: msgspec.Raw = _NONE
 
 
 def column(tables: Sequence[Table], field: str) -> list[Any]:
     """Like the others here, raises ValidationError for one that makes no sense."""
-    return list(values(tables, field))
-
-
-def values(tables: Sequence[Table], field: str) -> Iterator[Any]:
-    return _joined(map(attrgetter(field), tables), field)
+    pieces = map(attrgetter(field), tables)
+    if layout := _LEFT_AS_JSON.get(field):
+        return [value for piece in pieces for value in decoded(piece, layout)]
+    return list(itertools.chain.from_iterable(pieces))
 
 
 def samples(tables: Sequence[Table]) -> list[Sample]:
@@ -52,23 +52,37 @@ def samples(tables: Sequence[Table]) -> list[Sample]:
 
 def worst(tables: Sequence[Table]) -> Sample:
     """The peaks, with every reason and error."""
+    busy, core, memory, power = [], [], [], []
+    for table in tables:
+        busy += table.utilization_percent
+        core += table.temperature_c
+        memory += table.memory_temperature_c
+        power += table.power_w
+    flags = [reasons for reasons in distinct(tables, "throttle_reasons") if reasons is not None]
+    return Sample(
+        utilization_percent=_peak(busy),
+        temperature_c=_peak(core),
+        memory_temperature_c=_peak(memory),
+        power_w=_peak(power),
+        throttle_reasons=sorted(set().union(*flags)) if flags else None,
+        errors={name: text for each in filter(None, distinct(tables, "errors")) for name, text in each.items()},
+    )
 
-    def distinct(field: str) -> Iterator[Any]:
-        return _joined(dict.fromkeys(map(bytes, map(attrgetter(field), tables))), field)
 
-    peaks: Any = {field: _peak(tables, field) for field in _PEAKS}
-    flags = [reasons for reasons in distinct("throttle_reasons") if reasons is not None]
-    errors = {name: text for each in filter(None, distinct("errors")) for name, text in each.items()}
-    return Sample(**peaks, throttle_reasons=sorted(set().union(*flags)) if flags else None, errors=errors)
+def distinct(tables: Sequence[Table], field: str) -> Sequence[Any]:
+    """Each value of a column that is left as JSON, with few repeats."""
+    return _distinct(b"\n".join(map(attrgetter(field), tables)), field) if tables else ()
 
 
-def _joined(pieces: Iterable[Any], field: str) -> Iterator[Any]:
-    layout = _LEFT_AS_JSON.get(field)
-    return itertools.chain.from_iterable(decoded(b"[%b]" % b",".join(pieces), layout) if layout else pieces)
+@functools.lru_cache(maxsize=64)
+def _distinct(pieces: bytes, field: str) -> Sequence[Any]:
+    """A node's GPUs often have the same."""
+    lists = (decoded(piece, _LEFT_AS_JSON[field]) for piece in dict.fromkeys(pieces.split(b"\n")))
+    return [value for value, _ in itertools.groupby(itertools.chain.from_iterable(lists))]
 
 
-def _peak(tables: Sequence[Table], field: str) -> Any:
+def _peak(figures: list[Any]) -> Any:
     try:
-        return max(values(tables, field), default=None)
+        return max(figures, default=None)
     except TypeError:  # Not every sample has one.
-        return max(set(column(tables, field)) - {None}, default=None)
+        return max(set(figures) - {None}, default=None)

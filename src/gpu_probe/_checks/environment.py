@@ -117,5 +117,6 @@ CHECK = Check(
     reading=Part,
     measure=measure,
     judge=judge,
+    by_readings_alone=True,
     runs_on_slices=True,
 )

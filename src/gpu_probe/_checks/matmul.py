@@ -59,5 +59,6 @@ CHECK = Check(
     measure=measure,
     judge=judge,
     symptom=lambda evidence: tuple((each.number_type, each.example) for each in evidence.readings if each.wrong),
+    by_readings_alone=True,
     runs_on_slices=True,
 )

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections import defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 
 from gpu_probe import _limits
 from gpu_probe._checks import seated
@@ -51,14 +51,17 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
     """The slower of each GPU's best way out and best way in, since a node's ways may differ by design."""
-    ways = defaultdict(list)
+    ways: dict[tuple[int, str], tuple[float, Copy]] = {}
     for copy in (copy for each in evidence.readings for copy in each.copies):
-        ways[copy.source, "out"].append(copy)
-        ways[copy.target, "in"].append(copy)
+        rate = max(copy.gbps)
+        for way in ((copy.source, "out"), (copy.target, "in")):
+            if way not in ways or rate > ways[way][0]:
+                ways[way] = rate, copy
+    excuse = evidence.excuse_for_a_tool(*evidence.gpus)
     for slot, gpu in enumerate(evidence.gpus):
-        if not (ways[slot, "out"] and ways[slot, "in"]):
+        if (slot, "out") not in ways or (slot, "in") not in ways:
             continue
-        best = min((max(ways[slot, way], key=_rate) for way in ("out", "in")), key=_rate)
+        _, best = min(ways[slot, "out"], ways[slot, "in"], key=itemgetter(0))
         on_a_board = bool(_limits.model(gpu.name).nvlinks) and len(evidence.gpus) >= _MOST_AT_ONCE
         yield Speed(
             name="Copies between GPUs",
@@ -68,14 +71,10 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
             # Off a whole board, a GPU's place decides: its peers are those in the same place on other nodes.
             peers=(gpu.name, None if on_a_board else (slot, tuple(each.index for each in evidence.gpus))),
             action=CHECK_LINKS,
-            excuses=[evidence.excuse_for_a_tool(*evidence.gpus)] * len(best.gbps),
+            excuses=[excuse] * len(best.gbps),
             gpu=gpu,
             fallback=None if best.direct else _NO_PEER_ACCESS,
         )
-
-
-def _rate(copy: Copy) -> float:
-    return max(copy.gbps)
 
 
 CHECK = Check(

@@ -84,5 +84,6 @@ CHECK = Check(
     judge=judge,
     symptom=lambda evidence: bool(_unsteady(evidence)),
     fingerprints=fingerprints,
+    by_readings_alone=True,
     deadline=training.start_deadline,
 )

@@ -91,7 +91,7 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
         return self.cpus is not None and self.cpus < CPUS_PER_GPU * len(self.gpus)
 
     def was_busy(self, *gpus: Gpu | None) -> bool:
-        return bool(self.survey and any(busy.gpu in gpus for busy in self.survey.busy))
+        return bool(self.survey and self.survey.busy and any(busy.gpu in gpus for busy in self.survey.busy))
 
     def excuse_for_a_tool(self, *gpus: Gpu) -> str:
         """Why a low speed of another program would say nothing about these GPUs. Empty if it would."""
@@ -185,6 +185,8 @@ class Check(Generic[R]):
     """What a GPU's `fail` looks like, for one that software could cause too. Empty for none."""
     prepare: Callable[[Task], object] | None = None
     """Slow set-up that its worker may do in the background, during earlier checks."""
+    by_readings_alone: bool = False
+    """Healthy GPUs store the very same, and nothing else of the evidence is looked at. So each is judged once."""
     loads_gpus: bool = True
     runs_on_slices: bool = False
     """Whether a load can be given MIG slices."""

@@ -25,16 +25,19 @@ def judge_each(
     """Each GPU's problems or, if it has none but for what could not be checked, its summary too."""
     for section in sections:
         findings = [*unanswered(section.errors), *problems(section)]
-        if all(finding.status == "skip" for finding in findings):
+        if not findings or all(finding.status == "skip" for finding in findings):
             findings.insert(0, summary(section))
-        yield from (replace(finding, gpu=section.gpu) for finding in findings)
+        for finding in findings:
+            yield replace(finding, gpu=section.gpu)
 
 
 def unanswered(errors: Mapping[str, str]) -> Iterator[Finding]:
     """Only the driver's own word blames the GPU: a container that has lost its devices gets errors too."""
+    if not errors:
+        return
     if lost := next((text for text in errors.values() if _LOST.search(text)), None):
         yield Finding("fail", f"The driver has lost the GPU ({lost}).", REBOOT)
-    elif errors:
+    else:
         names, texts = ", ".join(list(errors)[:3]), set(errors.values())
         status: Status = "warn" if texts == {"ERR!"} and errors.keys() <= _SIDE_SENSORS else "error"
         action = "Run `nvidia-smi -q` on the host. If it shows the same, read the kernel log and reset the GPU."

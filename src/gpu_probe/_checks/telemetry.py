@@ -156,12 +156,14 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     yield from found.values()
 
     for section, own, link in zip(sections, by_gpu, first.counts.pcie if first.counts else (), strict=False):
-        generations, busy = columns.column(own, "pcie_generation"), columns.values(own, "utilization_percent")
-        generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, generations, busy)]
-        if all(finding.status == "skip" for finding in (*generation, *found.values()) if finding.gpu == section.gpu):
-            yield from (_summary(section), *generation)
-        else:
+        generation = []
+        if set(columns.distinct(own, "pcie_generation")) != {link.max_generation}:
+            samples = (columns.column(own, field) for field in ("pcie_generation", "utilization_percent"))
+            generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, *samples)]
+        if any(f.status != "skip" and f.gpu == section.gpu for f in (*generation, *found.values())):
             yield from (finding for finding in generation if finding.status != "skip")
+        else:
+            yield from (_summary(section), *generation)
     if not sections and not found:
         cpu = [percent for window in windows for percent in window.host.get("cpu_percent", ()) if percent is not None]
         yield Finding("pass", f"Host CPU up to {max(cpu):g}%.") if cpu else Finding("skip", "No load was sampled.")
@@ -194,7 +196,7 @@ def _slowdowns(evidence: Evidence[Window], worst: Sequence[Thermal]) -> Iterator
         if in_samples(section) or not _CALM.issuperset(section.samples[0].throttle_reasons or ())
     ]
     by_load = defaultdict(list)
-    for window in evidence.readings[1:]:
+    for window in evidence.readings[1:] if notable else ():
         by_load[window.load].append(window)
     for (load, windows), (at, section) in itertools.product(by_load.items(), notable):
         samples = columns.samples(tables(windows, at))
@@ -232,14 +234,12 @@ def load_of(finding: Finding) -> str | None:
 
 
 def _summary(section: Thermal) -> Finding:
-    units = {"utilization_percent": "% busy", "temperature_c": " C", "power_w": " W"}
-    peaks = [f"{top:.0f}{unit}" for field, unit in units.items() if (top := thermal.peak(section, field)) is not None]
-    if not peaks:
+    [worst] = section.samples
+    figures = (worst.utilization_percent, "% busy"), (worst.temperature_c, " C"), (worst.power_w, " W")
+    if not (peaks := [f"{top:.0f}{unit}" for top, unit in figures if top is not None]):
         return Finding("skip", "No load was sampled.", gpu=section.gpu)
-    flags = any(sample.throttle_reasons is not None for sample in section.samples)
-    return Finding(
-        "pass", f"Up to {', '.join(peaks)}; {'no slowdown flag, ' * flags}no new error shown.", gpu=section.gpu
-    )
+    flags = "no slowdown flag, " * (worst.throttle_reasons is not None)
+    return Finding("pass", f"Up to {', '.join(peaks)}; {flags}no new error shown.", gpu=section.gpu)
 
 
 CHECK = Check(

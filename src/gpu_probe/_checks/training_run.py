@@ -42,7 +42,7 @@ class StepTimes(msgspec.Struct, frozen=True):
     """The median forward and backward pass, in each quarter of a run that is long enough."""
 
 
-class Steps(msgspec.Struct, kw_only=True, omit_defaults=True):
+class Steps(msgspec.Struct, omit_defaults=True):
     """What is new since the last reading. None as a loss was NaN or infinite."""
 
     planned: int = 0
@@ -70,7 +70,7 @@ class Steps(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Only in the first layout, which had the losses and nothing else to judge by."""
 
 
-class Course(msgspec.Struct, frozen=True, kw_only=True):
+class Course(msgspec.Struct, frozen=True):
     """One rank's run, in brief."""
 
     about: Steps

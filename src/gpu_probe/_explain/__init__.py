@@ -17,7 +17,7 @@ from gpu_probe._formats.gpu_burn import BurnLog
 from gpu_probe._formats.kernel_log import Parser as KernelLog
 from gpu_probe._formats.nccl_tests import NcclLog
 from gpu_probe._gpu_state import MemoryHealth
-from gpu_probe._judge.speeds import judge_together
+from gpu_probe._judge.speeds import Timed, judge_speeds
 from gpu_probe._records import Finding, Gpu
 from gpu_probe._system.survey import Survey
 
@@ -96,8 +96,8 @@ def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
 def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]]:
     def by(check: Check[Any], readings: list[Any], gpus: tuple[Gpu, ...] = ()) -> Iterator[Finding]:
         evidence = Evidence(readings, config, gpus)
-        speeds = judge_together(list(check.speeds(evidence)), config) if check.speeds else ()
-        return (replace(finding, check=check.name) for finding in (*check.judge(evidence), *speeds) if finding)
+        speeds = judge_speeds(config, check, None, [*map(Timed.of, check.speeds(evidence))]) if check.speeds else ()
+        return (replace(finding, check=check.name) for finding in (*check.judge(evidence), *speeds))
 
     output = run.output
     findings: Iterable[Finding] = ()

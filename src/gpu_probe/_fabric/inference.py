@@ -77,7 +77,8 @@ class _Rail:
         }
 
         def convicted(nodes: Iterable[str], witnesses: Set[str]) -> set[str]:
-            return {node for node in nodes if len(self._strikes(node, witnesses)) >= max(_STRIKES, proofs[node] + 1)}
+            tried = (node for node in nodes if len(self.met[node]) >= _STRIKES)
+            return {node for node in tried if len(self._strikes(node, witnesses)) >= max(_STRIKES, proofs[node] + 1)}
 
         # A node that was good once and bad ever since is no witness against its partners.
         accused = convicted(self.met, sound)
@@ -178,7 +179,7 @@ class _Rail:
 
 def _standing(history: Sequence[Graded]) -> Grade:
     """The latest grade, but that wrong values are never forgiven."""
-    return "wrong" if any(each.grade == "wrong" for each in history) else history[-1].grade
+    return "wrong" if len(history) > 1 and any(each.grade == "wrong" for each in history) else history[-1].grade
 
 
 def _worst(graded: Sequence[Graded]) -> Graded:

@@ -51,10 +51,12 @@ def judge(
         for twin in respelt(lent, digests):  # A node is not its own peer.
             del lent[twin]
         found, own_links = _judge_stage(terms, stage, digests, left_out, waived, lent)
-        findings += (*found, *(replace(finding, stage=stage) for finding in told if stage == "fabric"))
+        findings += found
+        findings += (replace(finding, stage=stage) for finding in told if stage == "fabric")
         links += own_links
-        left_out |= troubled([*found, *told])
-        waived |= {node for finding in found if finding.waived in ("fail", "error") for node in finding.named}
+        notable = [finding for finding in found if finding.status != "pass"]
+        left_out |= troubled([*notable, *told])
+        waived |= {node for finding in notable if finding.waived in ("fail", "error") for node in finding.named}
         machines = {node: digests[node].machine for node in terms.nodes if node in digests} | machines
         del digests  # Before the next stage's are there too.
 
@@ -120,8 +122,8 @@ def _judge_stage(
         findings += judge_across(manifest, members, known)
         links += known.links()
     findings = waivers.applied(manifest.config, findings, today, manifest.nodes)
-    stranded = [outcome for digest in present.values() for outcome in digest.stranded]
-    findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))
+    if stranded := [outcome for digest in present.values() for outcome in digest.stranded]:
+        findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))
     return [finding if finding.stage else replace(finding, stage=stage) for finding in findings], links
 
 

@@ -3,9 +3,9 @@
 A large run's records do not fit into memory. Its digests do, and can be made side by side.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -14,13 +14,12 @@ from gpu_probe._checks import collectives, drift, inventory, node_bandwidth, of_
 from gpu_probe._checks.spec import Check, Evidence, Rank
 from gpu_probe._conclusions import Machine
 from gpu_probe._judge import fingerprints, groups, speeds
+from gpu_probe._judge.alike import one_copy
 from gpu_probe._judge.fingerprints import Marks, Voter
 from gpu_probe._judge.node import Judged, judge_node
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.speeds import Timed
 from gpu_probe._records import Alive, Finding, Manifest, Outcome, Reading, Record, Result, Run, Stage
-
-H = TypeVar("H", bound=Hashable)
 
 
 class Part(msgspec.Struct):
@@ -67,11 +66,9 @@ class Digested:
 
 
 class Digester:
-    """Its digests share the values that are equal, which most are."""
-
     def __init__(self, manifest: Manifest, stage: Stage) -> None:
         self._manifest, self._stage, self._checks = manifest, stage, of_stage(manifest.checks, stage)
-        self._known: dict[Any, Any] = {}
+        self._known: dict[Hashable, Record] = {}
 
     def digest(self, node: str, stored: Sequence[Record]) -> Digest:
         records = NodeRecords(node, stored)
@@ -82,7 +79,7 @@ class Digester:
             plain = digest.parts.get(collectives.CHECK.name, _NOTHING).has_wrong_values
             # Wrong values in the node's own collectives can tell which of its ranks spoils a later group.
             own = (inventory.CHECK.name, collectives.CHECK.name) if plain else (inventory.CHECK.name,)
-            digest.meetings = [self._bare(record) for record in stored if self._tells_of_meetings(record, own)]
+            digest.meetings = list(self._meetings(stored, own))
         return digest
 
     def of_checks(self, records: NodeRecords, checks: Sequence[Check[Any]], judged: Judged) -> Digest:
@@ -92,17 +89,15 @@ class Digester:
         machine = Machine(
             node=records.node,
             tested=self._manifest.created,
-            model=self._shared(stock.machine if stock else ""),
+            model=one_copy(stock.machine if stock else ""),
             gpus=records.devices.gpus,
             serials=traits.readings[0].serials if traits else {},
             versions=versions | (traits.readings[0].traits if traits else {}),
         )
         return Digest(
             node=records.node,
-            judged={self._shared(key): list(map(self._lean, found)) for key, found in judged.items() if found},
-            hardware=self._shared(
-                (machine.model, frozenset(gpu.name for gpu in stock.survey.cards) if stock else None)
-            ),
+            judged={one_copy(key): found for key, found in judged.items() if found},
+            hardware=one_copy((machine.model, frozenset(gpu.name for gpu in stock.survey.cards) if stock else None)),
             machine=machine,
             parts={name: part for name, part in parts.items() if part != _NOTHING},
         )
@@ -111,51 +106,48 @@ class Digester:
         manifest, part = self._manifest, Part()
         if check.stage == "fabric" and not check.meets_other_nodes and (group := groups.own_group(check, records)):
             part.has_wrong_values = groups.has_wrong_values(group)
-            part.findings += map(self._lean, groups.judge_group(manifest, check, group, is_whole=True))
-        for each in speeds.timed(manifest, check, records):
-            if isinstance(each, Finding):
-                part.findings.append(each)
-            else:
-                part.speeds.append(self._lean_speed(each))
-        part.marks = [(voter, self._shared(own)) for voter, own in fingerprints.marks(manifest, check, records)]
-        for slot, evidence in records.each_evidence(manifest, check) if check.symptom or check.compare else ():
+            found = groups.judge_group(manifest, check, group, is_whole=True)
+            part.findings += (replace(f, message=one_copy(f.message), stage=self._stage) for f in found)
+        looks_further = check.speeds or check.fingerprints or check.symptom or check.compare or check.brief
+        for slot, evidence in records.each_evidence(manifest, check) if looks_further else ():
+            gpu, rank = records.gpu(slot), records.rank(check, slot)
+            if check.speeds:
+                part.speeds += (own := speeds.timed(check, records, slot, evidence))
+                part.findings += () if own else speeds.untimed(manifest, check, records, slot)
+            if check.fingerprints:
+                voter = Voter(records.node, slot or 0, gpu, rank)
+                part.marks.append((voter, one_copy(fingerprints.marks(check, evidence))))
             if check.symptom:
-                model = evidence.gpu.name if evidence.gpu else None
-                part.symptoms.append(self._shared((slot, model, check.symptom(evidence))))
+                part.symptoms.append(one_copy((slot, gpu.name if gpu else None, check.symptom(evidence))))
             if check.compare:
                 part.evidence = replace(evidence, cards={})
-        for slot, evidence in records.each_evidence(manifest, check) if check.brief else ():
-            assert check.brief
-            whose = records.node, records.rank(check, slot), evidence.gpu, records.is_done(check, slot)
-            part.ranks.append(Rank(*whose, check.brief(evidence)))
+            if check.brief:
+                part.ranks.append(Rank(records.node, rank, gpu, records.is_done(check, slot), check.brief(evidence)))
         return part
 
-    def _tells_of_meetings(self, record: Record, own_checks: Sequence[str]) -> bool:
-        if not isinstance(record, Result):
-            return not isinstance(record, Alive)
-        if isinstance(record, Outcome) and record.slot is None:
-            return True
-        speaks_for_the_node = record.check == node_bandwidth.CHECK.name and record.slot == 0
-        return record.round is not None or speaks_for_the_node or record.check in own_checks
+    def _meetings(self, stored: Sequence[Record], own_checks: Sequence[str]) -> Iterator[Record]:
+        """Without their stamps, so that equal ones are kept once."""
+        for record in stored:
+            if not isinstance(record, Result):
+                if not isinstance(record, Alive):
+                    yield self._bare(record)
+            elif (
+                record.round is not None
+                or record.check in own_checks
+                or (record.slot == 0 and record.check == node_bandwidth.CHECK.name)
+                or (record.slot is None and isinstance(record, Outcome))
+            ):
+                place = record.check, record.slot, record.rank, record.round
+                if isinstance(record, Outcome):
+                    key: Hashable = place, record.state, record.detail, record.action, record.trace
+                elif isinstance(record, Reading):
+                    key = place, bytes(record.data)
+                yield self._known.get(key) or self._known.setdefault(key, self._bare(record))
 
     def _bare(self, record: Record) -> Record:
         bare = replace(record, attempt="", node="", stage=self._stage, time=0)
-        if isinstance(bare, Reading):
-            key = bare.check, bare.slot, bare.round, bytes(bare.data)
-            return self._known.setdefault(key, replace(bare, check=self._shared(bare.check), data=bare.data.copy()))  # type: ignore[no-any-return]
-        return self._shared(replace(bare, seconds=None)) if isinstance(bare, Outcome) else bare
-
-    def _lean(self, finding: Finding) -> Finding:
-        return replace(finding, message=self._shared(finding.message), stage=self._stage)
-
-    def _lean_speed(self, timed: Timed) -> Timed:
-        speed, shared = timed.speed, self._shared
-        alike = {name: shared(getattr(speed, name)) for name in ("name", "norm", "peers", "settings")}
-        each_time = {name: shared(tuple(getattr(speed, name))) for name in ("causes", "excuses", "times")}
-        return replace(timed, speed=replace(speed, values=tuple(speed.values), **alike, **each_time))
-
-    def _shared(self, value: H) -> H:
-        return self._known.setdefault(value, value)  # type: ignore[no-any-return]
+        # Uncopied, the data would keep its whole file in memory.
+        return replace(bare, check=one_copy(bare.check), data=bare.data.copy()) if isinstance(bare, Reading) else bare
 
 
 _NOTHING = Part()

@@ -1,18 +1,19 @@
 """Compares results bit for bit between all of a run's GPUs that worked them out under equal conditions."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import RETEST, Check, Fingerprint
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint
 from gpu_probe._checks.state import against
+from gpu_probe._judge.alike import answers
 from gpu_probe._judge.node import on_the_software
-from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import is_most, majority
-from gpu_probe._records import Finding, Gpu, Manifest
+from gpu_probe._records import Finding, Gpu
 
 ALONE = "No other GPU has the same model and software, so its bits were not compared with another's."
 ONLY_IN_ITS_NODE = "No other node has the same GPUs, software and data, so bits were compared only within this one."
@@ -41,11 +42,17 @@ Ballot = dict[Fingerprint, list[Voter]]
 """Of one case under one set of conditions."""
 
 
-def marks(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[tuple[Voter, Marks]]:
-    for slot, evidence in records.each_evidence(manifest, check) if check.fingerprints else ():
+def marks(check: Check[Any], evidence: Evidence[Any]) -> Marks:
+    return tuple(answers(_latest_of(check), evidence))
+
+
+@functools.cache
+def _latest_of(check: Check[Any]) -> Callable[[Evidence[Any]], Iterable[Fingerprint]]:
+    def latest(evidence: Evidence[Any]) -> Iterable[Fingerprint]:
         assert check.fingerprints
-        latest = {(mark.case, mark.conditions): mark for mark in check.fingerprints(evidence)}
-        yield Voter(records.node, slot or 0, records.gpu(slot), records.rank(check, slot)), tuple(latest.values())
+        return {(mark.case, mark.conditions): mark for mark in check.fingerprints(evidence)}.values()
+
+    return latest
 
 
 def judge_fingerprints(check: Check[Any], cast: Iterable[tuple[Voter, Marks]]) -> Iterator[Finding]:

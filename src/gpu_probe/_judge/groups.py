@@ -22,7 +22,7 @@ _NARROW_DOWN = "Read the stacks in the records and the fabric logs in the run fo
 _OTHER_TORCH = "Try another build of torch, and tell gpu-probe's maintainers."
 
 
-class Part(msgspec.Struct, frozen=True):
+class Part(msgspec.Struct, frozen=True, gc=False):
     """One process's share in a check."""
 
     records: NodeRecords

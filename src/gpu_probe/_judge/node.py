@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpu_probe._checks import inventory, of_stage
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Check
+from gpu_probe._judge.alike import answers, one_copy
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._records import (
@@ -38,7 +39,7 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
     # Every stage takes stock of the GPUs, and a missing one matters even where the inventory was not asked for.
     stock = [
         finding
-        for finding in judge_check(manifest, records, inventory.CHECK, None)
+        for finding in judge_check(manifest, stage, records, inventory.CHECK, None)
         if inventory.CHECK in planned or finding.status in ("fail", "error")
     ]
     judged: Judged = {(inventory.CHECK.name, None): stock}
@@ -49,26 +50,29 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
         missing.append("the list of devices")
     for check in (check for check in planned if check is not inventory.CHECK):
         for slot in records.slots(check):
-            outcome = records.outcomes.get((check.name, slot))
-            if findings := judge_check(manifest, records, check, slot):
-                judged[check.name, slot] = findings
+            outcome = records.outcomes.get(key := (check.name, slot))
+            if check.stage != "fabric" and (findings := judge_check(manifest, stage, records, check, slot)):
+                judged[key] = findings
             if outcome is None and records.devices.slots:  # With none, the inventory has said why.
                 missing.append(check.name)
             elif outcome and check.scope == "rank" and is_stranded(outcome):
                 stranded.append(outcome)
         if check.scope == "rank":
             judged[check.name, None] = list(_idle_gpus(records, check))
-    judged[stage, -1] = [replace(gap, check=stage, node=records.node) for gap in _gaps(records, missing)]
+    judged[stage, -1] = [replace(gap, check=stage, stage=stage, node=records.node) for gap in _gaps(records, missing)]
     return judged, stranded
 
 
-def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slot: int | None) -> list[Finding]:
+def judge_check(
+    manifest: Manifest, stage: Stage, records: NodeRecords, check: Check[Any], slot: int | None
+) -> list[Finding]:
     """What the records say of one check on one node, worker or rank. A missing outcome is the caller's to report."""
     if check.stage == "fabric":  # No rank's records say anything without the others'.
         return []
-    readings, outcome = records.readings.get((check.name, slot), []), records.outcomes.get((check.name, slot))
+    name = check.name
+    readings, outcome = records.readings.get((name, slot)), records.outcomes.get((name, slot))
     try:
-        findings = list(check.judge(records.evidence(manifest, check, slot))) if readings else []
+        findings = answers(check.judge, records.evidence(manifest, check, slot)) if readings else []
     except msgspec.ValidationError as error:
         findings = [senseless(error)]
     if outcome and outcome.state == "done":
@@ -79,9 +83,12 @@ def judge_check(manifest: Manifest, records: NodeRecords, check: Check[Any], slo
         if outcome and not (check.scope == "rank" and is_stranded(outcome)):
             findings.append(judge_outcome(outcome))
 
-    findings = unless_required(manifest, check, findings)
-    gpu, rank = records.gpu(slot), records.rank(check, slot)
-    return [replace(f, check=check.name, node=records.node, gpu=f.gpu or gpu, rank=rank) for f in findings]
+    node, gpu, rank = records.node, records.gpu(slot), records.rank(check, slot)
+    placed = []
+    for f in unless_required(manifest, check, findings):
+        message, own = one_copy(f.message), one_copy(f.gpu) if f.gpu else gpu
+        placed.append(replace(f, message=message, check=name, stage=stage, node=node, gpu=own, rank=rank))
+    return placed
 
 
 def senseless(error: msgspec.ValidationError) -> Finding:
@@ -127,7 +134,7 @@ def judge_outcome(outcome: Outcome) -> Finding:
 
 def _idle_gpus(records: NodeRecords, check: Check[Any]) -> Iterator[Finding]:
     for gpu in records.devices.gpus[records.devices.slots :]:
-        yield Finding("skip", "There are fewer ranks than GPUs.", check=check.name, node=records.node, gpu=gpu)
+        yield Finding("skip", "There are fewer ranks than GPUs.", "", check.name, check.stage, records.node, gpu)
 
 
 def _gaps(records: NodeRecords, missing: list[str]) -> Iterator[Finding]:

@@ -25,7 +25,7 @@ def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[Digest], 
     yield from (on_the_software(finding) if everywhere else finding for part in parts for finding in part.findings)
     for members in classes(nodes) if check.compare or check.speeds else ():
         own = {node.node: node.parts[check.name] for node in members if check.name in node.parts}
-        yield from judge_speeds(manifest.config, check, [each for part in own.values() for each in part.speeds])
+        yield from judge_speeds(manifest.config, check, check.stage, [s for part in own.values() for s in part.speeds])
         if check.compare and (evidence := {node: part.evidence for node, part in own.items() if part.evidence}):
             for finding in check.compare(evidence):
                 required = whole_run and finding.status == "skip" and check.name in manifest.config.require
@@ -50,19 +50,17 @@ def own_findings(checks: Sequence[Check[Any]], nodes: Sequence[Digest]) -> dict[
         for node, slot, model, shown in found:
             if shown and is_most(alike[model, shown], models[model]):
                 like_most[node].add((name, slot))
-    return {
-        node.node: [
-            on_the_software(finding) if key in like_most[node.node] else finding
-            for key, findings in node.judged.items()
-            for finding in findings
-        ]
-        for node in nodes
-    }
+    own: dict[str, list[Finding]] = {}
+    for digest in nodes:
+        own[digest.node], shared = [], like_most.get(digest.node, ())
+        for key, findings in digest.judged.items():
+            own[digest.node] += map(on_the_software, findings) if key in shared else findings
+    return own
 
 
 def judge_alone(manifest: Manifest, stage: Stage, check: Check[Any], records: NodeRecords) -> list[Finding]:
     """What a node can say of one check as soon as it has ended."""
-    judged = {(check.name, slot): judge_check(manifest, records, check, slot) for slot in records.slots(check)}
+    judged = {(check.name, slot): judge_check(manifest, stage, records, check, slot) for slot in records.slots(check)}
     digest = Digester(manifest, stage).of_checks(records, [check], judged)
     among_its_gpus = () if check.compare else judge_peers(manifest, check, [digest], whole_run=False)
     return [*own_findings([check], [digest])[records.node], *judge_ranks(manifest, check, [digest]), *among_its_gpus]

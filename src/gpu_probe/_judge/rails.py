@@ -136,13 +136,14 @@ def _judge_shares(known: Rounds, rails: list[_Rail]) -> Iterator[Finding]:
 def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]:
     """The rail's ports, and the GB/s that is its share of them."""
     records, rates = known.nodes[node], {adapter.name: adapter.gbps for adapter in known.arrivals[node].adapters}
-    route, rdma = known.route(node, trial), [adapter for adapter in _rdma(known, node) if adapter.gbps]
+    route = known.route(node, trial)
     name = " and ".join(route.ports) or f"GPU {trial.rail}'s adapter"
     if floor := known.config.limits.rail_min_gbps:
         return name, floor
     if route.ports and all(rates.get(port) for port in route.ports):
         users = known.users(node, trial.round)
         return name, sum((rates[port] or 0) / users[port] for port in route.ports) / 8
+    rdma = [adapter for adapter in _rdma(known, node) if adapter.gbps]
     if not rdma or route.network == "Socket":
         return name, None
     # A plug-in need not name its ports. Some may serve storage, so no more than one is expected but of EFA's.
@@ -156,8 +157,8 @@ def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
     records, users, rdma = known.nodes[rail.node], known.users(rail.node, rail.trial.round), _rdma(known, rail.node)
     used = [adapter for adapter in rdma if adapter.name in users]
     alike = [adapter.name for adapter in rdma if used and adapter.gbps == used[0].gbps]
-    due = min(1, len(alike) / _all_gpus(records)) * records.devices.slots
-    if used and 2 * len(used) <= due:
+    slots = records.devices.slots
+    if 0 < 2 * len(used) <= len(alike) and 2 * len(used) <= min(1, len(alike) / _all_gpus(records)) * slots:
         idle = ", ".join(name for name in alike if name not in users)
         message = f"All its rails go through {', '.join(sorted(users))}, while these are active and idle: {idle}."
         yield Finding(

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_probe._checks import burn, inventory, of_stage
 from gpu_probe._checks.inventory import Inventory
 from gpu_probe._checks.spec import Check, Evidence
 from gpu_probe._gpu_state import Card
+from gpu_probe._judge import alike
 from gpu_probe._records import (
     STAGES,
     Began,
@@ -22,6 +24,7 @@ from gpu_probe._records import (
     Reading,
     Record,
     Stage,
+    all_decoded,
 )
 
 R = TypeVar("R", bound=Record)
@@ -32,15 +35,16 @@ class NodeRecords:
         self.node = node
         self._stage = next((stage for stage in STAGES if records and records[0].stage == stage), STAGES[0])
         self._by_kind: dict[type, list[Any]] = defaultdict(list)
+        self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
         for record in records:
             self._by_kind[type(record)].append(record)
-        self.readings: dict[tuple[str, int | None], list[Reading]] = defaultdict(list)
         for reading in self.all(Reading):
             self.readings[reading.check, reading.slot].append(reading)
         self.outcomes = {(each.check, each.slot): each for each in self.all(Outcome) if each.round is None}
         self.devices = next(iter(self.all(Devices)), Devices(slots=0))
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
         self._evidence: dict[tuple[str, int | None], Evidence[Any]] = {}
+        self._context: Evidence[Any] | None = None
 
     def all(self, kind: type[R]) -> Sequence[R]:
         return self._by_kind.get(kind, ())
@@ -84,20 +88,17 @@ class NodeRecords:
 
     def evidence(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
         """Raises ValidationError for a reading that is not in the check's layout."""
-        if (key := (check.name, slot)) not in self._evidence:
-            self._evidence[key] = Evidence(
-                [reading.decoded(check.reading) for reading in self.readings.get(key, ())],
-                manifest.config,
-                self.devices.gpus,
-                manifest.granted_gpus.get(self.node),
-                self.cpus,
-                self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
-                loading=_has_a_load(manifest.checks, self._stage),
-                gpu=self.gpu(slot),
-                cards=self.cards,
-                slots=self.devices.slots,
-            )
-        return self._evidence[key]
+        key = check.name, slot
+        if (found := self._evidence.get(key)) is None:
+            readings = self.readings.get(key, ())
+            if check.by_readings_alone:
+                found = alike.evidence(check, readings)
+            else:
+                context = self._context or self._of_the_node(manifest)
+                own = [self.inventory] if check is inventory.CHECK and len(readings) == 1 and self.inventory else None
+                found = replace(context, readings=own or all_decoded(readings, check.reading), gpu=self.gpu(slot))
+            self._evidence[key] = found
+        return found
 
     def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
         """By slot, where there is some that can be read. The node's own findings tell of the rest."""
@@ -107,6 +108,20 @@ class NodeRecords:
                     yield slot, self.evidence(manifest, check, slot)
                 except msgspec.ValidationError:
                     continue
+
+    def _of_the_node(self, manifest: Manifest) -> Evidence[Any]:
+        self._context = Evidence(
+            (),
+            manifest.config,
+            self.devices.gpus,
+            manifest.granted_gpus.get(self.node),
+            self.cpus,
+            self.inventory.as_the_site_sees_it(manifest.config) if self.inventory else None,
+            loading=_has_a_load(manifest.checks, self._stage),
+            cards=self.cards,
+            slots=self.devices.slots,
+        )
+        return self._context
 
 
 @functools.lru_cache

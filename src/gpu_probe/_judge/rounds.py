@@ -31,6 +31,7 @@ class Rounds:
         self._outcomes: dict[_Key, Outcome] = {}
         self._parts: dict[_Key, Part] = {}
         self._known_routes: dict[tuple[str, int], list[Route]] = {}
+        self._users: dict[tuple[str, int], Counter[str]] = {}
         for node, records in self.nodes.items():
             for result in (*records.all(Reading), *records.all(Outcome)):
                 if result.round is not None and result.slot is not None:
@@ -107,7 +108,9 @@ class Rounds:
 
     def users(self, node: str, number: int) -> Counter[str]:
         """How many of the node's rails went through each port, in that round."""
-        return Counter([port for route in self._routes(node, number) for port in route.ports])
+        if (node, number) not in self._users:
+            self._users[node, number] = Counter(port for route in self._routes(node, number) for port in route.ports)
+        return self._users[node, number]
 
     def _routes(self, node: str, number: int) -> list[Route]:
         if (node, number) not in self._known_routes:

@@ -1,5 +1,6 @@
 """Holds each speed against its expected figure, and against the median of its peers."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,94 +9,114 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import Check, Speed
+from gpu_probe._checks.spec import Check, Evidence, Speed
 from gpu_probe._config import Config
+from gpu_probe._judge.alike import one_copy
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import FEWEST_PEERS
 from gpu_probe._limits.speeds import Norm
-from gpu_probe._records import Finding, Gpu, Manifest, Status
+from gpu_probe._records import Finding, Gpu, Manifest, Stage, Status
 
 _PEER_WARN, _PEER_FAIL = 0.95, 0.9
 _MARGIN = 0.05
 
 
-class Timed(msgspec.Struct, frozen=True):
+class Timed(msgspec.Struct, frozen=True, gc=False):
     """A speed, and whose it is."""
 
-    speed: Speed
-    node: str
+    terms: Speed
+    """Without the fields below, so that a fleet's GPUs share one, and what follows from it is worked out once."""
+    figure: float
+    values: Sequence[float]
+    causes: Sequence[tuple[str, str]]
+    times: Sequence[str]
     gpu: Gpu | None
+    node: str | None
+    rank: int | None
     is_done: bool
-    rank: int | None = None
+
+    @classmethod
+    def of(
+        cls, speed: Speed, gpu: Gpu | None = None, node: str | None = None, rank: int | None = None, done: bool = True
+    ) -> "Timed":
+        terms = one_copy(replace(speed, values=(), causes=(), times=(), gpu=None, excuses=tuple(speed.excuses)))
+        values, causes, times = tuple(speed.values), one_copy(tuple(speed.causes)), one_copy(tuple(speed.times))
+        figure = values[_counted(values, terms) if len(values) > 1 else 0]
+        return cls(terms, figure, values, causes, times, speed.gpu or gpu, node, rank, done)
 
 
-def timed(manifest: Manifest, check: Check[Any], records: NodeRecords) -> Iterator[Timed | Finding]:
-    """A node's speeds, and an error for each GPU that should have one."""
-    for slot, evidence in records.each_evidence(manifest, check) if check.speeds else ():
-        assert check.speeds
-        speeds, is_done = list(check.speeds(evidence)), records.is_done(check, slot)
-        gpu = records.gpu(slot) if check.scope in ("gpu", "rank") else None
-        rank = records.rank(check, slot) if check.scope == "rank" else None
-        yield from (Timed(speed, records.node, speed.gpu or gpu, is_done, rank) for speed in speeds)
-        if not speeds and is_done and check.scope == "gpu" and not manifest.config.rehearsal:
-            yield Finding("error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=gpu)
+def timed(check: Check[Any], records: NodeRecords, slot: int | None, evidence: Evidence[Any]) -> list[Timed]:
+    gpu = records.gpu(slot) if check.scope in ("gpu", "rank") else None
+    whose = gpu, records.node, records.rank(check, slot), records.is_done(check, slot)
+    return [Timed.of(speed, *whose) for speed in check.speeds(evidence)] if check.speeds else []
 
 
-def judge_speeds(config: Config, check: Check[Any], found: Sequence[Timed]) -> Iterator[Finding]:
-    """Of one class of hardware."""
-    for each, finding in zip(found, judge_together([each.speed for each in found], config), strict=True):
-        # A check that broke off can fail a GPU, but not pass it.
-        if finding and (finding.status != "pass" or each.is_done):
-            yield replace(finding, check=check.name, stage=check.stage, node=each.node, gpu=each.gpu, rank=each.rank)
+def untimed(manifest: Manifest, check: Check[Any], records: NodeRecords, slot: int | None) -> Iterator[Finding]:
+    """For a slot with no speed: an error, if it should have one."""
+    if records.is_done(check, slot) and check.scope == "gpu" and not manifest.config.rehearsal:
+        gpu = records.gpu(slot)
+        yield Finding("error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=gpu)
 
 
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
     """Whether a GPU's last figure is low enough that it, or its peers on other nodes, could get it blamed."""
-    speeds = [each.speed for each in timed(manifest, check, records) if isinstance(each, Timed)]
-    for speed, peers in zip(speeds, _peer_norms(speeds, list(map(_figure, speeds))), strict=True):
+    found = [each for pair in records.each_evidence(manifest, check) for each in timed(check, records, *pair)]
+    peers = _peer_norms(found)
+    for each in found:
+        own = each.terms.norm
         # With no figure that healthy GPUs come close to, a node cannot tell how it will stand among the others.
-        blind = len(manifest.nodes) > 1 and len(speed.values) == 1 and not (speed.norm and speed.norm.is_measured)
-        lines = [norm.value * _PEER_WARN if norm.is_measured else norm.warn for norm in (speed.norm, peers) if norm]
-        if not manifest.config.rehearsal and (blind or speed.values[-1] < max(lines, default=0)):
+        blind = len(manifest.nodes) > 1 and len(each.values) == 1 and not (own and own.is_measured)
+        norms = filter(None, (own, peers[each.terms]))
+        lines = [norm.value * _PEER_WARN if norm.is_measured else norm.warn for norm in norms]
+        if not manifest.config.rehearsal and (blind or each.values[-1] < max(lines, default=0)):
             return True
     return False
 
 
-def judge_together(speeds: Sequence[Speed], config: Config) -> Iterator[Finding | None]:
-    """One for each. None where there is nothing to add to what its check says."""
-    figures, rehearsal = list(map(_figure, speeds)), config.rehearsal
-    for speed, value, peers in zip(speeds, figures, _peer_norms(speeds, figures), strict=True):
-        norms = [] if rehearsal or speed.unjudged else [*filter(None, (speed.norm, peers))]
-        finding = replace(
-            _judge(speed, value, norms, config), speed=speed.name, value=value, unit=speed.unit, gpu=speed.gpu
-        )
-        yield None if speed.has_own_floor and not peers else finding
+def judge_speeds(config: Config, check: Check[Any], stage: Stage | None, found: Sequence[Timed]) -> Iterator[Finding]:
+    """Of one class of hardware."""
+    scales = {}
+    for terms, peers in _peer_norms(found).items():
+        if peers or not terms.has_own_floor:  # Else there is nothing to add to what its check says.
+            norms = [] if config.rehearsal or terms.unjudged else [*filter(None, (terms.norm, peers))]
+            line = max((max(norm.warn, norm.fail or 0) for norm in norms), default=-math.inf)
+            scales[terms] = norms, line, replace(_unless_low(terms, norms, config), check=check.name, stage=stage)
+    for each in found:
+        if not (scale := scales.get(terms := each.terms)):
+            continue
+        (norms, line, finding), value = scale, each.figure
+        if value < line:
+            finding = _low(each, norms, finding, config)
+        # A check that broke off can fail a GPU, but not pass it.
+        if finding.status != "pass" or each.is_done:
+            message = f"{terms.name} at {rounded(value)} {terms.unit}{finding.message}"
+            yield replace(finding, message=message, value=value, node=each.node, gpu=each.gpu, rank=each.rank)
 
 
-def _counted(speed: Speed) -> int:
+def _counted(values: Sequence[float], terms: Speed) -> int:
     """Which measurement stands for all: the lowest that another bears out."""
-    every = range(len(speed.values))
-    fair = [at for at in every if not (speed.excuses and speed.excuses[at])]
-    return sorted(fair if len(fair) > 1 else every, key=speed.values.__getitem__)[:2][-1]
+    every = range(len(values))
+    fair = [at for at in every if not terms.excuses[at]] if any(terms.excuses) else every
+    return sorted(fair if len(fair) > 1 else every, key=values.__getitem__)[:2][-1]
 
 
-def _figure(speed: Speed) -> float:
-    return speed.values[_counted(speed) if len(speed.values) > 1 else 0]
-
-
-def _excuse(speed: Speed) -> str:
+def _excuse(terms: Speed) -> str:
     """None is needed where two measurements were undisturbed."""
-    return max(speed.excuses, default="") if any(speed.excuses) and speed.excuses.count("") < 2 else ""
+    return max(terms.excuses, default="") if terms.excuses.count("") < 2 else ""
 
 
-def _peer_norms(speeds: Sequence[Speed], figures: Sequence[float]) -> Iterator[Norm | None]:
-    """GPUs that are set alike are each other's peers. One or two that are set otherwise go with the most."""
+def _peer_norms(found: Sequence[Timed]) -> dict[Speed, Norm | None]:
+    """By terms. GPUs that are set alike are each other's peers. One or two that are set otherwise go with the most."""
+    figures = defaultdict(list)
+    for each in found:
+        figures[each.terms].append(each.figure)
+    fair = Counter[object]()
+    for terms, own in figures.items():
+        fair[terms.name, terms.peers] += 0 if _excuse(terms) else len(own)
     groups: dict[object, dict[object, list[float]]] = defaultdict(lambda: defaultdict(list))
-    excuses = list(map(_excuse, speeds))
-    fair = Counter((speed.name, speed.peers) for speed in speeds if not _excuse(speed)) if any(excuses) else Counter()
-    for speed, figure, excuse in zip(speeds, figures, excuses, strict=True):
-        if speed.peers is not None and (not excuse or fair[speed.name, speed.peers] < FEWEST_PEERS):
-            groups[speed.name, speed.peers][speed.settings].append(figure)
+    for terms, own in figures.items():
+        if terms.peers is not None and (not _excuse(terms) or fair[terms.name, terms.peers] < FEWEST_PEERS):
+            groups[terms.name, terms.peers][terms.settings] += own
     norms = {}
     for key, by_settings in groups.items():
         few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
@@ -106,42 +127,49 @@ def _peer_norms(speeds: Sequence[Speed], figures: Sequence[float]) -> Iterator[N
                 median = statistics.median(peers)
                 norm = Norm(median, f"the median of {len(peers):,} peers", _PEER_WARN * median)
                 norms[key, settings, False], norms[key, settings, True] = norm, replace(norm, fail=_PEER_FAIL * median)
-    return (norms.get(((speed.name, speed.peers), speed.settings, speed.peers_can_fail)) for speed in speeds)
+    return {terms: norms.get(((terms.name, terms.peers), terms.settings, terms.peers_can_fail)) for terms in figures}
 
 
-def _judge(speed: Speed, value: float, norms: Sequence[Norm], config: Config) -> Finding:
-    told = f"{speed.name} at {rounded(value)} {speed.unit}"
+def _unless_low(terms: Speed, norms: Sequence[Norm], config: Config) -> Finding:
+    """Its message, like `_low`'s, follows the figure."""
+    finding = Finding("skip", "", speed=terms.name, unit=terms.unit)
     if not norms:
-        why = "in a rehearsal" if config.rehearsal else speed.unjudged or "with no known figure and too few peers"
-        return Finding("skip", f"{told}; not judged {why}.")
+        why = "in a rehearsal" if config.rehearsal else terms.unjudged or "with no known figure and too few peers"
+        return replace(finding, message=f"; not judged {why}.")
+    finding = replace(finding, status="pass", message=f"; {_expected(norms[0])} ({norms[0].source}).")
+    return _held_to(finding, norms[0], norms[0].warn)
 
+
+def _low(timed: Timed, norms: Sequence[Norm], finding: Finding, config: Config) -> Finding:
+    terms, value = timed.terms, timed.figure
     failed = [(norm, norm.fail) for norm in norms if norm.fail and value < norm.fail]
-    warned = [(norm, norm.warn) for norm in norms if value < norm.warn]
-    norm, limit = (failed or warned or [(norms[0], norms[0].warn)])[0]
-    status: Status = "fail" if failed else "warn" if warned else "pass"
-    expected = f"{'at least' if norm.is_floor else 'expected'} {rounded(norm.value)}"
-    message = f"{told}; {expected} ({norm.source})."
-    finding = Finding(status, message, expected=round(norm.value, 2), limit=round(limit, 2), source=norm.source)
-    if status == "pass":
-        return finding
-
-    at, under = _counted(speed), f"{told}, {1 - value / norm.value:.0%} slow; {expected}"
-    if excuse := _excuse(speed):
+    norm, limit = (failed or [(norm, norm.warn) for norm in norms if value < norm.warn])[0]
+    finding = _held_to(replace(finding, status="fail" if failed else "warn"), norm, limit)
+    under = f", {1 - value / norm.value:.0%} slow; {_expected(norm)}"
+    if excuse := _excuse(terms):
         action = "Run again with the GPU to itself and --cpus-per-gpu=4."
         message = f"{under}. Not judged, because of {excuse}."
         return replace(finding, status="skip" if config.share_gpus else "error", message=message, action=action)
-    if speed.fallback:
-        softened: Status = "error" if finding.status == "fail" else "warn"
-        return replace(finding, status=softened, message=f"{under}. {speed.fallback[0]}", action=speed.fallback[1])
-    cause, action = speed.causes[at] if speed.causes else ("", speed.action)
-    onset = next(position for position, each in enumerate(speed.values) if each < limit)
-    since = f" It first slowed {speed.times[onset]}." if onset and speed.times else ""
-    if finding.status == "fail" and len(speed.values) < 2 and value >= limit - _MARGIN * norm.value:
+    if terms.fallback:
+        softened: Status = "error" if failed else "warn"
+        return replace(finding, status=softened, message=f"{under}. {terms.fallback[0]}", action=terms.fallback[1])
+    cause, action = timed.causes[_counted(timed.values, terms)] if timed.causes else ("", terms.action)
+    onset = next(position for position, each in enumerate(timed.values) if each < limit)
+    since = f" It first slowed {timed.times[onset]}." if onset and timed.times else ""
+    if failed and len(timed.values) < 2 and value >= limit - _MARGIN * norm.value:
         finding, action = replace(finding, status="warn"), "It is near the limit, and was measured once: run again."
-    elif finding.status == "warn":
-        first = "Compare it with others of its kind" if norm is speed.norm else "Test it again"
+    elif not failed:
+        first = "Compare it with others of its kind" if norm == terms.norm else "Test it again"
         action = f"{first}. If it stays slow: {action[0].lower()}{action[1:]}"
-    return replace(finding, message=f"{under}.{since} {cause}".strip(), action=action)
+    return replace(finding, message=f"{under}.{since} {cause}".rstrip(), action=action)
+
+
+def _expected(norm: Norm) -> str:
+    return f"{'at least' if norm.is_floor else 'expected'} {rounded(norm.value)}"
+
+
+def _held_to(finding: Finding, norm: Norm, limit: float) -> Finding:
+    return replace(finding, expected=round(norm.value, 2), limit=round(limit, 2), source=norm.source)
 
 
 def rounded(value: float) -> str:

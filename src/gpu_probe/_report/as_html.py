@@ -13,7 +13,7 @@ from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._judge.standing import STANDINGS, standings
 from gpu_probe._report import charts, exhibits, repeat, tables, words
-from gpu_probe._report.problems import problems, to_exclude
+from gpu_probe._report.problems import problems, to_exclude, without_plain_passes
 
 _MOST_PROBLEMS, _MOST_ROWS = 100, 2000
 
@@ -27,8 +27,9 @@ def render(report: Report) -> str:
     attempts = [RunFolder(Path(folder)).current() for folder in folders]
     if attempts[0].manifest.attempt != report.attempt:
         raise UsageError(f"another run has started in {report.run_folder}")
-    found, (bad, doubted) = problems(report.findings), to_exclude(report)
-    counts = Counter(standings(report).values())
+    brief = without_plain_passes(report)
+    found, (bad, doubted) = problems(brief.findings), to_exclude(brief)
+    counts = Counter(standings(brief).values())
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -38,7 +39,7 @@ def render(report: Report) -> str:
         finalize=lambda value: words.printable(value) if type(value) is str else value,
     )
     return environment.get_template("page.html.jinja").render(
-        report=report,
+        report=brief,
         words=words,
         frame=charts,
         signs=tables.CELLS,
@@ -48,13 +49,13 @@ def render(report: Report) -> str:
         rows_each=_MOST_ROWS // max(1, len(found[:_MOST_PROBLEMS])),
         exclude=words.for_a_shell(bad + doubted) if bad or doubted else "",
         doubted=words.folded(doubted),
-        waived=[finding for finding in report.findings if finding.waived],
-        baseline=[f for f in report.findings if f.check == BASELINE and f.status == "pass"],
+        waived=[finding for finding in brief.findings if finding.waived],
+        baseline=[f for f in brief.findings if f.check == BASELINE and f.status == "pass"],
         heat_map=tables.heat_map(report),
         distributions=sorted(tables.distributions(report), key=lambda each: not each.outliers),
         link_matrices=list(tables.link_matrices(report)),
-        exhibits=exhibits.gather(report, attempts),
-        not_checked=list(_not_checked(report))[:_MOST_PROBLEMS],
+        exhibits=exhibits.gather(brief, attempts),
+        not_checked=list(_not_checked(brief))[:_MOST_PROBLEMS],
         builds=list(_builds(report))[:_MOST_PROBLEMS],
         serials={uuid: serial for machine in report.machines for uuid, serial in machine.serials.items()},
         every_gpu=_Lines("\n".join(map(words.printable, _every_gpu(report)))),

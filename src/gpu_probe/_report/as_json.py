@@ -7,18 +7,19 @@ import msgspec
 from gpu_probe._conclusions import Report
 
 _LONG_LISTS = ("findings", "machines", "links")
-_AT_ONCE = 4096
+_AT_ONCE = 1024
 
 
 def render(report: Report) -> Iterator[bytes]:
     """The long lists have an entry a line, for grep."""
     fields = msgspec.structs.asdict(report) | {"run_folder": report.run_folder.encode(errors="replace").decode()}
     yield pretty({name: value for name, value in fields.items() if name not in _LONG_LISTS}).removesuffix(b"\n}\n")
+    encoder = msgspec.json.Encoder()
     for name in _LONG_LISTS:
         yield b',\n  "%s": [' % name.encode()
         for first in range(0, len(entries := fields[name]), _AT_ONCE):
             yield b"," * bool(first) + b"\n    "
-            yield b",\n    ".join(map(msgspec.json.encode, entries[first : first + _AT_ONCE]))
+            yield encoder.encode_lines(entries[first : first + _AT_ONCE])[:-1].replace(b"\n", b",\n    ")
         yield b"\n  ]"
     yield b"\n}\n"
 

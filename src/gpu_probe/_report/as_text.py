@@ -4,12 +4,13 @@ import itertools
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from gpu_probe._checks import BASELINE
 from gpu_probe._conclusions import Explanation, Report
 from gpu_probe._records import Finding
 from gpu_probe._report import words
-from gpu_probe._report.problems import Problem, problems, to_exclude
+from gpu_probe._report.problems import Problem, problems, to_exclude, without_plain_passes
 from gpu_probe._report.words import count, in_short, printable
 
 _WIDTH = 100
@@ -20,11 +21,12 @@ _MOST_CLEARED = 8
 
 
 def render(report: Report) -> str:
-    head = [words.headline(report), words.scope(report), f"Run folder: {report.run_folder}"]
-    bad, doubted = to_exclude(report)
+    brief = without_plain_passes(report)
+    head = [words.headline(brief), words.scope(brief), f"Run folder: {report.run_folder}"]
+    bad, doubted = to_exclude(brief)
     foot = [f"Not blamed, but suspects or not wholly tested: {words.folded(doubted)}"] if doubted else []
     foot += [f"--exclude={words.for_a_shell(bad + doubted)}"] if bad or doubted else []
-    return _page(head, problems(report.findings), report.findings, len(report.nodes), foot, list(_sign_off(report)))
+    return _page(head, problems(brief.findings), report.findings, len(report.nodes), foot, list(_sign_off(brief)))
 
 
 def render_explanation(explanation: Explanation) -> str:
@@ -60,7 +62,7 @@ def _page(
     sign_off: Sequence[str],
 ) -> str:
     alarms = [finding for problem in found for finding in (*problem.findings, *problem.effects)]
-    alarms += (finding for finding in findings if finding.waived)
+    alarms += filter(attrgetter("waived"), findings)
     troubled, named = {f.check for f in alarms}, {(f.check, f.node, f.gpu) for f in alarms if f.gpu}
     passes: dict[tuple[str, bool | str], list[Finding]] = defaultdict(list)
     timed, skips = defaultdict(list), []
@@ -145,7 +147,8 @@ def _origin(group: Sequence[Finding]) -> str:
 
 def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
     """Where results differ, the lowest speaks for all."""
-    lowest = min(group, key=lambda finding: finding.value or 0)
+    values = [finding.value or 0 for finding in group]
+    lowest = group[values.index(min(values))]
     if not_everywhere:
         return f"{lowest.check} (only {count(len(group), 'other')}): {lowest.message}"
     if len(group) == 1:

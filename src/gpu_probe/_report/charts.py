@@ -60,7 +60,9 @@ def histogram(title: str, unit: str, values: Sequence[float], limit: float | Non
         0.99 * min(*values, *marks.values(), math.inf), 1.01 * max(*values, *marks.values(), 0), LEFT, RIGHT
     )
     width = (RIGHT - LEFT) / _BINS
-    counts = Counter((min(int((x_at(v) - LEFT) / width), _BINS - 1), v < (limit or 0)) for v in values)
+    counts = Counter[tuple[int, bool]]()
+    for value, times in Counter(values).items():
+        counts[min(int((x_at(value) - LEFT) / width), _BINS - 1), value < (limit or 0)] += times
     y_at, y_ticks = _axis(0, max(*counts.values(), 4), BOTTOM, TOP)
     chart = Chart(title, unit, _labelled(x_at, x_ticks), _labelled(y_at, y_ticks))
     # One outlier among thousands must still show.

@@ -5,6 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from gpu_probe._checks import BASELINE
 from gpu_probe._conclusions import Report
 from gpu_probe._judge.node import troubled
 from gpu_probe._judge.standing import standings
@@ -41,6 +44,11 @@ def problems(findings: Iterable[Finding]) -> list[Problem]:
     for problem in found.values():
         problem.findings.sort(key=lambda finding: (finding.value or 0) if finding.speed else 0)
     return list(found.values())
+
+
+def without_plain_passes(report: Report) -> Report:
+    """They are nearly all of a fleet's findings, and most of a page has no use for them."""
+    return replace(report, findings=tuple(f for f in report.findings if f.status != "pass" or f.check == BASELINE))
 
 
 def to_exclude(report: Report) -> tuple[list[str], list[str]]:

@@ -68,7 +68,10 @@ def distributions(report: Report) -> Iterator[Distribution]:
     for (check, speed, model), found in speeds_by_kind(report).items():
         unit = found[0].unit or ""
         values = [finding.value or 0 for finding in found]
-        outliers = sorted((f for f in found if f.is_alarm or f.waived), key=lambda finding: finding.value or 0)
+        outliers = sorted(
+            (f for f in found if f.status != "pass" and (f.is_alarm or f.waived)),
+            key=lambda finding: finding.value or 0,
+        )
         strictest = max(outliers or found, key=lambda finding: finding.limit or 0)
         chart = charts.histogram(f"{check}: {speed}", unit, values, strictest.limit, strictest.expected)
         span = f"{rounded(min(values))} to {rounded(max(values))}, median " * (len(values) > 1)
