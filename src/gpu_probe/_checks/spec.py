@@ -98,7 +98,7 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
         return NEIGHBOUR if self.was_busy(*gpus) else "too few CPUs to feed the GPUs" if self.starved else ""
 
 
-class Speed(msgspec.Struct, frozen=True):
+class Speed(msgspec.Struct, frozen=True, cache_hash=True):
     """A figure for the judge to hold against its norm and its peers."""
 
     name: str

@@ -147,7 +147,10 @@ class _Watcher:
 def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     first, *windows = evidence.readings
     by_gpu = [tables(windows, at) for at in range(len(first.thresholds))]
-    sections = [replace(each, samples=[columns.worst(own)]) for each, own in zip(first.thresholds, by_gpu, strict=True)]
+    sections = [
+        replace(each, samples=[columns.worst(own)], clock_setting_mhz=None)  # The thermal check tells of that.
+        for each, own in zip(first.thresholds, by_gpu, strict=True)
+    ]
     found: dict[object, Finding] = {}
     for load, finding in (*_events_and_counts(evidence), *_slowdowns(evidence, sections)):
         told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}")
@@ -186,8 +189,8 @@ def _events_and_counts(evidence: Evidence[Window]) -> Iterator[tuple[str, Findin
 
 def _slowdowns(evidence: Evidence[Window], worst: Sequence[Thermal]) -> Iterator[tuple[str, Finding]]:
     def in_samples(section: Thermal) -> list[Finding]:
-        slowdowns = thermal.slowdowns(replace(section, clock_setting_mhz=None), evidence.config.limits)
-        return [replace(f, gpu=section.gpu) for f in (*state.unanswered(thermal.sample_errors(section)), *slowdowns)]
+        errors, limits = thermal.sample_errors(section), evidence.config.limits
+        return [replace(f, gpu=section.gpu) for f in (*state.unanswered(errors), *thermal.slowdowns(section, limits))]
 
     # Most GPUs show nothing at their worst, and need not be looked at sample by sample.
     notable = [

@@ -28,15 +28,18 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     records: NodeRecords
     slot: int | None
     seen: Sequence[Traffic]
+    example: str | None
+    """Of a wrong value."""
     outcome: Outcome | None
 
     @classmethod
     def of(cls, records: NodeRecords, slot: int | None, readings: Sequence[Reading], outcome: Outcome | None) -> "Part":
         try:
-            return cls(records, slot, [_traffic(bytes(reading.data)) for reading in readings], outcome)
+            return cls(records, slot, *_traffic(b"\n".join([reading.data for reading in readings])), outcome)
         except msgspec.ValidationError as error:
             why = senseless(error)
-            return cls(records, slot, [], Outcome(check="", state="blocked", detail=why.message, action=why.action))
+            blocked = Outcome(check="", state="blocked", detail=why.message, action=why.action)
+            return cls(records, slot, [], None, blocked)
 
     @property
     def state(self) -> str | None:
@@ -49,18 +52,13 @@ class Part(msgspec.Struct, frozen=True, gc=False):
             return None
         return replace(judge_outcome(self.outcome), node=self.records.node, gpu=self.records.gpu(self.slot))
 
-    @property
-    def example(self) -> str | None:
-        for seen in self.seen:
-            if example := seen.example or (seen.copies and next(filter(None, (c.example for c in seen.copies)), None)):
-                return example
-        return None
 
-
-@functools.lru_cache(maxsize=1024)
-def _traffic(data: bytes) -> Traffic:
+@functools.lru_cache(maxsize=256)
+def _traffic(lines: bytes) -> tuple[Sequence[Traffic], str | None]:
     """Most ranks of a fleet store the very same."""
-    return decoded(data, Traffic)
+    seen = [decoded(line, Traffic) for line in lines.split(b"\n")] if lines else []
+    examples = (found for each in seen for found in (each.example, *(copy.example for copy in each.copies)))
+    return seen, next(filter(None, examples), None)
 
 
 Group = Mapping[int, Part]

@@ -16,7 +16,7 @@ _WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet th
 _NOT_THIS_MODE = 1.3
 
 
-class Norm(msgspec.Struct, frozen=True):
+class Norm(msgspec.Struct, frozen=True, cache_hash=True):
     value: float
     source: str
     warn: float
