@@ -133,6 +133,10 @@ def decoded(data: bytes | msgspec.Raw, layout: type[T]) -> T:
         raise msgspec.ValidationError(str(error)) from None
 
 
+BETWEEN_PIECES = b"\0"
+"""For joining pieces of JSON into one key. No JSON holds it."""
+
+
 def all_decoded(readings: Iterable[Reading], layout: type[T]) -> list[T]:
     decode = _decoder(layout).decode  # type: ignore[arg-type]
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gpu_probe._gpu_state import Sample
-from gpu_probe._records import decoded
+from gpu_probe._records import BETWEEN_PIECES, decoded
 
 _Figures = list[int | float | None]
 _NONE = msgspec.Raw(b"[]")
@@ -71,13 +71,13 @@ def worst(tables: Sequence[Table]) -> Sample:
 
 def distinct(tables: Sequence[Table], field: str) -> Sequence[Any]:
     """Each value of a column that is left as JSON, with few repeats."""
-    return _distinct(b"\n".join(map(attrgetter(field), tables)), field) if tables else ()
+    return _distinct(BETWEEN_PIECES.join(map(attrgetter(field), tables)), field) if tables else ()
 
 
 @functools.lru_cache(maxsize=64)
 def _distinct(pieces: bytes, field: str) -> Sequence[Any]:
     """A node's GPUs often have the same."""
-    lists = (decoded(piece, _LEFT_AS_JSON[field]) for piece in dict.fromkeys(pieces.split(b"\n")))
+    lists = (decoded(piece, _LEFT_AS_JSON[field]) for piece in dict.fromkeys(pieces.split(BETWEEN_PIECES)))
     return [value for value, _ in itertools.groupby(itertools.chain.from_iterable(lists))]
 
 

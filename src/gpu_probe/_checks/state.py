@@ -25,7 +25,7 @@ def judge_each(
     """Each GPU's problems or, if it has none but for what could not be checked, its summary too."""
     for section in sections:
         findings = [*unanswered(section.errors), *problems(section)]
-        if not findings or all(finding.status == "skip" for finding in findings):
+        if all(finding.status == "skip" for finding in findings):
             findings.insert(0, summary(section))
         for finding in findings:
             yield replace(finding, gpu=section.gpu)

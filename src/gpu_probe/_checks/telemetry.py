@@ -158,7 +158,9 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
         found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
     yield from found.values()
 
-    for section, own, link in zip(sections, by_gpu, first.counts.pcie if first.counts else (), strict=False):
+    if len(links := first.counts.pcie if first.counts else []) < len(sections):
+        yield Finding("error", "Not every GPU's counts from before the load are recorded.", "Run again.")
+    for section, own, link in zip(sections, by_gpu, links, strict=False):
         generation = []
         if set(columns.distinct(own, "pcie_generation")) != {link.max_generation}:
             samples = (columns.column(own, field) for field in ("pcie_generation", "utilization_percent"))

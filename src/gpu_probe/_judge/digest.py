@@ -146,8 +146,9 @@ class Digester:
 
     def _bare(self, record: Record) -> Record:
         bare = replace(record, attempt="", node="", stage=self._stage, time=0)
-        # Uncopied, the data would keep its whole file in memory.
-        return replace(bare, check=one_copy(bare.check), data=bare.data.copy()) if isinstance(bare, Reading) else bare
+        if isinstance(bare, Reading):  # Uncopied, its data would keep the whole file in memory.
+            return replace(bare, check=one_copy(bare.check), data=bare.data.copy())
+        return replace(bare, seconds=None) if isinstance(bare, Outcome) else bare
 
 
 _NOTHING = Part()

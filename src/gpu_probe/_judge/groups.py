@@ -15,7 +15,7 @@ from gpu_probe._judge.collective import is_stranded
 from gpu_probe._judge.node import judge_outcome, on_the_software, senseless, unless_required
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import is_most
-from gpu_probe._records import Finding, Manifest, Outcome, Reading, decoded
+from gpu_probe._records import BETWEEN_PIECES, Finding, Manifest, Outcome, Reading, decoded
 from gpu_probe._traffic import Traffic
 
 _NARROW_DOWN = "Read the stacks in the records and the fabric logs in the run folder, and run again on fewer ranks."
@@ -35,7 +35,7 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     @classmethod
     def of(cls, records: NodeRecords, slot: int | None, readings: Sequence[Reading], outcome: Outcome | None) -> "Part":
         try:
-            return cls(records, slot, *_traffic(b"\n".join([reading.data for reading in readings])), outcome)
+            return cls(records, slot, *_traffic(BETWEEN_PIECES.join([reading.data for reading in readings])), outcome)
         except msgspec.ValidationError as error:
             why = senseless(error)
             blocked = Outcome(check="", state="blocked", detail=why.message, action=why.action)
@@ -54,9 +54,9 @@ class Part(msgspec.Struct, frozen=True, gc=False):
 
 
 @functools.lru_cache(maxsize=256)
-def _traffic(lines: bytes) -> tuple[Sequence[Traffic], str | None]:
+def _traffic(pieces: bytes) -> tuple[Sequence[Traffic], str | None]:
     """Most ranks of a fleet store the very same."""
-    seen = [decoded(line, Traffic) for line in lines.split(b"\n")] if lines else []
+    seen = [decoded(piece, Traffic) for piece in pieces.split(BETWEEN_PIECES)] if pieces else []
     examples = (found for each in seen for found in (each.example, *(copy.example for copy in each.copies)))
     return seen, next(filter(None, examples), None)
 

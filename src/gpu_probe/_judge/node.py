@@ -51,7 +51,7 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
     for check in (check for check in planned if check is not inventory.CHECK):
         for slot in records.slots(check):
             outcome = records.outcomes.get(key := (check.name, slot))
-            if check.stage != "fabric" and (findings := judge_check(manifest, stage, records, check, slot)):
+            if findings := judge_check(manifest, stage, records, check, slot):
                 judged[key] = findings
             if outcome is None and records.devices.slots:  # With none, the inventory has said why.
                 missing.append(check.name)

@@ -158,6 +158,7 @@ def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
     used = [adapter for adapter in rdma if adapter.name in users]
     alike = [adapter.name for adapter in rdma if used and adapter.gbps == used[0].gbps]
     slots = records.devices.slots
+    # The first test spares most nodes the reading of their inventory.
     if 0 < 2 * len(used) <= len(alike) and 2 * len(used) <= min(1, len(alike) / _all_gpus(records)) * slots:
         idle = ", ".join(name for name in alike if name not in users)
         message = f"All its rails go through {', '.join(sorted(users))}, while these are active and idle: {idle}."

@@ -79,7 +79,7 @@ def judge_speeds(config: Config, check: Check[Any], stage: Stage | None, found: 
     for terms, peers in _peer_norms(found).items():
         if peers or not terms.has_own_floor:  # Else there is nothing to add to what its check says.
             norms = [] if config.rehearsal or terms.unjudged else [*filter(None, (terms.norm, peers))]
-            line = max((max(norm.warn, norm.fail or 0) for norm in norms), default=-math.inf)
+            line = max((max(norm.warn, norm.fail or norm.warn) for norm in norms), default=-math.inf)
             scales[terms] = norms, line, replace(_unless_low(terms, norms, config), check=check.name, stage=stage)
     for each in found:
         if not (scale := scales.get(terms := each.terms)):

@@ -51,7 +51,7 @@ def concluded(report: Report, findings: Sequence[Finding]) -> Report:
 def for_acceptance(report: Report, config: Config) -> Report:
     """Work that is owed counts once nothing else explains it, as do nodes that the site expects and the run lacks."""
     findings, first_stage = list(report.findings), next(iter(report.stages))
-    if owed := [at for at, finding in enumerate(findings) if finding.status == "skip" and is_unfinished(finding)]:
+    if owed := [at for at, finding in enumerate(findings) if is_unfinished(finding)]:
         culprits = troubled(findings)
         for at in owed:
             if not (findings[at].node in culprits if findings[at].message == LEFT_OUT else culprits):
