@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import DATA, judged, probe
+from stored_runs import A, B, C, D, alarms, corrupt_between, hot, narrow, readings, report, store
 
 from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._judge import judge
@@ -69,6 +70,25 @@ def test_a_failure_survives_the_loss_of_all_that_follows(stored):
     before, _, after = path.read_text().partition('"wrong":0')
     path.write_text(before + '"wrong":2' + after.partition("\n")[0] + "\n")
     assert verdict(stored) == "fail"
+
+
+def test_records_that_a_tool_spread_over_lines_give_the_same_findings():
+    folder = store("run", narrow(A, 1), hot(B, "burn"), corrupt_between(C, D))
+    before = report(folder)
+    for path in folder.glob("*/*.jsonl"):
+        path.write_text(
+            "".join(f"{json.dumps(json.loads(line), indent=2)}\n" for line in path.read_text().splitlines())
+        )
+    assert before.verdict == "fail"
+    assert report(folder).findings == before.findings
+
+
+def test_a_gpu_whose_first_counts_are_lost_is_not_passed_over():
+    def change(node, lines):
+        del readings(lines, "telemetry")[0]["counts"]["pcie"][8 - (node == B) :]
+
+    result = report(store("run", change))
+    assert (result.verdict, set(alarms(result))) == ("incomplete", {("error", "telemetry", B, None)})
 
 
 @pytest.mark.parametrize(("old", "new", "says"), [('"schema": 1', '"schema": 2', "upgrade"), ("{", "", "damaged")])
