@@ -16,7 +16,7 @@ import made_up_runs
 import measuring
 
 PROBE = [sys.executable, "-m", "gpu_probe"]
-DAYS, NODES_A_DAY, REPEATS = 365, 128, 3
+DAYS, NODES_A_DAY, REPEATS = 365, 128, 7
 _PARSE = """
 import json, pathlib, sys
 for path in pathlib.Path(sys.argv[1]).glob("*/*.jsonl"):
