@@ -4,4 +4,4 @@ The interface is the command line, the stored formats and `gpu_probe.device`.
 Names that start with an underscore are private.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -10,6 +10,7 @@ from gpu_probe._config import Level
 from gpu_probe._records import SCHEMA, Finding, Gpu, Purpose, Stage
 
 Verdict = Literal["pass", "warn", "fail", "incomplete"]
+CoverageState = Literal["covered", "not-applicable", "left-out", "owed"]
 
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +37,8 @@ class Link(msgspec.Struct, frozen=True, kw_only=True):
 
 class WaiverUse(msgspec.Struct, frozen=True, kw_only=True):
     check: str
+    """Empty for a waiver that names only a code."""
+    code: str | None = None
     nodes: str | None
     gpu: str | None
     reason: str
@@ -53,6 +56,22 @@ class Retest(msgspec.Struct, frozen=True, kw_only=True):
     """The earlier problems that no longer count."""
     note: str = ""
     """Why it could not clear more."""
+
+
+class Coverage(msgspec.Struct, frozen=True, kw_only=True):
+    """One check's state on the same parts of some nodes."""
+
+    check: str
+    stage: Stage | None
+    """Null for a check that is not part of the run."""
+    state: CoverageState
+    nodes: str
+    """A Slurm host list."""
+    parts: tuple[str, ...]
+    """Of each of these nodes."""
+    code: str | None = None
+    """Of the finding that says why the parts are not covered."""
+    reason: str = ""
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,6 +92,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...]
     machines: tuple[Machine, ...] = ()
     links: tuple[Link, ...] = ()
+    coverage: tuple[Coverage, ...] = ()
 
 
 class Explanation(msgspec.Struct, frozen=True, kw_only=True):

@@ -97,7 +97,9 @@ class Train(_Section, frozen=True):
 
 
 class Waiver(_Section, frozen=True, kw_only=True):
-    check: Annotated[str, Meta(extra={"check": True})]
+    check: Annotated[str, Meta(extra={"check": True})] = ""
+    code: Annotated[str, Meta(min_length=1, extra={"check": True})] | None = None
+    """A waiver names a check, a code or both."""
     nodes: Hosts | None = None
     gpu: Annotated[str, Meta(min_length=1, extra={"label": True})] | None = None
     """Its number, UUID or PCI address."""

@@ -4,6 +4,13 @@ import re
 
 import msgspec
 
+from gpu_probe._quantities import (
+    Celsius,
+    Lanes,
+    PowerLimit,
+    Tally,
+    Watts,
+)
 from gpu_probe._records import Gpu
 
 THROTTLE_REASONS = {
@@ -29,18 +36,18 @@ class Section(msgspec.Struct, kw_only=True, omit_defaults=True):
 class MemoryHealth(Section, kw_only=True):
     ecc: bool | None = None
     ecc_after_reboot: bool | None = None
-    corrected: int | None = None
-    uncorrected: int | None = None
+    corrected: Tally | None = None
+    uncorrected: Tally | None = None
     """Like `corrected`, since the driver was loaded or the GPU reset."""
-    uncorrected_ever: int | None = None
+    uncorrected_ever: Tally | None = None
     sram_worn_out: bool | None = None
-    remapped_correctable: int | None = None
-    remapped_uncorrectable: int | None = None
+    remapped_correctable: Tally | None = None
+    remapped_uncorrectable: Tally | None = None
     remap_pending: bool | None = None
     remap_failed: bool | None = None
     repair_pending: bool | None = None
     unrepairable: bool | None = None
-    retired_pages: int | None = None
+    retired_pages: Tally | None = None
     retirement_pending: bool | None = None
     recovery_action: str | None = None
     inforom_valid: bool | None = None
@@ -55,9 +62,9 @@ class Sample(msgspec.Struct, omit_defaults=True):
     fan_percent: float | None = None
     memory_used_mib: float | None = None
     memory_free_mib: float | None = None
-    temperature_c: float | None = None
-    memory_temperature_c: float | None = None
-    power_w: float | None = None
+    temperature_c: Celsius | None = None
+    memory_temperature_c: Celsius | None = None
+    power_w: Watts | None = None
     sm_clock_mhz: float | None = None
     memory_clock_mhz: float | None = None
     pcie_generation: int | None = None
@@ -70,7 +77,7 @@ class Thermal(Section, kw_only=True):
     max_operating_c: float | None = None
     slowdown_c: float | None = None
     memory_max_c: float | None = None
-    power_limit_w: float | None = None
+    power_limit_w: PowerLimit | None = None
     default_power_limit_w: float | None = None
     clock_setting_mhz: float | None = None
     default_clock_mhz: float | None = None
@@ -85,11 +92,11 @@ class Thermal(Section, kw_only=True):
 
 
 class Pcie(Section, kw_only=True):
-    width: int | None = None
+    width: Lanes | None = None
     max_width: int | None = None
     max_generation: int | None = None
     """That both the GPU and the host can do."""
-    replays: int | None = None
+    replays: Tally | None = None
     c2c: bool | None = None
     """Attached to a Grace CPU by NVLink-C2C."""
 
@@ -97,7 +104,7 @@ class Pcie(Section, kw_only=True):
 class NvLinks(Section, kw_only=True):
     up: list[int] | None = None
     down: list[int] = []
-    counts: dict[str, int] = {}
+    counts: dict[str, Tally] = {}
     """Of "replay", "recovery" and "crc" errors, over all links."""
     fabric_state: str | None = None
     fabric_status: str | None = None

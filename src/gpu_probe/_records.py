@@ -23,6 +23,7 @@ STAGES: tuple[Stage, ...] = ("node", "fabric", "train")
 Purpose = Literal["adapters", "nvlink", "all"]
 """Of a round of the fabric stage: pairs of nodes by either path, or all nodes in one group."""
 Status = Literal["pass", "warn", "fail", "error", "skip"]
+Transport = Literal["rdma", "socket", "nvlink", "gloo"]
 
 
 class Gpu(msgspec.Struct, frozen=True, gc=False):
@@ -168,6 +169,18 @@ class Outcome(Result, frozen=True, kw_only=True):
     action: str = ""
     trace: str = ""
     seconds: float | None = None
+    cause: str | None = None
+    """Why it is not `done`: a `Cause` of `_formats/errors.py`. The judge decides on this, and never on `detail`."""
+    exception: str | None = None
+    cuda_error: str | None = None
+    nccl_result: str | None = None
+    nccl_warning: str | None = None
+
+    @property
+    def description(self) -> str:
+        """What happened, for a message. It has no full stop."""
+        said = f". NCCL said: {self.nccl_warning.rstrip('.')}" if self.nccl_warning else ""
+        return self.detail.rstrip(".") + said
 
 
 class Adapter(msgspec.Struct, frozen=True):
@@ -259,6 +272,14 @@ class Finding(msgspec.Struct, frozen=True, gc=False):
     expected: float | None = None
     waived: Status | None = None
     """What it would be, but for a waiver."""
+    code: str = ""
+    """The name of a `Code`."""
+    parts: tuple[str, ...] = ()
+    """What it speaks of besides `gpu`, such as "rail:3" or "port:mlx5_0:1"."""
+    transport: Transport | None = None
+    """For traffic between two nodes."""
+    during: str | None = None
+    """The check whose load was running, for a problem that the telemetry saw."""
 
     @property
     def is_alarm(self) -> bool:

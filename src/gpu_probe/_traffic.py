@@ -1,10 +1,15 @@
 """The vocabulary of the fabric stage's measurements: where a rank sits, and what it saw."""
 
 from collections.abc import Iterable
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta
+
+from gpu_probe._quantities import (
+    MOST_NVLINK_GBPS,
+    Duration,
+    Size,
+    Tally,
+)
 
 TOO_SLOW_TO_GROW = 0.15
 """Seconds of one all-reduce, after which no larger size is tried."""
@@ -41,8 +46,8 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):
-    size_bytes: Annotated[int, Meta(ge=1)]
-    seconds: Annotated[float, Meta(gt=0)]
+    size_bytes: Size
+    seconds: Duration
     """Of one all-reduce."""
 
     def bus_gbps(self, ranks: int) -> float:
@@ -53,9 +58,9 @@ class Timing(msgspec.Struct, frozen=True, array_like=True):
 class Copy(msgspec.Struct, frozen=True, array_like=True):
     """From one of a node's GPUs to another, each by its slot."""
 
-    source: int
-    target: int
-    gbps: Annotated[list[float], Meta(min_length=1)]
+    source: Tally
+    target: Tally
+    gbps: list[float | None]
     direct: bool
     example: str | None = None
     """Of a wrong value."""
@@ -65,10 +70,10 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
     """What one rank saw of one part of a check."""
 
     subject: str = ""
-    ranks: int = 0
-    results: int = 0
+    ranks: Tally = 0
+    results: Tally = 0
     """How many were held against what the rank worked out by itself."""
-    wrong: int = 0
+    wrong: Tally = 0
     example: str | None = None
     senders: list[int] = []
     """Ranks whose data arrived wrong. A wrong sum names none."""
@@ -83,11 +88,14 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.timings and self.ranks < 2:
             raise ValueError("timings of fewer than two ranks")
+        if self.timings and max(self.top_gbps) > MOST_NVLINK_GBPS:
+            raise ValueError(f"a bus bandwidth of {max(self.top_gbps):,.0f} GB/s")
 
     @property
     def top_gbps(self) -> list[float]:
         """At the largest size that the time allowed."""
-        return [each.bus_gbps(self.ranks) for each in self.timings if each.size_bytes == self.timings[-1].size_bytes]
+        largest = self.timings[-1].size_bytes
+        return [each.bus_gbps(self.ranks) for each in self.timings if each.size_bytes == largest]
 
 
 def timing_of(readings: Iterable[Traffic]) -> Traffic | None:

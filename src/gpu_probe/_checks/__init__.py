@@ -39,7 +39,6 @@ from gpu_probe._checks import (
 from gpu_probe._checks.spec import Check
 from gpu_probe._config import LEVELS, Config
 from gpu_probe._errors import UsageError, unknown_name
-from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._records import Stage
 
 _PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
@@ -70,7 +69,6 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     for name in (*sorted(only), *sorted(skip), *config.require):
         if name not in CHECKS:
             raise unknown_name("check", name, [*CHECKS, "fabric"])
-    _refuse_senseless_sign_off(config)
     if both := skip & set(config.require):
         raise UsageError(f"{min(both)} is both required and skipped")
 
@@ -87,14 +85,6 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     if not names:
         raise UsageError("every check is skipped")
     return tuple(check for name, check in CHECKS.items() if name in names)
-
-
-def _refuse_senseless_sign_off(config: Config) -> None:
-    """Before a run, rather than when it is judged."""
-    for name in (waiver.check for waiver in config.waivers if waiver.check not in (*CHECKS, BASELINE)):
-        raise unknown_name("check in a waiver", name, [*CHECKS, BASELINE])
-    for nodes in filter(None, (config.expected_nodes, *(waiver.nodes for waiver in config.waivers))):
-        expand_hosts(nodes)
 
 
 def of_stage(names: Iterable[str], stage: Stage) -> Sequence[Check[Any]]:

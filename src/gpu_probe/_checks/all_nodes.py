@@ -1,16 +1,23 @@
 """Every collective across all nodes at once: right values, and the bus bandwidth by size."""
 
 from collections.abc import Iterator
-
-from msgspec.structs import replace
+from typing import Any
 
 from gpu_probe._checks import seated
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable
 from gpu_probe._records import Finding
 from gpu_probe._traffic import Traffic, timing_of
 
-LOOK_AT_THE_SPINE = "The pairs do not show why: look at the switches' uplinks, routing and congestion, or run at deep."
+_OK = Code("all-nodes.ok", "Every collective gave right values across all nodes.")
+FAST_ENOUGH = Code("all-nodes.fast-enough", "All-reduce across all nodes is as fast as it should be.")
+SLOW = Code(
+    "all-nodes.slow",
+    "All-reduce across all nodes is too slow.",
+    "The pairs do not show why: look at the switches' uplinks, routing and congestion, or run at deep.",
+)
+_NOT_JUDGED = Code("all-nodes.speed-not-judged", "The speed across all nodes has no reference to be compared with.")
 
 
 def measure(task: Task) -> Iterator[Traffic]:
@@ -31,15 +38,18 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     if not timed:
         yield seated.NO_TIMING
         return
-    yield Finding("pass", f"{seated.results(evidence.readings)}, on {timed.ranks:,} ranks; {seated.latency(timed)}.")
+    yield _OK("pass", f"{seated.results(evidence.readings)}, on {timed.ranks:,} ranks; {seated.latency(timed)}.")
     gbps, name = max(timed.top_gbps), f"All-reduce of {seated.amount(timed.timings[-1].size_bytes)} across all"
     told = f"{name} at {gbps:.3g} GB/s"
-    speed = Finding("skip", f"{told}; not judged.", value=round(gbps, 3), unit="GB/s", speed=name)
-    if floor and not evidence.config.rehearsal:
-        speed = replace(speed, status="pass", message=f"{told}.", limit=floor, source="limits.all_nodes_min_busbw")
-        if gbps < floor:
-            speed = replace(speed, status="fail", message=f"{told}, under the site's floor.", action=LOOK_AT_THE_SPINE)
-    yield speed
+    figure: dict[str, Any] = {"value": round(gbps, 3), "unit": "GB/s", "speed": name}
+    if not floor or evidence.config.rehearsal:
+        yield _NOT_JUDGED("skip", f"{told}; not judged.", **figure)
+        return
+    figure |= {"limit": floor, "source": "limits.all_nodes_min_busbw"}
+    if gbps < floor:
+        yield SLOW("fail", f"{told}, under the site's floor.", **figure)
+    else:
+        yield FAST_ENOUGH("pass", f"{told}.", **figure)
 
 
 CHECK = Check(
@@ -51,5 +61,6 @@ CHECK = Check(
     reading=Traffic,
     measure=measure,
     judge=judge,
+    has_all=lambda seen, slot, slots: len(seated.verified(seen)) > 1,
     deadline=seated.deadline,
 )

@@ -6,16 +6,24 @@ import msgspec
 
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
+from gpu_probe._quantities import (
+    Tally,
+)
 from gpu_probe._records import Finding
 
 _SEED = 1
+
+_UNSTEADY = Code("arithmetic.unsteady", "Repeats of the same calculation give different bits.", RETEST)
+_NO_CASES = Code("arithmetic.no-cases", "No case was tried.", "Run again.")
+_OK = Code("arithmetic.ok", "Every case is within its bounds, and repeats bit for bit.")
 
 
 class Trials(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The keys are groups of cases, such as "bf16 attention"."""
 
     conditions: str
-    cases: int = 0
+    cases: Tally = 0
     fingerprints: dict[str, str] = {}
     wrong: dict[str, str] = {}
     unsteady: dict[str, str] = {}
@@ -48,12 +56,12 @@ def judge(evidence: Evidence[Trials]) -> Iterator[Finding]:
     cases = sum(reading.cases for reading in readings)
     if unsteady := {group: example for reading in readings for group, example in reading.unsteady.items()}:
         message = f"Repeats give different bits in {', '.join(unsteady)}: {next(iter(unsteady.values()))}."
-        yield against(Finding("fail", message, RETEST), len(unsteady), "groups of cases", 0, "its own first result")
+        yield against(_UNSTEADY("fail", message), len(unsteady), "groups of cases", 0, "its own first result")
     elif not cases:
-        yield Finding("error", "No case was tried.", "Run again.")
+        yield _NO_CASES("error")
     elif not any(reading.wrong for reading in readings):
         types = dict.fromkeys(group.split()[0] for reading in readings for group in reading.fingerprints)
-        yield Finding("pass", f"{cases} cases in {', '.join(types)} are within their bounds, and repeat bit for bit.")
+        yield _OK("pass", f"{cases} cases in {', '.join(types)} are within their bounds, and repeat bit for bit.")
 
 
 def fingerprints(evidence: Evidence[Trials]) -> Iterator[Fingerprint]:

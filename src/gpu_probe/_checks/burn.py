@@ -11,8 +11,12 @@ from msgspec.structs import replace
 from gpu_probe._checks import pace
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint, Speed, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._limits import speeds as normal
+from gpu_probe._quantities import (
+    Tally,
+)
 from gpu_probe._records import Finding
 
 if TYPE_CHECKING:
@@ -24,6 +28,10 @@ _TIMED_EVERY = 3
 _AGAIN = -1
 _LATE_HOST = "the host, which did not hand it work fast enough"
 
+_WRONG_VALUES = Code("burn.wrong-values", "Products under sustained load are wrong.", RETEST)
+_UNVERIFIED = Code("burn.unverified", "The burn verified no product against a checked reference.", "Run again.")
+_OK = Code("burn.ok", "Every element of every product under sustained load is right.")
+
 
 class Round(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One type, shape and set of data. A round's first fault is stored at once, in a reading of its own."""
@@ -32,9 +40,9 @@ class Round(msgspec.Struct, kw_only=True, omit_defaults=True):
     number_type: str
     shape: str
     began: float
-    products: int = 0
+    products: Tally = 0
     seconds: float = 0
-    wrong: int = 0
+    wrong: Tally = 0
     example: str | None = None
     conditions: str = ""
     fingerprint: str | None = None
@@ -97,18 +105,18 @@ def judge(evidence: Evidence[Round]) -> Iterator[Finding]:
     """A wrong reference is left to the comparison of fingerprints, which can tell whether the GPU is alone."""
     rounds = evidence.readings
     products, burned = sum(each.products for each in rounds), sum(each.seconds for each in rounds)
-    if faulty := [each for each in rounds if each.wrong]:
+    if faulty := [each for each in rounds if each.wrong or each.example]:
         first, wrong = faulty[0], sum(each.wrong for each in faulty)
         message = (
             f"{wrong:,} of {products:,} products are wrong, in {_types(faulty)}. "
             f"The first was {_when(rounds, first.began + first.seconds)}, in {first.shape}: {first.example}."
         )
-        yield against(Finding("fail", message, RETEST), wrong, "wrong products", 0, "the reference product")
+        yield against(_WRONG_VALUES("fail", message), wrong, "wrong products", 0, "the reference product")
     elif not products or {each.number for each in rounds} != {each.number for each in rounds if each.fingerprint}:
-        yield Finding("error", "The burn verified no product against a checked reference.", "Run again.")
+        yield _UNVERIFIED("error")
     elif not any(each.wrong_reference for each in rounds):
         length = f"{burned:.3g}" if burned < 100 else f"{burned:,.0f}"
-        finding = Finding("pass", f"Every element of {products:,} products in {length} s of {_types(rounds)} is right.")
+        finding = _OK("pass", f"Every element of {products:,} products in {length} s of {_types(rounds)} is right.")
         yield against(finding, 0, "wrong products", 0, "the reference product")
 
 
@@ -121,12 +129,14 @@ def fingerprints(evidence: Evidence[Round]) -> Iterator[Fingerprint]:
 
 
 def speeds(evidence: Evidence[Round]) -> Iterator[Speed]:
-    timed = [each for each in evidence.readings if each.tflops and each.setting]
-    if measured := [(each.tflops, each.setting) for each in timed if each.tflops and each.setting]:
-        norm = normal.burn(measured[-1][1].card, evidence.config.limits)
-        speed = pace.speed(evidence, timed[0].number_type, "TFLOP/s", measured, norm, timed[0].shape)
+    if timed := [each for each in evidence.readings if each.tflops is not None or each.setting]:
+        measured = [pace.figure(each.tflops, each.setting) for each in timed]
+        card = measured[-1][1].card
+        norm, ceiling = normal.burn(card, evidence.config.limits), normal.most_tflops(card)
+        speed = pace.speed(evidence, timed[0].number_type, "TFLOP/s", measured, norm, ceiling, timed[0].shape)
         yield replace(
             speed,
+            depends_on_host=False,
             excuses=[why or _LATE_HOST * each.ran_dry for each, why in zip(timed, speed.excuses, strict=True)],
             times=[_when(evidence.readings, each.began) for each in timed],
         )

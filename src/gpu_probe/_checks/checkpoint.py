@@ -10,6 +10,10 @@ import msgspec
 
 from gpu_probe._checks import training
 from gpu_probe._checks.spec import Check, Evidence, Rank, Task
+from gpu_probe._codes import Code
+from gpu_probe._quantities import (
+    Tally,
+)
 from gpu_probe._records import Finding
 from gpu_probe._system import host, patience, trail
 
@@ -21,6 +25,37 @@ _SHARE_OF_A_STEP = 0.75  # Storage that stalls must not look like a rank that ha
 _ASK_THE_REPLAY = "Run again, and see what `replay` says of these nodes' GPUs."
 _MEND_THE_STORAGE = "Check that all nodes share the results folder, and that it answers, and has room and quota."
 
+_NOT_RECORDED = Code("checkpoint.not-recorded", "No checkpoint is recorded.", "Run again.")
+_NO_ROOM = Code(
+    "checkpoint.no-room",
+    "The results folder has too little room for a checkpoint.",
+    "Give an --out with more free space.",
+    gap="owed",
+)
+_WRITE_FAILED = Code("checkpoint.write-failed", "The checkpoint could not be written.", _MEND_THE_STORAGE)
+_READ_FAILED = Code("checkpoint.read-failed", "The checkpoint could not be read back.", _MEND_THE_STORAGE)
+_CORRUPTED = Code(
+    "checkpoint.corrupted",
+    "The checkpoint came back changed.",
+    "Check the results storage, and these nodes' clients for it, before you trust it with a job.",
+)
+_NOTHING_TO_RESUME = Code(
+    "checkpoint.nothing-to-resume",
+    "The checkpoint came back whole, but the run had no finite loss to resume.",
+    gap="owed",
+)
+_LOSS_NOT_FINITE = Code("checkpoint.loss-not-finite", "A loss after the checkpoint is not finite.", _ASK_THE_REPLAY)
+_RESUMES_DIFFERENTLY = Code(
+    "checkpoint.resumes-differently", "Training resumes from the checkpoint with other losses.", _ASK_THE_REPLAY
+)
+_RANKS_DIFFER = Code(
+    "checkpoint.ranks-differ",
+    "The checkpoint came back whole, but its two ranks give different losses even without it.",
+    "Unless their hardware differs, `replay` tells why.",
+    gap="not-applicable",
+)
+_OK = Code("checkpoint.ok", "The checkpoint was read back and resumed with the same loss.")
+
 
 class End(msgspec.Struct, frozen=True, omit_defaults=True):
     """The writer's part, or the reader's."""
@@ -29,7 +64,7 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
     problem: str = ""
     free_bytes: int | None = None
     """Where that was too little to try."""
-    size_bytes: int = 0
+    size_bytes: Tally = 0
     seconds: float = 0
     digest: str = ""
     next_losses: tuple[float | None, ...] = ()
@@ -115,37 +150,36 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
     """The storage is no node's own, so none is blamed for it."""
     if not (ends := next((rank.brief for rank in ranks if rank.brief and rank.is_done), None)):
         if all(rank.is_done for rank in ranks):
-            yield Finding("error", "No checkpoint is recorded.", "Run again.")
+            yield _NOT_RECORDED("error")
         return
     written, read = ends
     way = f"written on {written.node} and read {'there' if read.node == written.node else f'on {read.node}'}"
     if written.free_bytes is not None:
         message = f"The results folder has only {written.free_bytes / 1e6:,.0f} MB free."
-        yield Finding("skip", message, f"Give an --out with {2 * written.size_bytes / 1e6:,.0f} MB.")
+        yield _NO_ROOM("skip", message, f"Give an --out with {2 * written.size_bytes / 1e6:,.0f} MB.")
     elif written.problem:
-        yield Finding("error", f"{written.node} cannot write a checkpoint: {written.problem}.", _MEND_THE_STORAGE)
+        yield _WRITE_FAILED("error", f"{written.node} cannot write a checkpoint: {written.problem}.")
     elif read.problem:
         message = f"{read.node} cannot read the checkpoint that {written.node} wrote: {read.problem}."
-        yield Finding("error", message, _MEND_THE_STORAGE)
+        yield _READ_FAILED("error", message)
     elif read.digest != written.digest:
         how = "changed" if read.size_bytes == written.size_bytes else f"with {read.size_bytes:,} bytes"
         message = f"A checkpoint of {written.size_bytes:,} bytes, {way}, came back {how}."
-        action = "Check the results storage, and these nodes' clients for it, before you trust it with a job."
-        yield Finding("fail", message, action, suspects=tuple(dict.fromkeys((written.node, read.node))))
+        yield _CORRUPTED("fail", message, suspects=tuple(dict.fromkeys((written.node, read.node))))
     elif not written.has_finite_weights:  # `train` tells of that.
-        yield Finding("skip", "The checkpoint came back whole, but the run had no finite loss to resume.")
+        yield _NOTHING_TO_RESUME("skip")
     elif None in (*written.next_losses, *read.next_losses, *read.resumed_losses):
-        yield Finding("error", f"A checkpoint, {way}, is whole, but a loss after it is not finite.", _ASK_THE_REPLAY)
+        yield _LOSS_NOT_FINITE("error", f"A checkpoint, {way}, is whole, but a loss after it is not finite.")
     elif not read.resumed_losses or read.resumed_losses not in (written.next_losses, read.next_losses):
         message = f"A checkpoint, {way}, resumes with the losses {read.resumed_losses}, not {written.next_losses}."
-        yield Finding("error", message, _ASK_THE_REPLAY)
+        yield _RESUMES_DIFFERENTLY("error", message)
     elif read.resumed_losses != written.next_losses:
         message = "The checkpoint came back whole, but its two ranks give different losses even without it."
-        yield Finding("skip", f"{message} {_rates(ends)}", "Unless their hardware differs, `replay` tells why.")
+        yield _RANKS_DIFFER("skip", f"{message} {_rates(ends)}")
     else:
         message = f"{written.size_bytes / 1e6:,.3g} MB, {way}, resume with the same loss. {_rates(ends)}"
         for node in dict.fromkeys(rank.node for rank in ranks if rank.is_done):
-            yield Finding("pass", message, node=node, value=round(written.megabytes_a_second, 1), unit="MB/s")
+            yield _OK("pass", message, node=node, value=round(written.megabytes_a_second, 1), unit="MB/s")
 
 
 def _rates(ends: tuple[End, End]) -> str:
@@ -157,6 +191,7 @@ CHECK = Check(
     proves="A checkpoint in the results folder, read back on another node, resumes with the same loss.",
     level="quick",
     scope="rank",
+    per="node",
     stage="train",
     reading=RoundTrip,
     measure=measure,

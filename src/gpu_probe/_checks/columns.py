@@ -9,6 +9,10 @@ from typing import Any
 import msgspec
 
 from gpu_probe._gpu_state import Sample
+from gpu_probe._quantities import (
+    Celsius,
+    Watts,
+)
 from gpu_probe._records import BETWEEN_PIECES, decoded
 
 _Figures = list[int | float | None]
@@ -28,9 +32,9 @@ class Table(msgspec.Struct, gc=False):
     """
 
     utilization_percent: _Figures = []
-    temperature_c: _Figures = []
-    memory_temperature_c: _Figures = []
-    power_w: _Figures = []
+    temperature_c: list[Celsius | None] = []
+    memory_temperature_c: list[Celsius | None] = []
+    power_w: list[Watts | None] = []
     sm_clock_mhz: msgspec.Raw = _NONE
     pcie_generation: msgspec.Raw = _NONE
     throttle_reasons: msgspec.Raw = _NONE

@@ -12,6 +12,7 @@ import msgspec
 
 from gpu_probe import _limits
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._records import Finding
 from gpu_probe._system import gpu_readings, nvml
@@ -20,6 +21,19 @@ _MODEL = "GPU model"
 _HARDWARE = (_MODEL, "GPU count", "NVLink count")
 _ALIGN = "Bring the node in line with the others, or leave it out of jobs that span them."
 _INSPECT = "If the node was not built that way, have it inspected."
+
+_NO_PEERS = Code("drift.no-peers", "There is no other node of its class to compare with.", gap="not-applicable")
+_OK = Code("drift.ok", "The node's software and parts are those of most of its peers.")
+_DIFFERS = Code(
+    "drift.differs",
+    "The node's software or parts differ from those of most of its peers.",
+    "Bring the node in line with the others, or have it inspected.",
+)
+_NO_MAJORITY = Code(
+    "drift.no-majority",
+    "The nodes differ in software or parts, and there is no majority.",
+    "Bring the nodes in line with each other.",
+)
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -80,7 +94,7 @@ def _traits(evidence: Evidence[Traits]) -> dict[str, str]:
 
 def compare(nodes: Mapping[str, Evidence[Traits]]) -> Iterator[Finding]:
     if len(nodes) == 1:
-        yield Finding("skip", "There is no other node of its class to compare with.", node=next(iter(nodes)))
+        yield _NO_PEERS("skip", node=next(iter(nodes)))
         return
     traits = {node: _traits(evidence) for node, evidence in nodes.items()}
     odd: set[str] = set()
@@ -93,7 +107,7 @@ def compare(nodes: Mapping[str, Evidence[Traits]]) -> Iterator[Finding]:
         if name == _MODEL:
             strangers = set(odd)  # All else about them differs for that reason.
     for node in (node for node in nodes if node not in odd):
-        yield Finding("pass", f"Like most of {len(nodes)} nodes in {', '.join(traits[node])}.", node=node)
+        yield _OK("pass", f"Like most of {len(nodes)} nodes in {', '.join(traits[node])}.", node=node)
 
 
 def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
@@ -102,13 +116,13 @@ def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
         for node, value in values.items():
             if value != usual:
                 message = f"Its {name} is {value}, but {counts[usual]} of {len(values)} nodes have {usual}."
-                yield Finding("warn", message, action, node=node)
+                yield _DIFFERS("warn", message, action, node=node)
     elif len(counts) > 1:
         groups = (
             f"{value} on {fold_hosts(n for n in values if values[n] == value)}" for value, _ in counts.most_common(4)
         )
         message = f"The nodes differ in their {name}, with no majority: {'; '.join(groups)}."
-        yield Finding("warn", message, action, suspects=tuple(values))
+        yield _NO_MAJORITY("warn", message, action, suspects=tuple(values))
 
 
 CHECK = Check(

@@ -6,12 +6,31 @@ from collections.abc import Iterator
 import msgspec
 
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._records import Finding
 
 _OLDEST_CAPABILITY = (6, 0)
 _MOST_DRIVER_MIB = 64  # The driver's own bookkeeping moves a little.
 _NGC = "nvcr.io/nvidia/pytorch"
-_REINSTALL = "Install a CUDA build of torch, take other builds of its libraries off LD_LIBRARY_PATH, or use the image."
+
+_OK = Code("environment.ok", "torch and its libraries can use the GPU, and memory is freed.")
+_LIBRARY_MISSING = Code(
+    "environment.library-missing",
+    "torch cannot use CUDA, NCCL or cuDNN.",
+    "Install a CUDA build of torch, take other builds of its libraries off LD_LIBRARY_PATH, or use the image.",
+)
+_GPU_TOO_OLD = Code("environment.gpu-too-old", "The GPU's compute capability is too low.", "Use a newer GPU.")
+_NO_KERNELS = Code(
+    "environment.no-kernels",
+    "This torch has no kernels for the GPU.",
+    "Build the image from a base image that supports the GPU.",
+)
+_LEAK_NOT_TESTED = Code("environment.leak-not-tested", "There is no record of the test for leaks.", "Run again.")
+_MEMORY_LEAK = Code(
+    "environment.memory-leak",
+    "Memory that was allocated and freed did not all come back.",
+    "Check that nothing else has started on the GPU. If not, try another build of torch or driver.",
+)
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,30 +81,28 @@ def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
     if found.capability:
         sizes = ", ".join(f"{size:,.0f} {name}" for name, size in found.memory_mib.items())
         told += f"; {found.model}, capability {_dotted(found.capability)}, MiB: {sizes}; no leak"
-    yield Finding("pass", f"{told}.")
+    yield _OK("pass", f"{told}.")
 
 
 def _problems(found: Environment, leak: Leak | None) -> Iterator[Finding]:
     missing = [name for name, version in found.versions.items() if not version]
     if missing and (not found.capability or _has_kernels(found)):
-        yield Finding("error", f"torch {found.versions['torch']} has no usable {', '.join(missing)}.", _REINSTALL)
+        yield _LIBRARY_MISSING("error", f"torch {found.versions['torch']} has no usable {', '.join(missing)}.")
     if not found.capability:
         return
     has = f"The {found.model} has compute capability {_dotted(found.capability)}"
     if found.capability < _OLDEST_CAPABILITY:
-        yield Finding("error", f"{has}, and {_dotted(_OLDEST_CAPABILITY)} is the least that works.", "Use a newer GPU.")
+        yield _GPU_TOO_OLD("error", f"{has}, and {_dotted(_OLDEST_CAPABILITY)} is the least that works.")
     elif not _has_kernels(found):
         message = f"{has}, but this torch has kernels only for {' '.join(found.architectures)}."
-        yield Finding("error", message, f"Build the image with BASE_IMAGE={_image(found.capability)}.")
+        yield _NO_KERNELS("error", message, f"Build the image with BASE_IMAGE={_image(found.capability)}.")
     elif leak is None:
-        yield Finding("error", "There is no record of the test for leaks.", "Run again.")
+        yield _LEAK_NOT_TESTED("error")
     elif leak.torch_mib > 0 or leak.driver_mib > _MOST_DRIVER_MIB:
         value, limit, whose = (
             (leak.torch_mib, 0, "torch") if leak.torch_mib > 0 else (leak.driver_mib, _MOST_DRIVER_MIB, "the driver")
         )
-        action = "Check that nothing else has started on the GPU. If not, try another build of torch or driver."
-        message = "Memory that was allocated and freed did not all come back."
-        yield Finding("error", message, action, value=value, unit="MiB", limit=limit, source=f"{whose}'s count before")
+        yield _MEMORY_LEAK("error", value=value, unit="MiB", limit=limit, source=f"{whose}'s count before")
 
 
 def _has_kernels(found: Environment) -> bool:

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 
 from gpu_probe._checks import burn, seated
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._records import Finding
 from gpu_probe._traffic import Traffic
 
 _SHARE_OF_THE_BURN = 1 / 6
+
+_OK = Code("fabric-load.ok", "Every value stayed right under sustained traffic across all nodes.")
 
 
 def seconds(config: Config) -> float:
@@ -25,7 +28,7 @@ def measure(task: Task) -> Iterator[Traffic]:
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     held, ranks = sum(each.seconds for each in evidence.readings), evidence.readings[0].ranks
     load = f"{held:,.0f} s of all-reduce and all-to-all on {ranks:,} ranks"
-    yield Finding("pass", f"{seated.results(evidence.readings)}, in {load}.")
+    yield _OK("pass", f"{seated.results(evidence.readings)}, in {load}.")
 
 
 CHECK = Check(
@@ -37,5 +40,6 @@ CHECK = Check(
     reading=Traffic,
     measure=measure,
     judge=judge,
+    has_all=lambda seen, slot, slots: 0 < len(seated.verified(seen)) == len(seen),
     deadline=lambda config: seated.deadline(config) + seconds(config),
 )

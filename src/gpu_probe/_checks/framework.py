@@ -4,8 +4,14 @@ from collections.abc import Iterator
 
 from gpu_probe._checks import seated
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._records import Finding
 from gpu_probe._traffic import Traffic
+
+_FEATURES = 4
+
+_OK = Code("framework.ok", "DDP and the other features of torch gave the known answers.")
+_FEATURE_LEFT_OUT = Code("framework.feature-left-out", "One feature of torch cannot be tried here.")
 
 
 def measure(task: Task) -> Iterator[Traffic]:
@@ -20,8 +26,10 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     tried, ranks = [each.subject for each in evidence.readings if each.results], evidence.readings[0].ranks
-    yield Finding("pass", f"Right on {ranks} rank{'s' * (ranks > 1)}: {', '.join(tried)}.")
-    yield from (Finding("skip", f"{each.subject}: {each.left_out}.") for each in evidence.readings if each.left_out)
+    yield _OK("pass", f"Right on {ranks} rank{'s' * (ranks > 1)}: {', '.join(tried)}.")
+    yield from (
+        _FEATURE_LEFT_OUT("skip", f"{each.subject}: {each.left_out}.") for each in evidence.readings if each.left_out
+    )
 
 
 CHECK = Check(
@@ -33,5 +41,6 @@ CHECK = Check(
     reading=Traffic,
     measure=measure,
     judge=judge,
+    has_all=lambda seen, slot, slots: sum(bool(each.results or each.left_out) for each in seen) >= _FEATURES,
     deadline=seated.deadline,
 )

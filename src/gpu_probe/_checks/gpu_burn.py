@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks import upstream
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._formats import gpu_burn
 from gpu_probe._gpu_state import Card
@@ -18,6 +19,13 @@ _DEFAULT_SECONDS = 30
 _GRACE_SECONDS = 45
 _STALL_SECONDS = 5
 _FIND_THE_CAUSE = "Exclude the node, and run `gpu-probe node --level quick` on it, which also looks for the cause."
+
+_NO_SPEED = Code(
+    "gpu-burn.no-speed", "gpu-burn gave no speed to judge, beyond its first batch's.", "Run it for longer."
+)
+_WRONG_VALUES = Code("gpu-burn.wrong-values", "gpu-burn counted wrong results.", RETEST)
+_FAULTY = Code("gpu-burn.faulty", "gpu-burn calls the GPU FAULTY; the lines that say why are missing.", RETEST)
+_OK = Code("gpu-burn.ok", "gpu-burn worked to its end with no errors.")
 
 
 class Burn(upstream.ToolRun[gpu_burn.BurnLog], frozen=True):
@@ -51,16 +59,16 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
     else:
         yield from (replace(finding, gpu=gpus[at] if gpus else None) for at, finding in enumerate(findings))
         if any(finding.status == "pass" and not each.rates for finding, each in zip(findings, log.gpus, strict=True)):
-            yield Finding("skip", "gpu-burn gave no speed to judge, beyond its first batch's.", "Run it for longer.")
+            yield _NO_SPEED("skip")
 
 
 def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
     log = run.output
     if gpu.max_errors or (gpu.reported == "FAULTY" and gpu.products and not gpu.died):
         message = f"gpu-burn counted wrong results in {gpu.products} products."
-        return Finding("fail", message, RETEST, value=gpu.max_errors or None, unit="errors", limit=0, source="gpu-burn")
+        return _WRONG_VALUES("fail", message, value=gpu.max_errors or None, unit="errors", limit=0, source="gpu-burn")
     if gpu.reported == "FAULTY" and not (log.records or log.complaints or gpu.died):
-        return Finding("fail", "gpu-burn calls the GPU FAULTY; the lines that say why are missing.", RETEST)
+        return _FAULTY("fail")
     if gpu.died:
         problem = "gpu-burn's worker died"
     elif not gpu.products:
@@ -73,7 +81,7 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
         problem = f"gpu-burn finished no work on the GPU after {gpu.last_batch_percent:g}% of the run"
     else:
         value = gpu.usual_gflops or gpu.gflops
-        return Finding("pass", f"No errors in {gpu.products} products.", value=value, unit="GFLOP/s")
+        return _OK("pass", f"No errors in {gpu.products} products.", value=value, unit="GFLOP/s")
     finding = upstream.unfinished(run, problem, log.complaints)
     # A complaint does not say which worker made it, so it convicts only a GPU that is alone in stopping.
     return finding if stopped == 1 and (gpu.died or not gpu.products) else replace(finding, status="error")
@@ -95,6 +103,8 @@ def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
                 peers=None if len(log.models) > 1 and saved else (card.model, log.matrix_size),
                 settings=card.settings,
                 peers_can_fail=bool(card.model),
+                ceiling=1000 * normal.most_tflops(card),
+                depends_on_host=False,
                 action=_FIND_THE_CAUSE,
                 excuses=[evidence.excuse_for_a_tool(gpu)],
                 gpu=gpu,
@@ -115,6 +125,7 @@ CHECK = Check(
     proves="Every GPU works through gpu-burn's sustained load with no mismatch between its results.",
     level="standard",
     scope="node",
+    per="gpu",
     reading=Burn,
     measure=measure,
     judge=judge,

@@ -11,6 +11,11 @@ import psutil
 from gpu_probe import _limits
 from gpu_probe._checks.spec import CPUS_PER_GPU, Check, Evidence, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
+from gpu_probe._quantities import (
+    Size,
+    Tally,
+)
 from gpu_probe._records import Finding
 from gpu_probe._system import host, sysfs
 
@@ -18,21 +23,38 @@ _GIB = 2**30
 _RAM_GIB_PER_GPU = 2
 _LEAST_GIB = 1
 
+_OK = Code("host.ok", "The host gives the job enough CPUs, RAM and space.")
+_SPACE_UNKNOWN = Code("host.space-unknown", "The free space of /dev/shm or of the results folder is unknown.")
+_CPUS_LOW = Code("host.cpus-low", "There are too few CPUs to feed the GPUs.", "Ask for more: --cpus-per-gpu=4.")
+_SWAPPING = Code("host.swapping", "The host is swapping.", "End what is using its memory.")
+_RAM_LOW = Code("host.ram-low", "Little RAM is free.", "Ask for more (--mem-per-gpu=16G), or end what is using it.")
+_SHM_LOW = Code(
+    "host.shm-low",
+    "/dev/shm is too small for NCCL and for data loaders.",
+    "Enlarge it or empty it; for Docker, add --ipc=host.",
+)
+_MEMLOCK_LOW = Code(
+    "host.memlock-low",
+    "The limit on locked memory is too low for RDMA.",
+    "Set LimitMEMLOCK=infinity for slurmd and `ulimit -l unlimited`; for Docker, add --ulimit memlock=-1.",
+)
+_RESULTS_SPACE_LOW = Code("host.results-space-low", "There is little room for results.", "Free some, or move --out.")
+
 
 class Resources(msgspec.Struct, frozen=True, kw_only=True):
     """Sizes are in bytes."""
 
     gpus: int
     rdma: bool
-    ram: int
-    ram_available: int
+    ram: Size
+    ram_available: Tally
     ram_allowed: int | None = None
-    swap: int
-    swap_used: int
-    shm_free: int | None
+    swap: Tally
+    swap_used: Tally
+    shm_free: Tally | None
     memlock: int | None
     """None for no limit."""
-    results_free: int | None
+    results_free: Tally | None
 
 
 def measure(task: Task) -> Iterator[Resources]:
@@ -67,11 +89,11 @@ def judge(evidence: Evidence[Resources]) -> Iterator[Finding]:
     else:
         sizes = {"RAM free": _usable_ram(have), "/dev/shm": have.shm_free, "for results": have.results_free}
         told = ", ".join(f"{size / _GIB:,.3g} GiB {what}" for what, size in sizes.items() if size is not None)
-        yield Finding("pass", f"{evidence.cpus:g} CPUs, {told}." if evidence.cpus else f"{told}.")
+        yield _OK("pass", f"{evidence.cpus:g} CPUs, {told}." if evidence.cpus else f"{told}.")
     if unknown := [
         name for name, size in (("/dev/shm", have.shm_free), ("results", have.results_free)) if size is None
     ]:
-        yield Finding("skip", f"The free space for {' and '.join(unknown)} is unknown.")
+        yield _SPACE_UNKNOWN("skip", f"The free space for {' and '.join(unknown)} is unknown.")
 
 
 def _usable_ram(have: Resources) -> int:
@@ -81,27 +103,24 @@ def _usable_ram(have: Resources) -> int:
 def _shortages(have: Resources, evidence: Evidence[Resources]) -> Iterator[Finding]:
     """Warnings all: these are settings and other people's work, not broken parts."""
 
-    def under(size: int | None, gib: float, message: str, action: str) -> Iterator[Finding]:
+    def under(size: int | None, gib: float, code: Code) -> Iterator[Finding]:
         if size is not None and size < gib * _GIB:
-            yield against(Finding("warn", message, action), round(size / _GIB, 3), "GiB", gib, _limits.OURS)
+            yield against(code("warn"), round(size / _GIB, 3), "GiB", gib, _limits.OURS)
 
     # A passive run can be given a single core and little memory on purpose.
     if evidence.loading and evidence.cpus and evidence.starved:
-        finding = Finding("warn", "There are too few CPUs to feed the GPUs.", "Ask for more: --cpus-per-gpu=4.")
+        finding = _CPUS_LOW("warn")
         yield against(finding, evidence.cpus, "CPUs", CPUS_PER_GPU * len(evidence.gpus), _limits.OURS)
     ram, gpus = (_usable_ram(have), have.gpus) if evidence.loading else (have.ram_available, 0)
-    action = "Ask for more (--mem-per-gpu=16G), or end what is using it."
-    yield from under(ram, max(_LEAST_GIB, _RAM_GIB_PER_GPU * gpus), "Little RAM is free.", action)
+    yield from under(ram, max(_LEAST_GIB, _RAM_GIB_PER_GPU * gpus), _RAM_LOW)
     if have.swap_used > have.swap / 2 and have.ram_available < have.ram / 10:
-        finding = Finding("warn", "The host is swapping.", "End what is using its memory.")
+        finding = _SWAPPING("warn")
         yield against(finding, round(100 * have.swap_used / have.swap), "% of swap", 50, _limits.OURS)
     if have.gpus:
-        action = "Enlarge it or empty it; for Docker, add --ipc=host."
-        yield from under(have.shm_free, _LEAST_GIB, "/dev/shm is too small for NCCL and for data loaders.", action)
+        yield from under(have.shm_free, _LEAST_GIB, _SHM_LOW)
     if have.rdma:
-        action = "Set LimitMEMLOCK=infinity for slurmd and `ulimit -l unlimited`; for Docker, add --ulimit memlock=-1."
-        yield from under(have.memlock, _LEAST_GIB, "The limit on locked memory is too low for RDMA.", action)
-    yield from under(have.results_free, _LEAST_GIB, "There is little room for results.", "Free some, or move --out.")
+        yield from under(have.memlock, _LEAST_GIB, _MEMLOCK_LOW)
+    yield from under(have.results_free, _LEAST_GIB, _RESULTS_SPACE_LOW)
 
 
 CHECK = Check(

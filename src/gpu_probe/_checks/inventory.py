@@ -6,18 +6,61 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
+from gpu_probe import _limits
 from gpu_probe._checks import state
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import COMPARE, REBOOT
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._gpu_state import Card
 from gpu_probe._records import Finding, Gpu
 from gpu_probe._system import gpu_readings, slurm, survey, sysfs
 from gpu_probe._system.survey import BusyGpu, Survey
 
-_GET_A_GPU = "Ask for GPUs (srun --gpus-per-node, docker --gpus all), or rehearse with --device cpu."
 _LEAVING_SECONDS = 2
+
+_OK = Code("inventory.ok", "Every expected GPU is there and answers.")
+_GPU_SILENT = Code("inventory.gpu-silent", "The GPU does not answer NVML.", COMPARE)
+_GPU_OFF_BUS = Code(
+    "inventory.gpu-off-bus",
+    "The GPU has fallen off the PCI bus: it is listed there, but does not respond.",
+    REBOOT,
+    gpu_is_gone=True,
+)
+_OTHER_GPU_SILENT = Code(
+    "inventory.other-gpu-silent",
+    "A GPU that may be another job's does not respond on the bus.",
+    "If the whole node is yours, set gpus_per_node.",
+)
+_NO_MIG_SLICE = Code(
+    "inventory.no-mig-slice",
+    "MIG is on, but the GPU has no slice that this process may use.",
+    "Create slices (nvidia-smi mig -cgi), or turn MIG off (nvidia-smi -mig 0).",
+)
+_GPU_MISSING = Code(
+    "inventory.gpu-missing",
+    "Fewer GPUs than expected are on the PCI bus.",
+    "Exclude the node and power it off and on. If the GPU stays away, have the node serviced.",
+    gpu_is_gone=True,
+)
+_GPU_HIDDEN = Code("inventory.gpu-hidden", "The job sees fewer GPUs than it should.", COMPARE)
+_BAD_SELECTION = Code("inventory.bad-selection", "CUDA_VISIBLE_DEVICES names a GPU that is not there.", COMPARE)
+_GPU_BUSY = Code(
+    "inventory.gpu-busy",
+    "Another process is using the GPU.",
+    "End that work or wait for it, and run again. To share the GPU, set share_gpus = true.",
+)
+_NO_GPU = Code(
+    "inventory.no-gpu",
+    "No NVIDIA GPU can be used.",
+    "Ask for GPUs (srun --gpus-per-node, docker --gpus all), or rehearse with --device cpu.",
+)
+_BOARD_INCOMPLETE = Code(
+    "inventory.board-incomplete",
+    "An NVLink board shows a number of GPUs with which no such board is built.",
+    "Power the node off and on. If the GPU stays away, have the node serviced. If it is meant so, set gpus_per_node.",
+)
 
 
 class Inventory(msgspec.Struct, frozen=True):
@@ -60,7 +103,8 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
 
     problems = list(_unusable(found, short=bool(expected and count < expected and expected == len(found.bus))))
     if not found.gpus and not found.silent and not found.mig_cards:
-        problems.append(from_error(f"No NVIDIA GPU can be used: {_why_none(found)}.", _GET_A_GPU))
+        none = _NO_GPU("error", f"No NVIDIA GPU can be used: {_why_none(found)}.")
+        problems.append(from_error(found.error or "", none))
     elif not any(problem.status == "fail" for problem in problems):
         # Slurm's count can follow the GPUs that it detected, so the site's is held against the bus in any case.
         site = evidence.config.gpus_per_node
@@ -68,6 +112,8 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
             problems.append(finding)
         elif finding := _shortfall(found, count, expected):
             problems.append(replace(finding, **counted))
+        elif not site:
+            problems += _incomplete_board(found)
     if not evidence.config.share_gpus:
         problems += (_in_use(busy, evidence.loading) for busy in found.busy)
     yield from problems
@@ -75,7 +121,7 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
         models = " and ".join(sorted({str(gpu.name) for gpu in found.gpus}))
         on_node = max(found.total or 0, len(found.bus))
         others = f", of {on_node} on the node" if on_node != len(found.cards) else ""
-        yield replace(Finding("pass", f"{len(found.gpus)} x {models}{others}, driver {found.driver}."), **counted)
+        yield replace(_OK("pass", f"{len(found.gpus)} x {models}{others}, driver {found.driver}."), **counted)
 
 
 def _unusable(found: Survey, short: bool) -> Iterator[Finding]:
@@ -83,40 +129,48 @@ def _unusable(found: Survey, short: bool) -> Iterator[Finding]:
     dead = {device.address for device in found.bus if not device.responds}
     for silent in found.silent:
         if silent.lost or silent.gpu.pci_address in dead:  # Some drivers say only "Unknown Error" of such a GPU.
-            yield Finding("fail", f"The driver has lost the GPU ({silent.error}).", REBOOT, gpu=silent.gpu)
+            yield state.LOST("fail", f"The driver has lost the GPU ({silent.error}).", gpu=silent.gpu)
         else:
-            yield Finding("error", f"The GPU does not answer NVML ({silent.error}).", COMPARE, gpu=silent.gpu)
+            yield _GPU_SILENT("error", f"The GPU does not answer NVML ({silent.error}).", gpu=silent.gpu)
     for device in (device for device in found.unseen if not device.responds):
         if short or not found.confined:
-            message = "The GPU has fallen off the PCI bus: it is listed there, but does not respond."
-            yield Finding("fail", message, REBOOT, gpu=Gpu(None, pci_address=device.address))
+            yield _GPU_OFF_BUS("fail", gpu=Gpu(None, pci_address=device.address))
         else:
             message = f"The GPU at {device.address} does not respond on the bus, but may be another job's."
-            yield Finding("skip", message, "If the whole node is yours, set gpus_per_node.")
+            yield _OTHER_GPU_SILENT("skip", message)
     for card in found.mig_cards:
         if not any(gpu.index == card.index for gpu in found.gpus):
-            action = "Create slices (nvidia-smi mig -cgi), or turn MIG off (nvidia-smi -mig 0)."
-            yield Finding("error", "MIG is on, but the GPU has no slice that this process may use.", action, gpu=card)
+            yield _NO_MIG_SLICE("error", gpu=card)
 
 
 def _missing_from_bus(found: Survey, expected: int | None, source: str) -> Finding | None:
     if not expected or not 0 < len(found.bus) < expected or (found.mig_cards and source != "gpus_per_node"):
         return None
-    action = "Exclude the node and power it off and on. If the GPU stays away, have the node serviced."
-    finding = Finding("fail", f"Only {len(found.bus)} of {expected} GPUs are on the PCI bus.", action)
+    finding = _GPU_MISSING("fail", f"Only {len(found.bus)} of {expected} GPUs are on the PCI bus.")
     return state.against(finding, len(found.bus), "GPUs", expected, source)
+
+
+def _incomplete_board(found: Survey) -> Iterator[Finding]:
+    """Boards, and the shares of them that virtual machines get, have 1, 2, 4, 8 or 16 GPUs."""
+    count = len(found.bus) or (0 if found.confined else found.total or 0)
+    models = [_limits.model(gpu.name) for gpu in found.cards]
+    # Some hosts are built with six V100s.
+    if count.bit_count() > 1 and models and all(m.nvlinks and not (m.mesh and count == 6) for m in models):
+        whole = 2 ** count.bit_length()
+        finding = _BOARD_INCOMPLETE("warn", f"Only {count} GPUs are on the PCI bus, and such a board has {whole}.")
+        yield state.against(finding, count, "GPUs", whole, "the GPU model's boards")
 
 
 def _shortfall(found: Survey, count: int, expected: int | None) -> Finding | None:
     unseen = Gpu(None, pci_address=found.unseen[0].address) if len(found.unseen) == 1 else None
     if expected and count < expected:
         gpu = unseen if expected == len(found.bus) else None
-        return Finding("error", f"Only {count} of {expected} GPUs can be seen.", COMPARE, gpu=gpu)
+        return _GPU_HIDDEN("error", f"Only {count} of {expected} GPUs can be seen.", gpu=gpu)
     if found.unmatched:
-        return Finding("error", f"CUDA_VISIBLE_DEVICES names no GPU with {','.join(found.unmatched)}.", COMPARE)
+        return _BAD_SELECTION("error", f"CUDA_VISIBLE_DEVICES names no GPU with {','.join(found.unmatched)}.")
     if not expected and not found.confined and count < len(found.bus):
         action = f"{COMPARE} If it is hidden on purpose, set gpus_per_node."
-        return Finding(
+        return _GPU_HIDDEN(
             "error", f"The driver shows {count} of {len(found.bus)} GPUs on the PCI bus.", action, gpu=unseen
         )
     return None
@@ -125,10 +179,9 @@ def _shortfall(found: Survey, count: int, expected: int | None) -> Finding | Non
 def _in_use(busy: BusyGpu, loading: bool) -> Finding:
     who = f"process {', '.join(map(str, busy.pids[:8]))}" if busy.pids else "a process that cannot be seen from here"
     message = f"The GPU is in use by {who}" + (f" ({busy.used_mib:,} MiB)" if busy.used_mib else "")
-    action = "End that work or wait for it, and run again. To share the GPU, set share_gpus = true."
     if loading:
-        return Finding("error", f"{message}, so it was not loaded.", action, gpu=busy.gpu)
-    return Finding("warn", f"{message}.", action, gpu=busy.gpu)
+        return _GPU_BUSY("error", f"{message}, so it was not loaded.", gpu=busy.gpu)
+    return _GPU_BUSY("warn", f"{message}.", gpu=busy.gpu)
 
 
 def _why_none(found: Survey) -> str:

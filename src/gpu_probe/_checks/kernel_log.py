@@ -9,6 +9,7 @@ from gpu_probe import _limits
 from gpu_probe._checks import memory_health
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import REBOOT, RESET
+from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable
 from gpu_probe._formats import kernel_log
 from gpu_probe._formats.kernel_log import Event
@@ -30,20 +31,36 @@ _BY_KIND: dict[str, tuple[Status, str]] = {
     "inspect": ("fail", _CABLES),
     "heat": ("warn", "Check the node's fans, airflow or coolant."),
 }
+
+_GPU_OFF_BUS = Code(
+    "kernel-log.gpu-off-bus", "The GPU fell off the bus: it no longer answers the driver.", REBOOT, gpu_is_gone=True
+)
+_GPU_NO_POWER = Code("kernel-log.gpu-no-power", "The GPU's power cables are not all connected.", _CABLES)
+_GPU_NOT_STARTED = Code(
+    "kernel-log.gpu-not-started",
+    "The driver could not start a GPU.",
+    "Read the NVRM lines before this one, and reboot. If it comes back, check the BIOS, the driver, then the GPU.",
+)
+_DRIVER_MISMATCH = Code(
+    "kernel-log.driver-mismatch",
+    "The driver's library and its kernel module differ in version.",
+    "The driver was upgraded under the running kernel: reboot the node.",
+)
+_CUT_SHORT = Code(
+    "kernel-log.cut-short", "An Xid cannot be read: its line is missing or cut short.", "Get the whole log."
+)
+_OK = Code("kernel-log.ok", "The kernel log has no event that counts against the node.")
+_XID = Code(
+    "kernel-log.xid",
+    "The driver logged an Xid or SXid event.",
+    "Follow the finding's action, which depends on the Xid.",
+)
 _WITHOUT_A_CODE = {
-    "off the bus": Finding("fail", "The GPU fell off the bus: it no longer answers the driver.", REBOOT),
-    "no power": Finding("fail", "The GPU's power cables are not all connected.", _CABLES),
-    "not started": Finding(
-        "error",
-        "The driver could not start a GPU.",
-        "Read the NVRM lines before this one, and reboot. If it comes back, check the BIOS, the driver, then the GPU.",
-    ),
-    "mismatch": Finding(
-        "error",
-        "The driver's library and its kernel module differ in version.",
-        "The driver was upgraded under the running kernel: reboot the node.",
-    ),
-    "cut short": Finding("error", "An Xid cannot be read: its line is missing or cut short.", "Get the whole log."),
+    "off the bus": _GPU_OFF_BUS("fail"),
+    "no power": _GPU_NO_POWER("fail"),
+    "not started": _GPU_NOT_STARTED("error"),
+    "mismatch": _DRIVER_MISMATCH("error"),
+    "cut short": _CUT_SHORT("error"),
 }
 
 
@@ -84,9 +101,9 @@ def judge(evidence: Evidence[History]) -> Iterator[Finding]:
 def clean(lines: int, harmless: Sequence[Event], seconds: float | None = None) -> Finding:
     reach = f"{lines:,} lines" + ("" if seconds is None else f" from the last {_span(seconds)}")
     if not harmless:
-        return Finding("pass", f"No Xid in {reach}.")
+        return _OK("pass", f"No Xid in {reach}.")
     names = ", ".join(dict.fromkeys(f"{event.kind} {event.code}" if event.code else event.kind for event in harmless))
-    return Finding("pass", f"No event that counts against these GPUs in {reach} (set aside: {names}).")
+    return _OK("pass", f"No event that counts against these GPUs in {reach} (set aside: {names}).")
 
 
 def judge_events(events: Iterable[Event], survey: Survey) -> Iterator[tuple[Event, Finding]]:
@@ -118,7 +135,7 @@ def _judge_event(event: Event) -> Finding:
     name = f"{event.kind} {event.code}" + (f" on the NVSwitch at {event.address}" if event.kind == "SXid" else "")
     if event.recovery_action:
         asked = memory_health.recovery(event.recovery_action)
-        return replace(asked, message=f"{name}: {asked.message}") if event.fatal else Finding("pass", f"{name}.")
+        return replace(asked, message=f"{name}: {asked.message}") if event.fatal else _OK("pass", f"{name}.")
 
     entry = _limits.sxid(event.code) if event.kind == "SXid" else _limits.xid(event.code)
     kind, details = str(entry.kind), [f"{event.lines:,} lines"] if event.lines > 1 else []
@@ -130,7 +147,7 @@ def _judge_event(event: Event) -> Finding:
         details += event.programs
     status, action = _BY_KIND[kind]
     message = f"{name}: {entry.means}" + (f" ({', '.join(details)})." if details else ".")
-    return Finding(status, message, _SWITCH if (event.kind, kind) == ("SXid", "reset") else action)
+    return _XID(status, message, _SWITCH if (event.kind, kind) == ("SXid", "reset") else action)
 
 
 def _follows_the_gpu(event: Event) -> bool:

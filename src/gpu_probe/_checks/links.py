@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_probe._checks import seated
 from gpu_probe._checks.spec import Check, Task
 from gpu_probe._system import scratch
-from gpu_probe._traffic import Traffic
+from gpu_probe._traffic import Traffic, timing_of
 
 _SIBLING_SECONDS = 5
 
@@ -34,6 +34,6 @@ CHECK = Check(
     stage="fabric",
     reading=Traffic,
     measure=measure,
-    judge=lambda evidence: (),
+    has_all=lambda seen, slot, slots: len(seated.verified(seen)) > 1 and bool(timing_of(seen)),
     deadline=lambda config: 3 * config.fabric.patience,
 )

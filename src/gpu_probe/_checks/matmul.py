@@ -6,12 +6,21 @@ import msgspec
 
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
+from gpu_probe._quantities import (
+    Tally,
+)
 from gpu_probe._records import Finding
+
+_WRONG_VALUES = Code("matmul.wrong-values", "Products of whole numbers differ from the exact answer.", RETEST)
+_OK = Code("matmul.ok", "Every product equals the host's exact answer.")
+_NOTHING_COMPARED = Code("matmul.nothing-compared", "No element was compared.", "Run again.")
+_TYPE_UNSUPPORTED = Code("matmul.type-unsupported", "torch cannot multiply in one number type on this GPU.")
 
 
 class Products(msgspec.Struct, omit_defaults=True):
-    elements: int
-    wrong: int
+    elements: Tally
+    wrong: Tally
     example: str | None = None
     number_type: str = "fp32"
     refusal: str | None = None
@@ -32,7 +41,7 @@ def measure(task: Task) -> Iterator[Products]:
 
 def judge(evidence: Evidence[Products]) -> Iterator[Finding]:
     tested = [reading for reading in evidence.readings if not reading.refusal]
-    faulty = [reading for reading in tested if reading.wrong]
+    faulty = [reading for reading in tested if reading.wrong or reading.example]
 
     def count(readings: list[Products]) -> str:
         types = ", ".join(dict.fromkeys(reading.number_type for reading in readings))
@@ -40,14 +49,14 @@ def judge(evidence: Evidence[Products]) -> Iterator[Finding]:
 
     wrong = sum(reading.wrong for reading in faulty)
     if faulty:
-        finding = Finding("fail", f"{wrong:,} of {count(faulty)} are wrong: {faulty[0].example}.", RETEST)
+        finding = _WRONG_VALUES("fail", f"{wrong:,} of {count(faulty)} are wrong: {faulty[0].example}.")
     elif tested and all(reading.elements for reading in tested):
-        finding = Finding("pass", f"All {count(tested)} equal the host's.")
+        finding = _OK("pass", f"All {count(tested)} equal the host's.")
     else:
-        finding = Finding("error", "No element was compared.", "Run again.")
+        finding = _NOTHING_COMPARED("error")
     yield against(finding, wrong, "wrong elements", 0, "exact arithmetic")
     for reading in (reading for reading in evidence.readings if reading.refusal):
-        yield Finding("skip", f"torch cannot multiply in {reading.number_type} here ({reading.refusal}).")
+        yield _TYPE_UNSUPPORTED("skip", f"torch cannot multiply in {reading.number_type} here ({reading.refusal}).")
 
 
 CHECK = Check(

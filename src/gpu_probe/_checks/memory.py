@@ -3,15 +3,30 @@
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_probe import _limits
 from gpu_probe._checks import pace
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
+from gpu_probe._quantities import (
+    Size,
+    Tally,
+)
 from gpu_probe._records import Finding
 
 _LEAST_PERCENT = 95
+
+_WRONG_VALUES = Code("memory.wrong-values", "The GPU's memory does not hold what is written to it.", RETEST)
+_NOTHING_READ = Code("memory.nothing-read", "No pattern was read back.", "Run again.")
+_OK = Code("memory.ok", "Nearly all free memory held every pattern.")
+_TOO_LITTLE_TESTED = Code(
+    "memory.too-little-tested",
+    "Too little of the free memory could be tested.",
+    "End other work on the GPU; run again.",
+)
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -25,9 +40,9 @@ class Fault(msgspec.Struct, frozen=True):
 
 
 class Coverage(msgspec.Struct, frozen=True):
-    tested: int
-    free: int
-    patterns: int
+    tested: Size
+    free: Size
+    patterns: Tally
     unfused: str | None = None
     """Why the slower, plain torch code was used."""
 
@@ -73,23 +88,25 @@ def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
         else:
             what = f"offset {fault.offset:#x} holds what was written to {fault.written_to:#x}, so the two are aliased"
         names = ", ".join(dict.fromkeys(fault.pattern for fault in faults))
-        finding = Finding("fail", f"Memory does not hold what is written: {what}. Patterns that fail: {names}.", RETEST)
+        finding = _WRONG_VALUES("fail", f"Memory does not hold what is written: {what}. Patterns that fail: {names}.")
         yield against(finding, max(fault.words for fault in faults), "wrong words", 0, "what was written")
     elif not coverage or not coverage.patterns:
-        yield Finding("error", "No pattern was read back.", "Run again.")
+        yield _NOTHING_READ("error")
     else:
-        percent = 100 * coverage.tested / max(coverage.free, 1)
+        percent = 100 * coverage.tested / coverage.free
         told = f"{coverage.patterns} patterns held in {coverage.tested >> 20:,} MiB, {percent:.0f}% of what was free"
-        finding = Finding("pass", f"{told}.")
+        finding = _OK("pass", f"{told}.")
         if percent < _LEAST_PERCENT:
-            finding = Finding("error", f"{told}: the rest could not be had.", "End other work on the GPU; run again.")
+            finding = _TOO_LITTLE_TESTED("error", f"{told}: the rest could not be had.")
         yield against(finding, round(percent, 1), "%", _LEAST_PERCENT, _limits.OURS)
 
 
 def speeds(evidence: Evidence[Part]) -> Iterator[Speed]:
-    if measured := [(part.gbps, part.setting) for part in evidence.readings if part.gbps and part.setting]:
-        norm = normal.memory(measured[-1][1].card, evidence.config.limits)
-        yield pace.speed(evidence, "Copy", "GB/s", measured, norm)
+    timed = [part for part in evidence.readings if part.gbps is not None or part.setting]
+    if measured := [pace.figure(part.gbps, part.setting) for part in timed]:
+        card = measured[-1][1].card
+        norm, ceiling = normal.memory(card, evidence.config.limits), normal.most_memory_gbps(card)
+        yield replace(pace.speed(evidence, "Copy", "GB/s", measured, norm, ceiling), depends_on_host=False)
 
 
 CHECK = Check(

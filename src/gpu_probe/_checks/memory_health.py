@@ -6,6 +6,7 @@ from gpu_probe import _limits
 from gpu_probe._checks import state
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import REBOOT, REPLACE, RESET, against
+from gpu_probe._codes import Code
 from gpu_probe._config import Limits
 from gpu_probe._gpu_state import MemoryHealth
 from gpu_probe._records import Finding
@@ -14,7 +15,66 @@ from gpu_probe._system import gpu_readings
 _MOST_RETIRED_PAGES = 59
 _MOST_CORRECTED = 10_000
 _MOST_CORRECTED_A_MINUTE = 60
-_WATCH = "Burn the GPU in with --level deep, and have it serviced if the count keeps growing."
+
+_ECC_UNCORRECTABLE = Code("memory-health.ecc-uncorrectable", "The GPU had uncorrectable ECC errors.", RESET)
+_ECC_CORRECTED_HIGH = Code(
+    "memory-health.ecc-corrected-high",
+    "ECC corrected many errors.",
+    "Burn the GPU in with --level deep, and have it serviced if the count keeps growing.",
+)
+_IMEX_RECOVERY = Code(
+    "memory-health.imex-recovery",
+    "The driver asks for the IMEX domain to be recovered.",
+    "Restart nvidia-imex on the nodes of this NVLink domain.",
+)
+_RECOVERY_ASKED = Code("memory-health.recovery-asked", "The driver asks for a reset or a reboot.", RESET)
+_REMAP_FAILED = Code("memory-health.remap-failed", "A bad memory row could not be remapped.", REPLACE)
+_UNREPAIRABLE = Code(
+    "memory-health.unrepairable", "The driver says that the GPU has bad memory which it cannot repair.", REPLACE
+)
+_SRAM_WORN_OUT = Code(
+    "memory-health.sram-worn-out", "Uncorrectable SRAM errors are over NVIDIA's threshold for replacement.", REPLACE
+)
+_REMAP_PENDING = Code(
+    "memory-health.remap-pending", "A bad memory row is still in use: its remapping is pending.", RESET
+)
+_RETIREMENT_PENDING = Code(
+    "memory-health.retirement-pending", "A bad memory page is still in use: its retirement is pending.", RESET
+)
+_REPAIR_PENDING = Code(
+    "memory-health.repair-pending", "The repair of a memory channel or a processing cluster is pending.", RESET
+)
+_RETIRED_PAGES_HIGH = Code(
+    "memory-health.retired-pages-high", "The GPU has all but run out of pages to retire.", REPLACE
+)
+INFOROM_CORRUPT = Code(
+    "memory-health.inforom-corrupt",
+    "The InfoROM, which holds the GPU's record of bad memory, is corrupt.",
+    "Ask the vendor to flash the InfoROM or to replace the GPU.",
+)
+_OLD_BINDING = Code(
+    "memory-health.old-binding",
+    "This nvidia-ml-py is too old to ask for pending repairs and worn-out SRAM.",
+    "Upgrade it, and uninstall any package named pynvml.",
+)
+_ECC_OFF = Code(
+    "memory-health.ecc-off",
+    "ECC is off, so memory errors go unseen.",
+    "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+)
+_ECC_OFF_AFTER_REBOOT = Code(
+    "memory-health.ecc-off-after-reboot",
+    "ECC will be off after the next reboot.",
+    "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+)
+_ECC_UNKNOWN = Code(
+    "memory-health.ecc-unknown",
+    "limits.ecc asks for ECC, but the GPU does not say that it is on.",
+    "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+)
+_REPAIRS_NOT_SHOWN = Code("memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.")
+_NOT_SHOWN = Code("memory-health.not-shown", "The GPU shows no ECC counts.", gap="not-applicable")
+_OK = Code("memory-health.ok", "The GPU has no uncorrectable error, and no pending or failed repair.")
 
 
 def measure(task: Task) -> Iterator[MemoryHealth]:
@@ -22,40 +82,45 @@ def measure(task: Task) -> Iterator[MemoryHealth]:
 
 
 def judge(evidence: Evidence[MemoryHealth]) -> Iterator[Finding]:
-    return state.judge_each(evidence.readings, lambda memory: _problems(memory, evidence.config.limits), _summary)
+    def problems(memory: MemoryHealth) -> Iterator[Finding]:
+        if memory.ecc is not False:
+            yield from state.unlike_the_others(evidence, memory, "ECC counts", lambda each: each.uncorrected)
+        yield from _problems(memory, evidence.config.limits)
+
+    return state.judge_each(evidence.readings, problems, _summary)
 
 
 def changes(before: MemoryHealth, after: MemoryHealth, seconds: float) -> Iterator[Finding]:
-    known = list(_flags(before))
-    yield from (finding for finding in _flags(after) if finding not in known)
+    known = {finding.code for finding in _flags(before)}
+    yield from (finding for finding in _flags(after) if finding.code not in known)
     if uncorrected := state.growth(before.uncorrected, after.uncorrected):
-        yield against(Finding("fail", "Uncorrectable ECC errors occurred.", RESET), uncorrected, "errors", 0, "ECC")
+        yield against(_ECC_UNCORRECTABLE("fail", "Uncorrectable ECC errors occurred."), uncorrected, "errors", 0, "ECC")
     corrected = state.growth(before.corrected, after.corrected)
     if corrected > (allowed := state.allowance(_MOST_CORRECTED_A_MINUTE, seconds)):
-        finding = Finding("warn", "ECC corrected many errors.", _WATCH)
+        finding = _ECC_CORRECTED_HIGH("warn")
         yield against(finding, corrected, "errors", allowed, _limits.OURS)
 
 
 def recovery(action: str) -> Finding:
     message = f"The driver asks for a recovery action: {action}."
     if "imex" in action.lower():
-        return Finding("error", message, "Restart nvidia-imex on the nodes of this NVLink domain.")
-    return Finding("fail", message, REBOOT if "reboot" in action.lower() else RESET)
+        return _IMEX_RECOVERY("error", message)
+    return _RECOVERY_ASKED("fail", message, REBOOT if "reboot" in action.lower() else RESET)
 
 
 def _flags(memory: MemoryHealth) -> Iterator[Finding]:
     if memory.remap_failed:
-        yield Finding("fail", "A bad memory row could not be remapped.", REPLACE)
+        yield _REMAP_FAILED("fail")
     if memory.unrepairable:
-        yield Finding("fail", "The driver says that the GPU has bad memory which it cannot repair.", REPLACE)
+        yield _UNREPAIRABLE("fail")
     if memory.sram_worn_out:
-        yield Finding("fail", "Uncorrectable SRAM errors are over NVIDIA's threshold for replacement.", REPLACE)
+        yield _SRAM_WORN_OUT("fail")
     if memory.remap_pending:
-        yield Finding("fail", "A bad memory row is still in use: its remapping is pending.", RESET)
+        yield _REMAP_PENDING("fail")
     if memory.retirement_pending:
-        yield Finding("fail", "A bad memory page is still in use: its retirement is pending.", RESET)
+        yield _RETIREMENT_PENDING("fail")
     if memory.repair_pending:
-        yield Finding("fail", "The repair of a memory channel or a processing cluster is pending.", RESET)
+        yield _REPAIR_PENDING("fail")
     if memory.recovery_action not in (None, "None"):
         yield recovery(memory.recovery_action or "")
 
@@ -63,32 +128,29 @@ def _flags(memory: MemoryHealth) -> Iterator[Finding]:
 def _problems(memory: MemoryHealth, limits: Limits) -> Iterator[Finding]:
     yield from _flags(memory)
     if memory.uncorrected:
-        finding = Finding("fail", "There were uncorrectable ECC errors since the GPU was last reset.", RESET)
+        finding = _ECC_UNCORRECTABLE("fail", "There were uncorrectable ECC errors since the GPU was last reset.")
         yield against(finding, memory.uncorrected, "errors", 0, "ECC")
     if memory.retired_pages and memory.retired_pages > _MOST_RETIRED_PAGES:
-        finding = Finding("fail", "The GPU has all but run out of pages to retire.", REPLACE)
+        finding = _RETIRED_PAGES_HIGH("fail")
         yield against(finding, memory.retired_pages, "pages", _MOST_RETIRED_PAGES, "NVIDIA's rule for replacement")
     if memory.corrected and memory.corrected > _MOST_CORRECTED:
-        finding = Finding("warn", "ECC has corrected many errors since the GPU was last reset.", _WATCH)
+        finding = _ECC_CORRECTED_HIGH("warn", "ECC has corrected many errors since the GPU was last reset.")
         yield against(finding, memory.corrected, "errors", _MOST_CORRECTED, _limits.OURS)
     if memory.inforom_valid is False:
-        action = "Ask the vendor to flash the InfoROM or to replace the GPU."
-        yield Finding("warn", "The InfoROM, which holds the GPU's record of bad memory, is corrupt.", action)
+        yield INFOROM_CORRUPT("warn")
 
     if memory.old_binding:
-        message = "This nvidia-ml-py is too old to ask for pending repairs and worn-out SRAM."
-        yield Finding("skip", message, "Upgrade it, and uninstall any package named pynvml.")
+        yield _OLD_BINDING("skip")
 
     wanted = not _limits.model(memory.gpu.name).ecc_optional if limits.ecc is None else limits.ecc
-    action = "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false."
     if wanted and memory.ecc is False:
-        yield Finding("fail" if limits.ecc else "warn", "ECC is off, so memory errors go unseen.", action)
+        yield _ECC_OFF("fail" if limits.ecc else "warn")
     elif wanted and memory.ecc_after_reboot is False:
-        yield Finding("warn", "ECC will be off after the next reboot.", action)
+        yield _ECC_OFF_AFTER_REBOOT("warn")
     elif limits.ecc and memory.ecc is None:
-        yield Finding("error", "limits.ecc asks for ECC, but the GPU does not say that it is on.", action)
+        yield _ECC_UNKNOWN("error")
     elif memory.uncorrected is not None and memory.remap_pending is None and memory.retirement_pending is None:
-        yield Finding("skip", "Remapped rows and retired pages are not shown.")
+        yield _REPAIRS_NOT_SHOWN("skip")
 
 
 def _summary(memory: MemoryHealth) -> Finding:
@@ -104,10 +166,10 @@ def _summary(memory: MemoryHealth) -> Finding:
         counts = {"uncorrectable ECC errors,": counts.pop("uncorrectable and"), **counts}
     told = " ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
     if not told:
-        return Finding("skip", "The GPU shows no ECC counts.")
+        return _NOT_SHOWN("skip")
     if memory.uncorrected is None:
         told += " ECC counts not shown,"
-    return Finding("pass", f"{told.rstrip(',')}.")
+    return _OK("pass", f"{told.rstrip(',')}.")
 
 
 CHECK = Check(
@@ -115,6 +177,7 @@ CHECK = Check(
     proves="ECC is on and has met no uncorrectable error, and no repair or reset is pending or has failed.",
     level="passive",
     scope="node",
+    per="gpu",
     reading=MemoryHealth,
     measure=measure,
     judge=judge,

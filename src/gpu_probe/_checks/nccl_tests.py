@@ -5,14 +5,28 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpu_probe import _limits
 from gpu_probe._checks import upstream
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
+from gpu_probe._codes import Code
 from gpu_probe._formats import nccl_tests
 from gpu_probe._limits import speeds as normal
+from gpu_probe._quantities import (
+    MOST_NVLINK_GBPS,
+)
 from gpu_probe._records import Finding
 
 CHECK_LINKS = "Exclude the node, and look at `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."
 _MARGIN_SECONDS = 30
+
+_WRONG_VALUES = Code("nccl-tests.wrong-values", "NCCL returned wrong values.", RETEST)
+_UNCHECKED = Code(
+    "nccl-tests.unchecked",
+    "nccl-tests ran with checking off, so its OK says nothing about the values.",
+    "Run it with -c 1.",
+)
+_OK = Code("nccl-tests.ok", "nccl-tests ran to its end with right values.")
+_ONE_GPU = Code("nccl-tests.one-gpu", "With one GPU there is no bandwidth to judge.")
 
 
 class AllReduce(upstream.ToolRun[nccl_tests.NcclLog], frozen=True):
@@ -29,18 +43,15 @@ def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
     log, ranks = run.output, len(run.output.hosts)
     if log.wrong or log.out_of_bounds:
         value, unit = (log.wrong, "wrong elements") if log.wrong else (log.out_of_bounds, "failed checks")
-        yield Finding(
-            "fail", "NCCL returned wrong values.", RETEST, value=value, unit=unit, limit=0, source="nccl-tests"
-        )
+        yield _WRONG_VALUES("fail", value=value, unit=unit, limit=0, source="nccl-tests")
     elif problem := _gap(run, len(evidence.gpus)):
         yield upstream.unfinished(run, problem, log.complaints)
     elif not log.checked:
         # A live run asks for checking. Only a saved log may have gone without on purpose.
-        message = "nccl-tests ran with checking off, so its OK says nothing about the values."
-        yield Finding("error" if evidence.gpus else "warn", message, "Run it with -c 1.")
+        yield _UNCHECKED("error" if evidence.gpus else "warn")
     elif ranks == 1 and not (log.average_too_low and log.peak_busbw):
-        yield Finding("pass", f"Right values at {log.sizes} sizes, on one GPU.")
-        yield Finding("skip", "With one GPU there is no bandwidth to judge.")
+        yield _OK("pass", f"Right values at {log.sizes} sizes, on one GPU.")
+        yield _ONE_GPU("skip")
     else:
         yield _judge_bandwidth(evidence, log)
 
@@ -68,7 +79,7 @@ def _gap(run: AllReduce, gpus: int) -> str | None:
 def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> Finding:
     peak, floor = log.peak_busbw or 0, evidence.config.limits.nccl_min_busbw
     measured = f"Right values on {len(log.hosts)} GPUs, with a peak bus bandwidth of {peak:g} GB/s"
-    finding = Finding("pass", f"{measured}.", value=peak, unit="GB/s")
+    finding = _OK("pass", f"{measured}.", value=peak, unit="GB/s")
     if floor:
         finding = replace(finding, limit=floor, source="limits.nccl_min_busbw")
     if not log.average_too_low and not (floor and peak < floor):
@@ -96,6 +107,8 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         unit="GB/s",
         values=[rates[size]],
         norm=norm,
+        ceiling=MOST_NVLINK_GBPS,
+        depends_on_host=not _limits.is_whole_board(log.models[0], ranks),
         has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.
         peers=(log.models[0], tuple(gpu.index for gpu in evidence.gpus)) if comparable else None,

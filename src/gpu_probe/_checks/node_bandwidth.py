@@ -6,7 +6,11 @@ from gpu_probe import _limits
 from gpu_probe._checks import seated
 from gpu_probe._checks.nccl_tests import CHECK_LINKS
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
+from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
+from gpu_probe._quantities import (
+    MOST_NVLINK_GBPS,
+)
 from gpu_probe._records import Finding
 from gpu_probe._traffic import TOO_SLOW_TO_GROW, Route, Traffic, timing_of
 
@@ -22,6 +26,8 @@ _NO_NVLS = (
     "Unset NCCL_NVLS_ENABLE and NCCL_ALGO, and check the fabric manager and NCCL's version (2.17 or later).",
 )
 
+_OK = Code("node-bandwidth.ok", "All-reduce among the node's ranks gave right sums at every size.")
+
 
 def measure(task: Task) -> Iterator[Traffic]:
     from gpu_probe._workloads import bandwidth
@@ -36,7 +42,7 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     if not (timed := timing_of(evidence.readings)):
         yield seated.NO_TIMING
         return
-    yield Finding("pass", f"Right sums up to {seated.amount(timed.timings[-1].size_bytes)}; {seated.latency(timed)}.")
+    yield _OK("pass", f"Right sums up to {seated.amount(timed.timings[-1].size_bytes)}; {seated.latency(timed)}.")
 
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
@@ -47,7 +53,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
     size, norm = normal.all_reduce(model, timed.ranks, {each.size_bytes for each in timed.timings}) or (size, None)
     if not norm and timed.timings[-1].seconds > TOO_SLOW_TO_GROW:  # Far too slow to have reached the table's sizes.
         _, norm = normal.all_reduce(model, timed.ranks, [_LARGEST]) or (size, None)
-    values = [round(each.bus_gbps(timed.ranks), 3) for each in timed.timings if each.size_bytes == size]
+    values = [float(f"{each.bus_gbps(timed.ranks):.6g}") for each in timed.timings if each.size_bytes == size]
     route = next((each.route for each in evidence.readings if each.route), Route())
     fallback = _NO_PEER_ACCESS if route.through_host else None
     has_nvls = _limits.model(model).nvlinks == _LINKS_OF_NVLS_MODELS and norm and timed.ranks > 4
@@ -60,6 +66,8 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         norm=norm,
         # Other GPUs of the same node may be joined by other links. A size that was cut short stays among its peers.
         peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
+        ceiling=MOST_NVLINK_GBPS,
+        depends_on_host=not _limits.is_whole_board(model, timed.ranks),
         action=CHECK_LINKS,
         excuses=[evidence.excuse_for_a_tool(*gpus)] * len(values),
         unjudged="with gloo"
@@ -78,6 +86,7 @@ CHECK = Check(
     reading=Traffic,
     measure=measure,
     judge=judge,
+    has_all=lambda seen, slot, slots: seated.verified(seen) == [slots],
     speeds=speeds,
     deadline=seated.deadline,
 )

@@ -62,12 +62,18 @@ def setting(task: Task, facts: tuple[int | None, str | None, int], samples: Sequ
     )
 
 
+def figure(value: float | None, setting: Setting | None) -> tuple[float, Setting]:
+    """A figure that is null, or has lost its setting, counts as 0. The judge then calls it impossible."""
+    return (value or 0, setting) if setting else (0, Setting(card=Card()))
+
+
 def speed(
     evidence: Evidence[msgspec.Struct],
     name: str,
     unit: str,
     measured: Sequence[tuple[float, Setting]],
     norm: Norm | None,
+    ceiling: float,
     *alike: object,
 ) -> Speed:
     """`alike` is what peers must have in common, beside the model."""
@@ -79,6 +85,7 @@ def speed(
         unit=unit,
         values=values,
         norm=norm,
+        ceiling=ceiling,
         peers=(card.model, card.sms, *alike),
         settings=card.settings,
         peers_can_fail=not card.is_slice,  # Slices of one card share its power, and its host link.

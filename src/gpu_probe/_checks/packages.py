@@ -7,12 +7,18 @@ from collections.abc import Iterator
 import msgspec
 
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable
 from gpu_probe._records import Finding
 from gpu_probe._system import imports
 
 _importing = threading.Lock()
 _failures = functools.cache(imports.failures)
+
+_IMPORT_FAILED = Code(
+    "packages.import-failed", "A required Python module does not import.", "Install it, or take it out of `packages`."
+)
+_OK = Code("packages.ok", "Every required Python module imports.")
 
 
 class Imports(msgspec.Struct, frozen=True):
@@ -35,9 +41,9 @@ def measure(task: Task) -> Iterator[Imports]:
 def judge(evidence: Evidence[Imports]) -> Iterator[Finding]:
     found = evidence.readings[0]
     for name, error in found.failed.items():
-        yield Finding("error", f"{name} does not import ({error}).", "Install it, or take it out of `packages`.")
+        yield _IMPORT_FAILED("error", f"{name} does not import ({error}).")
     if not found.failed:
-        yield Finding("pass", f"Imported {', '.join(found.tried)}.")
+        yield _OK("pass", f"Imported {', '.join(found.tried)}.")
 
 
 CHECK = Check(

@@ -1,13 +1,17 @@
 """The groups of large-model training: all-reduce in each tensor and data group, and both ways along each pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpu_probe._checks import seated
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable
-from gpu_probe._fabric.layout import layout
+from gpu_probe._fabric.layout import Layout, layout
 from gpu_probe._records import Finding
 from gpu_probe._traffic import Traffic
+
+_OK = Code("parallel-groups.ok", "Every tensor, data and pipeline group gave right values.")
+_RANKS_IDLE = Code("parallel-groups.ranks-idle", "Some ranks were too few for another replica, and sat out.")
 
 
 def measure(task: Task) -> Iterator[Traffic]:
@@ -30,9 +34,15 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     sizes = ", ".join(f"{each.subject} {each.ranks:,}" for each in evidence.readings)
-    yield Finding("pass", f"Right values in every group: {sizes}.")
+    yield _OK("pass", f"Right values in every group: {sizes}.")
     if why := evidence.readings[0].left_out:
-        yield Finding("skip", f"{why}.")
+        yield _RANKS_IDLE("skip", f"{why}.")
+
+
+def has_all(seen: Sequence[Traffic], slot: int, slots: int) -> bool:
+    """A group of one rank, and a rank that sat out, verify nothing."""
+    tried = {each.subject for each in seen if each.ranks and (each.results or each.ranks == 1 or each.left_out)}
+    return tried == set(Layout._fields)
 
 
 CHECK = Check(
@@ -44,5 +54,6 @@ CHECK = Check(
     reading=Traffic,
     measure=measure,
     judge=judge,
+    has_all=has_all,
     deadline=seated.deadline,
 )

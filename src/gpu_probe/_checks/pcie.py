@@ -6,6 +6,7 @@ from gpu_probe import _limits
 from gpu_probe._checks import state
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._gpu_state import Pcie
 from gpu_probe._records import Finding, Status
 from gpu_probe._system import gpu_readings
@@ -15,6 +16,16 @@ _MOST_REPLAYS = _MOST_REPLAYS_A_MINUTE * 60 * 24
 _LOADED_PERCENT = 50
 _FEWEST_LOADED_SAMPLES = 3  # The link takes a moment to speed up, and utilisation lingers after the work.
 _RESEAT = "Have the GPU and its riser or cable reseated, and check the slot's settings in the BIOS."
+
+_REPLAYS_HIGH = Code("pcie.replays-high", "The PCIe link had to send many packets again.", _RESEAT)
+_LANES_LOST = Code("pcie.lanes-lost", "The PCIe link lost lanes.", _RESEAT)
+_GENERATION_NOT_JUDGED = Code(
+    "pcie.generation-not-judged", "The load was too light or too short to judge the PCIe generation."
+)
+_GENERATION_LOW = Code("pcie.generation-low", "The PCIe link ran at a low generation under load.", _RESEAT)
+_WIDTH_LOW = Code("pcie.width-low", "The PCIe link is too narrow.", _RESEAT)
+_NOT_SHOWN = Code("pcie.not-shown", "The PCIe width is not shown.", gap="not-applicable")
+_OK = Code("pcie.ok", "The PCIe link has all its lanes, and few replays.")
 
 
 def measure(task: Task) -> Iterator[Pcie]:
@@ -28,10 +39,10 @@ def judge(evidence: Evidence[Pcie]) -> Iterator[Finding]:
 def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
     replays = state.growth(before.replays, after.replays)
     if replays > (allowed := state.allowance(_MOST_REPLAYS_A_MINUTE, seconds)):
-        finding = Finding("warn", "The PCIe link had to send many packets again.", _RESEAT)
+        finding = _REPLAYS_HIGH("warn")
         yield against(finding, replays, "replays", allowed, "DCGM's 8 a minute")
     if before.width and after.width and after.width < before.width and not _on_grace(after):
-        finding = Finding("fail", "The PCIe link lost lanes.", _RESEAT)
+        finding = _LANES_LOST("fail")
         yield against(finding, after.width, "lanes", before.width, "its width before")
 
 
@@ -44,9 +55,9 @@ def under_load(link: Pcie, generations: Sequence[int | None], busy: Iterable[flo
     latest = loaded[-_FEWEST_LOADED_SAMPLES:]
     if len(latest) < _FEWEST_LOADED_SAMPLES:
         if link.max_generation not in generations:
-            yield Finding("skip", "The load was too light or too short to judge the PCIe generation.")
+            yield _GENERATION_NOT_JUDGED("skip")
     elif max(latest) < link.max_generation:
-        finding = Finding("warn", "The PCIe link ran at a low generation under load.", _RESEAT)
+        finding = _GENERATION_LOW("warn")
         yield against(finding, max(latest), "generation", link.max_generation, "what the GPU and the host can do")
 
 
@@ -55,8 +66,9 @@ def _on_grace(link: Pcie) -> bool:
 
 
 def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
+    yield from state.unlike_the_others(evidence, link, "PCIe width", lambda each: each.width)
     if link.replays and link.replays > _MOST_REPLAYS:
-        finding = Finding("warn", "The PCIe link has had to send many packets again.", _RESEAT)
+        finding = _REPLAYS_HIGH("warn", "The PCIe link has had to send many packets again.")
         yield against(finding, link.replays, "replays", _MOST_REPLAYS, "a day of DCGM's 8 a minute")
     if link.width is None or _on_grace(link):
         return
@@ -72,16 +84,16 @@ def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
     for floor, status, source in rules:
         if floor and link.width < floor:
             action = f"{_RESEAT} If the slot is meant to be so, set limits.pcie_width."
-            yield against(Finding(status, "The PCIe link is too narrow.", action), link.width, "lanes", floor, source)
+            yield against(_WIDTH_LOW(status, action=action), link.width, "lanes", floor, source)
             return
 
 
 def _summary(link: Pcie) -> Finding:
     if link.width is None:
-        return Finding("skip", "The PCIe width is not shown.")
+        return _NOT_SHOWN("skip")
     replays = "" if link.replays is None else f", {link.replays:,} replay{'s' * (link.replays != 1)}"
     grace = ", as it should be beside NVLink-C2C" if _on_grace(link) else ""
-    return Finding("pass", f"Width x{link.width}{grace}{replays}.")
+    return _OK("pass", f"Width x{link.width}{grace}{replays}.")
 
 
 CHECK = Check(
@@ -89,6 +101,7 @@ CHECK = Check(
     proves="Every GPU's PCIe link has all its lanes, and few replays.",
     level="passive",
     scope="node",
+    per="gpu",
     reading=Pcie,
     measure=measure,
     judge=judge,

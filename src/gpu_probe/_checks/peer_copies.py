@@ -1,23 +1,44 @@
-"""Copies between each two GPUs of a node arrive whole, and no GPU is slower at it than the others."""
+"""Copies between each two GPUs of a node arrive whole, and no GPU or pair is slower at it than the others."""
 
 import itertools
 import os
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Mapping
 from operator import itemgetter
 
-from gpu_probe import _limits
-from gpu_probe._checks import seated
+from msgspec.structs import replace
+
+from gpu_probe import _limits, _parts
+from gpu_probe._checks import seated, validity
 from gpu_probe._checks.nccl_tests import CHECK_LINKS
-from gpu_probe._checks.spec import Check, Evidence, Speed, Task
+from gpu_probe._checks.spec import Check, Evidence, Speed, Task, disturbed
+from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable
-from gpu_probe._records import Finding
+from gpu_probe._quantities import MOST_NVLINK_GBPS
+from gpu_probe._records import Finding, Status
 from gpu_probe._traffic import Copy, Traffic
 
 _MOST_AT_ONCE = 8  # Over PCIe a GPU can have 8 peers mapped, and torch never unmaps one.
+_FASTER_THAN_PCIE_GBPS = 100
+_PAIR_WARN, _PAIR_FAIL = 0.85, 0.7
+_MOST_NAMED = 4
 _NO_PEER_ACCESS = (
     "The cause is that it has no peer access, so copies go through the host.",
     "Check `nvidia-smi topo -p2p r`, ACS and the IOMMU.",
 )
+
+_PAIRS_MISSING = Code("peer-copies.pairs-missing", "Copies between some GPUs are not recorded.", "Run again.")
+_OK = Code("peer-copies.ok", "Copies between the GPUs arrived whole.")
+_PAIR_SLOW = Code(
+    "peer-copies.pair-slow", "Two GPUs copy more slowly than the other pairs of their NVLink board.", CHECK_LINKS
+)
+_PAIR_INDIRECT = Code(
+    "peer-copies.no-peer-access", "Two GPUs of an NVLink board have no peer access.", _NO_PEER_ACCESS[1]
+)
+
+_Way = tuple[int, int]
+"""The slots of the source and of the target."""
 
 
 def batches(gpus: int) -> list[tuple[int, ...]]:
@@ -41,35 +62,99 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     copies = {(copy.source, copy.target): copy for each in evidence.readings for copy in each.copies}
-    if len(copies) < (ways := len(evidence.gpus) * (len(evidence.gpus) - 1)):
-        yield Finding("error", f"Only {len(copies)} of {ways} ways between the GPUs are recorded.", "Run again.")
-    else:
-        rates, direct = [max(copy.gbps) for copy in copies.values()], sum(copy.direct for copy in copies.values())
-        span = f"{min(rates):,.0f} to {max(rates):,.0f} GB/s"
-        yield Finding("pass", f"Right on all {ways} ways, {direct} of them with peer access, at {span}.")
+    ways = list(itertools.permutations(range(len(evidence.gpus)), 2))
+    if missing := [way for way in ways if way not in copies]:
+        message = f"Only {len(ways) - len(missing)} of {len(ways)} ways between the GPUs are recorded."
+        yield _PAIRS_MISSING("error", message, parts=_pairs(evidence, missing))
+    elif impossible := [way for way in ways if not _rates(copies[way])]:
+        gbps = copies[impossible[0]].gbps
+        value = next((each for each in gbps if not validity.is_possible(each, MOST_NVLINK_GBPS)), None)
+        finding = validity.impossible_speed(f"The copy {_named(evidence, impossible[:1])}", value, "GB/s")
+        yield replace(finding, parts=_pairs(evidence, impossible))
+    elif ways:
+        rates, indirect = {way: max(_rates(copies[way])) for way in ways}, [w for w in ways if not copies[w].direct]
+        span = f"{min(rates.values()):,.0f} to {max(rates.values()):,.0f} GB/s"
+        message = f"Right on all {len(ways)} ways, {len(ways) - len(indirect)} of them with peer access, at {span}."
+        yield _OK("pass", message, parts=_parts.of_gpus("gpu-pair", evidence.gpus))
+        if _is_all_to_all(evidence, rates):
+            yield from _without_peer_access(evidence, indirect, len(ways))
+            yield from _slow_pairs(evidence, {way: gbps for way, gbps in rates.items() if copies[way].direct})
+
+
+def _rates(copy: Copy) -> list[float]:
+    """Returns none if one of them cannot be true."""
+    possible = [gbps for gbps in copy.gbps if validity.is_possible(gbps, MOST_NVLINK_GBPS)]
+    return possible if len(possible) == len(copy.gbps) else []
+
+
+def _is_all_to_all(evidence: Evidence[Traffic], rates: Mapping[_Way, float]) -> bool:
+    """Whether NVLink joins every two GPUs alike. For a model that is not in the table, the speeds show it."""
+    if evidence.config.limits.nvlinks == 0:
+        return False
+    if (model := _limits.model(evidence.gpus[0].name)).nvlinks:
+        return not model.mesh
+    return sum(gbps > _FASTER_THAN_PCIE_GBPS for gbps in rates.values()) >= 0.75 * len(rates)
+
+
+def _without_peer_access(evidence: Evidence[Traffic], indirect: list[_Way], ways: int) -> Iterator[Finding]:
+    """A virtual machine with a part of a board may have no NVLink at all."""
+    if indirect:
+        by_design = len(indirect) == ways and len(evidence.gpus) < _limits.GPUS_A_BOARD
+        message = f"{len(indirect)} of {ways} ways have no peer access: {_named(evidence, indirect)}."
+        yield _PAIR_INDIRECT("warn" if by_design else "error", message, parts=_pairs(evidence, indirect))
+
+
+def _slow_pairs(evidence: Evidence[Traffic], rates: Mapping[_Way, float]) -> Iterator[Finding]:
+    """The reference is the median pair. If most pairs are slow, it is the median of the fast ones."""
+    usual = statistics.median(rates.values() or [0])
+    if len(fast := [gbps for gbps in rates.values() if usual < _PAIR_FAIL * gbps]) >= _limits.FEWEST_PEERS:
+        usual = statistics.median(fast)
+    if not (slow := sorted((way for way in rates if rates[way] < _PAIR_WARN * usual), key=rates.__getitem__)):
+        return
+    gbps = rates[slow[0]]
+    status: Status = "fail" if gbps < _PAIR_FAIL * usual else "warn"
+    limit = round((_PAIR_FAIL if status == "fail" else _PAIR_WARN) * usual, 2)
+    message = f"Copies {_named(evidence, slow)} ran as slowly as {gbps:.3g} GB/s; other pairs reach {usual:,.0f}."
+    common = set.intersection(*map(set, slow))
+    gpu = evidence.gpus[min(common)] if len(common) == 1 else None
+    finding = _PAIR_SLOW(status, message, gpu=gpu, parts=_pairs(evidence, slow), expected=round(usual, 2))
+    if excuse := evidence.excuse_for_a_tool(*evidence.gpus):
+        finding = disturbed(finding, excuse, evidence.config)
+    yield against(finding, gbps, "GB/s", limit, "the node's other GPU pairs")
+
+
+def _pairs(evidence: Evidence[Traffic], ways: list[_Way]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_parts.gpu_pair(*(evidence.gpus[slot] for slot in way)) for way in ways))
+
+
+def _named(evidence: Evidence[Traffic], ways: list[_Way]) -> str:
+    names = ("from GPU {} to {}".format(*(evidence.gpus[slot].label for slot in way)) for way in ways[:_MOST_NAMED])
+    return ", ".join(names) + f" and {len(ways) - _MOST_NAMED} more" * (len(ways) > _MOST_NAMED)
 
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
     """The slower of each GPU's best way out and best way in, since a node's ways may differ by design."""
     ways: dict[tuple[int, str], tuple[float, Copy]] = {}
     for copy in (copy for each in evidence.readings for copy in each.copies):
-        rate = max(copy.gbps)
+        rate = max(_rates(copy), default=0)
         for way in ((copy.source, "out"), (copy.target, "in")):
-            if way not in ways or rate > ways[way][0]:
+            if rate > ways.get(way, (0,))[0]:
                 ways[way] = rate, copy
     excuse = evidence.excuse_for_a_tool(*evidence.gpus)
     for slot, gpu in enumerate(evidence.gpus):
         if (slot, "out") not in ways or (slot, "in") not in ways:
             continue
         _, best = min(ways[slot, "out"], ways[slot, "in"], key=itemgetter(0))
-        on_a_board = bool(_limits.model(gpu.name).nvlinks) and len(evidence.gpus) >= _MOST_AT_ONCE
+        on_a_board = _limits.is_whole_board(gpu.name, len(evidence.gpus))
         yield Speed(
             name="Copies between GPUs",
             unit="GB/s",
-            values=best.gbps,
+            values=_rates(best),
             norm=None,
             # Off a whole board, a GPU's place decides: its peers are those in the same place on other nodes.
             peers=(gpu.name, None if on_a_board else (slot, tuple(each.index for each in evidence.gpus))),
+            ceiling=MOST_NVLINK_GBPS,
+            depends_on_host=not on_a_board,
             action=CHECK_LINKS,
             excuses=[excuse] * len(best.gbps),
             gpu=gpu,

@@ -8,12 +8,25 @@ import msgspec
 from gpu_probe._checks import training
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
+from gpu_probe._quantities import (
+    Tally,
+)
 from gpu_probe._records import Finding
+
+_UNSTEADY = Code("replay.unsteady", "Repeats of the same training steps give different bits.", RETEST)
+_NOT_FINITE = Code(
+    "replay.not-finite",
+    "The loss or the gradient is not finite, in steps that cannot diverge.",
+    "If other GPUs are not like this, exclude the node. If they are, try another build of torch.",
+)
+_NOT_REPEATED = Code("replay.not-repeated", "The steps were not repeated.", "Run again.")
+_OK = Code("replay.ok", "The same training steps repeat bit for bit.")
 
 
 class Repeat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    steps: int
+    steps: Tally
     conditions: str
     fingerprint: str
     is_finite: bool = True
@@ -56,15 +69,14 @@ def judge(evidence: Evidence[Repeat]) -> Iterator[Finding]:
     repeats, steps = evidence.readings, evidence.readings[0].steps
     if unsteady := _unsteady(evidence):
         step = min(repeat.differs_from or steps for repeat in unsteady)
-        finding = Finding("fail", f"Repeats of the same {steps} steps give different bits from step {step}.", RETEST)
+        finding = _UNSTEADY("fail", f"Repeats of the same {steps} steps give different bits from step {step}.")
         yield against(finding, len(unsteady), "repeats", 0, "its own first result")
     elif not all(repeat.is_finite for repeat in repeats):
-        action = "If other GPUs are not like this, exclude the node. If they are, try another build of torch."
-        yield Finding("error", "The loss or the gradient is not finite, in steps that cannot diverge.", action)
-    elif len(repeats) < 2:
-        yield Finding("error", "The steps were not repeated.", "Run again.")
+        yield _NOT_FINITE("error")
+    elif len(repeats) < 2 or not all(repeat.steps for repeat in repeats):
+        yield _NOT_REPEATED("error")
     else:
-        yield Finding("pass", f"{steps} forward and backward steps, taken {len(repeats)} times, repeat bit for bit.")
+        yield _OK("pass", f"{steps} forward and backward steps, taken {len(repeats)} times, repeat bit for bit.")
 
 
 def fingerprints(evidence: Evidence[Repeat]) -> Iterator[Fingerprint]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.spec import RETEST, Rank
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._limits import majority
 from gpu_probe._records import Finding
@@ -17,14 +18,37 @@ UNIT = "replicas"
 _Marks = Sequence[tuple[Rank[Any], tuple[str, str]]]
 """Each rank's fingerprint, and the conditions on which it may depend."""
 
+_REPLICAS_NOT_COMPARED = Code(
+    "train.replicas-not-compared", "Replicas were not compared, which takes the parameters of two ranks."
+)
+_REPLICAS_AGREE = Code("train.replicas-agree", "All replicas end with the same parameters.")
+_REPLICAS_TIE = Code(
+    "train.replicas-tie",
+    "The replicas end with different parameters, and there is no majority.",
+    "Train these again with more ranks, so that one stands out.",
+    cleared_by=_REPLICAS_AGREE,
+)
+_REPLICA_DIFFERS = Code(
+    "train.replica-differs",
+    "One rank ends with other parameters than the majority.",
+    RETEST,
+    cleared_by=_REPLICAS_AGREE,
+)
+_REPLICAS_SPLIT = Code(
+    "train.replicas-split",
+    "Several ranks end with the same wrong parameters.",
+    "An all-reduce has carried wrong values: run `gpu-probe fabric --level deep` on all these nodes.",
+    cleared_by=_REPLICAS_AGREE,
+)
+
 
 def judge(marks: _Marks) -> Iterator[Finding]:
     votes = Counter(digest for _, (digest, _) in marks)
     if len(marks) < 2:
-        yield Finding("skip", "Replicas were not compared, which takes the parameters of two ranks.")
+        yield _REPLICAS_NOT_COMPARED("skip")
         return
     if len(votes) == 1:
-        yield Finding("pass", f"{len(marks):,} replicas end bit-identical.")
+        yield _REPLICAS_AGREE("pass", f"{len(marks):,} replicas end bit-identical.")
         return
     kinds, winner = {mark for _, mark in marks}, majority(votes.elements())
     is_by_kind = len(kinds) == len({conditions for _, conditions in kinds})
@@ -37,16 +61,15 @@ def _blame(marks: _Marks, votes: Counter[str], winner: str | None) -> Iterator[F
     everyone = tuple(dict.fromkeys(rank.node for rank, _ in marks))
     if not winner:
         message = f"{len(marks):,} replicas end with different parameters, and there is no majority."
-        yield Finding("fail", message, "Train these again with more ranks, so that one stands out.", suspects=everyone)
+        yield _REPLICAS_TIE("fail", message, suspects=everyone)
         return
     message = f"Its parameters end different from those that {votes[winner]:,} other ranks agree on."
-    yield from (rank.own(Finding("fail", message, RETEST)) for rank, (digest, _) in marks if votes[digest] == 1)
+    yield from (rank.own(_REPLICA_DIFFERS("fail", message)) for rank, (digest, _) in marks if votes[digest] == 1)
     # GPUs do not go wrong alike, but all that are behind one bad link do. They may even be the majority.
     if alike := [rank for rank, (digest, _) in marks if digest != winner and votes[digest] > 1]:
         nodes = tuple(dict.fromkeys(rank.node for rank in alike))
         message = f"{len(alike):,} ranks on {fold_hosts(nodes)} end with parameters that differ alike from the others'."
-        action = "An all-reduce has carried wrong values: run `gpu-probe fabric --level deep` on all these nodes."
-        yield Finding("fail", message, action, suspects=nodes if len(nodes) == 1 else everyone)
+        yield _REPLICAS_SPLIT("fail", message, suspects=nodes if len(nodes) == 1 else everyone)
 
 
 def _excused(fail: Finding) -> Finding:

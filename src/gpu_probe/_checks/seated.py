@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from gpu_probe._checks.spec import Task
+from gpu_probe._checks.validity import MISSING
 from gpu_probe._config import Config
 from gpu_probe._errors import NotApplicable
-from gpu_probe._records import Finding
 from gpu_probe._traffic import Seat, Traffic
 
 if TYPE_CHECKING:
     from gpu_probe._workloads.meeting import Team
 
 GIB = 2**30
-NO_TIMING = Finding("error", "No timing is recorded.", "Run again.")
+NO_TIMING = MISSING("error", "No timing is recorded.")
+
 _SMALL_BYTES = 4 * 2**20
 
 
@@ -46,6 +47,11 @@ def largest(task: Task, size: int) -> int:
 def deadline(config: Config) -> float:
     """At the most. A group is given up on as soon as it does not get on."""
     return config.timeouts.check + 10 * config.fabric.patience
+
+
+def verified(readings: Sequence[Traffic]) -> list[int]:
+    """The size of the group, for each reading in which the rank has verified some results."""
+    return [each.ranks for each in readings if each.results and each.ranks]
 
 
 def results(readings: Sequence[Traffic]) -> str:

@@ -6,11 +6,13 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from gpu_probe import _parts
+from gpu_probe._codes import Code
 from gpu_probe._config import Config, Level
 from gpu_probe._errors import NotApplicable
 from gpu_probe._gpu_state import Card
 from gpu_probe._limits.speeds import Norm
-from gpu_probe._records import Finding, Gpu, Stage
+from gpu_probe._records import Finding, Gpu, Stage, Status
 from gpu_probe._system.survey import Survey
 from gpu_probe._traffic import Seat
 
@@ -27,12 +29,19 @@ Scope = Literal[
     "pairs",  # by two nodes' ranks of one slot, in rounds,
     "all-ranks",  # or by all nodes' ranks as a group.
 ]
+_PARTS_BY_SCOPE: dict[Scope, _parts.Kind] = {"node": "node", "between-gpus": "gpu-pair", "pairs": "rail"}
 
 RETEST = "Exclude the node and test it again. If this repeats, send the report and its logs to the vendor."
 NEIGHBOUR = "a neighbour: another process was using the GPU"
-HELD_UP = "Could not finish, because of a problem elsewhere."
 NEEDS_WHOLE_GPUS = "MIG is on, and this check needs whole GPUs"
 CPUS_PER_GPU = 2
+TEST_AGAIN = "Test it again together with good nodes, and give `gpu-probe report` both run folders."
+HELD_UP = Code("run.held-up", "Could not finish, because of a problem elsewhere.", gap="owed")
+_DISTURBED = Code(
+    "speed.disturbed",
+    "A speed is low, but another process or a lack of CPUs may be the cause.",
+    "Run again with the GPU to itself and --cpus-per-gpu=4.",
+)
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
@@ -84,6 +93,8 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
     """By UUID."""
     slots: int = 0
     """The node's workers or ranks."""
+    loaded_seconds: float = 0
+    """How long the stage's loads took on the node."""
 
     @property
     def starved(self) -> bool:
@@ -108,6 +119,10 @@ class Speed(msgspec.Struct, frozen=True, cache_hash=True):
     norm: Norm | None
     peers: Hashable | None
     """Equal for speeds that can be compared. None for one that has no peers."""
+    ceiling: float
+    """A higher figure cannot be true."""
+    depends_on_host: bool = True
+    """Another mainboard or CPU may give a healthy GPU another figure."""
     has_own_floor: bool = False
     """Its check holds it against one, so only peers are left to say anything."""
     settings: Hashable = None
@@ -152,6 +167,13 @@ class Rank(msgspec.Struct, Generic[B], frozen=True):
         return msgspec.structs.replace(finding, node=self.node, gpu=self.gpu, rank=self.number)
 
 
+def disturbed(slow: Finding, excuse: str, config: Config) -> Finding:
+    """Turns the finding of a low speed into one that blames no hardware."""
+    message = f"{slow.message} Not judged, because of {excuse}."
+    status: Status = "skip" if config.share_gpus else "error"
+    return msgspec.structs.replace(slow, status=status, message=message, action=_DISTURBED.action, code=_DISTURBED.name)
+
+
 def usual_deadline(config: Config) -> float:
     return config.timeouts.check
 
@@ -176,6 +198,12 @@ class Check(Generic[R]):
     """For a long check: the most time between two readings."""
     compare: Callable[[Mapping[str, Evidence[R]]], Iterable[Finding]] | None = None
     """Judges the nodes of one class of hardware against each other. Its findings name their node."""
+    are_alike: Callable[[Evidence[R], Evidence[R]], bool] | None = None
+    """Whether a node has the same parts as a node of another machine model, and so can be compared with it."""
+    has_all: Callable[[Sequence[R], int, int], bool] | None = None
+    """For a group's check: whether a rank's readings are complete, given its slot and the number of slots."""
+    per: _parts.Kind | None = None
+    """The parts that each owe a result, if they do not follow from the scope."""
     brief: Callable[[Evidence[R]], object] | None = None
     together: Callable[[Sequence[Rank[Any]]], Iterable[Finding]] | None = None
     """Judges the ranks of one training run, or those of one node, by the `brief` of each."""
@@ -195,3 +223,11 @@ class Check(Generic[R]):
     @property
     def meets_other_nodes(self) -> bool:
         return self.scope in ("pairs", "all-ranks")
+
+    @property
+    def runs_on_ranks(self) -> bool:
+        return self.scope in ("rank", "node-ranks", "pairs", "all-ranks")
+
+    @property
+    def part_kind(self) -> _parts.Kind:
+        return self.per or _PARTS_BY_SCOPE.get(self.scope, "gpu")

@@ -1,11 +1,14 @@
 """What the checks of a GPU's own state have in common. They judge NVML's answers and saved nvidia-smi output alike."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from gpu_probe._checks.spec import Evidence
+from gpu_probe._checks.validity import MISSING
+from gpu_probe._codes import Code
+from gpu_probe._formats.errors import says_gpu_is_lost
 from gpu_probe._gpu_state import Section
 from gpu_probe._records import Finding, Status
 
@@ -16,7 +19,13 @@ REBOOT = "Exclude and reboot the node. If this comes back, have the GPU serviced
 REPLACE = "Exclude the node, and send the output of nvidia-bug-report.sh to the vendor to have the GPU replaced."
 COMPARE = "Compare `nvidia-smi -L` on the host and in the job. If the host lacks the GPU too, have the node serviced."
 _SIDE_SENSORS = {"fan", "power", "power limit"}  # The GPU computes without them.
-_LOST = re.compile(r"is lost|requires (?:reset|restart)|fallen off", re.IGNORECASE)
+
+LOST = Code("gpu.lost", "The driver has lost the GPU.", REBOOT, gpu_is_gone=True)
+_UNREADABLE = Code(
+    "gpu.unreadable",
+    "The driver could not read some of the GPU's state.",
+    "Run `nvidia-smi -q` on the host. If it shows the same, read the kernel log and reset the GPU.",
+)
 
 
 def judge_each(
@@ -31,17 +40,24 @@ def judge_each(
             yield replace(finding, gpu=section.gpu)
 
 
+def unlike_the_others(evidence: Evidence[Any], section: S, what: str, read: Callable[[S], object]) -> Iterator[Finding]:
+    """A value that the node's other GPUs of this model show is missing, and not merely unsupported."""
+    if read(section) is not None or section.errors or not evidence.survey or section.gpu in evidence.survey.mig_cards:
+        return
+    if any(other.gpu.name == section.gpu.name and read(other) is not None for other in evidence.readings):
+        yield MISSING("error", f"The GPU shows no {what}, although the node's other GPUs do.")
+
+
 def unanswered(errors: Mapping[str, str]) -> Iterator[Finding]:
     """Only the driver's own word blames the GPU: a container that has lost its devices gets errors too."""
     if not errors:
         return
-    if lost := next((text for text in errors.values() if _LOST.search(text)), None):
-        yield Finding("fail", f"The driver has lost the GPU ({lost}).", REBOOT)
+    if lost := next((text for text in errors.values() if says_gpu_is_lost(text)), None):
+        yield LOST("fail", f"The driver has lost the GPU ({lost}).")
     else:
         names, texts = ", ".join(list(errors)[:3]), set(errors.values())
         status: Status = "warn" if texts == {"ERR!"} and errors.keys() <= _SIDE_SENSORS else "error"
-        action = "Run `nvidia-smi -q` on the host. If it shows the same, read the kernel log and reset the GPU."
-        yield Finding(status, f"The driver could not read {names} ({min(texts)}).", action)
+        yield _UNREADABLE(status, f"The driver could not read {names} ({min(texts)}).")
 
 
 def against(finding: Finding, value: float, unit: str, limit: float, source: str) -> Finding:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,8 +12,10 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe import device
-from gpu_probe._checks import columns, kernel_log, memory_health, network, nvlink, pcie, state, thermal
+from gpu_probe._checks import columns, kernel_log, memory_health, nvlink, pcie, ports, state, thermal
 from gpu_probe._checks.spec import Check, Evidence, Task
+from gpu_probe._checks.validity import MISSING
+from gpu_probe._codes import Code
 from gpu_probe._formats.kernel_log import Event, Parser
 from gpu_probe._gpu_state import MemoryHealth, NvLinks, Pcie, Thermal
 from gpu_probe._records import Finding
@@ -26,7 +27,16 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.5, 5
 _SAMPLES_A_WINDOW = 10
 _SECONDS_A_COUNT = 60
 _CALM = {"idle", "power_cap"}
-_DURING = re.compile(r"During ([\w-]+): ")
+_SURELY_SAMPLED_SECONDS = 5
+
+_COUNTS_MISSING = Code(
+    "telemetry.counts-missing", "Not every GPU's counts from before and after the load are recorded.", "Run again."
+)
+_OK = Code("telemetry.ok", "Nothing went wrong while the node was under load.")
+_NOT_SAMPLED = Code("telemetry.not-sampled", "No load was sampled.", gap="not-applicable")
+_XIDS_NOT_HEARD = Code(
+    "telemetry.xids-not-heard", "Xid events under load could be had from neither the kernel log nor NVML."
+)
 
 
 class Counters(NamedTuple):
@@ -153,13 +163,19 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     ]
     found: dict[object, Finding] = {}
     for load, finding in (*_events_and_counts(evidence), *_slowdowns(evidence, sections)):
-        told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}")
+        told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}", during=load or None)
         # A fault that goes on is told once, for the load in which it first showed.
-        found.setdefault((finding.gpu, finding.status, finding.message.partition(" (")[0]), told)
+        found.setdefault((finding.gpu, finding.status, finding.code, finding.parts), told)
     yield from found.values()
 
     if len(links := first.counts.pcie if first.counts else []) < len(sections):
-        yield Finding("error", "Not every GPU's counts from before the load are recorded.", "Run again.")
+        yield _COUNTS_MISSING("error")
+    elif windows and not windows[-1].counts:
+        yield _COUNTS_MISSING("error", "The counts from after the load are not recorded.")
+    if not any(window.times for window in windows) and evidence.loaded_seconds >= _SURELY_SAMPLED_SECONDS:
+        yield MISSING("error", f"No sample is recorded of {evidence.loaded_seconds:,.0f} s of load.")
+    elif any(window.times and len(window.gpus) < len(sections) for window in windows):
+        yield MISSING("error", "Not every GPU's samples are recorded.")
     for section, own, link in zip(sections, by_gpu, links, strict=False):
         generation = []
         if set(columns.distinct(own, "pcie_generation")) != {link.max_generation}:
@@ -171,9 +187,9 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
             yield from (_summary(section), *generation)
     if not sections and not found:
         cpu = [percent for window in windows for percent in window.host.get("cpu_percent", ()) if percent is not None]
-        yield Finding("pass", f"Host CPU up to {max(cpu):g}%.") if cpu else Finding("skip", "No load was sampled.")
+        yield _OK("pass", f"Host CPU up to {max(cpu):g}%.") if cpu else _NOT_SAMPLED("skip")
     if sections and not all(window.hears_xids for window in evidence.readings):
-        yield Finding("skip", "Xid events under load could be had from neither the kernel log nor NVML.")
+        yield _XIDS_NOT_HEARD("skip")
 
 
 def _events_and_counts(evidence: Evidence[Window]) -> Iterator[tuple[str, Finding]]:
@@ -225,7 +241,7 @@ def _changes(before: Counters, after: Counters, seconds: float) -> Iterator[Find
         for old, new in zip(olds, news, strict=False) if olds != news else ():
             yield from (replace(finding, gpu=new.gpu) for finding in changes(old, new, seconds))
     if before.ports != after.ports:
-        yield from network.changes(before.ports, after.ports, seconds)
+        yield from ports.changes(before.ports, after.ports, seconds)
 
 
 def tables(windows: Sequence[Window], position: int) -> list[columns.Table]:
@@ -233,18 +249,13 @@ def tables(windows: Sequence[Window], position: int) -> list[columns.Table]:
     return [window.gpus[position] for window in windows if position < len(window.gpus)]
 
 
-def load_of(finding: Finding) -> str | None:
-    """Under which one of this check's problems showed, if it says."""
-    return match[1] if (match := _DURING.match(finding.message)) else None
-
-
 def _summary(section: Thermal) -> Finding:
     [worst] = section.samples
     figures = (worst.utilization_percent, "% busy"), (worst.temperature_c, " C"), (worst.power_w, " W")
     if not (peaks := [f"{top:.0f}{unit}" for top, unit in figures if top is not None]):
-        return Finding("skip", "No load was sampled.", gpu=section.gpu)
+        return _NOT_SAMPLED("skip", gpu=section.gpu)
     flags = "no slowdown flag, " * (worst.throttle_reasons is not None)
-    return Finding("pass", f"Up to {', '.join(peaks)}; {flags}no new error shown.", gpu=section.gpu)
+    return _OK("pass", f"Up to {', '.join(peaks)}; {flags}no new error shown.", gpu=section.gpu)
 
 
 CHECK = Check(

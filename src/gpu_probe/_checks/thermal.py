@@ -8,6 +8,7 @@ from gpu_probe import _limits
 from gpu_probe._checks import state
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._config import Limits
 from gpu_probe._gpu_state import LOWERED_CLOCK, Thermal
 from gpu_probe._records import Finding, Status
@@ -18,6 +19,31 @@ _HOT_FOR_ANY_GPU_C = 90
 COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU's heat sink."
 POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
 CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
+
+_FLAGS_NOT_SHOWN = Code("thermal.flags-not-shown", "Slowdown and power brake flags are not shown.")
+_POWER_BRAKE = Code(
+    "thermal.power-brake", "The power brake is on: the board's power supply has told the GPU to slow down.", POWER
+)
+_HW_THERMAL_SLOWDOWN = Code(
+    "thermal.hw-thermal-slowdown", "The hardware has cut the GPU's clocks because of heat.", COOLING
+)
+_SW_THERMAL_SLOWDOWN = Code(
+    "thermal.sw-thermal-slowdown", "The driver has lowered the GPU's clocks because of heat.", COOLING
+)
+_HW_SLOWDOWN = Code(
+    "thermal.hw-slowdown",
+    "The hardware has cut the GPU's clocks, for heat or for power.",
+    "Exclude the node, and check its cooling, its power supplies and the BMC's event log.",
+)
+_TOO_HOT = Code("thermal.too-hot", "The GPU or its memory is too hot.", COOLING)
+_CLOCK_LOW = Code("thermal.clock-low", "The GPU's clock is set low.", CLOCKS)
+_POWER_LIMIT_LOW = Code(
+    "thermal.power-limit-low",
+    "The GPU's power limit is set low.",
+    "Restore it (nvidia-smi -pl) and look for a cap from the BMC, or set limits.power_limit_w.",
+)
+_NOT_SHOWN = Code("thermal.not-shown", "The GPU shows no temperature and no slowdown flags.", gap="not-applicable")
+_OK = Code("thermal.ok", "The GPU is cool enough, and nothing slows it down.")
 
 
 def measure(task: Task) -> Iterator[Thermal]:
@@ -34,10 +60,12 @@ def judge(evidence: Evidence[Thermal]) -> Iterator[Finding]:
     def problems(section: Thermal) -> Iterator[Finding]:
         if not section.errors:
             yield from state.unanswered(sample_errors(section))
+        if not sample_errors(section):
+            yield from state.unlike_the_others(evidence, section, "temperature", lambda s: peak(s, "temperature_c"))
         yield from slowdowns(section, evidence.config.limits)
         yield from _power_limit(section, evidence.config.limits)
         if peak(section, "temperature_c") is not None and all(s.throttle_reasons is None for s in section.samples):
-            yield Finding("skip", "Slowdown and power brake flags are not shown.")
+            yield _FLAGS_NOT_SHOWN("skip")
 
     return state.judge_each(evidence.readings, problems, _summary)
 
@@ -56,22 +84,23 @@ def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
     reasons = [sample.throttle_reasons or () for sample in section.samples]
     seen = set().union(*reasons)
     if "power_brake" in seen:
-        yield Finding("fail", "The power brake is on: the board's power supply has told the GPU to slow down.", POWER)
+        yield _POWER_BRAKE("fail")
     heat = list(_heat(section))
     yield from heat
     if "hw_thermal" in seen and not any(finding.status == "fail" for finding in heat):
-        yield Finding("fail", "The hardware has cut the GPU's clocks because of heat.", COOLING)
+        yield _HW_THERMAL_SLOWDOWN("fail")
     elif not heat and "sw_thermal" in seen and any("sw_thermal" in now and "idle" not in now for now in reasons):
-        yield Finding("warn", "The driver has lowered the GPU's clocks because of heat.", COOLING)
+        yield _SW_THERMAL_SLOWDOWN("warn")
 
     if "hw_slowdown" in seen and not seen & {"power_brake", "hw_thermal"}:
         flags = ["hw_slowdown" in now for now in reasons]
         causes = "its cooling, its power supplies and the BMC's event log"
         if any(map(all, itertools.pairwise(flags))):
-            message = "The hardware has cut the GPU's clocks, for heat or for power."
-            yield Finding("fail", message, f"Exclude the node, and check {causes}.")
+            yield _HW_SLOWDOWN("fail", action=f"Exclude the node, and check {causes}.")
         elif flags == [True]:
-            yield Finding("warn", "The hardware slowdown flag is set.", f"Look again. If it stays, check {causes}.")
+            yield _HW_SLOWDOWN(
+                "warn", "The hardware slowdown flag is set.", f"Look again. If it stays, check {causes}."
+            )
     yield from _clock(section, limits)
 
 
@@ -86,7 +115,7 @@ def _heat(section: Thermal) -> Iterator[Finding]:
     )
     for degrees, limit, status, part, source in rules:
         if degrees is not None and limit is not None and degrees >= limit:
-            yield against(Finding(status, f"The {part} is too hot.", COOLING), degrees, "C", limit, source)
+            yield against(_TOO_HOT(status, f"The {part} is too hot."), degrees, "C", limit, source)
             return
 
 
@@ -105,7 +134,7 @@ def _clock(section: Thermal, limits: Limits) -> Iterator[Finding]:
     else:
         floor, source = LOWERED_CLOCK * (section.max_clock_mhz or 0), "three quarters of the card's top clock"
     if setting and setting < 0.99 * floor:
-        finding = Finding("fail" if limits.sm_clock_mhz else "warn", "The GPU's clock is set low.", CLOCKS)
+        finding = _CLOCK_LOW("fail" if limits.sm_clock_mhz else "warn")
         yield against(finding, setting, "MHz", floor, source)
 
 
@@ -113,7 +142,7 @@ def _power_limit(section: Thermal, limits: Limits) -> Iterator[Finding]:
     floor = limits.power_limit_w or section.default_power_limit_w
     if floor and section.power_limit_w is not None and section.power_limit_w < 0.99 * floor:
         action = f"Restore it (nvidia-smi -pl {floor:g}) and look for a cap from the BMC, or set limits.power_limit_w."
-        finding = Finding("fail" if limits.power_limit_w else "warn", "The GPU's power limit is set low.", action)
+        finding = _POWER_LIMIT_LOW("fail" if limits.power_limit_w else "warn", action=action)
         source = "limits.power_limit_w" if limits.power_limit_w else "the card's default"
         yield against(finding, section.power_limit_w, "W", floor, source)
 
@@ -124,10 +153,10 @@ def _summary(section: Thermal) -> Finding:
     if any(sample.throttle_reasons is not None for sample in section.samples):
         parts.append("no slowdown" if parts else "No slowdown")
     if not parts:
-        return Finding("skip", "The GPU shows no temperature and no slowdown flags.")
+        return _NOT_SHOWN("skip")
     if section.power_limit_w:
         parts.append(f"power limit {section.power_limit_w:g} W")
-    return Finding("pass", f"{', '.join(parts)}.")
+    return _OK("pass", f"{', '.join(parts)}.")
 
 
 CHECK = Check(
@@ -135,6 +164,7 @@ CHECK = Check(
     proves="No GPU is too hot, slowed by its hardware, or set to a low power limit or clock.",
     level="passive",
     scope="node",
+    per="gpu",
     reading=Thermal,
     measure=measure,
     judge=judge,

@@ -15,6 +15,9 @@ from gpu_probe._checks import pace, training_run
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._checks.training_run import Course, Steps, StepTimes
 from gpu_probe._config import Config
+from gpu_probe._quantities import (
+    MOST_IMAGES_A_SECOND,
+)
 from gpu_probe._records import Gpu
 from gpu_probe._system import host, imports, trail
 
@@ -127,7 +130,7 @@ def speeds(evidence: Evidence[Steps]) -> Iterator[Speed]:
     }
     measured = [(round(first.batch_size / seconds, 1), last.setting) for seconds in last.times.compute]
     name = f"forward and backward (batch {first.batch_size})"  # History and baselines compare by name.
-    speed = pace.speed(evidence, name, "images/s", measured, None)
+    speed = pace.speed(evidence, name, "images/s", measured, None, MOST_IMAGES_A_SECOND)
     unjudged = next((why for why, holds in obstacles.items() if holds), "")
     yield replace(speed, peers=None, unjudged=unjudged) if unjudged else speed
 

@@ -12,7 +12,13 @@ from gpu_probe._checks import replicas
 from gpu_probe._checks.pace import Setting
 from gpu_probe._checks.spec import HELD_UP, RETEST, Evidence, Rank
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._limits import FEWEST_PEERS, OURS, is_most
+from gpu_probe._quantities import (
+    Duration,
+    Loss,
+    Tally,
+)
 from gpu_probe._records import Finding
 
 WARM_UP = 2
@@ -27,36 +33,65 @@ _ENOUGH_IMAGES_A_RANK, _ENOUGH_IMAGES_A_STEP = 64, 512
 _EXPLODED, _BEYOND_RECOVERY = 10 * _GUESSING, 1000
 _NOT_THE_HARDWARE = "Put --lr back if you changed it. If not, try --data synthetic, or another build of torch."
 
-_Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+_LEARNS = Code("train.learns", "The loss fell as it should.")
+_DIVERGED = Code(
+    "train.diverged",
+    "The loss is not finite, and no rank stands out as its source.",
+    _NOT_THE_HARDWARE,
+    cleared_by=_LEARNS,
+)
+_OLD_RECORDS = Code("train.old-records", "This run recorded too little to judge more than that the loss is finite.")
+_END_NOT_RECORDED = Code("train.end-not-recorded", "Its parameters or its times are not recorded.", "Run again.")
+_STEPS_MISSING = Code("train.steps-missing", "Not all training steps are recorded.", "Run again.")
+_OK = Code("train.ok", "The rank took all its training steps.")
+_NOT_FINITE = Code("train.not-finite", "One rank's loss or gradient is not finite before the others' are.", RETEST)
+_TOO_SHORT = Code(
+    "train.too-short",
+    "The run is too short to tell whether it learns.",
+    "The default sizes and --lr are enough on a GPU.",
+)
+_NOT_LEARNING = Code("train.not-learning", "The loss did not fall as it should.", _NOT_THE_HARDWARE, cleared_by=_LEARNS)
+_LOSS_DIFFERS = Code("train.loss-differs", "One rank's loss is far above the others'.", RETEST, cleared_by=_LEARNS)
+_NOT_TIMED = Code("train.not-timed", "The run is too short to be timed.")
+_THROUGHPUT = Code("train.throughput", "The images a second of all ranks together.")
+_STEP_TIME = Code("train.step-time", "The time that a training step takes.")
+_SCALING_EFFICIENCY = Code("train.scaling-efficiency", "The speed of a step, against a step with no communication.")
+_SYNTHETIC_DATA = Code(
+    "train.synthetic-data",
+    "Synthetic images stood in for CIFAR10.",
+    "To train on CIFAR10, put cifar-10-python.tar.gz in a --data_path that all nodes share.",
+)
+_NO_CUDA_GRAPH = Code("train.no-cuda-graph", "The rank trained without a CUDA graph, which loads the GPU less.")
 
 
 class StepTimes(msgspec.Struct, frozen=True):
     """Seconds a step, after the warm-up."""
 
-    mean: _Seconds
-    median: _Seconds
-    p99: _Seconds
-    alone: _Seconds
+    mean: Duration
+    median: Duration
+    p99: Duration
+    alone: Duration
     """The median with no communication."""
-    compute: Annotated[list[_Seconds], msgspec.Meta(min_length=1)]
+    compute: Annotated[list[Duration], msgspec.Meta(min_length=1)]
     """The median forward and backward pass, in each quarter of a run that is long enough."""
 
 
 class Steps(msgspec.Struct, omit_defaults=True):
     """What is new since the last reading. None as a loss was NaN or infinite."""
 
-    planned: int = 0
+    planned: Tally = 0
     stride: Annotated[int, msgspec.Meta(ge=1)] = 1
-    batch_size: int = 0
-    world: int = 0
+    batch_size: Tally = 0
+    world: Tally = 0
     lr: float = 0
     device: str = ""
     number_type: str = "fp32"
     data: str = ""
     note: str = ""
     why_eager: str = ""
-    first_loss: float | None = None
-    losses: list[float | None] = []
+    first_loss: Loss | None = None
+    losses: list[Loss | None] = []
     """Each is the mean of `stride` steps."""
     not_finite_from: int | None = None
     """The first step at which the loss or the rank's own gradient was not."""
@@ -111,11 +146,11 @@ def judge_first_layout(evidence: Evidence[Steps]) -> Iterator[Finding]:
         return
     course, seconds = Course.of(evidence), sum(reading.seconds or 0 for reading in later)
     if course.not_finite_from < math.inf:
-        yield Finding("error", f"The loss is not finite at step {course.not_finite_from}.", _NOT_THE_HARDWARE)
+        yield _DIVERGED("error", f"The loss is not finite at step {course.not_finite_from}.")
     else:
         rate = round((first.planned - 1) * first.batch_size / seconds, 1) if seconds else None
         yield _cut_short(course) or replace(_finished(first), value=rate, unit="images/s")
-    yield Finding("skip", "This run recorded too little to judge more than that the loss is finite.")
+    yield _OLD_RECORDS("skip")
 
 
 def judge(everyone: _Ranks) -> Iterator[Finding]:
@@ -130,7 +165,7 @@ def judge(everyone: _Ranks) -> Iterator[Finding]:
         if short := _cut_short(rank.brief):
             yield rank.own(short)
         elif not rank.brief.replica or (not rank.brief.times and rank.brief.recorded > WARM_UP):
-            yield rank.own(Finding("error", "Its parameters or its times are not recorded.", "Run again."))
+            yield rank.own(_END_NOT_RECORDED("error"))
         else:
             whole.append(rank)
     if not whole:
@@ -152,12 +187,12 @@ def judge(everyone: _Ranks) -> Iterator[Finding]:
 def _cut_short(course: Course) -> Finding | None:
     if 0 < course.recorded == course.about.planned:
         return None
-    return Finding("error", f"Only {course.recorded} of {course.about.planned} steps are recorded.", "Run again.")
+    return _STEPS_MISSING("error", f"Only {course.recorded} of {course.about.planned} steps are recorded.")
 
 
 def _finished(about: Steps) -> Finding:
     ranks = f"{about.world} x {about.device} in {about.number_type}"
-    return Finding("pass", f"{about.planned} steps on {about.data} images, {ranks}.")
+    return _OK("pass", f"{about.planned} steps on {about.data} images, {ranks}.")
 
 
 def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:
@@ -170,20 +205,20 @@ def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:
         world = ranks[0].brief.about.world
         if len(ranks) < world:
             message = f"The loss is not finite from step {step}, by the records of {len(ranks)} of {world} ranks."
-            yield Finding(
+            yield _DIVERGED(
                 "error", message, "`gpu-probe report` on all ranks' records shows where it began.", unit="loss"
             )
         else:
             message = f"Training diverged: the loss is not finite from step {step}, and no rank stands out."
-            yield Finding("error", message, _NOT_THE_HARDWARE, unit="loss")
+            yield _DIVERGED("error", message, unit="loss")
         return
     message = f"Its loss or gradient is not finite at step {step}, where that of {len(witnesses):,} more is."
-    finding = Finding("fail", message, RETEST, value=step, unit="step", source="the other ranks")
+    finding = _NOT_FINITE("fail", message, value=step, unit="step", source="the other ranks")
     if first[0].brief.about.number_type == "fp16":
         finding = replace(finding, status="error", action="fp16 can overflow: run again with another --seed.")
     yield from (rank.own(finding) for rank in first)
     victims = {rank.node for rank in later} - {rank.node for rank in first}
-    yield from (Finding("skip", HELD_UP, node=node) for node in sorted(victims))
+    yield from (HELD_UP("skip", node=node) for node in sorted(victims))
 
 
 def _learning(ranks: _Ranks) -> Finding:
@@ -191,16 +226,13 @@ def _learning(ranks: _Ranks) -> Finding:
     first = statistics.median(rank.brief.about.first_loss or 0 for rank in ranks)
     last, limit = statistics.median(rank.brief.last_loss for rank in ranks), _MARGIN * min(first, _GUESSING)
     went = f"from {first:.3g} to {last:.3g} in {about.planned} steps"
-    finding = Finding("pass", f"The loss fell {went}.", value=round(last, 4), unit="loss")
+    finding = _LEARNS("pass", f"The loss fell {went}.", value=round(last, 4), unit="loss")
     if last <= limit and about.planned >= _FEWEST_STEPS:
         return replace(finding, limit=round(limit, 4), source=OURS)
     if not _is_long_enough(about) and last < _BEYOND_RECOVERY:
-        action = "The default sizes and --lr are enough on a GPU."
-        return Finding("skip", f"The run is too short to tell whether it learns: the loss went {went}.", action)
+        return _TOO_SHORT("skip", f"The run is too short to tell whether it learns: the loss went {went}.")
     message = f"Training does not learn: the loss went {went}."
-    return Finding(
-        "error", message, _NOT_THE_HARDWARE, value=finding.value, unit="loss", limit=round(limit, 4), source=OURS
-    )
+    return _NOT_LEARNING("error", message, value=finding.value, unit="loss", limit=round(limit, 4), source=OURS)
 
 
 def _is_long_enough(about: Steps) -> bool:
@@ -218,31 +250,30 @@ def _strays(ranks: _Ranks) -> Iterator[Finding]:
     limit = round(2 * usual + 1, 4)
     for rank in ranks if len(ranks) >= FEWEST_PEERS and _is_long_enough(ranks[0].brief.about) else ():
         if (loss := rank.brief.last_loss) > limit:
-            finding = Finding("fail", f"Its loss ends at {loss:.3g}, and the other ranks' at {usual:.3g}.", RETEST)
+            finding = _LOSS_DIFFERS("fail", f"Its loss ends at {loss:.3g}, and the other ranks' at {usual:.3g}.")
             yield rank.own(against(finding, round(loss, 4), "loss", limit, "the other ranks"))
 
 
 def _speed(ranks: _Ranks) -> Iterator[Finding]:
     about, timed = ranks[0].brief.about, [rank.brief.times for rank in ranks if rank.brief.times]
     if not timed:
-        yield Finding("skip", "The run is too short to be timed.")
+        yield _NOT_TIMED("skip")
         return
     mean, median, p99, alone = (
         statistics.median(getattr(times, name) for times in timed) for name in ("mean", "median", "p99", "alone")
     )
     rate, efficiency = about.world * about.batch_size / mean, 100 * alone / median
-    yield Finding("pass", f"{rate:,.0f} images/s in all.", value=round(rate, 1), unit="images/s")
+    yield _THROUGHPUT("pass", f"{rate:,.0f} images/s in all.", value=round(rate, 1), unit="images/s")
     message = f"A step takes {1000 * median:,.1f} ms (median), {1000 * p99:,.1f} ms (p99)."
-    yield Finding("pass", message, value=round(1000 * median, 3), unit="ms")
+    yield _STEP_TIME("pass", message, value=round(1000 * median, 3), unit="ms")
     message = f"Scaling efficiency {efficiency:.0f}%, against {1000 * alone:,.1f} ms with no communication."
-    yield Finding("pass", message, value=round(efficiency, 1), unit="%")
+    yield _SCALING_EFFICIENCY("pass", message, value=round(efficiency, 1), unit="%")
 
 
 def _notes(ranks: _Ranks) -> Iterator[Finding]:
     if note := ranks[0].brief.about.note:
-        action = "To train on CIFAR10, put cifar-10-python.tar.gz in a --data_path that all nodes share."
-        yield Finding("skip", f"Synthetic images stood in: {note}.", action)
+        yield _SYNTHETIC_DATA("skip", f"Synthetic images stood in: {note}.")
     for rank in ranks:
         if why := rank.brief.about.why_eager:
             message = f"It trained without a CUDA graph, which loads the GPU less: {why.rstrip('.')}."
-            yield rank.own(Finding("skip", message))
+            yield rank.own(_NO_CUDA_GRAPH("skip", message))

@@ -9,21 +9,33 @@ from msgspec.structs import replace
 from gpu_probe._checks import pace
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
+from gpu_probe._quantities import (
+    MOST_HOST_LINK_GBPS,
+    Tally,
+)
 from gpu_probe._records import Finding
 from gpu_probe._system import scratch, sysfs
 
 _TURN_SECONDS = 20
-_SERVICE = "Exclude the node. Have the GPU's slot, riser and PCIe switch looked at, and test the host's RAM."
 _SLOW = "Look at the link (nvidia-smi -q, `lspci -vv`), the IOMMU and ACS settings, and other jobs' use of the host."
+
+_WRONG_VALUES = Code(
+    "transfer.wrong-values",
+    "Copies between the host and the GPU arrived corrupted.",
+    "Exclude the node. Have the GPU's slot, riser and PCIe switch looked at, and test the host's RAM.",
+)
+_UNVERIFIED = Code("transfer.unverified", "Copies were not verified in both directions.", "Run again.")
+_OK = Code("transfer.ok", "Copies to the GPU and back arrived unharmed.")
 
 
 class Copies(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     direction: str
-    copies: int
-    bytes_each: int
+    copies: Tally
+    bytes_each: Tally
     gbps: float
-    corrupted: int = 0
+    corrupted: Tally = 0
     example: str | None = None
     near: bool = False
     """Whether the worker, and so its memory, was on the GPU's NUMA node."""
@@ -59,16 +71,16 @@ def measure(task: Task) -> Iterator[Copies]:
 
 def judge(evidence: Evidence[Copies]) -> Iterator[Finding]:
     readings = evidence.readings
-    for reading in (harmed := [reading for reading in readings if reading.corrupted]):
+    for reading in (harmed := [reading for reading in readings if reading.corrupted or reading.example]):
         message = f"{reading.corrupted} of {reading.copies} copies {reading.direction} arrived corrupted"
-        finding = Finding("fail", f"{message}: {reading.example}." if reading.example else f"{message}.", _SERVICE)
+        finding = _WRONG_VALUES("fail", f"{message}: {reading.example}." if reading.example else f"{message}.")
         yield against(finding, reading.corrupted, "corrupted copies", 0, "what was sent")
-    if not harmed and len({reading.direction for reading in readings if reading.copies}) < 2:
-        yield Finding("error", "Copies were not verified in both directions.", "Run again.")
+    if not harmed and len({reading.direction for reading in readings if reading.copies and reading.bytes_each}) < 2:
+        yield _UNVERIFIED("error")
     elif not harmed:
         copies, size = sum(reading.copies for reading in readings), readings[0].bytes_each >> 20
         where = ", from the GPU's NUMA node" if readings[0].near else ""
-        yield Finding("pass", f"{copies} copies of {size} MiB arrived unharmed{where}.")
+        yield _OK("pass", f"{copies} copies of {size} MiB arrived unharmed{where}.")
 
 
 def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
@@ -77,7 +89,9 @@ def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
         card = own[-1].setting.card
         norm, link = normal.host_link(card, evidence.config.limits), (card.pcie_generation, card.pcie_width)
         measured = [(reading.gbps, reading.setting) for reading in own]
-        speed = pace.speed(evidence, direction.capitalize(), "GB/s", measured, norm, link, own[-1].near)
+        speed = pace.speed(
+            evidence, direction.capitalize(), "GB/s", measured, norm, MOST_HOST_LINK_GBPS, link, own[-1].near
+        )
         crowded = "other GPUs' copies, which were under way at the same time"
         yield replace(
             speed,

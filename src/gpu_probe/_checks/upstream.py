@@ -11,6 +11,7 @@ import msgspec
 
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Task
+from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable, StorageTrouble
 from gpu_probe._records import Finding
 from gpu_probe._system import files, host
@@ -18,6 +19,10 @@ from gpu_probe._system import files, host
 L = TypeVar("L")
 
 _FAULT, _UNAVAILABLE = 1, 4
+
+_UNFINISHED = Code(
+    "tool.unfinished", "nccl-tests or gpu-burn did not run properly to its end.", "Read its output, and run again."
+)
 
 
 class ToolRun(msgspec.Struct, Generic[L], frozen=True):
@@ -68,4 +73,5 @@ def unfinished(run: ToolRun[L], problem: str, complaints: Sequence[str]) -> Find
     """The finding for a run that proves nothing, with the tool's own first complaint."""
     why = complaints[0] if complaints else run.last_words if run.exit_code else ""
     message = f"{problem} ({why.rstrip('.')})." if why else f"{problem}."
-    return from_error(message, f"Read {run.log or 'the output'} and run again.", "\n".join(complaints))
+    unknown = _UNFINISHED("error", message, f"Read {run.log or 'the output'} and run again.")
+    return from_error("\n".join([why, *complaints]), unknown)

@@ -9,6 +9,7 @@ from gpu_probe._conclusions import Report
 from gpu_probe._config import Config
 from gpu_probe._engine import judging
 from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._judge import waivers
 from gpu_probe._overrides import overlay
 
 
@@ -20,6 +21,7 @@ def judge(arguments: argparse.Namespace) -> tuple[Report, Config]:
     """By the stored config, with the given one laid over it."""
     first, *later = (RunFolder(path).current() for path in arguments.run_dirs)
     given = options.config(arguments)
-    _checks.select(Config(require=given.require, waivers=given.waivers, expected_nodes=given.expected_nodes))
+    _checks.select(Config(require=given.require))
+    waivers.refuse_senseless(given)
     first = judging.by_rules_of(first, overlay(first.manifest.config, *options.settings(arguments)))
     return judging.judge(first, later), first.manifest.config

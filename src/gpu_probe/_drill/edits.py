@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_probe import _limits
-from gpu_probe._checks.network import is_named
+from gpu_probe._checks.ports import is_named
 from gpu_probe._drill.spec import SLICES_VARY, Lacking
 from gpu_probe._records import Manifest
 

@@ -103,4 +103,4 @@ def _culprit(fault: Fault, manifest: Manifest, report: Report) -> _Culprit:
 
 
 def _kind(finding: Finding) -> Hashable:
-    return finding.check, finding.status, finding.named, finding.gpu, finding.rank, finding.action
+    return finding.check, finding.status, finding.named, finding.gpu, finding.rank, finding.code

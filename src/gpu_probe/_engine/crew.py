@@ -15,7 +15,7 @@ from gpu_probe._engine import nursery, placement
 from gpu_probe._engine.channel import Channel, Hello, Listening, Message
 from gpu_probe._engine.supervisor import LAST_WORDS_SECONDS, Slot, Supervisor
 from gpu_probe._engine.torchrun import RANK_ENV
-from gpu_probe._formats import nccl_log
+from gpu_probe._formats import errors, nccl_log
 from gpu_probe._records import Gpu, Outcome, Reading, State
 from gpu_probe._system import files, processes
 from gpu_probe._traffic import Seat, Traffic
@@ -100,8 +100,9 @@ class Crew:
                 route = Traffic(route=nccl_log.route(text))
                 self._write(Reading.of(route, check=check.name, slot=slot), number)
             if not has_finished(outcome) and (warnings := nccl_log.warnings(text)):
-                outcome = replace(outcome, detail=f"{outcome.detail.rstrip('.')}. NCCL said: {warnings[0][:300]}")
-            self._write(outcome, number)
+                outcome = replace(outcome, nccl_warning=warnings[0][:300])
+            outcomes[slot] = errors.classified(outcome)
+            self._write(outcomes[slot], number)
         if not all(map(has_finished, outcomes.values())):
             self.dismiss()
         return list(outcomes.values())

@@ -20,7 +20,9 @@ from gpu_probe._traffic import Seat
 
 log = logging.getLogger(__name__)
 
-_LEFT_OUT = Outcome(check="", state="skipped", detail="left out, because of an earlier problem on the node")
+_LEFT_OUT = Outcome(
+    check="", state="skipped", cause="node-left-out", detail="left out, because of an earlier problem on the node"
+)
 _GIVEN_UP = Outcome(
     check="",
     state="blocked",

@@ -9,7 +9,8 @@ import msgspec
 from gpu_probe import __version__
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._errors import StorageTrouble, UsageError
-from gpu_probe._records import Alive, Began, Ended, Record, Stage
+from gpu_probe._formats import errors
+from gpu_probe._records import Alive, Began, Ended, Outcome, Record, Stage
 from gpu_probe._system import host
 
 _LONGEST_QUIET_SECONDS = 10
@@ -37,6 +38,7 @@ class Journal:
 
     def write(self, record: Record) -> None:
         stamp = {"attempt": self.attempt.manifest.attempt, "node": self.node, "stage": self.stage}
+        record = errors.classified(record) if isinstance(record, Outcome) else record
         record = msgspec.structs.replace(record, **stamp, time=round(time.time(), 3))
         try:
             with self._path.open("ab") as file:

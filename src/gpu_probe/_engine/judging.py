@@ -13,9 +13,9 @@ from gpu_probe._config import Config
 from gpu_probe._engine import digests
 from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._errors import UsageError
-from gpu_probe._judge import retests, standing
+from gpu_probe._judge import coverage, retests, standing
 from gpu_probe._judge.digest import Digested
-from gpu_probe._records import Finding, Stage
+from gpu_probe._records import Stage
 
 _FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers")
 
@@ -40,7 +40,8 @@ def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = No
         report = judge_next(first)
         for attempt in (by_rules_of(attempt, first.manifest.config) for attempt in later):
             report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest)
-        return standing.for_acceptance(report, first.manifest.config)
+        accepted = standing.for_acceptance(report, first.manifest.config)
+        return accepted if accepted.nodes == report.nodes else coverage.accounted(accepted, first.manifest)
 
 
 def judge_so_far(attempt: Attempt, upcoming: Stage) -> Report:
@@ -48,10 +49,9 @@ def judge_so_far(attempt: Attempt, upcoming: Stage) -> Report:
     stages = attempt.manifest.stages
     with digests.load(attempt, over := stages[: stages.index(upcoming)]) as run:
         report = _judge.judge(run, over)
-    message = f"This report was written before the {upcoming} stage."
-    cut = Finding("error", message, "If the job has ended, `gpu-probe report` judges all that it measured.", "run")
+    cut = standing.STILL_RUNNING("error", f"This report was written before the {upcoming} stage.", check="run")
     report = replace(report, run_folder=str(attempt.folder.path), stages=dict.fromkeys(stages, "incomplete"))
-    return standing.concluded(report, [*report.findings, cut])
+    return coverage.accounted(report, attempt.manifest, [*report.findings, cut])
 
 
 def _refuse_misfits(first: Attempt, later: Sequence[Attempt]) -> None:

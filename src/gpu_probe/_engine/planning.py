@@ -15,6 +15,7 @@ from gpu_probe._engine.run_folder import Attempt, RunFolder
 from gpu_probe._errors import UsageError
 from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._judge import waivers
 from gpu_probe._overrides import Overrides, overlay
 from gpu_probe._records import SCHEMA, STAGES, Began, Manifest, Roster, Stage
 from gpu_probe._system import host, slurm
@@ -57,6 +58,7 @@ def make_manifest(
     granted_gpus: Mapping[str, int] | None = None,
 ) -> Manifest:
     """Plans those of `stages` that have a selected check."""
+    waivers.refuse_senseless(config)
     selected = [check.name for check in _checks.select(config)]
     by_stage = {stage: checks for stage in stages if (checks := _checks.of_stage(selected, stage))}
     if not by_stage:

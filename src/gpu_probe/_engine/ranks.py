@@ -14,6 +14,7 @@ from gpu_probe._engine import placement, stall, torchrun, worker
 from gpu_probe._engine.channel import Channel, Hello
 from gpu_probe._engine.supervisor import LAST_WORDS_SECONDS, Supervisor
 from gpu_probe._errors import Obstacle
+from gpu_probe._formats import errors
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._records import Gpu, Outcome, Reading
 from gpu_probe._system import trail
@@ -150,8 +151,8 @@ class _Watch:
                 self._finish(slot, self._stalled(slot) if self._is_stuck(slot) else stall.CANCELLED)
         elif not self._failures and self._torchrun.exit_code() is not None:
             output = self._torchrun.last_words()
-            errors = [line.strip() for line in output.splitlines() if "Error" in line and ": " in line]
-            detail = f"torchrun {self._torchrun.how_it_ended()}" + (f": {errors[-1][:400]}" if errors else "")
+            said = [line.strip() for line in output.splitlines() if "Error" in line and ": " in line]
+            detail = f"torchrun {self._torchrun.how_it_ended()}" + (f": {said[-1][:400]}" if said else "")
             for slot in sorted(self._to_do):
                 self._finish(slot, Outcome(check="", state="raised", detail=detail, trace=output))
         else:
@@ -206,6 +207,7 @@ class _Watch:
         self._record(replace(outcome, check=self._to_do[slot][0].name, slot=slot, rank=rank))
 
     def _record(self, outcome: Outcome) -> None:
+        outcome = errors.classified(outcome)
         self._supervisor.journal.write(outcome)
         _, *later = self._to_do.pop(outcome.slot or 0)
         if outcome.state == "done":

@@ -13,7 +13,20 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from gpu_probe._errors import StorageTrouble, UsageError
-from gpu_probe._records import SCHEMA, Damaged, Ended, Manifest, Record, Roster, Round, Run, Stage, StoredRecord
+from gpu_probe._formats import errors
+from gpu_probe._records import (
+    SCHEMA,
+    Damaged,
+    Ended,
+    Manifest,
+    Outcome,
+    Record,
+    Roster,
+    Round,
+    Run,
+    Stage,
+    StoredRecord,
+)
 from gpu_probe._system.files import read_plain, write_whole
 
 T = TypeVar("T")
@@ -138,7 +151,7 @@ class Attempt:
             with self.record_path(stage, node).open("rb") as file:
                 file.seek(offset)
                 whole = file.read().rpartition(b"\n")[0]
-            return list(_RECORD.decode_lines(whole)), offset + len(whole) + bool(whole)
+            return [*map(_current, _RECORD.decode_lines(whole))], offset + len(whole) + bool(whole)
         except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
             return [], offset
 
@@ -178,9 +191,14 @@ class Attempt:
                 if type(record) is Ended and record.lines != counted:
                     yield Damaged(reason=f"{path.name} has {counted} lines of {record.lines}")
                 counted += 1
-                yield record
+                yield _current(record) if type(record) is Outcome else record
             elif isinstance(record, Damaged):
                 yield record
+
+
+def _current(record: Record) -> Record:
+    """Outcomes that gpu-probe 0.1 stored have no cause."""
+    return errors.classified(record) if type(record) is Outcome else record
 
 
 def _refuse_unless_utf8(path: Path, nodes: Iterable[str]) -> None:

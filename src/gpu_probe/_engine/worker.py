@@ -44,10 +44,11 @@ def outcome_of(error: Exception, check: str) -> Outcome:
         return Outcome(check=check, state=state, detail=str(error), action=error.action)
     if isinstance(error, ModuleNotFoundError):
         return Outcome(check=check, state="blocked", detail=str(error), action=_INSTALL)
+    trace = "".join(traceback.format_exception(error))[-4000:]
     detail = in_one_line(error)
     if len(detail) > 500:  # NCCL gives the cause last.
         detail = f"{detail[:300]} ... {detail[-195:]}"
-    return Outcome(check=check, state="raised", detail=detail, trace="".join(traceback.format_exception(error))[-4000:])
+    return Outcome(check=check, state="raised", detail=detail, trace=trace, exception=type(error).__name__)
 
 
 def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = ()) -> Iterator[Outcome]:

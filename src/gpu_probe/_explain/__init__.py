@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpu_probe._checks import gpu_burn, inventory, kernel_log, memory_health, nccl_tests, nvlink, pcie, state, thermal
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Check, Evidence
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._explain import runs
 from gpu_probe._explain.text import TOO_LARGE, Text
@@ -22,21 +23,42 @@ from gpu_probe._records import Finding, Gpu
 from gpu_probe._system.survey import Survey
 
 _SMI = "nvidia-smi"
-_UNDER_MIG = Finding("skip", "MIG is on, and the slices are not judged one by one.", check=_SMI)
+
+_PROGRAM_STOPPED = Code("explain.program-stopped", "A program stopped with an error.", "Fix that, and run it again.")
+_SMI_FAILED = Code(
+    "explain.nvidia-smi-failed",
+    "nvidia-smi printed an error.",
+    "Run nvidia-smi on the host, outside any container. If it fails there too, read the kernel log.",
+)
+_MIG_SLICES = Code("explain.mig-slices", "MIG is on, and the slices are not judged one by one.")
+_NO_HEADER = Code(
+    "explain.no-header", "A row of nvidia-smi's CSV has no header, so it was not judged.", "Save it with its header."
+)
+_PREFIX_UNKNOWN = Code(
+    "explain.prefix-unknown", "Output of nvidia-smi has an unknown prefix, so it was not judged.", "Cut the prefix off."
+)
+_NO_KERNEL_LOG = Code("explain.no-kernel-log", "dmesg was not allowed to read the log.", "Run it as root.")
+_FILE_UNREADABLE = Code(
+    "explain.file-unreadable", "The file cannot be read to its end.", "Copy it again, or cut out the part that matters."
+)
+_NOTHING_TO_JUDGE = Code(
+    "explain.nothing-to-judge",
+    "The file holds nothing that can be judged.",
+    "Save the whole output of `nvidia-smi -q`, dmesg, nccl-tests or gpu-burn.",
+)
+_MORE_FINDINGS = Code("explain.more-findings", "More findings of the same status are not listed.")
+_OUTPUT_NOT_WHOLE = Code(
+    "explain.output-not-whole", "The output of nvidia-smi is not whole.", "Save all of it, for all GPUs."
+)
+_GPUS_MISSING = Code("explain.gpus-missing", "The output shows fewer GPUs than gpus_per_node.", state.COMPARE)
+_UNDER_MIG = _MIG_SLICES("skip", check=_SMI)
 _STRAYS = {
-    "headless row": Finding(
-        "warn", "A row of nvidia-smi's CSV has no header, so it was not judged.", "Save it with its header.", "explain"
-    ),
-    "unknown prefix": Finding(
-        "error", "Output of nvidia-smi has an unknown prefix, so it was not judged.", "Cut the prefix off.", "explain"
-    ),
-    "no kernel log": Finding(
-        "skip", "dmesg was not allowed to read the log.", "Run it as root.", kernel_log.CHECK.name
-    ),
+    "headless row": _NO_HEADER("warn", check="explain"),
+    "unknown prefix": _PREFIX_UNKNOWN("error", check="explain"),
+    "no kernel log": _NO_KERNEL_LOG("skip", check=kernel_log.CHECK.name),
 }
 _MOST_ALIKE = 20
 _MOST_OF_A_STATUS = 5000
-_SAVE_MORE = "Save the whole output of `nvidia-smi -q`, dmesg, nccl-tests or gpu-burn."
 
 
 def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
@@ -59,7 +81,7 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
     if text.damage:
         message = f"The file cannot be read to its end ({text.damage})."
         action = "Cut out the part that matters." if text.damage == TOO_LARGE else "Copy it again."
-        findings.append(Finding("error", message, action, "explain", origin=name))
+        findings.append(_FILE_UNREADABLE("error", message, action, check="explain", origin=name))
     elif all(
         finding.status == "skip" or (finding.check, finding.status) == ("explain", "warn") for finding in findings
     ):
@@ -72,7 +94,7 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
             message = "It holds no reading that can be judged."
         else:
             message = "It holds no output of nccl-tests, gpu-burn, nvidia-smi or the kernel."
-        findings.append(Finding("error", message, _SAVE_MORE, "explain", origin=name))
+        findings.append(_NOTHING_TO_JUDGE("error", message, check="explain", origin=name))
     return findings
 
 
@@ -82,7 +104,7 @@ def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
     kept: Counter[Any] = Counter()
     dropped: Counter[Any] = Counter()
     for finding in findings:
-        key = finding.status, finding.check, finding.node, finding.gpu, finding.action, bool(finding.speed)
+        key = finding.status, finding.check, finding.node, finding.gpu, finding.code, bool(finding.speed)
         if alike[key] < _MOST_ALIKE and kept[finding.status] < _MOST_OF_A_STATUS:
             alike[key] += 1
             kept[finding.status] += 1
@@ -90,7 +112,9 @@ def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
         else:
             dropped[finding.status] += 1
     for status, count in dropped.items():
-        yield Finding(status, f"{count:,} more findings of this status are not listed.", check="explain", origin=name)
+        yield _MORE_FINDINGS(
+            status, f"{count:,} more findings of this status are not listed.", check="explain", origin=name
+        )
 
 
 def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]]:
@@ -118,11 +142,15 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
         ]
     elif isinstance(output, nvidia_smi.Complaint) and "infoROM" in output.text:
         corrupt = MemoryHealth(gpu=output.gpu or Gpu(None), inforom_valid=False)
-        findings = (finding for finding in by(memory_health.CHECK, [corrupt]) if "InfoROM" in finding.message)
+        findings = (
+            finding
+            for finding in by(memory_health.CHECK, [corrupt])
+            if finding.code == memory_health.INFOROM_CORRUPT.name
+        )
     elif isinstance(output, nvidia_smi.Complaint):
         findings = [replace(_judge_complaint(output.text), check=inventory.CHECK.name, gpu=output.gpu)]
     elif isinstance(output, runs.Stray):
-        mishap = from_error(f"A program stopped: {output.text}", "Mend that, and run it again.")
+        mishap = from_error(output.text, _PROGRAM_STOPPED("error", f"A program stopped: {output.text}"))
         findings = [_STRAYS.get(output.kind) or replace(mishap, check="explain")]
     yield from ((run.line, finding) for finding in findings)
 
@@ -146,17 +174,14 @@ def _judge_complaint(text: str) -> Finding:
     [finding] = state.unanswered({"": text})
     if finding.status == "fail":
         return finding
-    action = "Run nvidia-smi on the host, outside any container. If it fails there too, read the kernel log."
-    return from_error(f"nvidia-smi says: {text.rstrip('.')}.", action)
+    return from_error(text, _SMI_FAILED("error", f"nvidia-smi says: {text.rstrip('.')}."))
 
 
 def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
     if printout.gaps:
         message = f"The output of {printout.layout} is not whole: {'; '.join(printout.gaps[:3])}."
-        yield Finding("error", message, "Save all of it, for all GPUs.", _SMI)
+        yield _OUTPUT_NOT_WHOLE("error", message, check=_SMI)
     elif config.gpus_per_node and len(printout.gpus) < config.gpus_per_node:
-        finding = Finding(
-            "error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.", state.COMPARE
-        )
+        finding = _GPUS_MISSING("error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.")
         finding = state.against(finding, len(printout.gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
         yield replace(finding, check=inventory.CHECK.name)

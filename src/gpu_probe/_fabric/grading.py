@@ -20,6 +20,7 @@ class Place(NamedTuple):
     switch: str | None = None
     domain: str = ""
     """No pair reaches beyond it."""
+    rails: int = 0
 
 
 class Trial(NamedTuple):

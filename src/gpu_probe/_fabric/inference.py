@@ -47,10 +47,30 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], lines: Lines)
         faults=[fault for rail in rails for fault in rail.faults()],
         proven=measured.difference(*(rail.met.keys() - rail.proven for rail in rails)),
         blamed=set().union(*(rail.blamed for rail in rails)),
-        open=(places.keys() - measured).union(*(rail.open() for rail in rails)),
+        open=(places.keys() - measured).union(_with_untried_rails(places, trials), *(rail.open() for rail in rails)),
         retests={pair for rail in rails for pair, history in rail.bad_paths() if len(history) == 1},
         usual={each.trial: each.usual for own in graded for each in own},
     )
+
+
+def due_rails(places: Mapping[str, Place]) -> dict[str, int]:
+    """How many of each node's rails some other node has too, so that they can be tested."""
+    counts = defaultdict(list)
+    for place in places.values():
+        counts[place.domain].append(place.rails)
+    most = {domain: sorted([0, *own])[-2] for domain, own in counts.items()}
+    return {node: min(place.rails, most[place.domain]) for node, place in places.items()}
+
+
+def _with_untried_rails(places: Mapping[str, Place], trials: Sequence[Trial]) -> set[str]:
+    """A partner's own problem on one rail leaves that rail of this node untested."""
+    rails, partners = defaultdict(set), defaultdict(set)
+    for trial in trials:
+        for node, partner in (trial.pair, trial.pair[::-1]):
+            rails[node].add(trial.rail)
+            partners[node].add(partner)
+    lacking = (node for node, due in due_rails(places).items() if len(rails[node]) < due)
+    return {node for node in lacking if len(partners[node]) < _MOST_PARTNERS}
 
 
 def is_widespread(count: int, nodes: int) -> bool:

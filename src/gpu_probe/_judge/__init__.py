@@ -7,9 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpu_probe._checks import CHECKS, of_stage, telemetry
+from gpu_probe._checks.spec import TEST_AGAIN
+from gpu_probe._codes import Code
 from gpu_probe._conclusions import Link, Machine, Report
 from gpu_probe._formats.host_names import respelt
-from gpu_probe._judge import standing, waivers
+from gpu_probe._judge import coverage, shared, standing, waivers
 from gpu_probe._judge.across import judge_across
 from gpu_probe._judge.collective import judge_stranded
 from gpu_probe._judge.digest import Digest, Digested, Digester
@@ -19,7 +21,18 @@ from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._records import STAGES, Finding, Manifest, Run, Stage
 
-_WAIVED_LATE = "It has no record of this stage, and was left out if its waiver was given after the run."
+_WAIVED_LATE = Code(
+    "run.waived-late",
+    "It has no record of this stage, and was left out if its waiver was given after the run.",
+    TEST_AGAIN,
+)
+_NOTHING_MEASURED = Code(
+    "run.nothing-measured", "Nothing was measured.", "Choose checks that apply here: `gpu-probe checks` lists them."
+)
+_UNKNOWN_CHECK = Code(
+    "run.unknown-check", "This version does not know the check.", "Use the version of gpu-probe that made the run."
+)
+_REQUIRED_NOT_PLANNED = Code("run.required-not-planned", "Required, but not part of this run.", "Run again with it.")
 
 
 class _Terms(NamedTuple):
@@ -62,6 +75,8 @@ def judge(
 
     if not left_out:  # Victims of a problem elsewhere are not named.
         findings += _idle(findings, stages[0], terms.nodes)
+    if not manifest.drill:  # A drill's nodes are processes on one machine.
+        findings += shared.repeated_uuids(machines.values(), stages[0])
     findings += _left_out_checks(manifest, answerable)
     report = Report(
         verdict="incomplete",
@@ -79,7 +94,7 @@ def judge(
         machines=tuple(machines[node] for node in terms.nodes if node in machines),
         links=tuple(links),
     )
-    return standing.concluded(report, findings)
+    return coverage.accounted(report, manifest, findings)
 
 
 def survivors(run: Run | Digested, stage: Stage) -> tuple[str, ...]:
@@ -110,9 +125,9 @@ def _judge_stage(
         if node in present:
             findings += own[node]
         elif node in left_out:
-            findings.append(Finding("skip", standing.LEFT_OUT, check=stage, node=node))
+            findings.append(standing.LEFT_OUT("skip", check=stage, node=node))
         else:
-            findings.append(Finding("error", _WAIVED_LATE, standing.TEST_AGAIN, stage, node=node))
+            findings.append(_WAIVED_LATE("error", check=stage, node=node))
     for check in checks:
         among = judge_peers(manifest, check, everyone, whole_run)
         findings += (f for f in among if not lent or not f.named or not present.keys().isdisjoint(f.named))
@@ -121,6 +136,8 @@ def _judge_stage(
         known = Rounds(manifest.config, members)
         findings += judge_across(manifest, members, known)
         links += known.links()
+    ranks = sum(len(digest.machine.gpus) for digest in present.values())
+    findings = shared.with_suspects(findings, len(present), ranks)
     findings = waivers.applied(manifest.config, findings, today, manifest.nodes)
     if stranded := [outcome for digest in present.values() for outcome in digest.stranded]:
         findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))
@@ -130,17 +147,16 @@ def _judge_stage(
 def _idle(findings: Sequence[Finding], stage: Stage, nodes: Sequence[str]) -> list[Finding]:
     watcher = telemetry.CHECK.name
     measured = {f.node for f in findings if f.waived or (f.status != "skip" and (f.check != watcher or f.is_alarm))}
-    action = "Choose checks that apply here: `gpu-probe checks` lists them."
-    return [Finding("error", "Nothing was measured.", action, "run", stage, n) for n in nodes if n not in measured]
+    return [_NOTHING_MEASURED("error", check="run", stage=stage, node=n) for n in nodes if n not in measured]
 
 
 def _left_out_checks(manifest: Manifest, answerable: Sequence[Stage]) -> Iterator[Finding]:
     """So that a pass says what it did not cover. A stage is not `answerable` for another's required checks."""
     for name in manifest.checks:
         if name not in CHECKS:
-            yield Finding("error", "This version does not know the check.", f"Use gpu-probe {manifest.version}.", name)
+            yield _UNKNOWN_CHECK("error", action=f"Use gpu-probe {manifest.version}.", check=name)
     for check in (check for check in CHECKS.values() if check.name not in manifest.checks):
         if check.name in manifest.config.require and check.stage in answerable:
-            yield Finding("error", "Required, but not part of this run.", "Run again with it.", check.name)
+            yield _REQUIRED_NOT_PLANNED("error", check=check.name)
         else:
-            yield Finding("skip", "Not part of this run.", check=check.name)
+            yield coverage.NOT_PLANNED("skip", check=check.name)

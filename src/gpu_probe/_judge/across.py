@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from gpu_probe._checks import all_nodes, of_stage
 from gpu_probe._checks.spec import HELD_UP, Check
+from gpu_probe._codes import Code
 from gpu_probe._fabric import grading
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import groups
 from gpu_probe._judge.links import judge_links
-from gpu_probe._judge.node import judge_outcome, troubled, unless_required
+from gpu_probe._judge.node import LEFT_OUT_OF_FABRIC, judge_outcome, troubled, unless_required
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._judge.speeds import rounded
@@ -23,6 +24,12 @@ from gpu_probe._traffic import timing_of
 _LEAST_SHARE = 0.25
 _LEAST_BYTES_A_RANK = 2**20  # With less, latency decides.
 _SHARE_THE_FOLDER = "Look in the job's log for tasks that did not start, and check that all nodes share the run folder."
+
+_NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _SHARE_THE_FOLDER)
+_ONE_NODE = Code("fabric.one-node", "It needs two nodes.", gap="not-applicable")
+_MET_NOBODY = Code("fabric.met-nobody", "The node met no other.", _SHARE_THE_FOLDER)
+_NO_FAULT = Code("fabric.no-fault-found", "No fault was found with it; `gpu-probe report` has the figures.")
+_TOOK_NO_PART = Code("fabric.took-no-part", "It took no part.", gap="owed")
 
 
 def judge_across(manifest: Manifest, nodes: Sequence[NodeRecords], known: Rounds) -> list[Finding]:
@@ -37,7 +44,7 @@ def judge_across(manifest: Manifest, nodes: Sequence[NodeRecords], known: Rounds
         for records in nodes:
             own = _own_ending(check, records)
             if not own and records.node not in covered and records.is_done(check, None):
-                own = [_why_untested(check, records.node, left_out, len(nodes))]
+                own = [_why_untested(check, records.node, left_out, len(nodes), len(manifest.nodes))]
             own = unless_required(manifest, check, own) if records.node not in unfit else own
             findings += (replace(finding, check=check.name, node=records.node) for finding in own)
     return findings
@@ -53,16 +60,16 @@ def own_share(
     """For a node's own exit code: it does not read the others' records, but is told their problems at the end."""
     node, turns = records.node, records.all(Turn)
     for check in checks:
-        told = [f for f in (last.problems if last else ()) if f.check == check.name and node in f.named]
+        told = [f for f in (last.problems if last else ()) if f.check == check.name and node in (f.named or [node])]
         found = told + _own_ending(check, records)
         if not found and last and last.gone and not any(turn.nodes > 1 for turn in turns):
             message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or fell silent."
-            found = [Finding("error", message, _SHARE_THE_FOLDER)]
-        elif not found:
+            found = [_NOBODY_ARRIVED("error", message)]
+        elif all(finding.status == "warn" for finding in found):
             ran = any(reading.check == check.name for readings in records.readings.values() for reading in readings)
-            message = "No fault was found with it; `gpu-probe report` has the figures." if ran else "It took no part."
-            found = unless_required(manifest, check, [Finding("pass" if ran else "skip", message)])
-        yield from (replace(f, check=check.name, node=None if f.suspects else node) for f in found)
+            own = _NO_FAULT("pass", parts=groups.parts_used(check, records)) if ran else _TOOK_NO_PART("skip")
+            found += unless_required(manifest, check, [own])
+        yield from (replace(f, check=check.name, node=None if f in told and not f.node else node) for f in found)
 
 
 def _saw_it_through(records: NodeRecords, checks: Sequence[Check[Any]]) -> bool:
@@ -74,12 +81,12 @@ def _own_ending(check: Check[Any], records: NodeRecords) -> list[Finding]:
     return [judge_outcome(outcome)] if outcome and outcome.state != "done" else []
 
 
-def _why_untested(check: Check[Any], node: str, left_out: set[str], nodes: int) -> Finding:
-    if nodes == 1 and check.scope == "pairs":
-        return Finding("skip", "It needs two nodes.")
-    if left_out:
-        return Finding("skip", "Left out, because of a problem of its own." if node in left_out else HELD_UP)
-    return Finding("error", "The node met no other.", _SHARE_THE_FOLDER)
+def _why_untested(check: Check[Any], node: str, left_out: set[str], present: int, planned: int) -> Finding:
+    if planned == 1 and check.scope == "pairs":
+        return _ONE_NODE("skip")
+    if left_out or present < planned:
+        return (LEFT_OUT_OF_FABRIC if node in left_out else HELD_UP)("skip")
+    return _MET_NOBODY("error")
 
 
 def _judge_all_ranks(manifest: Manifest, check: Check[Any], known: Rounds) -> Iterator[Finding]:
@@ -119,9 +126,11 @@ def _against_the_links(known: Rounds, group: groups.Group, speed: Finding) -> Fi
     rails = sum(statistics.median(rates) for rail, rates in by_rail.items() if rail < slots)
     ceiling = min(rails, within or rails)
     told = f"{speed.speed} at {rounded(speed.value or 0)} GB/s; its links allow {rounded(ceiling)}."
-    speed = replace(speed, status="pass", message=told, expected=round(ceiling, 2), source="derived from its links")
-    speed = replace(speed, limit=round(_LEAST_SHARE * ceiling, 2))
+    speed = replace(
+        speed, status="pass", code=all_nodes.FAST_ENOUGH.name, message=told, source="derived from its links"
+    )
+    speed = replace(speed, expected=round(ceiling, 2), limit=round(_LEAST_SHARE * ceiling, 2))
     if (speed.value or 0) >= _LEAST_SHARE * ceiling:
         return speed
     nodes = tuple(dict.fromkeys(part.records.node for part in group.values()))
-    return replace(speed, status="warn", action=all_nodes.LOOK_AT_THE_SPINE, suspects=nodes)
+    return replace(speed, status="warn", code=all_nodes.SLOW.name, action=all_nodes.SLOW.action, suspects=nodes)

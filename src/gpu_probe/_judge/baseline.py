@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks import BASELINE, burn, memory
 from gpu_probe._checks.spec import RETEST
+from gpu_probe._codes import Code
 from gpu_probe._conclusions import Report, SpeedKind, speeds_by_kind
 from gpu_probe._config import Config
 from gpu_probe._formats.slurm import fold_hosts
@@ -21,14 +22,33 @@ from gpu_probe._records import Finding, Status
 STEADY = (burn.CHECK.name, memory.CHECK.name)
 """Speeds of the GPU alone, which repeat to about 1%. The others depend on the host or the network too."""
 _WARN, _FAIL = 0.95, 0.9
-_LOOK_AT_THE_CHANGE = "Look at what has changed since: driver, firmware, image, power or cooling."
+
+_NODES_ABSENT = Code("baseline.nodes-absent", "Nodes of the baseline are not in this run.")
+_NOTHING_IN_COMMON = Code(
+    "baseline.nothing-in-common",
+    "The two runs have no judged speed in common.",
+    "Choose a baseline of the same hardware and checks. A rehearsal has no speeds to compare.",
+)
+_SPEEDS_NOT_COMPARED = Code("baseline.speeds-not-compared", "Only one of the two runs has some speeds.")
+_ALL_SLOWER = Code(
+    "baseline.all-slower",
+    "Most GPUs or nodes are slower than in the baseline.",
+    "Look at what has changed since: driver, firmware, image, power or cooling.",
+)
+_OK = Code("baseline.ok", "A speed is in line with the baseline.")
+_CHANGES = Code("baseline.changes", "Versions or GPUs have changed since the baseline.")
+_SLOWER = Code(
+    "baseline.slower",
+    "A GPU or a node is slower than it was in the baseline.",
+    "Test it again, and compare with `gpu-probe history`.",
+)
 
 
 def compared(report: Report, baseline: Report, config: Config, today: date) -> Report:
     baseline = renamed(baseline, report.nodes)
     found = [*_changes(report, baseline), *_speeds(report, baseline)]
     if absent := set(baseline.nodes) - set(report.nodes):
-        found.append(Finding("skip", f"In the baseline, but not in this run: {fold_hosts(absent)}."))
+        found.append(_NODES_ABSENT("skip", f"In the baseline, but not in this run: {fold_hosts(absent)}."))
     stage = next(iter(report.stages))
     findings = [
         *report.findings,
@@ -52,13 +72,12 @@ def _speeds(report: Report, baseline: Report) -> Iterator[Finding]:
         if (sound := [f for f in found if (f.waived or f.status) != "fail"])
     }
     if not accepted.keys() & now.keys():
-        action = "Choose a baseline of the same hardware and checks. A rehearsal has no speeds to compare."
-        yield Finding("error", "The two runs have no judged speed in common.", action)
+        yield _NOTHING_IN_COMMON("error")
         return
     for kind, found in now.items():
         yield from _one_speed(found, accepted[kind], baseline.created[:10]) if kind in accepted else ()
     if lacking := sorted({check for check, _, _ in accepted.keys() ^ now.keys()}):
-        yield Finding("skip", f"Only one of the two runs has some speeds of {', '.join(lacking)}.")
+        yield _SPEEDS_NOT_COMPARED("skip", f"Only one of the two runs has some speeds of {', '.join(lacking)}.")
 
 
 def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) -> Iterator[Finding]:
@@ -75,9 +94,9 @@ def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) 
     if typical < warn:  # No GPU is to blame for that.
         status: Status = "error" if typical < warn - (_WARN - _FAIL) else "warn"
         message = f"{name} is {1 - typical:.0%} under the baseline of {day}, by the median of {len(found):,}."
-        yield Finding(status, message, _LOOK_AT_THE_CHANGE)
+        yield _ALL_SLOWER(status, message)
     else:
-        yield Finding("pass", f"{name} is at {typical:.1%} of the baseline of {day}, by the median of {len(found):,}.")
+        yield _OK("pass", f"{name} is at {typical:.1%} of the baseline of {day}, by the median of {len(found):,}.")
     for finding, share in zip(found, shares, strict=True):
         then, is_own = (finding.value or 0) / share, whose(finding) in own
         blames = share < _FAIL * min(1, typical) and first.check in STEADY and is_own and len(found) >= FEWEST_PEERS
@@ -86,7 +105,8 @@ def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) 
                 finding,
                 status="fail" if blames else "warn",
                 message=f"{name} at {rounded(finding.value or 0)} {finding.unit} has lost {1 - share:.0%}.",
-                action=RETEST if blames else "Test it again, and compare with `gpu-probe history`.",
+                code=_SLOWER.name,
+                action=RETEST if blames else _SLOWER.action,
                 limit=round((_FAIL if blames else warn) * then, 2),
                 expected=round(then, 2),
                 source=f"{'its own figure' if is_own else 'the median'} on {day}",
@@ -106,4 +126,4 @@ def _changes(report: Report, baseline: Report) -> Iterator[Finding]:
     if told := [
         f"{change} on {nodes:,} of {len(report.machines):,} nodes" for change, nodes in (+changed).most_common(8)
     ]:
-        yield Finding("pass", f"Changed since: {'; '.join(told)}.")
+        yield _CHANGES("pass", f"Changed since: {'; '.join(told)}.")

@@ -107,7 +107,9 @@ class Digester:
         if check.stage == "fabric" and not check.meets_other_nodes and (group := groups.own_group(check, records)):
             part.has_wrong_values = groups.has_wrong_values(group)
             found = groups.judge_group(manifest, check, group, is_whole=True)
-            part.findings += (replace(f, message=one_copy(f.message), stage=self._stage) for f in found)
+            part.findings += (
+                replace(f, message=one_copy(f.message), parts=one_copy(f.parts), stage=self._stage) for f in found
+            )
         looks_further = check.speeds or check.fingerprints or check.symptom or check.compare or check.brief
         for slot, evidence in records.each_evidence(manifest, check) if looks_further else ():
             gpu, rank = records.gpu(slot), records.rank(check, slot)
@@ -139,7 +141,7 @@ class Digester:
             ):
                 place = record.check, record.slot, record.rank, record.round
                 if isinstance(record, Outcome):
-                    key: Hashable = place, record.state, record.detail, record.action, record.trace
+                    key: Hashable = self._bare(record)
                 elif isinstance(record, Reading):
                     key = place, bytes(record.data)
                 yield self._known.get(key) or self._known.setdefault(key, self._bare(record))

@@ -10,16 +10,36 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Fingerprint
 from gpu_probe._checks.state import against
+from gpu_probe._codes import Code
 from gpu_probe._judge.alike import answers
 from gpu_probe._judge.node import on_the_software
 from gpu_probe._limits import is_most, majority
 from gpu_probe._records import Finding, Gpu
 
-ALONE = "No other GPU has the same model and software, so its bits were not compared with another's."
-ONLY_IN_ITS_NODE = "No other node has the same GPUs, software and data, so bits were compared only within this one."
 _MAJORITY = "the majority"
 _MOST_NAMED = 4
-_BREAK_THE_TIE = "Test these again together with more GPUs of the same model, so that a majority can decide."
+
+_AGREE = Code("bits.agree", "GPUs of the same model give the same bits.")
+_ONLY_IN_NODE = Code(
+    "bits.only-in-node",
+    "No other node has the same GPUs, software and data, so bits were compared only within this one.",
+)
+_ALONE = Code(
+    "bits.alone", "No other GPU has the same model and software, so its bits were not compared with another's."
+)
+_OUTVOTED = Code(
+    "bits.outvoted",
+    "The GPU's bits differ from those that most others agree on.",
+    RETEST,
+    not_cleared_with=(_ALONE, _ONLY_IN_NODE),
+)
+_TIE = Code(
+    "bits.tie",
+    "GPUs give different bits, and there is no majority.",
+    "Test these again together with more GPUs of the same model, so that a majority can decide.",
+    not_cleared_with=(_ALONE, _ONLY_IN_NODE),
+)
+_BEYOND_BOUNDS = Code("bits.beyond-bounds", "A result is wrong by more than rounding can explain.", RETEST)
 
 
 class Voter(NamedTuple):
@@ -81,11 +101,7 @@ def _islands(alike: dict[Marks, list[Voter]], compared: Sequence[Voter]) -> Iter
     if len(set().union(*nodes.values())) > 1:
         met = set().union(*(each for each in nodes.values() if len(each) > 1))
         for node in sorted({voter.node for voter in compared} - met):
-            yield Finding("skip", ONLY_IN_ITS_NODE, node=node)
-
-
-def is_from_a_vote(finding: Finding) -> bool:
-    return finding.source == _MAJORITY or finding.action == _BREAK_THE_TIE
+            yield _ONLY_IN_NODE("skip", node=node)
 
 
 def _turnout(ballot: Ballot) -> int:
@@ -114,20 +130,20 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
     for voter, lost in outvoted.items():
         who = "Its" if voter.gpu or voter.rank is not None else f"Worker {voter.slot}'s"
         message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
-        finding = voter.own(Finding("fail", message, RETEST))
+        finding = voter.own(_OUTVOTED("fail", message))
         yield against(finding, len(lost), "results", 0, _MAJORITY)
 
     convicted = wrong.keys() | outvoted.keys()
     ties = _ties(ballots, convicted)
     for tied, cases in ties.items():
         message = f"{_some(list(map(str, tied)))} give different bits in {_some(cases)}, and there is no majority."
-        yield Finding("fail", message, _BREAK_THE_TIE, suspects=tuple(dict.fromkeys(voter.node for voter in tied)))
+        yield _TIE("fail", message, suspects=tuple(dict.fromkeys(voter.node for voter in tied)))
     if len(agreeing := set(compared) - {*convicted, *all_wrong, *itertools.chain(*ties)}) > 1:
         first = min(agreeing)
         who = "ranks" if first.rank is not None else "GPUs" if first.gpu else "workers"
-        yield Finding("pass", f"{len(agreeing):,} {who} agree bit for bit.")
+        yield _AGREE("pass", f"{len(agreeing):,} {who} agree bit for bit.")
     for voter in alone:
-        yield voter.own(Finding("skip", ALONE))
+        yield voter.own(_ALONE("skip"))
 
 
 def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
@@ -142,7 +158,7 @@ def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter,
 
 def _beyond_bounds(voter: Voter, wrong: Sequence[Fingerprint]) -> Finding:
     message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in wrong])}: {wrong[0].wrong}."
-    finding = voter.own(Finding("fail", message, RETEST))
+    finding = voter.own(_BEYOND_BOUNDS("fail", message))
     return against(finding, len(wrong), "results", 0, "the host's answer")
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import collectives, framework
-from gpu_probe._checks.causes import from_error
+from gpu_probe import _parts
+from gpu_probe._checks import collectives, framework, validity
+from gpu_probe._checks.causes import BY_CAUSE
 from gpu_probe._checks.spec import HELD_UP, RETEST, Check, Evidence
+from gpu_probe._codes import Code
 from gpu_probe._fabric.senders import culprits
 from gpu_probe._judge.collective import is_stranded
-from gpu_probe._judge.node import judge_outcome, on_the_software, senseless, unless_required
+from gpu_probe._judge.node import judge_outcome, on_the_software, troubled, unless_required
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._limits import is_most
 from gpu_probe._records import BETWEEN_PIECES, Finding, Manifest, Outcome, Reading, decoded
@@ -20,6 +22,18 @@ from gpu_probe._traffic import Traffic
 
 _NARROW_DOWN = "Read the stacks in the records and the fabric logs in the run folder, and run again on fewer ranks."
 _OTHER_TORCH = "Try another build of torch, and tell gpu-probe's maintainers."
+
+_FRAMEWORK_WRONG = Code(
+    "framework.wrong-values",
+    "A feature of torch gave a wrong result, which plain collectives do not bear out.",
+    _OTHER_TORCH,
+)
+_WRONG_VALUES = Code("group.wrong-values", "Wrong values passed between ranks.", RETEST)
+_STALLED = Code(
+    "group.stalled",
+    "A group of ranks did not finish, and the records do not show which rank is the cause.",
+    _NARROW_DOWN,
+)
 
 
 class Part(msgspec.Struct, frozen=True, gc=False):
@@ -31,15 +45,24 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     example: str | None
     """Of a wrong value."""
     outcome: Outcome | None
+    flaw: Finding | None
+    """A reading that is impossible or missing. The process then proves nothing, and blames no link."""
 
     @classmethod
-    def of(cls, records: NodeRecords, slot: int | None, readings: Sequence[Reading], outcome: Outcome | None) -> "Part":
-        try:
-            return cls(records, slot, *_traffic(BETWEEN_PIECES.join([reading.data for reading in readings])), outcome)
-        except msgspec.ValidationError as error:
-            why = senseless(error)
-            blocked = Outcome(check="", state="blocked", detail=why.message, action=why.action)
-            return cls(records, slot, [], None, blocked)
+    def of(
+        cls,
+        records: NodeRecords,
+        check: Check[Any],
+        slot: int | None,
+        readings: Sequence[Reading],
+        outcome: Outcome | None,
+    ) -> "Part":
+        pieces = BETWEEN_PIECES.join([reading.data for reading in readings])
+        seen, example, flaw = _traffic(pieces)
+        is_done = outcome and outcome.state == "done"
+        if is_done and not flaw and check.has_all and not check.has_all(seen, slot or 0, records.devices.slots):
+            flaw = validity.MISSING("error", "Some of the rank's results are not recorded.")
+        return cls(records, slot, seen, example, outcome, flaw)
 
     @property
     def state(self) -> str | None:
@@ -48,17 +71,23 @@ class Part(msgspec.Struct, frozen=True, gc=False):
     @property
     def own_problem(self) -> Finding | None:
         """As opposed to having waited for another."""
-        if not self.outcome or self.state in ("done", "skipped") or is_stranded(self.outcome):
-            return None
-        return replace(judge_outcome(self.outcome), node=self.records.node, gpu=self.records.gpu(self.slot))
+        problem = self.flaw
+        if self.outcome and self.state not in ("done", "skipped") and not is_stranded(self.outcome):
+            problem = judge_outcome(self.outcome)
+        return problem and replace(problem, node=self.records.node, gpu=self.records.gpu(self.slot))
 
 
 @functools.lru_cache(maxsize=256)
-def _traffic(pieces: bytes) -> tuple[Sequence[Traffic], str | None]:
+def _traffic(pieces: bytes) -> tuple[Sequence[Traffic], str | None, Finding | None]:
     """Most ranks of a fleet store the very same."""
-    seen = [decoded(piece, Traffic) for piece in pieces.split(BETWEEN_PIECES)] if pieces else []
+    stored, flaw = pieces.split(BETWEEN_PIECES) if pieces else [], None
+    try:
+        seen = [decoded(piece, Traffic) for piece in stored]
+    except msgspec.ValidationError as error:
+        seen, flaw = validity.salvaged(stored, Traffic), validity.out_of_bounds(error)
     examples = (found for each in seen for found in (each.example, *(copy.example for copy in each.copies)))
-    return seen, next(filter(None, examples), None)
+    unnamed = "no example is recorded" if any(each.wrong or each.senders for each in seen) else None
+    return seen, next(filter(None, examples), unnamed), flaw
 
 
 Group = Mapping[int, Part]
@@ -66,9 +95,9 @@ Group = Mapping[int, Part]
 
 
 def own_group(check: Check[Any], records: NodeRecords) -> Group:
+    keys = ((check.name, slot) for slot in records.slots(check))
     return {
-        slot or 0: Part.of(records, slot, records.readings[check.name, slot], records.outcomes.get((check.name, slot)))
-        for slot in records.slots(check)
+        key[1] or 0: Part.of(records, check, key[1], records.readings[key], records.outcomes.get(key)) for key in keys
     }
 
 
@@ -78,21 +107,38 @@ def judge_group(manifest: Manifest, check: Check[Any], group: Group, is_whole: b
     findings = [*judge_causes(check, group)]
     if stranded := [part.outcome for part in parts if part.outcome and is_stranded(part.outcome)]:
         if any(part.own_problem for part in parts) or not is_whole or not all(part.outcome for part in parts):
-            findings += (Finding("skip", HELD_UP, node=n) for n in nodes)
+            findings += (HELD_UP("skip", node=n) for n in nodes)
         else:
             findings.append(_stall(check, stranded, nodes))
     elif skipped := next((part.outcome for part in parts if part.state == "skipped"), None):
-        findings += (replace(judge_outcome(skipped), node=node) for node in nodes)
+        # With all the run's nodes there, it would have had enough ranks.
+        is_short = check.meets_other_nodes and len(nodes) < len(manifest.nodes)
+        findings += (replace(HELD_UP("skip") if is_short else judge_outcome(skipped), node=node) for node in nodes)
     elif not findings and 0 in group and all(part.state == "done" for part in parts):
-        first = group[0]
-        evidence = Evidence(first.seen, manifest.config, first.records.devices.gpus)
-        told = (
-            check.judge(evidence) if first.seen else [Finding("error", "The check ended with no result.", "Run again.")]
-        )
-        for finding in told:
-            for_each = finding.status in ("pass", "skip")
-            findings += [replace(finding, node=node) for node in nodes] if for_each else [_of_all(finding, nodes)]
+        findings += _judge_finished(manifest, check, group)
+    elif len(nodes) > 1 and (not is_whole or any(part.own_problem for part in parts)):
+        causes = troubled(findings)
+        findings += (HELD_UP("skip", node=node) for node in nodes if node not in causes)
     return [replace(finding, check=check.name) for finding in unless_required(manifest, check, findings)]
+
+
+def _judge_finished(manifest: Manifest, check: Check[Any], group: Group) -> Iterator[Finding]:
+    """A pass is each node's, for the GPUs that its ranks ran on."""
+    first, members = group[0], {part.records.node: part.records for part in group.values()}
+    evidence = Evidence(first.seen, manifest.config, first.records.devices.gpus, cpus=first.records.cpus)
+    if check.scope == "between-gpus" and first.records.inventory:
+        evidence = replace(evidence, survey=first.records.inventory.survey)
+    for finding in check.judge(evidence) if first.seen else [validity.MISSING("error")]:
+        if finding.is_alarm:
+            yield _of_all(finding, tuple(members))
+        else:
+            for node, records in members.items():
+                is_result = finding.status == "pass" and not finding.parts and not finding.speed
+                yield replace(finding, node=node, parts=parts_used(check, records) if is_result else finding.parts)
+
+
+def parts_used(check: Check[Any], records: NodeRecords) -> tuple[str, ...]:
+    return _parts.of_gpus(check.part_kind, records.devices.gpus[: records.devices.slots])
 
 
 def judge_causes(check: Check[Any], group: Group) -> Iterator[Finding]:
@@ -119,10 +165,10 @@ def _wrong_values(check: Check[Any], group: Group) -> Iterator[Finding]:
     plain = own_group(collectives.CHECK, first.records) if len(nodes) == 1 else {}
     if check is framework.CHECK and not has_wrong_values(plain):
         message = f"A wrong result, which plain collectives do not bear out: {example}."
-        yield Finding("error", message, _OTHER_TORCH, check.name, node=nodes[0])
+        yield _FRAMEWORK_WRONG("error", message, check=check.name, node=nodes[0])
         return
     named, suspects = culprits(_wrong_ways(group) | _wrong_ways(plain))
-    fail = Finding("fail", "", RETEST, check.name, value=max(1, _count(group)), unit="wrong results", limit=0)
+    fail = _WRONG_VALUES("fail", check=check.name, value=max(1, _count(group)), unit="wrong results", limit=0)
     fail = replace(fail, source="what each rank works out by itself")
     for rank in sorted(named):
         part, slot = (group[rank], group[rank].slot) if rank in group and first.slot is not None else (first, rank)
@@ -144,12 +190,11 @@ def _count(group: Group) -> int:
 
 
 def _stall(check: Check[Any], stranded: Sequence[Outcome], nodes: tuple[str, ...]) -> Finding:
-    first = next((outcome for outcome in stranded if outcome.state != "cancelled"), stranded[0])
-    message = (
-        f"The group did not finish, and the records do not show which rank is the cause: {first.detail.rstrip('.')}."
-    )
-    action = from_error(first.detail, _OTHER_TORCH if check is framework.CHECK else _NARROW_DOWN).action
-    return _of_all(Finding("error", message, action), nodes)
+    first = min(stranded, key=lambda outcome: (outcome.cause not in BY_CAUSE, outcome.state == "cancelled"))
+    message = f"The group did not finish, and the records do not show which rank is the cause: {first.description}."
+    known = BY_CAUSE.get(first.cause or "")
+    action = known.action if known else _OTHER_TORCH if check is framework.CHECK else None
+    return _of_all(_STALLED("error", message, action), nodes)
 
 
 def _of_all(finding: Finding, nodes: tuple[str, ...]) -> Finding:

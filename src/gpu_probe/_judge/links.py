@@ -3,14 +3,17 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
+from gpu_probe import _parts
 from gpu_probe._checks import links, seated
-from gpu_probe._checks.causes import from_error
-from gpu_probe._checks.spec import CPUS_PER_GPU, RETEST
+from gpu_probe._checks.causes import by_cause
+from gpu_probe._checks.spec import CPUS_PER_GPU, HELD_UP, RETEST
+from gpu_probe._codes import Code
 from gpu_probe._fabric import grading
-from gpu_probe._fabric.inference import Fault, is_widespread
+from gpu_probe._fabric.inference import Fault, due_rails, is_widespread
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import rails
 from gpu_probe._judge.node import on_the_software, troubled
@@ -21,19 +24,61 @@ from gpu_probe._records import Finding, Purpose, Status
 from gpu_probe._traffic import timing_of
 
 _FAR_TOO_SLOW = 0.5
-_ACTIONS = {
-    "node": "Exclude the node, and check the adapter, its cable, the switch port and the node's firewall.",
-    "switch": "Check the switch, its uplinks and their error counts, then test its nodes again.",
-    "path": "Both work with other nodes: check the route between them, and firewall rules that name them.",
-    "passing": "Run again. If it comes back, check the ports and the route between these nodes.",
-    "uneven": "Check the switches' uplinks. If the network is built so, give Slurm its topology.conf.",
-    "undecided": "Run again with proven nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
+_BY_KIND = {
+    "node": Code(
+        "links.node-faulty",
+        "A node's rail is slow or broken with several proven nodes.",
+        "Exclude the node, and check the adapter, its cable, the switch port and the node's firewall.",
+    ),
+    "switch": Code(
+        "links.switch-faulty",
+        "The nodes of one switch are slow or cut off from the others.",
+        "Check the switch, its uplinks and their error counts, then test its nodes again.",
+    ),
+    "path": Code(
+        "links.path-faulty",
+        "Two nodes that work with others are slow or broken with each other.",
+        "Both work with other nodes: check the route between them, and firewall rules that name them.",
+    ),
+    "passing": Code(
+        "links.path-failed-once",
+        "The path between two nodes failed once, and then worked.",
+        "Run again. If it comes back, check the ports and the route between these nodes.",
+    ),
+    "uneven": Code(
+        "links.network-uneven",
+        "Many nodes are fast with some partners and slow with others.",
+        "Check the switches' uplinks. If the network is built so, give Slurm its topology.conf.",
+    ),
+    "undecided": Code(
+        "links.undecided",
+        "A link is slow or broken, and no proven node shows which end is at fault.",
+        "Run again with proven nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
+    ),
 }
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
 
+_OK = Code("links.ok", "The node's rails carried right values to other nodes.")
+_ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tried.")
+_SOME_PAIRS_TRIED = Code(
+    "links.some-pairs-tried", "Only some of the pairs of nodes were tried.", "--level deep tries all."
+)
+_WRONG_VALUES = Code("links.wrong-values", "A node's rail carried wrong values to several proven nodes.", RETEST)
+_TOO_FEW_CPUS = Code(
+    "links.too-few-cpus",
+    "A link is slow, but a node has too few CPUs to feed its GPUs.",
+    "Run again with --cpus-per-gpu=4.",
+)
+_LIKE_PEERS = Code("links.like-peers", "The node's slowest rail is as fast as its peers'.")
+_NOT_JUDGED = Code("links.speed-not-judged", "The speed of the node's rails could not be compared with peers.")
+_NVLINK_SLOW = Code(
+    "links.nvlink-slow", "NVLink between nodes has under half the speed that it has within the node.", _NVLINK_ACTION
+)
+_NO_SUCH_RAIL = Code("links.no-such-rail", "No other node has these rails.", gap="not-applicable")
+
 
 def judge_links(known: Rounds) -> list[Finding]:
-    findings = [problem for part in known.rail_problems() if (problem := part.own_problem)]
+    findings = list(known.rail_problems())
     for path in PATHS:
         alike, faults = defaultdict(list), known.diagnoses[path].faults
         for fault in faults:
@@ -43,12 +88,16 @@ def judge_links(known: Rounds) -> list[Finding]:
         for fault in faults:
             showing[fault.evidence.grade].update(fault.nodes)
         findings += (_finding(known, path, same, len(showing[grade])) for (_, grade, _), same in alike.items())
-    findings += rails.judge_rails(known, troubled(findings))
-    named = {node for finding in findings if finding.is_alarm for node in finding.named}
+    findings += rails.judge_rails(known, troubled(findings), _named(findings))
+    alarms = [finding for finding in findings if finding.is_alarm]
     for path in PATHS:
-        findings += (finding for finding in _passes(known, path) if finding.node not in named)
-        findings += _coverage(known, path)
+        findings += _results(known, path, alarms)
+        findings += _pairs_tried(known, path)
     return [replace(finding, check=links.CHECK.name) for finding in findings]
+
+
+def _named(findings: Sequence[Finding]) -> set[str]:
+    return {node for finding in findings if finding.is_alarm for node in finding.named}
 
 
 def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault], alike: int) -> Finding:
@@ -57,11 +106,13 @@ def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault], alike: int) 
     kind, (trial, grade, usual) = fault.kind, fault.evidence
     nodes = tuple(dict.fromkeys(node for each in faults for node in each.nodes))
     records, bad = known.nodes[fault.nodes[0]], sorted({each.rail for each in faults})
-    action = _NVLINK_ACTION if path == "nvlink" else RETEST if (kind, grade) == ("node", "wrong") else _ACTIONS[kind]
-    finding = Finding(
+    code = _WRONG_VALUES if (kind, grade) == ("node", "wrong") else _BY_KIND[kind]
+    finding = code(
         _status(known, fault, is_widespread(alike, len(known.places[path]))),
         f"{_subject(known, path, fault, bad)} {_symptom(known, fault)}.",
-        action,
+        _NVLINK_ACTION if path == "nvlink" else None,
+        parts=_parts.rails(bad),
+        transport=known.transport(nodes[0], path),
     )
     if grade in ("slow", "low") and trial.gbps and usual:
         line = known.lines.good if grade == "low" else known.lines.slow
@@ -71,7 +122,8 @@ def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault], alike: int) 
         finding = replace(finding, expected=_figure(usual), source="the median of its peers")
     if cause := _other_cause(known, path, fault):
         status: Status = "error" if finding.status == "fail" else finding.status
-        finding = replace(finding, status=status, message=f"{finding.message} {cause[0]}", action=cause[1])
+        message = f"{finding.message} {cause.message}"
+        finding = replace(finding, status=status, code=cause.code, message=message, action=cause.action)
     if grade == "wrong" and alike > 2 and is_most(alike, len(known.places[path])):
         finding = on_the_software(finding)
     if kind != "node":
@@ -115,69 +167,82 @@ def _symptom(known: Rounds, fault: Fault) -> str:
     if grade == "wrong":
         return f"carried wrong values: {next(end.example for end in ends if end.example)}"
     if grade == "broken" or not trial.gbps or not usual:
-        details = (end.outcome.detail.rstrip(".") for end in ends if end.outcome and end.state != "done")
+        details = (end.outcome.description for end in ends if end.outcome and end.state != "done")
         return f"did not get through: {next(details, 'there is no result')[:200]}"
     return f"ran at {rounded(trial.gbps)} GB/s, {min(1 - trial.gbps / usual, 0.99):.0%} slow; expected {rounded(usual)}"
 
 
-def _other_cause(known: Rounds, path: Purpose, fault: Fault) -> tuple[str, str] | None:
-    """One that is not the link's hardware."""
+def _other_cause(known: Rounds, path: Purpose, fault: Fault) -> Finding | None:
+    """Looks for a cause that is not the link's hardware."""
     trial, grade, _ = fault.evidence
     for node in fault.nodes if grade != "wrong" else ():
-        records = known.nodes[node]
+        records, outcome = known.nodes[node], known.end(node, trial).outcome
         if cause := rails.fallback(known, node, path, trial, slow=grade != "broken"):
+            return replace(cause, message=f"The cause is that {cause.message}")
+        if outcome and (cause := by_cause(outcome.cause, "That cause is known.")):
             return cause
-        if (outcome := known.end(node, trial).outcome) and (cure := from_error(outcome.detail, "").action):
-            return "That cause is known.", cure
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
-            return f"{node} has too few CPUs to feed its GPUs.", "Run again with --cpus-per-gpu=4."
+            return _TOO_FEW_CPUS("error", f"{node} has too few CPUs to feed its GPUs.")
     return None
 
 
-def _passes(known: Rounds, path: Purpose) -> Iterator[Finding]:
-    best: dict[str, dict[int, grading.Trial]] = defaultdict(dict)
-    partners = defaultdict(set)
+def _results(known: Rounds, path: Purpose, alarms: Sequence[Finding]) -> Iterator[Finding]:
+    """Yields each node's pass for the rails that no alarm speaks of, and says why any other rail has no result."""
+    partners, alarmed, named = defaultdict(set), defaultdict[str, set[str]](set), _named(alarms)
     for trial in known.trials[path]:
         for node, partner in (trial.pair, trial.pair[::-1]) if trial.gbps else ():
             partners[node].add(partner)
-            best[node][trial.rail] = max(trial, best[node].get(trial.rail, trial), key=lambda each: each.gbps or 0)
-    kinds = Counter(place.kind for place in known.places[path].values())
-    for node, by_rail in best.items():
-        slowest, slots = min(by_rail.values(), key=lambda trial: trial.gbps or 0), known.nodes[node].devices.slots
-        timed, gbps = timing_of(known.end(node, slowest).seen), slowest.gbps or 0
-        assert timed
-        count = len(partners[node])
-        yield Finding("pass", f"Right values with {count:,} other node{'s' * (count > 1)}, by {path}.", node=node)
-        told = f"{_name(path)} at {rounded(gbps)} GB/s, {seated.latency(timed)}"
-        speed = Finding(
-            "pass", f"{told}; in line with its peers.", node=node, value=_figure(gbps), unit="GB/s", speed=_name(path)
+    for alarm in alarms:
+        for node in alarm.named:
+            alarmed[node].update(alarm.parts)
+    due, kinds = due_rails(known.places[path]), Counter(place.kind for place in known.places[path].values())
+    for node, by_rail in known.best[path].items():
+        place: dict[str, Any] = {"node": node, "transport": known.transport(node, path)}
+        own, count = _parts.rails(range(known.nodes[node].devices.slots)), len(partners[node])
+        if passed := [rail for rail in by_rail if own[rail] not in alarmed[node]]:
+            message = f"Right values with {count:,} other node{'s' * (count > 1)}, by {path}."
+            yield _OK("pass", message, parts=_parts.rails(passed), **place)
+        if node not in named and node in due:
+            yield replace(_speed(known, path, node, kinds[known.places[path][node].kind]), **place)
+        untested = (rail for rail in range(due.get(node, 0)) if rail not in by_rail and own[rail] not in alarmed[node])
+        if owed := _parts.rails(untested):
+            yield HELD_UP("skip", parts=owed, **place)
+        if beyond := tuple(part for rail, part in enumerate(own) if rail >= due.get(node, 0) and rail not in by_rail):
+            yield _NO_SUCH_RAIL("skip", f"{len(beyond)} of its {len(own)} rails had no partner.", parts=beyond, **place)
+
+
+def _speed(known: Rounds, path: Purpose, node: str, peers: int) -> Finding:
+    slowest = min(known.best[path][node].values(), key=lambda trial: trial.gbps or 0)
+    timed, gbps = timing_of(known.end(node, slowest).seen), slowest.gbps or 0
+    assert timed
+    told = f"{_name(path)} at {rounded(gbps)} GB/s, {seated.latency(timed)}"
+    figure: dict[str, Any] = {"value": _figure(gbps), "unit": "GB/s", "speed": _name(path)}
+    within = known.within(node) if path == "nvlink" and known.lines == grading.JUDGED else None
+    if within and gbps < _FAR_TOO_SLOW * within:
+        message, source = (
+            f"{told}: under half of the {rounded(within)} within the node.",
+            "derived from the all-reduce within the node",
         )
-        within = known.within(node) if path == "nvlink" and known.lines == grading.JUDGED else None
-        if within and gbps < _FAR_TOO_SLOW * within:
-            message = f"{told}: under half of the {rounded(within)} within the node."
-            speed = replace(speed, status="warn", message=message, action=_NVLINK_ACTION, limit=_figure(within / 2))
-            speed = replace(speed, source="derived from the all-reduce within the node")
-        elif known.lines == grading.UNTIMED:
-            speed = replace(speed, status="skip", message=f"{told}; not judged, as ranks share a GPU.")
-        elif kinds[known.places[path][node].kind] < FEWEST_PEERS:
-            speed = replace(speed, status="skip", message=f"{told}; too few peers to compare.")
-        elif known.lines == grading.REHEARSED:
-            speed = replace(speed, message=f"{told}; with gloo, only a quarter of the peers' would fail.")
-        elif usual := known.diagnoses[path].usual[slowest]:
-            limit = _figure(known.lines.slow * usual)
-            speed = replace(speed, expected=_figure(usual), limit=limit, source="the median of its peers")
-        yield speed
-        if len(by_rail) < slots:
-            yield Finding("skip", f"{slots - len(by_rail)} of its {slots} rails had no partner.", node=node)
+        return _NVLINK_SLOW("warn", message, limit=_figure(within / 2), source=source, **figure)
+    if known.lines == grading.UNTIMED:
+        return _NOT_JUDGED("skip", f"{told}; not judged, as ranks share a GPU.", **figure)
+    if peers < FEWEST_PEERS:
+        return _NOT_JUDGED("skip", f"{told}; too few peers to compare.", **figure)
+    if known.lines == grading.REHEARSED:
+        return _LIKE_PEERS("pass", f"{told}; with gloo, only a quarter of the peers' would fail.", **figure)
+    if usual := known.diagnoses[path].usual[slowest]:
+        figure |= {"expected": _figure(usual), "limit": _figure(known.lines.slow * usual)}
+        figure["source"] = "the median of its peers"
+    return _LIKE_PEERS("pass", f"{told}; in line with its peers.", **figure)
 
 
-def _coverage(known: Rounds, path: Purpose) -> Iterator[Finding]:
+def _pairs_tried(known: Rounds, path: Purpose) -> Iterator[Finding]:
     if met := len({trial.pair for trial in known.trials[path]}):
         domains = Counter(place.domain for place in known.places[path].values())
         pairs = sum(math.comb(nodes, 2) for nodes in domains.values())
         told = f"{met:,} of {pairs:,} pairs of nodes were tried by {path} ({math.floor(1000 * met / pairs) / 10:g}%)."
         action = "Raise fabric.pairs_budget for more." if known.config.level == "deep" else "--level deep tries all."
-        finding = Finding("pass", told) if met == pairs else Finding("skip", told, action)
+        finding = _ALL_PAIRS_TRIED("pass", told) if met == pairs else _SOME_PAIRS_TRIED("skip", told, action)
         yield replace(finding, value=round(100 * met / pairs, 2), unit="% of pairs")
 
 

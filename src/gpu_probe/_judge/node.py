@@ -6,12 +6,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import inventory, of_stage
-from gpu_probe._checks.causes import from_error
+from gpu_probe import _parts
+from gpu_probe._checks import inventory, of_stage, validity
+from gpu_probe._checks.causes import by_cause
 from gpu_probe._checks.spec import Check
+from gpu_probe._codes import Code
 from gpu_probe._judge.alike import answers, one_copy
 from gpu_probe._judge.collective import is_stranded
 from gpu_probe._judge.records import NodeRecords
+from gpu_probe._limits import majority
 from gpu_probe._records import (
     Began,
     Damaged,
@@ -21,16 +24,54 @@ from gpu_probe._records import (
     Manifest,
     Outcome,
     Stage,
+    Status,
 )
 
 _READ_TRACE = "Run again. If this repeats, exclude the node, and read its kernel log and the `trace` in its records."
 _READ_JOB_LOG = "Look in the job's log for why the task or its container ended, then test the node again."
 _CHECK_LINK = "Check the node's network link and slurmd, then test it again."
-_NO_RECORD = "Look in the job's log for a container that did not start, and check that all nodes share the run folder."
 
 
 Judged = dict[tuple[str, int | None], list[Finding]]
 """By check and slot."""
+
+_RECORDS_DAMAGED = Code(
+    "node.records-damaged", "The node's records are damaged.", "Check the results storage; run again."
+)
+_NO_RECORD = Code(
+    "node.no-record",
+    "The node left no record.",
+    "Look in the job's log for a container that did not start, and check that all nodes share the run folder.",
+)
+_FELL_SILENT = Code("node.fell-silent", "The node's records end before it had finished.", _READ_JOB_LOG)
+_LOST = Code("node.lost", "The batch job lost touch with the node.", _CHECK_LINK)
+_CHECKS_MISSING = Code("node.checks-missing", "The node's records lack some checks.", "Run again.")
+_PROCESS_STUCK = Code(
+    "node.process-stuck",
+    "A process outlived KILL, most likely stuck in the driver.",
+    "Exclude and reboot the node, and read its kernel log.",
+)
+FEWER_RANKS = Code("run.fewer-ranks", "There are fewer ranks than GPUs.", gap="left-out")
+LEFT_OUT_OF_FABRIC = Code("fabric.left-out", "Left out, because of an earlier problem on the node.", gap="owed")
+_REQUIRED = Code(
+    "run.required-not-run",
+    "A required check could not be run.",
+    "Run it on a node where it applies, or do not require it.",
+)
+_BY_STATE = {
+    "skipped": Code(
+        "check.not-applicable", "The check does not apply here, or its optional source is absent.", gap="not-applicable"
+    ),
+    "blocked": Code(
+        "check.blocked", "Something other than the hardware kept the check from running.", "Fix what the finding names."
+    ),
+    "raised": Code("check.raised", "The check ended with an exception whose cause is not known.", _READ_TRACE),
+    "crashed": Code("check.crashed", "The check's process died or froze.", _READ_TRACE),
+    "timeout": Code("check.timeout", "The check did not end in time.", _READ_TRACE),
+    "hung": Code("check.hung", "A rank made no progress, although it was waiting for no other.", _READ_TRACE),
+    "interrupted": Code("check.interrupted", "The probe was interrupted by a signal.", "Run again."),
+    "cancelled": Code("check.cancelled", "A rank was ended because another had failed.", _READ_TRACE),
+}
 
 
 def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[Judged, list[Outcome]]:
@@ -57,8 +98,8 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
                 missing.append(check.name)
             elif outcome and check.scope == "rank" and is_stranded(outcome):
                 stranded.append(outcome)
-        if check.scope == "rank":
-            judged[check.name, None] = list(_idle_gpus(records, check))
+        if extra := [*_idle_gpus(records, check), *_fewer_readings(records, check)]:
+            judged[check.name, -1] = extra
     judged[stage, -1] = [replace(gap, check=stage, stage=stage, node=records.node) for gap in _gaps(records, missing)]
     return judged, stranded
 
@@ -74,25 +115,23 @@ def judge_check(
     try:
         findings = answers(check.judge, records.evidence(manifest, check, slot)) if readings else []
     except msgspec.ValidationError as error:
-        findings = [senseless(error)]
+        findings, records.flaws[name, slot] = [], str(error)
+    if flaw := records.flaws.get((name, slot)):  # What is left of the readings can fail a part, but not pass it.
+        findings = [*(finding for finding in findings if finding.status == "fail"), validity.out_of_bounds(flaw)]
     if outcome and outcome.state == "done":
         if not findings and not (readings and (check.compare or check.fingerprints or check.together)):
-            findings = [Finding("error", "The check ended with no result.", "Run again.")]
+            findings = [validity.MISSING("error", "The check ended with no result.")]
     else:
-        findings = [finding for finding in findings if finding.status in ("fail", "warn")]
+        findings = [finding for finding in findings if finding.status in ("fail", "warn") or flaw]
         if outcome and not (check.scope == "rank" and is_stranded(outcome)):
             findings.append(judge_outcome(outcome))
 
     node, gpu, rank = records.node, records.gpu(slot), records.rank(check, slot)
     placed = []
     for f in unless_required(manifest, check, findings):
-        message, own = one_copy(f.message), one_copy(f.gpu) if f.gpu else gpu
-        placed.append(replace(f, message=message, check=name, stage=stage, node=node, gpu=own, rank=rank))
+        own, f = one_copy(f.gpu) if f.gpu else gpu, replace(f, parts=one_copy(f.parts)) if f.parts else f
+        placed.append(replace(f, message=one_copy(f.message), check=name, stage=stage, node=node, gpu=own, rank=rank))
     return placed
-
-
-def senseless(error: msgspec.ValidationError) -> Finding:
-    return Finding("error", f"A stored reading makes no sense ({error}).", "Run again.")
 
 
 def troubled(findings: Iterable[Finding]) -> set[str]:
@@ -117,24 +156,42 @@ def unless_required(manifest: Manifest, check: Check[Any], findings: list[Findin
 
 
 def as_required(skip: Finding) -> Finding:
-    action = skip.action or "Run it on a node where it applies, or do not require it."
-    return replace(skip, status="error", message=f"Required, but not run: {skip.message}", action=action)
+    message, action = f"Required, but not run: {skip.message}", skip.action or _REQUIRED.action
+    return replace(skip, status="error", code=_REQUIRED.name, message=message, action=action)
 
 
 def judge_outcome(outcome: Outcome) -> Finding:
-    detail = outcome.detail.rstrip(".") + "."
-    if not detail.startswith((outcome.check, "torch")):  # Names keep their case.
-        detail = detail[0].upper() + detail[1:]
-    if outcome.state == "skipped":
-        return Finding("skip", detail, outcome.action)
-    if outcome.action:
-        return Finding("error", detail, outcome.action)
-    return from_error(detail, _READ_TRACE, outcome.trace)
+    if outcome.cause == "node-left-out":
+        return LEFT_OUT_OF_FABRIC("skip")
+    message = f"{outcome.description}."
+    if not message.startswith((outcome.check, "torch")):  # Names keep their case.
+        message = message[0].upper() + message[1:]
+    status: Status = "skip" if outcome.state == "skipped" else "error"
+    return by_cause(outcome.cause, message) or _BY_STATE[outcome.state](status, message, outcome.action or None)
 
 
 def _idle_gpus(records: NodeRecords, check: Check[Any]) -> Iterator[Finding]:
-    for gpu in records.devices.gpus[records.devices.slots :]:
-        yield Finding("skip", "There are fewer ranks than GPUs.", "", check.name, check.stage, records.node, gpu)
+    gpus, slots = records.devices.gpus, records.devices.slots
+    if check.runs_on_ranks and 0 < slots < len(gpus):
+        skip = FEWER_RANKS("skip", check=check.name, stage=check.stage, node=records.node)
+        if check.stage == "train":
+            yield from (replace(skip, gpu=gpu) for gpu in gpus[slots:])
+        elif parts := _parts.of_gpus(check.part_kind, gpus)[slots:]:
+            yield replace(skip, parts=parts)
+
+
+def _fewer_readings(records: NodeRecords, check: Check[Any]) -> Iterator[Finding]:
+    """Healthy GPUs of one model store the very same for some checks, so the others show what is missing."""
+    if not check.by_readings_alone or len({gpu.name for gpu in records.devices.gpus}) > 1:
+        return
+    done = (slot for slot in records.slots(check) if records.is_done(check, slot))
+    counts = {slot: len(records.readings.get((check.name, slot), ())) for slot in done}
+    usual = majority(counts.values()) or 0
+    for slot in (slot for slot, count in counts.items() if 0 < count < usual):
+        message = f"It has {counts[slot]} of the {usual} readings that the node's other GPUs have."
+        yield validity.MISSING(
+            "error", message, check=check.name, stage=check.stage, node=records.node, gpu=records.gpu(slot)
+        )
 
 
 def _gaps(records: NodeRecords, missing: list[str]) -> Iterator[Finding]:
@@ -142,18 +199,15 @@ def _gaps(records: NodeRecords, missing: list[str]) -> Iterator[Finding]:
     began, ended, lost, damaged = records.all(Began), records.all(Ended), records.all(Lost), records.all(Damaged)
     also = f" {lost[0].reason}" if lost else ""
     if damaged:
-        yield Finding(
-            "error", f"Its records are damaged: {damaged[0].reason}.", "Check the results storage; run again."
-        )
+        yield _RECORDS_DAMAGED("error", f"Its records are damaged: {damaged[0].reason}.")
     elif not began:
-        yield Finding("error", f"The node left no record.{also}", _CHECK_LINK if lost else _NO_RECORD)
+        yield _NO_RECORD("error", f"The node left no record.{also}", _CHECK_LINK if lost else None)
     elif len(ended) < len(began):
         where = f"during {missing[0]}" if missing else "before it had finished"
-        yield Finding("error", f"The node fell silent {where}.{also}", _CHECK_LINK if lost else _READ_JOB_LOG)
+        yield _FELL_SILENT("error", f"The node fell silent {where}.{also}", _CHECK_LINK if lost else None)
     elif lost:
-        yield Finding("error", lost[0].reason, _CHECK_LINK)
+        yield _LOST("error", lost[0].reason)
     elif missing:
-        yield Finding("error", f"There is no record of {', '.join(dict.fromkeys(missing))}.", "Run again.")
+        yield _CHECKS_MISSING("error", f"There is no record of {', '.join(dict.fromkeys(missing))}.")
     if any(end.abandoned for end in ended):
-        action = "Exclude and reboot the node, and read its kernel log."
-        yield Finding("error", "A process outlived KILL, most likely stuck in the driver.", action)
+        yield _PROCESS_STUCK("error")

@@ -7,12 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._checks.spec import Check
+from gpu_probe._judge import catalogue
 from gpu_probe._judge.digest import Digest, Digester
 from gpu_probe._judge.fingerprints import judge_fingerprints
 from gpu_probe._judge.node import as_required, judge_check, on_the_software, unless_required
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.speeds import judge_speeds
-from gpu_probe._limits import is_most
+from gpu_probe._limits import FEWEST_PEERS, is_most
 from gpu_probe._records import Finding, Manifest, Stage
 
 
@@ -23,12 +24,16 @@ def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[Digest], 
     in_groups = [part.has_wrong_values for part in parts if part.has_wrong_values is not None]
     everywhere = is_most(sum(in_groups), len(in_groups))
     yield from (on_the_software(finding) if everywhere else finding for part in parts for finding in part.findings)
-    for members in classes(nodes) if check.compare or check.speeds else ():
+    on_any_host = [each for part in parts for each in part.speeds if not each.terms.depends_on_host]
+    yield from judge_speeds(manifest.config, check, check.stage, on_any_host)
+    for members in classes(check, nodes) if check.compare or check.speeds else ():
         own = {node.node: node.parts[check.name] for node in members if check.name in node.parts}
-        yield from judge_speeds(manifest.config, check, check.stage, [s for part in own.values() for s in part.speeds])
+        on_this_host = [each for part in own.values() for each in part.speeds if each.terms.depends_on_host]
+        yield from judge_speeds(manifest.config, check, check.stage, on_this_host, _strangers(members))
         if check.compare and (evidence := {node: part.evidence for node, part in own.items() if part.evidence}):
             for finding in check.compare(evidence):
-                required = whole_run and finding.status == "skip" and check.name in manifest.config.require
+                is_gap = finding.status == "skip" and catalogue.code_of(finding).gap
+                required = whole_run and is_gap and check.name in manifest.config.require
                 yield replace(as_required(finding) if required else finding, check=check.name)
 
 
@@ -66,13 +71,36 @@ def judge_alone(manifest: Manifest, stage: Stage, check: Check[Any], records: No
     return [*own_findings([check], [digest])[records.node], *judge_ranks(manifest, check, [digest]), *among_its_gpus]
 
 
-def classes(nodes: Sequence[Digest]) -> Iterator[list[Digest]]:
-    """By machine model and GPU model. A node alone with its GPU model stays with its machine's largest class."""
-    machines: dict[str, dict[object, list[Digest]]] = defaultdict(lambda: defaultdict(list))
+def classes(check: Check[Any], nodes: Sequence[Digest]) -> list[list[Digest]]:
+    """Groups nodes by machine model and GPU model.
+
+    One or two nodes are too few to be each other's peers, and join the largest class that has the same parts.
+    A node that is still alone stays with the largest class of its machine model.
+    """
+    by_hardware = defaultdict(list)
     for node in nodes:
-        machine, models = node.hardware
-        machines[machine][models].append(node)
-    for by_model in machines.values():
-        largest, *others = sorted(by_model.values(), key=len, reverse=True)
-        yield [*largest, *(members[0] for members in others if len(members) == 1 and len(largest) > 1)]
-        yield from (members for members in others if len(members) > 1 or len(largest) == 1)
+        by_hardware[node.hardware].append(node)
+    found: list[list[Digest]] = []
+    for (machine, models), members in sorted(by_hardware.items(), key=lambda item: -len(item[1])):
+        hosts: list[list[Digest]] = []
+        if len(members) < FEWEST_PEERS:
+            hosts += (own for own in found if own[0].hardware[1] == models and _are_alike(check, members[0], own[0]))
+        if len(members) == 1:
+            hosts += (own for own in found if own[0].hardware[0] == machine and len(own) > 1)
+        if hosts:
+            hosts[0] += members
+        else:
+            found.append(members)
+    return found
+
+
+def _are_alike(check: Check[Any], *pair: Digest) -> bool:
+    one, other = (node.parts[check.name].evidence if check.name in node.parts else None for node in pair)
+    return not (check.are_alike and one and other) or check.are_alike(one, other)
+
+
+def _strangers(members: Sequence[Digest]) -> set[str]:
+    """The nodes whose peers are mostly of another machine model."""
+    machines = Counter(node.hardware[0] for node in members)
+    few = {machine for machine, count in machines.items() if count < FEWEST_PEERS and len(machines) > 1}
+    return {node.node for node in members if node.hardware[0] in few}

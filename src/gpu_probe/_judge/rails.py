@@ -6,30 +6,50 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_probe._checks.network import is_named
+from gpu_probe import _parts
+from gpu_probe._codes import Code
 from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Trial
+from gpu_probe._judge import slow_rails
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._judge.rounds import Rounds
 from gpu_probe._judge.speeds import rounded
-from gpu_probe._records import Adapter, Finding, Purpose, Status
+from gpu_probe._records import Finding, Purpose, Status
 
 _WARN, _ERROR = 0.7, 0.5
-_RDMA = ("InfiniBand", "RoCE", "EFA")
-_USE_RDMA = (
+_SOCKETS_BESIDE_RDMA = Code(
+    "links.sockets-beside-rdma",
+    "NCCL used TCP sockets beside an active RDMA port.",
     "Unset NCCL_IB_DISABLE and NCCL_NET, check NCCL_IB_HCA, and give the container /dev/infiniband and libibverbs "
-    "(for EFA, aws-ofi-nccl)."
+    "(for EFA, aws-ofi-nccl).",
 )
-_NO_GPUDIRECT = (
-    "The cause is that NCCL did not use GPUDirect RDMA.",
+_NO_GPUDIRECT = Code(
+    "links.no-gpudirect",
+    "NCCL did not use GPUDirect RDMA.",
     "Load nvidia-peermem or enable DMA-BUF, unset NCCL_NET_GDR_LEVEL, and check ACS and `nvidia-smi topo -m`.",
 )
-_SOCKETS = "NCCL used TCP sockets.", "Tune NCCL_SOCKET_NTHREADS, or accept the figure with limits.rail_min_gbps."
-_NO_MNNVL = (
-    "The cause is that NCCL did not use NVLink between the nodes.",
-    "Start nvidia-imex, and unset NCCL_MNNVL_ENABLE.",
+_SOCKETS = Code(
+    "links.sockets-slow",
+    "NCCL used TCP sockets.",
+    "Tune NCCL_SOCKET_NTHREADS, or accept the figure with limits.rail_min_gbps.",
+)
+_NO_MNNVL = Code(
+    "links.no-mnnvl", "NCCL did not use NVLink between the nodes.", "Start nvidia-imex, and unset NCCL_MNNVL_ENABLE."
 )
 _LOOK = "Check the adapters' PCIe links, MTU, flow control and the switches' uplinks; or set limits.rail_min_gbps."
+
+_RATE_UNKNOWN = Code(
+    "links.rate-unknown", "A rail's port tells no rate to hold it against.", "Set limits.rail_min_gbps."
+)
+_UNDER_PORT_RATE = Code(
+    "links.under-port-rate", "A rail is far slower than its port's rate, or than limits.rail_min_gbps.", _LOOK
+)
+_NEAR_PORT_RATE = Code("links.near-port-rate", "The node's slowest rail is near enough to its port's rate.")
+_PORTS_IDLE = Code(
+    "links.ports-idle",
+    "The node's rails crowd onto a few ports, while others are idle.",
+    "Check NCCL_IB_HCA. If they serve storage, leave them out of limits.ports.",
+)
 
 
 class _Rail(NamedTuple):
@@ -44,23 +64,19 @@ class _Rail(NamedTuple):
         return (self.trial.gbps or 0) / self.allowed
 
 
-def fallback(known: Rounds, node: str, path: Purpose, trial: Trial, slow: bool = True) -> tuple[str, str] | None:
-    """The slower way that NCCL took from this node, and the cure."""
+def fallback(known: Rounds, node: str, path: Purpose, trial: Trial, slow: bool = True) -> Finding | None:
+    """Returns an error that names the slower way which NCCL took from this node, if it took one."""
     route = known.route(node, trial)
     if path == "nvlink":
-        return _NO_MNNVL if route.gpudirect is not None else None  # It made a connection through an adapter.
-    if route.network == "Socket" and (idle := _rdma(known, node)):
-        return (
-            f"The cause is that NCCL used TCP sockets beside the active {idle[0].kind} port {idle[0].name}.",
-            _USE_RDMA,
-        )
-    if not slow:
-        return None
-    return _NO_GPUDIRECT if route.network != "Socket" and route.gpudirect is False else None
+        return _NO_MNNVL("error") if route.gpudirect is not None else None  # It made a connection through an adapter.
+    if route.network == "Socket" and (idle := known.rdma(node)):
+        message = f"NCCL used TCP sockets beside the active {idle[0].kind} port {idle[0].name}."
+        return _SOCKETS_BESIDE_RDMA("error", message)
+    return _NO_GPUDIRECT("error") if slow and route.network != "Socket" and route.gpudirect is False else None
 
 
-def judge_rails(known: Rounds, troubled: Set[str]) -> Iterator[Finding]:
-    """Of the nodes that have no fail or error yet."""
+def judge_rails(known: Rounds, troubled: Set[str], warned: Set[str]) -> Iterator[Finding]:
+    """Judges the nodes that have no fail or error yet."""
     told = set(troubled)
     for node, finding in sorted(_wrong_transports(known).items()):
         if node not in told:
@@ -78,13 +94,17 @@ def judge_rails(known: Rounds, troubled: Set[str]) -> Iterator[Finding]:
             elif node not in told:
                 rail = _Rail(node, trial, ports, min(each for _, each in ends if each))
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.share)
-    yield from _judge_shares(known, list(best.values()))
-    if not known.config.limits.rail_min_gbps:
+    slow = list(slow_rails.under_the_other_rails(known, told | warned))
+    of_a_switch = {(node, each.rail) for each in slow if each.is_everywhere for node in each.nodes}
+    floor = known.config.limits.rail_min_gbps
+    shares = list(_judge_shares(known, [rail for key, rail in best.items() if floor or key not in of_a_switch]))
+    named = {node for finding in shares if finding.is_alarm for node in finding.named}
+    yield from shares
+    yield from (each.finding for each in slow if each.is_everywhere or not named.issuperset(each.nodes))
+    yield from slow_rails.under_the_fastest_nodes(known, told | warned)
+    if not floor:
         yield from (finding for (node, rail), each in best.items() if not rail for finding in _idle_ports(known, each))
-    action = "Set limits.rail_min_gbps."
-    yield from (
-        Finding("skip", "A rail's port tells no rate to hold it against.", action, node=n) for n in sorted(unrated)
-    )
+    yield from (_RATE_UNKNOWN("skip", node=n) for n in sorted(unrated))
 
 
 def _wrong_transports(known: Rounds) -> dict[str, Finding]:
@@ -93,7 +113,7 @@ def _wrong_transports(known: Rounds) -> dict[str, Finding]:
         for trial in trials:
             for node in (node for node in trial.pair if node not in found and not trial.rail):
                 if cause := fallback(known, node, path, trial, slow=False):
-                    found[node] = Finding("error", cause[0].removeprefix("The cause is that "), cause[1], node=node)
+                    found[node] = replace(cause, node=node, transport=known.transport(node, path))
     return found
 
 
@@ -107,7 +127,7 @@ def _judge_shares(known: Rounds, rails: list[_Rail]) -> Iterator[Finding]:
             status: Status = "fail" if floor else "error" if rail.share < _ERROR else "warn"
             route = known.route(rail.node, rail.trial)
             cause = fallback(known, rail.node, "adapters", rail.trial) or (
-                _SOCKETS if route.network == "Socket" else None
+                _SOCKETS("error") if route.network == "Socket" else None
             )
             low["error" if cause and status == "fail" else status, rail.ports, cause].append(rail)
 
@@ -115,22 +135,23 @@ def _judge_shares(known: Rounds, rails: list[_Rail]) -> Iterator[Finding]:
         finding = replace(
             finding, value=round(rail.trial.gbps or 0, 3), unit="GB/s", source=source, speed="Rail by its port"
         )
+        finding = replace(finding, transport=known.transport(rail.node, "adapters"))
         return replace(finding, expected=round(rail.allowed, 2), limit=round(rail.allowed * (1 if floor else line), 2))
 
     for (status, ports, cause), alike in low.items():
-        rail, (why, action) = alike[0], cause or ("", _LOOK)
+        rail, why = alike[0], f"The cause is that {cause.message}" if cause else ""
         message = (
             f"The rail through {ports} ran at {rounded(rail.trial.gbps or 0)} GB/s, {rail.share:.0%} of {source}. {why}"
         )
         # No proven peer has shown which end it is.
         suspects = tuple(sorted({each.node for each in alike} if len(alike) > 1 else rail.trial.pair))
-        yield about(
-            rail, Finding(status, message.strip(), action, suspects=suspects), _WARN if status == "warn" else _ERROR
-        )
+        finding = replace(cause or _UNDER_PORT_RATE(status), status=status, message=message.strip(), suspects=suspects)
+        finding = replace(finding, parts=_parts.rails({each.trial.rail for each in alike}))
+        yield about(rail, finding, _WARN if status == "warn" else _ERROR)
     for rail in (rail for rail in slowest.values() if rail.share >= (1 if floor else _WARN)):
         direct = "" if known.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
         message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source}{direct}."
-        yield about(rail, Finding("pass", message, node=rail.node), _WARN)
+        yield about(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), _WARN)
 
 
 def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]:
@@ -143,7 +164,7 @@ def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]
     if route.ports and all(rates.get(port) for port in route.ports):
         users = known.users(node, trial.round)
         return name, sum((rates[port] or 0) / users[port] for port in route.ports) / 8
-    rdma = [adapter for adapter in _rdma(known, node) if adapter.gbps]
+    rdma = [adapter for adapter in known.rdma(node) if adapter.gbps]
     if not rdma or route.network == "Socket":
         return name, None
     # A plug-in need not name its ports. Some may serve storage, so no more than one is expected but of EFA's.
@@ -154,7 +175,7 @@ def _allowed(known: Rounds, node: str, trial: Trial) -> tuple[str, float | None]
 
 def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
     """Rails that crowd onto a few ports each reach their share, and still waste the others."""
-    records, users, rdma = known.nodes[rail.node], known.users(rail.node, rail.trial.round), _rdma(known, rail.node)
+    records, users, rdma = known.nodes[rail.node], known.users(rail.node, rail.trial.round), known.rdma(rail.node)
     used = [adapter for adapter in rdma if adapter.name in users]
     alike = [adapter.name for adapter in rdma if used and adapter.gbps == used[0].gbps]
     slots = records.devices.slots
@@ -162,17 +183,9 @@ def _idle_ports(known: Rounds, rail: _Rail) -> Iterator[Finding]:
     if 0 < 2 * len(used) <= len(alike) and 2 * len(used) <= min(1, len(alike) / _all_gpus(records)) * slots:
         idle = ", ".join(name for name in alike if name not in users)
         message = f"All its rails go through {', '.join(sorted(users))}, while these are active and idle: {idle}."
-        yield Finding(
-            "warn", message, "Check NCCL_IB_HCA. If they serve storage, leave them out of limits.ports.", node=rail.node
-        )
+        yield _PORTS_IDLE("warn", message, node=rail.node)
 
 
 def _all_gpus(records: NodeRecords) -> int:
     """Other jobs' too."""
     return max(len(records.inventory.survey.bus) if records.inventory else 0, records.devices.slots)
-
-
-def _rdma(known: Rounds, node: str) -> list[Adapter]:
-    """Where the site names its ports, the others may serve storage or the NVSwitches."""
-    named, adapters = known.config.limits.ports, known.arrivals[node].adapters
-    return [each for each in adapters if each.kind in _RDMA and (not named or is_named(each.name, named))]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks import burn, inventory, of_stage
+from gpu_probe._checks import CHECKS, burn, inventory, of_stage, validity
 from gpu_probe._checks.inventory import Inventory
 from gpu_probe._checks.spec import Check, Evidence
 from gpu_probe._gpu_state import Card
@@ -45,6 +45,8 @@ class NodeRecords:
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
         self._evidence: dict[tuple[str, int | None], Evidence[Any]] = {}
         self._context: Evidence[Any] | None = None
+        self.flaws: dict[tuple[str, int | None], str] = {}
+        """By check and slot, why the `evidence` that was asked for lacks some of what is stored."""
 
     def all(self, kind: type[R]) -> Sequence[R]:
         return self._by_kind.get(kind, ())
@@ -66,7 +68,7 @@ class NodeRecords:
 
     def is_done(self, check: Check[Any], slot: int | None) -> bool:
         outcome = self.outcomes.get((check.name, slot))
-        return bool(outcome and outcome.state == "done")
+        return bool(outcome and outcome.state == "done") and (check.name, slot) not in self.flaws
 
     @functools.cached_property
     def inventory(self) -> Inventory | None:
@@ -87,18 +89,27 @@ class NodeRecords:
         return cards
 
     def evidence(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
-        """Raises ValidationError for a reading that is not in the check's layout."""
+        """Leaves out impossible values, and notes them in `flaws`. Raises ValidationError if nothing is left."""
         key = check.name, slot
         if (found := self._evidence.get(key)) is None:
-            readings = self.readings.get(key, ())
-            if check.by_readings_alone:
-                found = alike.evidence(check, readings)
-            else:
-                context = self._context or self._of_the_node(manifest)
-                own = [self.inventory] if check is inventory.CHECK and len(readings) == 1 and self.inventory else None
-                found = replace(context, readings=own or all_decoded(readings, check.reading), gpu=self.gpu(slot))
+            try:
+                found = self._decoded(manifest, check, slot)
+            except msgspec.ValidationError as error:
+                self.flaws[key], stored = str(error), (reading.data for reading in self.readings[key])
+                # A GPU that was dropped from the inventory would look lost.
+                if check is inventory.CHECK or not (readings := validity.salvaged(stored, check.reading)):
+                    raise
+                found = replace(self._context or self._of_the_node(manifest), readings=readings, gpu=self.gpu(slot))
             self._evidence[key] = found
         return found
+
+    def _decoded(self, manifest: Manifest, check: Check[Any], slot: int | None) -> Evidence[Any]:
+        readings = self.readings.get((check.name, slot), ())
+        if check.by_readings_alone:
+            return alike.evidence(check, readings)
+        context = self._context or self._of_the_node(manifest)
+        own = [self.inventory] if check is inventory.CHECK and len(readings) == 1 and self.inventory else None
+        return replace(context, readings=own or all_decoded(readings, check.reading), gpu=self.gpu(slot))
 
     def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
         """By slot, where there is some that can be read. The node's own findings tell of the rest."""
@@ -120,8 +131,13 @@ class NodeRecords:
             loading=_has_a_load(manifest.checks, self._stage),
             cards=self.cards,
             slots=self.devices.slots,
+            loaded_seconds=sum({each.check: each.seconds or 0 for each in self._loads()}.values()),
         )
         return self._context
+
+    def _loads(self) -> Iterator[Outcome]:
+        done = (outcome for outcome in self.all(Outcome) if outcome.state == "done")
+        return (outcome for outcome in done if outcome.check in CHECKS and CHECKS[outcome.check].loads_gpus)
 
 
 @functools.lru_cache

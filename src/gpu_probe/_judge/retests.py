@@ -1,17 +1,20 @@
 """Lays a retest over a run. An earlier finding goes only where the retest has answered the same question as well."""
 
+import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, burn, links, of_stage, replicas, telemetry, training
+from gpu_probe import _parts
+from gpu_probe._checks import CHECKS, burn, inventory, links, of_stage, telemetry, training
 from gpu_probe._conclusions import Machine, Report, Retest
 from gpu_probe._config import LEVELS, Config
-from gpu_probe._judge import fingerprints, standing
+from gpu_probe._judge import catalogue, coverage, standing
+from gpu_probe._judge.node import FEWER_RANKS
 from gpu_probe._judge.renaming import renamed
-from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage
+from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage, Transport
 
 
 def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) -> Report:
@@ -19,7 +22,7 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
     retest = renamed(retest, report.nodes)
     known, answers = set(report.nodes), _Answers(first, report, manifest, retest)
     newcomers = [node for node in retest.nodes if node not in known]
-    owed = [Finding("skip", standing.LEFT_OUT, "", stage, stage, node) for stage in first.stages for node in newcomers]
+    owed = [standing.LEFT_OUT("skip", check=s, stage=s, node=node) for s in first.stages for node in newcomers]
     kept, cleared = list[Finding](), list[Finding]()
     for finding in (*report.findings, *owed):
         (cleared if answers.settle(finding) else kept).append(finding)
@@ -29,7 +32,7 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
     def is_news(finding: Finding) -> bool:
         if not finding.named:  # What the retest left out is no gap in the run.
             return finding.is_alarm and (finding.check in manifest.checks or finding.check not in CHECKS)
-        if finding.is_alarm or finding.waived or finding.message == standing.LEFT_OUT:
+        if finding.is_alarm or finding.waived or finding.code == standing.LEFT_OUT.name:
             return True
         return (finding.node, finding.check) not in told or (finding.status == "pass" and answers.settle(finding))
 
@@ -47,7 +50,7 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
         machines=tuple(machines.values()),
         links=tuple({(link.nodes, link.path): link for link in (*report.links, *retest.links)}.values()),
     )
-    return standing.concluded(report, [*kept, *filter(is_news, retest.findings)])
+    return coverage.accounted(report, first, [*kept, *filter(is_news, retest.findings)])
 
 
 def weight(config: Config) -> tuple[int, float]:
@@ -59,7 +62,7 @@ def loads_behind(finding: Finding, planned: Collection[str]) -> list[str]:
     """What has to run for a watcher's problem to show again."""
     if finding.check != telemetry.CHECK.name or not finding.is_alarm:
         return []
-    return [load for load in [telemetry.load_of(finding) or burn.CHECK.name] if load in planned]
+    return [load for load in [finding.during or burn.CHECK.name] if load in planned]
 
 
 def pair_behind(finding: Finding) -> frozenset[str] | None:
@@ -74,31 +77,46 @@ class _Answers:
         self._first, self._manifest, self._nodes = first, manifest, report.nodes
         self._gpus_before = {machine.node: len(machine.gpus) for machine in report.machines}
         self.machines: dict[str, Machine] = {machine.node: machine for machine in retest.machines}
-        self._measured: dict[tuple[str, str, str | None], list[Gpu | None]] = defaultdict(list)
+        self._measured: dict[tuple[str, str, str | None], list[Finding]] = defaultdict(list)
+        """By node, check and speed. All of a check's are under None too."""
+        self._parts: dict[str, set[str]] = defaultdict(set)
+        self._codes: set[tuple[str | None, str, str]] = set()
+        """Node, check and code."""
+        self._not_applicable: set[tuple[str, str]] = set()
         self._unsettled: set[tuple[str, str | None]] = set()
         """Node, and check or stage."""
         self._stages: set[tuple[str, Stage | None]] = set()
         for finding in retest.findings:
+            self._codes.add((finding.node, finding.check, finding.code))
             for node in finding.named:
                 self._stages.add((node, finding.stage))
                 if finding.status == "error" or standing.is_unfinished(finding):
                     self._unsettled |= {(node, finding.check), (node, finding.stage)}
                 elif finding.status != "skip" or finding.waived:
                     for speed in {None, finding.speed}:
-                        self._measured[node, finding.check, speed].append(finding.gpu)
+                        self._measured[node, finding.check, speed].append(finding)
+                    self._parts[node].update(finding.parts)
+                elif catalogue.code_of(finding).gap == "not-applicable":
+                    self._not_applicable.add((node, finding.check))
 
         self._met = {frozenset(link.nodes) for link in retest.links}
         self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
         self._trains_less = any(map(operator.lt, training.sizes(manifest.config), training.sizes(first.config)))
-        self._has_replicas = any(finding.rank for finding in retest.findings if finding.stage == "train")
-        self._has_learnt = any((finding.status, finding.unit) == ("pass", "loss") for finding in retest.findings)
-        unseen = fingerprints.ALONE, fingerprints.ONLY_IN_ITS_NODE
-        self._not_compared = {(f.node, f.check) for f in retest.findings if f.message in unseen}
+        transports = Counter(f.transport for f in report.findings if f.transport and f.transport != "nvlink")
+        self._usual_transport = max(transports, key=transports.__getitem__, default=None)
+        ranks, ranks_before = manifest.config.ranks or 0, first.config.ranks or math.inf
+        idle = ((node, check) for node, check, code in self._codes if code == FEWER_RANKS.name)
+        self._has_fewer_ranks = set(idle if ranks < ranks_before else ())
+        self._has_other_backend = manifest.config.backend != first.config.backend
         self.note = ""
         if self._is_lighter:
             self.note = "Its level or duration is under the run's, so it counts for passive checks only."
         elif self._trains_less and "train" in manifest.stages:
             self.note = "It trained less than the run, so it does not count for training."
+        elif self._has_fewer_ranks:
+            self.note = "It had fewer ranks than the run, so it does not count for the fabric or for training."
+        elif self._has_other_backend and "fabric" in manifest.stages:
+            self.note = f"It used {manifest.config.backend}, unlike the run, so it does not count for the collectives."
         elif not all(map(self.is_whole, self.machines)):
             self.note = "Where it had fewer of a node's GPUs than the run, it does not count."
 
@@ -119,25 +137,48 @@ class _Answers:
         is_gap = finding.check in (*STAGES, "run") and (finding.status == "error" or standing.is_unfinished(finding))
         if is_gap and finding.stage:
             return self._went_through(node, finding.stage)
-        if not self._counts_for(finding.check) or (node, finding.check) in self._unsettled:
+        if not self._counts_for(node, finding.check) or (node, finding.check) in self._unsettled:
             return False
-        if not all((node, load, None) in self._measured for load in loads_behind(finding, self._first.checks)):
+        loads = loads_behind(finding, self._first.checks)
+        if not all((node, load, None) in self._measured and self._counts_for(node, load) for load in loads):
             return False
-        measured, present = self._measured.get((node, finding.check, finding.speed), ()), self.machines[node].gpus
-        if finding.unit == "GPUs" and len(present) < (finding.limit or 0):
+        if standing.is_unfinished(finding) and self._does_not_apply(node, finding.check):
+            return True
+        present = self.machines[node].gpus
+        if finding.check == inventory.CHECK.name and len(present) < (finding.limit or 0):
             return False
-        if not (gpu := finding.gpu):
-            return bool(measured)
-        # By its place, since the GPU may have been replaced.
-        return any(_is_in_place_of(each, gpu) for each in (present if None in measured else measured))
+        answers = self._over_the_same_transport(node, finding.check, finding.speed, finding.transport)
+        if gpu := finding.gpu:  # By its place, since the GPU may have been replaced.
+            places = [(each, own) for each in answers for own in ([each.gpu] if each.gpu else present)]
+            answers = [each for each, own in places if _is_in_place_of(own, gpu)]
+        return self._has_the_parts(node, finding) and any(_is_as_strict(each, finding) for each in answers)
 
     def _could_show_it(self, node: str, finding: Finding) -> bool:
         """A check can pass without the comparison, or the length of run, that the problem came from."""
-        if finding.unit == replicas.UNIT:
-            return self._has_replicas
-        if finding.unit == "loss":
-            return self._has_learnt
-        return not fingerprints.is_from_a_vote(finding) or (node, finding.check) not in self._not_compared
+        code = catalogue.code_of(finding)
+        if code.cleared_by and (None, finding.check, code.cleared_by.name) not in self._codes:
+            return False
+        return not any((node, finding.check, note.name) in self._codes for note in code.not_cleared_with)
+
+    def _has_the_parts(self, node: str, finding: Finding) -> bool:
+        """A port that went down under load must be up again, if the run had a check that can show it."""
+        kinds = {CHECKS[name].part_kind for name in self._first.checks if name in CHECKS} - {"gpu"}
+        due = (part for part in finding.parts if any(_parts.is_a(kind, part) for kind in kinds))
+        is_note = finding.status == "skip" and not finding.waived and not standing.is_unfinished(finding)
+        return is_note or self._parts[node].issuperset(due)
+
+    def _over_the_same_transport(
+        self, node: str, check: str, speed: str | None = None, transport: Transport | None = None
+    ) -> list[Finding]:
+        """A gap in the links must be filled over the transport that the run's other nodes used."""
+        if not transport and check == links.CHECK.name:
+            transport = self._usual_transport
+        return [each for each in self._measured.get((node, check, speed), ()) if transport in (None, each.transport)]
+
+    def _does_not_apply(self, node: str, check: str) -> bool:
+        """That a retest had no other node is no reason."""
+        needs_others = check in CHECKS and CHECKS[check].meets_other_nodes and len(self._first.nodes) > 1
+        return (node, check) in self._not_applicable and not needs_others
 
     def _went_through(self, node: str, stage: Stage) -> bool:
         checks = of_stage(self._first.checks, stage)
@@ -145,14 +186,25 @@ class _Answers:
         return (
             (node, stage) in self._stages
             and (node, stage) not in self._unsettled
-            and all(check.name in self._manifest.checks and self._counts_for(check.name) for check in checks)
-            and all((node, check.name, None) in self._measured for check in meetings)
+            and all(check.name in self._manifest.checks and self._counts_for(node, check.name) for check in checks)
+            and all(self._over_the_same_transport(node, check.name) for check in meetings)
         )
 
-    def _counts_for(self, check: str) -> bool:
-        if self._trains_less and check in CHECKS and CHECKS[check].stage == "train":
+    def _counts_for(self, node: str, name: str) -> bool:
+        if not (check := CHECKS.get(name)):
+            return not self._is_lighter
+        if (node, name) in self._has_fewer_ranks or (self._trains_less and check.stage == "train"):
             return False
-        return not self._is_lighter or (check in CHECKS and CHECKS[check].level == "passive")
+        if self._has_other_backend and check.stage == "fabric" and check.runs_on_ranks:
+            return False
+        return not self._is_lighter or check.level == "passive"
+
+
+def _is_as_strict(answer: Finding, finding: Finding) -> bool:
+    """A speed must reach the limit that it missed, whatever the retest was compared with. A new failure replaces it."""
+    if not finding.speed or finding.limit is None or finding.status in ("pass", "skip"):
+        return True
+    return (answer.value or 0) >= finding.limit or (answer.waived or answer.status) in ("fail", finding.status)
 
 
 def _is_in_place_of(now: Gpu | None, before: Gpu) -> bool:

@@ -4,18 +4,25 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpu_probe._checks import links, node_bandwidth
+from msgspec.structs import replace
+
+from gpu_probe import _parts
+from gpu_probe._checks import CHECKS, links, node_bandwidth, validity
+from gpu_probe._checks.ports import is_named
 from gpu_probe._conclusions import Link
 from gpu_probe._config import Config
 from gpu_probe._fabric import grading
 from gpu_probe._fabric.grading import Place, Trial
 from gpu_probe._fabric.inference import Diagnosis, diagnose
+from gpu_probe._fabric.kinds import Build, kinds
 from gpu_probe._judge.groups import Group, Part, own_group
 from gpu_probe._judge.records import NodeRecords
-from gpu_probe._records import Arrival, Outcome, Purpose, Reading, Turn
+from gpu_probe._quantities import MOST_RAIL_GBPS
+from gpu_probe._records import Adapter, Arrival, Finding, Outcome, Purpose, Reading, Transport, Turn
 from gpu_probe._traffic import Route, timing_of
 
 PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
+_RDMA = ("InfiniBand", "RoCE", "EFA")
 
 _Key = tuple[str, int, str, int]
 """Node, round, check and slot."""
@@ -57,10 +64,12 @@ class Rounds:
     def places(self) -> dict[Purpose, dict[str, Place]]:
         arrivals = {node: arrival for node, arrival in self.arrivals.items() if arrival.fit}
         joined = Counter(arrival.nvlink_domain for arrival in arrivals.values() if self.config.backend == "nccl")
+        kind = kinds({node: self._build(node) for node in arrivals})
+        places = {node: Place(kind[node], rails=self.nodes[node].devices.slots) for node in arrivals}
         return {
-            "adapters": {node: Place(arrival.hardware, arrival.switch) for node, arrival in arrivals.items()},
+            "adapters": {node: places[node]._replace(switch=arrival.switch) for node, arrival in arrivals.items()},
             "nvlink": {
-                node: Place(arrival.hardware, domain=arrival.nvlink_domain)
+                node: places[node]._replace(domain=arrival.nvlink_domain)
                 for node, arrival in arrivals.items()
                 if arrival.nvlink_domain and joined[arrival.nvlink_domain] > 1
             },
@@ -80,6 +89,32 @@ class Rounds:
     def diagnoses(self) -> dict[Purpose, Diagnosis]:
         return {path: diagnose(self.places[path], self.trials[path], self.lines) for path in PATHS}
 
+    @functools.cached_property
+    def best(self) -> dict[Purpose, dict[str, dict[int, Trial]]]:
+        """By path, node and rail: the fastest trial that got through."""
+        found: dict[Purpose, dict[str, dict[int, Trial]]] = {path: {} for path in PATHS}
+        for path, trials in self.trials.items():
+            for trial in trials:
+                for own in (found[path].setdefault(node, {}) for node in trial.pair if trial.gbps):
+                    own[trial.rail] = max(trial, own.get(trial.rail, trial), key=lambda each: each.gbps or 0)
+        return found
+
+    def rdma(self, node: str) -> list[Adapter]:
+        """Where the site names its ports, the others may serve storage or the NVSwitches."""
+        named, adapters = self.config.limits.ports, self.arrivals[node].adapters
+        return [each for each in adapters if each.kind in _RDMA and (not named or is_named(each.name, named))]
+
+    def transport(self, node: str, path: Purpose) -> Transport:
+        """What the node's rails should go over. It is an error of its own if NCCL took a slower way."""
+        if self.config.backend == "gloo":
+            return "gloo"
+        return "nvlink" if path == "nvlink" else "rdma" if self.rdma(node) else "socket"
+
+    def _build(self, node: str) -> Build:
+        arrival, devices = self.arrivals[node], self.nodes[node].devices
+        models = frozenset(gpu.name for gpu in devices.gpus)
+        return Build(arrival.hardware, models, devices.slots, self.rdma(node) or arrival.adapters)
+
     def links(self) -> Iterator[Link]:
         for path in PATHS:
             latest = {trial.pair: trial.round for trial in self.trials[path]}
@@ -92,7 +127,8 @@ class Rounds:
     def part(self, node: str, number: int, check: str, slot: int) -> Part:
         key = node, number, check, slot
         if key not in self._parts:
-            self._parts[key] = Part.of(self.nodes[node], slot, self._readings.get(key, ()), self._outcomes.get(key))
+            readings, outcome = self._readings.get(key, ()), self._outcomes.get(key)
+            self._parts[key] = Part.of(self.nodes[node], CHECKS[check], slot, readings, outcome)
         return self._parts[key]
 
     def within(self, node: str) -> float | None:
@@ -118,10 +154,22 @@ class Rounds:
             self._known_routes[node, number] = [next((s.route for s in end.seen if s.route), Route()) for end in ends]
         return self._known_routes[node, number]
 
-    def rail_problems(self) -> Iterator[Part]:
-        for (node, number, check, slot), outcome in self._outcomes.items():
-            if check == links.CHECK.name and outcome.state != "done":
-                yield self.part(node, number, check, slot)
+    def rail_problems(self) -> Iterator[Finding]:
+        """Yields what went wrong at one end of a rail, and says nothing about the link."""
+        for node, number, check, slot in {**self._readings, **self._outcomes}:
+            if check == links.CHECK.name and (problem := self._rail_problem(node, number, slot)):
+                yield replace(problem, parts=_parts.rails([slot]))
+
+    def _rail_problem(self, node: str, number: int, rail: int) -> Finding | None:
+        end, turn = self.part(node, number, links.CHECK.name, rail), self.turns.get((number, node))
+        if (problem := end.own_problem) or not turn:
+            return problem
+        timed = timing_of(end.seen) if turn.purpose == "adapters" and self.lines == grading.JUDGED else None
+        if timed and not validity.is_possible(gbps := timed.timings[-1].bus_gbps(timed.ranks), MOST_RAIL_GBPS):
+            problem = validity.impossible_speed(f"Rail {rail}", gbps, "GB/s")
+        elif not end.outcome:
+            problem = validity.MISSING("error", f"There is no record of how rail {rail} ended in round {number}.")
+        return problem and replace(problem, node=node, gpu=end.records.gpu(rail))
 
     def tries(self) -> list[int]:
         """The rounds in which all nodes were one group."""
@@ -149,6 +197,8 @@ class Rounds:
             gbps = min(max(each.top_gbps) for each in timed if each) if len(timed) == 2 and all(timed) else None
             wrong = any(end.example for end in ends)
             # With a node that died or had a problem of its own, a stall says nothing about the link.
-            says_nothing = any((number, end.records.node) not in self.turns or end.own_problem for end in ends)
-            if gbps or wrong or not says_nothing:
+            is_cut_short = any((number, node) not in self.turns for node in pair)
+            if any(self._rail_problem(node, number, rail) for node in pair):
+                gbps, is_cut_short = None, True
+            if gbps or wrong or not is_cut_short:
                 yield Trial(number, pair, rail, gbps, wrong)

@@ -1,15 +1,18 @@
 """Holds each speed against its expected figure, and against the median of its peers."""
 
+import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import Check, Evidence, Speed
+from gpu_probe._checks import validity
+from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, disturbed
+from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._judge.alike import one_copy
 from gpu_probe._judge.records import NodeRecords
@@ -18,7 +21,29 @@ from gpu_probe._limits.speeds import Norm
 from gpu_probe._records import Finding, Gpu, Manifest, Stage, Status
 
 _PEER_WARN, _PEER_FAIL = 0.95, 0.9
+_FAR_UNDER_THE_FASTEST = 0.85
 _MARGIN = 0.05
+
+_OK = Code("speed.ok", "A speed reaches its reference.")
+_LOW = Code("speed.low", "A speed is under its reference: the table's figure, the site's floor or the peers.", RETEST)
+_NOT_JUDGED = Code("speed.not-judged", "A speed was measured, but has no reference to be compared with.")
+_FALLBACK = Code(
+    "speed.software-fallback",
+    "A speed is low because the software took a slower way.",
+    "Fix the setting that the finding names.",
+)
+_MAJORITY_LOW = Code(
+    "speed.majority-low",
+    "Most peers are far slower than three or more others, so their median is no reference.",
+    "Look for what the slow ones share: power, cooling, firmware or settings. To accept it, set a floor in [limits].",
+)
+_OTHER_HOST = Code(
+    "speed.low-on-other-host",
+    "A speed that depends on the host is low, but the only peers have another mainboard or CPU.",
+    "Test it with two more nodes of its own model. If the host is built so, set a floor in [limits].",
+)
+
+T = TypeVar("T")
 
 
 class Timed(msgspec.Struct, frozen=True, gc=False):
@@ -34,15 +59,23 @@ class Timed(msgspec.Struct, frozen=True, gc=False):
     node: str | None
     rank: int | None
     is_done: bool
+    impossible: tuple[float, ...] = ()
+    """Measurements that cannot be true. They are not among `values`, which may then be empty."""
 
     @classmethod
     def of(
         cls, speed: Speed, gpu: Gpu | None = None, node: str | None = None, rank: int | None = None, done: bool = True
     ) -> "Timed":
-        terms = one_copy(replace(speed, values=(), causes=(), times=(), gpu=None, excuses=tuple(speed.excuses)))
-        values, causes, times = tuple(speed.values), one_copy(tuple(speed.causes)), one_copy(tuple(speed.times))
-        figure = values[_counted(values, terms) if len(values) > 1 else 0]
-        return cls(terms, figure, values, causes, times, speed.gpu or gpu, node, rank, done)
+        possible = [validity.is_possible(value, speed.ceiling) for value in speed.values]
+
+        def kept(each: Sequence[T]) -> tuple[T, ...]:
+            return tuple(itertools.compress(each, possible))
+
+        terms = one_copy(replace(speed, values=(), causes=(), times=(), gpu=None, excuses=kept(speed.excuses)))
+        values, causes, times = kept(speed.values), one_copy(kept(speed.causes)), one_copy(kept(speed.times))
+        figure = values[_counted(values, terms) if len(values) > 1 else 0] if values else 0
+        impossible = tuple(value for value, is_true in zip(speed.values, possible, strict=True) if not is_true)
+        return cls(terms, figure, values, causes, times, speed.gpu or gpu, node, rank, done, impossible)
 
 
 def timed(check: Check[Any], records: NodeRecords, slot: int | None, evidence: Evidence[Any]) -> list[Timed]:
@@ -55,30 +88,36 @@ def untimed(manifest: Manifest, check: Check[Any], records: NodeRecords, slot: i
     """For a slot with no speed: an error, if it should have one."""
     if records.is_done(check, slot) and check.scope == "gpu" and not manifest.config.rehearsal:
         gpu = records.gpu(slot)
-        yield Finding("error", "No speed is recorded.", "Run again.", check.name, node=records.node, gpu=gpu)
+        yield validity.MISSING("error", "No speed is recorded.", check=check.name, node=records.node, gpu=gpu)
 
 
 def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
     """Whether a GPU's last figure is low enough that it, or its peers on other nodes, could get it blamed."""
     found = [each for pair in records.each_evidence(manifest, check) for each in timed(check, records, *pair)]
+    found = [each for each in found if each.values]
     peers = _peer_norms(found)
     for each in found:
         own = each.terms.norm
         # With no figure that healthy GPUs come close to, a node cannot tell how it will stand among the others.
         blind = len(manifest.nodes) > 1 and len(each.values) == 1 and not (own and own.is_measured)
-        norms = filter(None, (own, peers[each.terms]))
+        norms = filter(None, (own, *peers[each.terms]))
         lines = [norm.value * _PEER_WARN if norm.is_measured else norm.warn for norm in norms]
         if not manifest.config.rehearsal and (blind or each.values[-1] < max(lines, default=0)):
             return True
     return False
 
 
-def judge_speeds(config: Config, check: Check[Any], stage: Stage | None, found: Sequence[Timed]) -> Iterator[Finding]:
-    """Of one class of hardware."""
-    scales = {}
+def judge_speeds(
+    config: Config, check: Check[Any], stage: Stage | None, found: Sequence[Timed], strangers: Set[str] = frozenset()
+) -> Iterator[Finding]:
+    """`found` are of one class of hardware. `strangers` are in it although they are of another machine model."""
+    for each in (each for each in found if each.impossible):
+        finding = validity.impossible_speed(each.terms.name, each.impossible[0], each.terms.unit)
+        yield replace(finding, check=check.name, stage=stage, node=each.node, gpu=each.gpu, rank=each.rank)
+    found, scales = [each for each in found if each.values], {}
     for terms, peers in _peer_norms(found).items():
         if peers or not terms.has_own_floor:  # Else there is nothing to add to what its check says.
-            norms = [] if config.rehearsal or terms.unjudged else [*filter(None, (terms.norm, peers))]
+            norms = [] if config.rehearsal or terms.unjudged else [*filter(None, (terms.norm, *peers))]
             line = max((max(norm.warn, norm.fail or norm.warn) for norm in norms), default=-math.inf)
             scales[terms] = norms, line, replace(_unless_low(terms, norms, config), check=check.name, stage=stage)
     for each in found:
@@ -86,9 +125,9 @@ def judge_speeds(config: Config, check: Check[Any], stage: Stage | None, found: 
             continue
         (norms, line, finding), value = scale, each.figure
         if value < line:
-            finding = _low(each, norms, finding, config)
+            finding = _low(each, _for_a_stranger(terms, norms) if each.node in strangers else norms, finding, config)
         # A check that broke off can fail a GPU, but not pass it.
-        if finding.status != "pass" or each.is_done:
+        if finding.status != "pass" or (each.is_done and not each.impossible):
             message = f"{terms.name} at {rounded(value)} {terms.unit}{finding.message}"
             yield replace(finding, message=message, value=value, node=each.node, gpu=each.gpu, rank=each.rank)
 
@@ -105,7 +144,7 @@ def _excuse(terms: Speed) -> str:
     return max(terms.excuses, default="") if terms.excuses.count("") < 2 else ""
 
 
-def _peer_norms(found: Sequence[Timed]) -> dict[Speed, Norm | None]:
+def _peer_norms(found: Sequence[Timed]) -> dict[Speed, list[Norm]]:
     """By terms. GPUs that are set alike are each other's peers. One or two that are set otherwise go with the most."""
     figures = defaultdict(list)
     for each in found:
@@ -117,42 +156,81 @@ def _peer_norms(found: Sequence[Timed]) -> dict[Speed, Norm | None]:
     for terms, own in figures.items():
         if terms.peers is not None and (not _excuse(terms) or fair[terms.name, terms.peers] < FEWEST_PEERS):
             groups[terms.name, terms.peers][terms.settings] += own
-    norms = {}
+    among = {}
     for key, by_settings in groups.items():
         few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
         most = max(by_settings.values(), key=len)
         for settings, values in by_settings.items():
             peers = values if len(values) >= FEWEST_PEERS else most if len(most) >= FEWEST_PEERS else few
             if len(peers) >= FEWEST_PEERS:
-                median = statistics.median(peers)
-                norm = Norm(median, f"the median of {len(peers):,} peers", _PEER_WARN * median)
-                norms[key, settings, False], norms[key, settings, True] = norm, replace(norm, fail=_PEER_FAIL * median)
-    return {terms: norms.get(((terms.name, terms.peers), terms.settings, terms.peers_can_fail)) for terms in figures}
+                among[key, settings] = _Peers.of(peers)
+    return {
+        terms: group.norms(terms) if (group := among.get(((terms.name, terms.peers), terms.settings))) else []
+        for terms in figures
+    }
+
+
+class _Peers(NamedTuple):
+    number: int
+    median: float
+    fastest: list[float]
+    """Those for which the median would be a failing figure."""
+
+    @classmethod
+    def of(cls, figures: Sequence[float]) -> "_Peers":
+        median = statistics.median(figures)
+        return cls(len(figures), median, [figure for figure in figures if median < _PEER_FAIL * figure])
+
+    def norms(self, terms: Speed) -> list[Norm]:
+        median, own = self.median, terms.norm
+        norm = Norm(median, f"the median of {self.number:,} peers", _PEER_WARN * median)
+        if not terms.peers_can_fail:
+            return [norm]
+        norm = replace(norm, fail=_PEER_FAIL * median)
+        # Where the table or the site says that the median is healthy, the fastest are merely fast.
+        accepted = (
+            own.value * (_PEER_WARN if own.is_measured else 1) if own and (own.is_measured or own.is_floor) else None
+        )
+        if len(self.fastest) < FEWEST_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
+            return [norm]
+        top, source = statistics.median(self.fastest), f"the {len(self.fastest):,} fastest of {self.number:,} peers"
+        return [norm, Norm(top, source, _PEER_FAIL * top, _FAR_UNDER_THE_FASTEST * top, doubt=_MAJORITY_LOW)]
+
+
+def _for_a_stranger(terms: Speed, norms: Sequence[Norm]) -> list[Norm]:
+    """Peers in other hosts cannot fail it, and give way to a floor that the site has set."""
+    if terms.has_own_floor or (terms.norm and terms.norm.is_floor):
+        return [norm for norm in norms if norm is terms.norm]
+    return [norm if norm is terms.norm else replace(norm, doubt=_OTHER_HOST) for norm in norms]
 
 
 def _unless_low(terms: Speed, norms: Sequence[Norm], config: Config) -> Finding:
     """Its message, like `_low`'s, follows the figure."""
-    finding = Finding("skip", "", speed=terms.name, unit=terms.unit)
+    finding = _NOT_JUDGED("skip", speed=terms.name, unit=terms.unit)
     if not norms:
         why = "in a rehearsal" if config.rehearsal else terms.unjudged or "with no known figure and too few peers"
         return replace(finding, message=f"; not judged {why}.")
-    finding = replace(finding, status="pass", message=f"; {_expected(norms[0])} ({norms[0].source}).")
+    finding = replace(finding, status="pass", code=_OK.name, message=f"; {_expected(norms[0])} ({norms[0].source}).")
     return _held_to(finding, norms[0], norms[0].warn)
 
 
 def _low(timed: Timed, norms: Sequence[Norm], finding: Finding, config: Config) -> Finding:
     terms, value = timed.terms, timed.figure
     failed = [(norm, norm.fail) for norm in norms if norm.fail and value < norm.fail]
-    norm, limit = (failed or [(norm, norm.warn) for norm in norms if value < norm.warn])[0]
-    finding = _held_to(replace(finding, status="fail" if failed else "warn"), norm, limit)
+    if not (missed := failed or [(norm, norm.warn) for norm in norms if value < norm.warn]):
+        return finding
+    norm, limit = min(missed, key=lambda pair: bool(pair[0].doubt))
+    finding = _held_to(replace(finding, status="fail" if failed else "warn", code=_LOW.name), norm, limit)
     under = f", {1 - value / norm.value:.0%} slow; {_expected(norm)}"
+    softened: Status = "error" if failed else "warn"
     if excuse := _excuse(terms):
-        action = "Run again with the GPU to itself and --cpus-per-gpu=4."
-        message = f"{under}. Not judged, because of {excuse}."
-        return replace(finding, status="skip" if config.share_gpus else "error", message=message, action=action)
+        return disturbed(replace(finding, message=f"{under}."), excuse, config)
     if terms.fallback:
-        softened: Status = "error" if failed else "warn"
-        return replace(finding, status=softened, message=f"{under}. {terms.fallback[0]}", action=terms.fallback[1])
+        why, action = terms.fallback
+        return replace(finding, status=softened, code=_FALLBACK.name, message=f"{under}. {why}", action=action)
+    if doubt := norm.doubt:
+        message = f"{under}. {doubt.meaning}"
+        return replace(finding, status=softened, code=doubt.name, message=message, action=doubt.action)
     cause, action = timed.causes[_counted(timed.values, terms)] if timed.causes else ("", terms.action)
     onset = next(position for position, each in enumerate(timed.values) if each < limit)
     since = f" It first slowed {timed.times[onset]}." if onset and timed.times else ""

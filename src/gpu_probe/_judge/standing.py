@@ -6,12 +6,13 @@ from typing import Literal, get_args
 
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import HELD_UP
+from gpu_probe._checks.spec import HELD_UP, TEST_AGAIN
+from gpu_probe._codes import Code
 from gpu_probe._conclusions import Report, Verdict, verdict_of
 from gpu_probe._config import Config
 from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import expand_hosts
-from gpu_probe._judge import waivers
+from gpu_probe._judge import catalogue, waivers
 from gpu_probe._judge.node import troubled
 from gpu_probe._records import Finding, Stage
 
@@ -19,13 +20,24 @@ Standing = Literal["bad", "suspect", "incomplete", "warn", "pass"]
 STANDINGS: tuple[Standing, ...] = get_args(Standing)
 """The worst first."""
 
-LEFT_OUT = "Left out, as it did not pass an earlier stage."
-TEST_AGAIN = "Test it again together with good nodes, and give `gpu-probe report` both run folders."
+LEFT_OUT = Code("run.left-out", "Left out, as it did not pass an earlier stage.", gap="owed")
+STILL_RUNNING = Code(
+    "run.still-running",
+    "The report was written before the run's last stage.",
+    "If the job has ended, `gpu-probe report` judges all that it measured.",
+)
+_STILL_OWED = Code("run.still-owed", "This part of its test is still owed.", TEST_AGAIN)
+
+_NODE_NOT_TESTED = Code(
+    "run.node-not-tested",
+    "Not tested, but in expected_nodes.",
+    "Test it, and give `gpu-probe report` that run folder too.",
+)
 
 
 def is_unfinished(finding: Finding) -> bool:
     """A skip that stands for work still owed, and not for something that does not apply."""
-    return finding.status == "skip" and finding.message in (LEFT_OUT, HELD_UP)
+    return finding.status == "skip" and catalogue.code_of(finding).gap == "owed"
 
 
 def concluded(report: Report, findings: Sequence[Finding]) -> Report:
@@ -35,7 +47,7 @@ def concluded(report: Report, findings: Sequence[Finding]) -> Report:
         by_stage[finding.stage].append(finding)
 
     def verdict(found: Sequence[Finding]) -> Verdict:
-        nobody_came_through = all(finding.message == LEFT_OUT for finding in found)
+        nobody_came_through = all(finding.code == LEFT_OUT.name for finding in found)
         return "incomplete" if nobody_came_through else verdict_of(found)
 
     return replace(
@@ -54,20 +66,21 @@ def for_acceptance(report: Report, config: Config) -> Report:
     if owed := [at for at, finding in enumerate(findings) if is_unfinished(finding)]:
         culprits = troubled(findings)
         for at in owed:
-            if not (findings[at].node in culprits if findings[at].message == LEFT_OUT else culprits):
-                message = "This part of its test is still owed."
-                findings[at] = replace(findings[at], status="error", message=message, action=TEST_AGAIN)
+            skip = findings[at]
+            if not (skip.node in culprits if skip.code == LEFT_OUT.name else culprits):
+                message = _STILL_OWED.meaning if skip.code in (LEFT_OUT.name, HELD_UP.name) else skip.message
+                code, action = _STILL_OWED.name, skip.action or _STILL_OWED.action
+                findings[at] = replace(skip, status="error", code=code, message=message, action=action)
     tested, expected = set(report.nodes), expand_hosts(config.expected_nodes) if config.expected_nodes else ()
     absent = [node for node in in_terms_of(expected, tested) if node not in tested]
-    action = "Test it, and give `gpu-probe report` that run folder too."
-    findings += (Finding("error", "Not tested, but in expected_nodes.", action, "run", first_stage, n) for n in absent)
+    findings += (_NODE_NOT_TESTED("error", check="run", stage=first_stage, node=n) for n in absent)
     return concluded(replace(report, nodes=(*report.nodes, *absent)), findings) if owed or absent else report
 
 
 def standings(report: Report) -> dict[str, Standing]:
     found: dict[str, Standing] = dict.fromkeys(report.nodes, "pass")
     for finding in (finding for finding in report.findings if finding.status != "pass"):
-        if finding.suspects and finding.is_alarm:
+        if finding.suspects and finding.status in ("fail", "error"):
             standing: Standing = "suspect"
         elif finding.status == "error" or is_unfinished(finding):
             standing = "incomplete"

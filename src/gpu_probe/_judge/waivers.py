@@ -1,16 +1,35 @@
 """A site's waivers. They set aside what was found, and never what could not be told."""
 
+import difflib
 from collections.abc import Sequence
 from datetime import date, datetime, timezone
 
 from msgspec.structs import asdict, replace
 
+from gpu_probe._checks import BASELINE, CHECKS
 from gpu_probe._conclusions import WaiverUse
 from gpu_probe._config import Config, Waiver
+from gpu_probe._errors import UsageError, unknown_name
 from gpu_probe._formats.host_names import in_terms_of
 from gpu_probe._formats.slurm import expand_hosts
 from gpu_probe._gpu_state import pci_address
+from gpu_probe._judge import catalogue
 from gpu_probe._records import Finding
+
+
+def refuse_senseless(config: Config) -> None:
+    """Raises UsageError before a run, rather than when it is judged. It also checks the expected nodes."""
+    for waiver in config.waivers:
+        if not waiver.check and not waiver.code:
+            raise UsageError("a waiver must name a `check`, a `code` or both")
+        if waiver.check and waiver.check not in (*CHECKS, BASELINE):
+            raise unknown_name("check in a waiver", waiver.check, [*CHECKS, BASELINE])
+        if waiver.code and waiver.code not in catalogue.of_a_run():
+            close = difflib.get_close_matches(waiver.code[:100], catalogue.of_a_run(), n=1)
+            hint = f"did you mean {close[0]!r}?" if close else "`gpu-probe checks --codes` lists them"
+            raise UsageError(f"unknown code in a waiver {waiver.code[:100]!r}: {hint}")
+    for nodes in filter(None, (config.expected_nodes, *(waiver.nodes for waiver in config.waivers))):
+        expand_hosts(nodes)
 
 
 def applied(config: Config, findings: list[Finding], day: date, nodes: Sequence[str]) -> list[Finding]:
@@ -44,7 +63,7 @@ def today() -> date:
 
 
 def _covers(waiver: Waiver | WaiverUse, hosts: frozenset[str], finding: Finding) -> bool:
-    if waiver.check != finding.check:
+    if waiver.check not in ("", finding.check) or waiver.code not in (None, finding.code):
         return False
     if waiver.nodes and not (finding.named and hosts.issuperset(finding.named)):
         return False

@@ -14,6 +14,7 @@ T = TypeVar("T", bound=Hashable)
 OURS = "gpu-probe's default"
 """The source of a limit that nobody has published."""
 FEWEST_PEERS = 3
+GPUS_A_BOARD = 8
 
 
 class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -41,6 +42,11 @@ def sxid(code: int) -> Xid:
 @functools.lru_cache(maxsize=256)
 def model(name: str | None) -> Model:
     return next((entry for entry in _models() if re.search(entry.name, name or "")), Model())
+
+
+def is_whole_board(name: str | None, gpus: int) -> bool:
+    """Whether the GPUs are all those of an NVLink board, whose links are the same in every host."""
+    return bool(model(name).nvlinks) and gpus >= GPUS_A_BOARD
 
 
 def majority(values: Iterable[T]) -> T | None:

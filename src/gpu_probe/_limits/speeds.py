@@ -8,12 +8,18 @@ from pathlib import Path
 import msgspec
 
 from gpu_probe import _limits
+from gpu_probe._codes import Code
 from gpu_probe._config import Limits
 from gpu_probe._gpu_state import Card
+from gpu_probe._quantities import (
+    MOST_MEMORY_GBPS,
+    MOST_TFLOPS,
+)
 
 _WARN, _FAIL = 0.85, 0.7
 _WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet than those in the table.
 _NOT_THIS_MODE = 1.3
+_MOST_OF_THE_DATASHEET = 1.5  # Boost clocks can take a GPU somewhat beyond its datasheet.
 
 
 class Norm(msgspec.Struct, frozen=True, cache_hash=True):
@@ -25,6 +31,8 @@ class Norm(msgspec.Struct, frozen=True, cache_hash=True):
     is_floor: bool = False
     is_measured: bool = False
     """On this very model, so that healthy ones come close to it."""
+    doubt: Code | None = None
+    """For a reference that can blame no GPU: a figure under `fail` is an `error` with this code."""
 
 
 class _Figure(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -109,6 +117,14 @@ def host_link(card: Card, limits: Limits) -> Norm | None:
     newest = max(_table().pcie)
     gbps = _table().pcie[newest].value * 2.0 ** (card.pcie_generation - newest) * card.pcie_width / 16
     return _derived(gbps, f"its Gen{card.pcie_generation} x{card.pcie_width} link")
+
+
+def most_tflops(card: Card) -> float:
+    return _MOST_OF_THE_DATASHEET * (_model(card).datasheet_tflops or 0) or MOST_TFLOPS
+
+
+def most_memory_gbps(card: Card) -> float:
+    return _MOST_OF_THE_DATASHEET * (_model(card).datasheet_gbps or 0) or MOST_MEMORY_GBPS
 
 
 def gpu_burn(card: Card, limits: Limits, mode: str | None, size: int | None, gflops: float) -> Norm | None:

@@ -6,7 +6,7 @@ import msgspec
 
 from gpu_probe._conclusions import Report
 
-_LONG_LISTS = ("findings", "machines", "links")
+_LONG_LISTS = ("coverage", "findings", "machines", "links")
 _AT_ONCE = 16384  # Its thread waits for its turn after each piece.
 
 

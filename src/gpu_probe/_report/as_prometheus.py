@@ -33,7 +33,9 @@ def render(report: Report) -> list[bytes]:
     kind = "drill" if report.drill else "rehearsal" if report.rehearsal else "real"
     began = {(kind,): datetime.fromisoformat(report.created).timestamp()}
     ends = {use: datetime.fromisoformat(f"{use.expires}T23:59:59+00:00") for use in report.waivers}
-    expiries = {(u.check, u.nodes or "", u.gpu or "", u.reason): end.timestamp() for u, end in ends.items()}
+    expiries = {
+        (u.check or u.code or "", u.nodes or "", u.gpu or "", u.reason): end.timestamp() for u, end in ends.items()
+    }
     states = dict.fromkeys(standings(report).items(), 1)
     metrics = [
         Metric("verdict", "1 for the run's verdict.", ["verdict"], verdicts),

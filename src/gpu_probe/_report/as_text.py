@@ -73,7 +73,7 @@ def _page(
             skips.append(f)
         elif f.status == "pass" and not (f.check in troubled and (f.check, f.node, f.gpu) in named):
             # What holds between GPUs is told apart from each GPU's own, and a run's figures from each other.
-            passes[f.check, f.node is None and (f.unit or "")].append(f)
+            passes[f.check, f.node is None and f.code].append(f)
     passes = {key: group for key, group in passes.items() if key[0] != BASELINE or key[1] is False}
     passed = [
         (check + " (in part)" * (check in troubled), _passed(group, check in troubled))

@@ -123,6 +123,9 @@ def _loss(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve
 
 def _copies(records: NodeRecords) -> tables.Matrix | None:
     copies = [copy for seen in _readings(records, peer_copies.CHECK.name, None, Traffic) for copy in seen.copies]
-    rates = {(copy.source, copy.target): None if copy.example else max(copy.gbps) for copy in copies}
+    rates = {
+        (copy.source, copy.target): None if copy.example else max(filter(None, copy.gbps), default=None)
+        for copy in copies
+    }
     labels = [gpu.label for gpu in records.devices.gpus]
     return tables.matrix(f"Copies between the GPUs of {records.node}, from row to column", labels, rates)

@@ -1,6 +1,5 @@
 """Folds findings into the things that someone has to do: one for each root cause, however many nodes have it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -9,13 +8,11 @@ from msgspec.structs import replace
 
 from gpu_probe._checks import BASELINE
 from gpu_probe._conclusions import Report
+from gpu_probe._judge import catalogue
 from gpu_probe._judge.node import troubled
 from gpu_probe._judge.standing import standings
 from gpu_probe._records import Finding, Gpu
 from gpu_probe._report.words import severity
-
-_FIGURE = re.compile(r"(?<!Xid )\b(?:0x[0-9a-f]+|GPU-[0-9a-f-]+|\d+(?:[,.]\d+)*)|(?<=_)\d+")
-_GPU_IS_GONE = re.compile(r"lost the GPU|off the (?:PCI )?bus|GPUs are on the PCI bus")
 
 
 class Problem(NamedTuple):
@@ -61,11 +58,12 @@ def to_exclude(report: Report) -> tuple[list[str], list[str]]:
 
 
 def _kind(finding: Finding) -> Hashable:
-    return finding.status, finding.check, finding.suspects, _FIGURE.sub("0", f"{finding.message} {finding.action}")
+    """Findings with different actions are different things to do."""
+    return finding.status, finding.check, finding.code, finding.speed, finding.suspects, finding.action
 
 
 def _is_gone(finding: Finding) -> bool:
-    return finding.status == "fail" and bool(_GPU_IS_GONE.search(finding.message))
+    return finding.status == "fail" and catalogue.code_of(finding).gpu_is_gone
 
 
 def _place(gpu: Gpu | None) -> str | None:

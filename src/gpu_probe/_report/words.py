@@ -106,7 +106,11 @@ def in_a_line(finding: Finding) -> str:
 
 
 def waiver(use: WaiverUse) -> str:
-    what = use.check + (f" on {use.nodes}" if use.nodes else "") + (f", GPU {use.gpu}" if use.gpu else "")
+    what = (
+        " ".join(filter(None, (use.check, use.code)))
+        + (f" on {use.nodes}" if use.nodes else "")
+        + (f", GPU {use.gpu}" if use.gpu else "")
+    )
     if use.expired:
         return f"EXPIRED waiver of {what}, which ended on {use.expires}: {use.reason}"
     return f"WAIVED {what}, until {use.expires} ({count(use.findings, 'finding')}): {use.reason}"

@@ -5,6 +5,10 @@ from pathlib import Path
 
 import msgspec
 
+from gpu_probe._quantities import (
+    PortGbps,
+    Tally,
+)
 from gpu_probe._records import Adapter, Gpu
 from gpu_probe._system import host
 
@@ -33,9 +37,9 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     adapter: str | None = None
     state: str | None = None
     physical_state: str | None = None
-    gbps: float | None = None
+    gbps: PortGbps | None = None
     lanes: int | None = None
-    counts: dict[str, int] = {}
+    counts: dict[str, Tally] = {}
 
     @property
     def active(self) -> bool:

@@ -22,7 +22,7 @@ def _copy(source: int, target: int, devices: Mapping[int, torch.device]) -> Copy
     here, there = devices[source], devices[target]
     elements = 2**25 if here.type == "cuda" else 2**16
     sent, right = (payloads.rows([source << 16 | target], elements, torch.int64, end)[0] for end in (here, there))
-    got, seen, rates = torch.zeros_like(right), Traffic(), []
+    got, seen, rates = torch.zeros_like(right), Traffic(), list[float | None]()
     got.copy_(seam.tap("sent", sent))
     payloads.verify(seen, "a copy", got, right)
     for _ in range(_PASSES):

@@ -1,0 +1,39 @@
+"""Finds the codes, which are defined beside the rules that use them."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from types import ModuleType
+
+from gpu_probe import _checks, _judge
+from gpu_probe._codes import Code
+from gpu_probe._records import Finding
+
+_UNKNOWN = Code("", "")
+
+
+def codes_in(*packages: ModuleType) -> dict[str, Code]:
+    """Collects the constants of each module, and the values of its constant dicts. The result is sorted by name."""
+    found: dict[str, Code] = {}
+    for code in (code for package in packages for code in _defined_in(package)):
+        if found.setdefault(code.name, code) is not code:
+            raise ValueError(f"the code {code.name} is defined twice")
+    return dict(sorted(found.items()))
+
+
+@functools.cache
+def of_a_run() -> dict[str, Code]:
+    return codes_in(_checks, _judge)
+
+
+def code_of(finding: Finding) -> Code:
+    return of_a_run().get(finding.code, _UNKNOWN)
+
+
+def _defined_in(package: ModuleType) -> Iterator[Code]:
+    names = (module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."))
+    for module in (package, *map(importlib.import_module, names)):
+        for constant in (value for name, value in vars(module).items() if name.isupper()):
+            values = constant.values() if isinstance(constant, dict) else [constant]
+            yield from (value for value in values if isinstance(value, Code))

@@ -1,0 +1,163 @@
+"""Works out what each node owes, and what of that the findings show to be done. A gap that none explains is an error.
+
+The duties follow from the manifest and the node's GPUs, so a rule that says nothing cannot let a part pass.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from gpu_probe import _parts
+from gpu_probe._checks import CHECKS, of_stage
+from gpu_probe._checks.collectives import ON_CPU
+from gpu_probe._checks.spec import TEST_AGAIN, Check
+from gpu_probe._codes import Code
+from gpu_probe._conclusions import Coverage, CoverageState, Report
+from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._judge import catalogue, standing
+from gpu_probe._records import Finding, Gpu, Manifest, Stage
+
+NOT_PLANNED = Code("run.not-planned", "Not part of this run.", gap="left-out")
+_OWED = Code("coverage.owed", "A part that the run should have tested has no result.", TEST_AGAIN)
+
+_STRONGEST_FIRST: tuple[CoverageState, ...] = ("owed", "covered", "left-out", "not-applicable")
+_MOST_NAMED = 8
+
+
+class _Claim(NamedTuple):
+    """What one finding says of its parts. Healthy nodes make equal claims, and are worked out once."""
+
+    stage: Stage | None
+    check: str
+    state: CoverageState
+    gpu: str | None = None
+    parts: tuple[str, ...] = ()
+    is_failure: bool = False
+    code: str | None = None
+    reason: str = ""
+
+
+class _Entry(NamedTuple):
+    stage: Stage
+    check: str
+    state: CoverageState
+    parts: tuple[str, ...]
+    code: str | None
+    reason: str
+
+
+def accounted(report: Report, manifest: Manifest, findings: Sequence[Finding] | None = None) -> Report:
+    """Returns the report with its coverage, an error for each unexplained gap, and the verdicts that follow."""
+    report = report if findings is None else replace(report, findings=tuple(findings))
+    claims, nodes_by_entry = _claims(report.findings), defaultdict[_Entry, list[str]](list)
+    gpus = {machine.node: tuple(Gpu(gpu.index) for gpu in machine.gpus) for machine in report.machines}
+    alike = defaultdict(list)
+    for node in report.nodes:
+        alike[gpus.get(node, ()), (*claims.get(None, ()), *claims.get(node, ()))].append(node)
+    for (own_gpus, own_claims), nodes in alike.items():
+        for entry in _entries(manifest, tuple(report.stages), own_gpus, own_claims):
+            nodes_by_entry[entry] += nodes
+
+    owed = {entry: nodes for entry, nodes in nodes_by_entry.items() if entry.state == "owed"}
+    good = set(standing.nodes_that_are(report, "pass", "warn") if owed else ())
+    gaps = [_gap(entry, node) for entry, nodes in owed.items() for node in nodes if node in good]
+    coverage = tuple(_folded(nodes_by_entry, manifest, report.nodes))
+    return standing.concluded(replace(report, coverage=coverage), [*report.findings, *gaps])
+
+
+def _claims(findings: Sequence[Finding]) -> dict[str | None, list[_Claim]]:
+    """By node. Those under None hold for all nodes."""
+    claims: dict[str | None, list[_Claim]] = defaultdict(list)
+    covering = functools.cache(_covering)
+    for f in findings:
+        if f.status == "pass" and f.node:  # Nearly all are.
+            claims[f.node].append(covering(f.stage, f.check, f.gpu and f.gpu.index, f.parts, False))
+        elif claim := _claim(f):
+            for node in f.named or ([None] if claim.state != "covered" else ()):
+                claims[node].append(claim)
+    return claims
+
+
+def _covering(stage: Stage | None, check: str, index: int | None, parts: tuple[str, ...], is_failure: bool) -> _Claim:
+    return _Claim(stage, check, "covered", None if index is None else _parts.gpu(Gpu(index)), parts, is_failure)
+
+
+def _claim(finding: Finding) -> _Claim | None:
+    """Returns None for a note."""
+    status, code = finding.waived or finding.status, catalogue.code_of(finding)
+    index = finding.gpu.index if finding.gpu else None
+    claim = _covering(finding.stage, finding.check, index, finding.parts, status == "fail")
+    if status == "error" or (status == "skip" and code.gap == "owed"):
+        return claim._replace(state="owed", code=code.name, reason=code.meaning)
+    if status == "skip":
+        return code.gap and claim._replace(state=code.gap, code=code.name, reason=finding.message)
+    return claim
+
+
+def _entries(
+    manifest: Manifest, stages: Sequence[Stage], gpus: Sequence[Gpu], claims: Sequence[_Claim]
+) -> Iterator[_Entry]:
+    by_check = defaultdict(list)
+    for claim in claims:
+        by_check[claim.stage, claim.check].append(claim)
+    for stage in stages:
+        # A gap in the stage's records is the reason for whatever has no result.
+        unanswered = [*by_check[stage, stage], _Claim(stage, stage, "owed", code=_OWED.name, reason=_OWED.meaning)]
+        otherwise = next(claim for claim in unanswered if claim.state == "owed")
+        for check in of_stage(manifest.checks, stage):
+            parts = defaultdict(list)
+            for part, claim in _strongest(check, gpus, by_check[stage, check.name], otherwise).items():
+                if claim.state == "covered" and _ran_on_the_cpu(manifest, check):
+                    claim = claim._replace(state="left-out", code=ON_CPU.name, reason=ON_CPU.meaning)
+                parts[claim.state, claim.code, claim.reason].append(part)
+            for (state, code, reason), own in parts.items():
+                yield _Entry(stage, check.name, state, tuple(own), code, reason)
+
+
+def _strongest(check: Check[Any], gpus: Sequence[Gpu], claims: list[_Claim], otherwise: _Claim) -> dict[str, _Claim]:
+    """Finds the claim that decides for each part. The inventory has no ports, so the findings say which there are."""
+    kind = check.part_kind
+    named = [[part for part in (claim.gpu, *claim.parts) if part and _parts.is_a(kind, part)] for claim in claims]
+    due = list(dict.fromkeys((*_parts.of_gpus(kind, gpus), *(part for own in named for part in own)))) or [_parts.NODE]
+    decided: dict[str, _Claim] = {}
+    for claim, own in sorted(zip(claims, named, strict=True), key=lambda pair: _STRONGEST_FIRST.index(pair[0].state)):
+        # A result counts only for the parts that it names. A group that fails has tested all its members.
+        in_a_group = check.stage == "fabric" and check.scope != "pairs"
+        is_for_all = claim.is_failure and (in_a_group or not own)
+        if is_for_all or (not own and (claim.state != "covered" or due == [_parts.NODE])):
+            own = due
+        for part in own:
+            decided.setdefault(part, claim)
+    return {part: decided.get(part, otherwise) for part in due}
+
+
+def _ran_on_the_cpu(manifest: Manifest, check: Check[Any]) -> bool:
+    config = manifest.config
+    return config.backend == "gloo" and not config.rehearsal and check.stage == "fabric" and check.runs_on_ranks
+
+
+def _gap(entry: _Entry, node: str) -> Finding:
+    parts = tuple(part for part in entry.parts if part != _parts.NODE)
+    more = f" and {len(parts) - _MOST_NAMED:,} more" * (len(parts) > _MOST_NAMED)
+    message = f"There is no result for {', '.join(parts[:_MOST_NAMED]) or 'the node'}{more}."
+    return _OWED("error", message, check=entry.check, stage=entry.stage, node=node, parts=parts)
+
+
+def _folded(entries: dict[_Entry, list[str]], manifest: Manifest, everyone: Sequence[str]) -> Iterator[Coverage]:
+    host_list = functools.cache(fold_hosts)
+    for name in CHECKS:
+        for entry in (entry for entry in entries if entry.check == name):
+            yield Coverage(**entry._asdict(), nodes=host_list(tuple(sorted(entries[entry]))))
+        if name not in manifest.checks:
+            yield Coverage(
+                check=name,
+                stage=None,
+                state="owed" if name in manifest.config.require else "left-out",
+                nodes=host_list(tuple(sorted(everyone))),
+                parts=(_parts.NODE,),
+                code=NOT_PLANNED.name,
+                reason=NOT_PLANNED.meaning,
+            )

@@ -1,0 +1,25 @@
+"""Types for readings, with the bounds that physics sets. A stored value beyond them is an `error`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Tally = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=1)]
+Celsius = Annotated[float, Meta(gt=0, le=200)]
+Watts = Annotated[float, Meta(ge=0, le=10_000)]
+PowerLimit = Annotated[float, Meta(gt=0, le=10_000)]
+Lanes = Annotated[int, Meta(ge=1, le=32)]
+PortGbps = Annotated[float, Meta(ge=0, le=100_000)]
+"""A port that is down may say 0."""
+Loss = Annotated[float, Meta(ge=0)]
+Duration = Annotated[float, Meta(gt=0, le=30 * 86400)]
+"""In seconds."""
+
+# Ceilings for speeds, several times what the fastest hardware of 2026 reaches.
+MOST_TFLOPS = 50_000
+MOST_MEMORY_GBPS = 100_000
+MOST_NVLINK_GBPS = 10_000
+MOST_HOST_LINK_GBPS = 2_000
+MOST_RAIL_GBPS = 1_000
+MOST_IMAGES_A_SECOND = 10_000_000
