@@ -1,6 +1,8 @@
 """Writes run folders of made-up nodes with 8 GPUs and 8 ports each, as a default job would leave them.
 
 The node stage is one real H100's, with noise on every speed and sample. The rest is made to match.
+The product's own code decides which nodes go on to each stage, and who meets whom. tests/test_builders.py compares
+the result with a real job's records.
 """
 
 import copy
@@ -8,25 +10,29 @@ import itertools
 import json
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
+import made_up_fabric
 import msgspec
+from made_up_fabric import Line, busbw, done, reading
 
 from gpu_probe._checks import CHECKS
 from gpu_probe._config import Config
-from gpu_probe._engine import planning
-from gpu_probe._engine.run_folder import RunFolder
+from gpu_probe._engine import agenda, planning
+from gpu_probe._engine.run_folder import Attempt, RunFolder
+from gpu_probe._formats.errors import classified
+from gpu_probe._judge.records import NodeRecords
+from gpu_probe._records import Outcome, Round, Stage, StoredRecord
 
-Line = dict[str, Any]
 Change = Callable[[str, list[Line]], object]
-"""Edits one node's records of one stage in place, given the node's name."""
+"""Edits a part of one node's records in place, given the node's name. Each round of the fabric stage is a part."""
 
 GPUS, MODEL = 8, "NVIDIA H100 80GB HBM3"
 _REAL_FILE = next((Path(__file__).parent.parent / "tests/data/schema-1/h100-quick").glob("*/node.*.jsonl"))
 _REAL = [json.loads(line) for line in _REAL_FILE.read_text().splitlines()]
+_RECORDS = msgspec.json.Decoder(StoredRecord)
 _SAMPLES = {
     "node": {"environment": 10, "matmul": 6, "arithmetic": 5, "transfer": 2, "memory": 2, "burn": 21}
     | {"packages": 1, "nccl-tests": 25, "gpu-burn": 45},
@@ -47,22 +53,37 @@ def write_run(
     change: Change = lambda node, lines: None,
     config: Config = Config(),  # noqa: B008
     began: float | None = None,
+    silent: Set[str] = frozenset(),
+    gpus: int = GPUS,
 ) -> Path:
+    """The `silent` nodes die in their first round of the fabric stage."""
     began = began or time.time()
     manifest = planning.make_manifest(config, f"made-up-{began:.3f}", nodes)
     created = datetime.fromtimestamp(began, timezone.utc).isoformat(timespec="seconds")
     attempt = RunFolder(folder).publish(msgspec.structs.replace(manifest, created=created))
-    for name, stage in itertools.product(nodes, manifest.stages):
-        node = _Node(name, nodes, began, manifest.checks, seed=folder.name)
-        lines = [
-            line for line in node.stage(stage) if line.get("check", "inventory") in (*manifest.checks, "inventory")
-        ]
-        change(name, lines)
-        stamp = {"attempt": manifest.attempt, "node": name, "stage": stage, "time": round(began + 100.001, 3)}
-        lines.append({"kind": "ended", "lines": len(lines)})
-        stamped = [{"kind": line["kind"], **stamp, **line} for line in lines]
-        attempt.record_path(stage, name).write_bytes(msgspec.json.Encoder().encode_lines(stamped))
+    for stage in manifest.stages:
+        roster = planning.call_roll(attempt, stage, config, None, None).nodes
+        members = [_Node(name, roster, attempt, stage, change, began, gpus) for name in roster]
+        gone = _meet(attempt, members, silent) if stage == "fabric" else set()
+        for node in (node for node in members if node.name not in gone):
+            node.write(node.ending())
+            node.write([{"kind": "ended", "lines": node.lines}])
     return folder
+
+
+def _meet(attempt: Attempt, members: Sequence["_Node"], silent: Set[str]) -> set[str]:
+    """Plays the rounds, and returns the nodes that were lost."""
+    manifest, by_name, rounds, gone = attempt.manifest, {node.name: node for node in members}, list[Round](), set[str]()
+    while True:
+        records = [NodeRecords(node.name, node.meetings) for node in members]
+        rounds.append(current := agenda.next_round(manifest, manifest.config, records, rounds, gone, may_sweep=True))
+        if not current.purpose:
+            return gone
+        for meeting in current.meetings:
+            gone |= (dead := set(meeting.nodes) & set(silent))
+            for position, node in enumerate(by_name[name] for name in meeting.nodes):
+                if node.name not in dead:
+                    node.write(made_up_fabric.turn(current, meeting, position, node.noisy, is_stalled=bool(dead)))
 
 
 def readings(lines: Sequence[Line], check: str, slot: int | None = None) -> list[Line]:
@@ -75,9 +96,9 @@ def slowed(shares: Mapping[tuple[str, int], float]) -> Change:
 
     def change(node: str, lines: list[Line]) -> None:
         for slot in range(GPUS):
-            for reading in readings(lines, "burn", slot) if (node, slot) in shares else ():
-                reading["tflops"] = round(reading["tflops"] * shares[node, slot], 2)
-                lines.append({"kind": "reading", "check": "burn", "slot": slot, "data": {**reading, "number": -1}})
+            for data in readings(lines, "burn", slot) if (node, slot) in shares else ():
+                data["tflops"] = round(data["tflops"] * shares[node, slot], 2)
+                lines.append(reading("burn", {**data, "number": -1}, slot=slot))
 
     return change
 
@@ -90,41 +111,64 @@ def _real(check: str) -> list[Line]:
     return readings(_REAL, check)
 
 
-def _reading(check: str, data: object, **place: int) -> Line:
-    return {"kind": "reading", "check": check, **place, "data": data}
-
-
-def _done(check: str, **place: int) -> Line:
-    return {"kind": "outcome", "check": check, **place, "state": "done", "seconds": 1.234}
-
-
 class _Node:
-    def __init__(self, name: str, everyone: Sequence[str], began: float, checks: Sequence[str], seed: str) -> None:
-        self.name, self.everyone, self.clock, self.checks = name, everyone, began, checks
-        self.random = random.Random(f"{name} {seed}")
+    """One node in one stage. Making it writes the records up to where it would meet other nodes."""
+
+    def __init__(
+        self,
+        name: str,
+        everyone: Sequence[str],
+        attempt: Attempt,
+        stage: Stage,
+        change: Change,
+        began: float,
+        gpus: int,
+    ) -> None:
+        manifest = attempt.manifest
+        self.name, self.everyone, self.stage, self.change = name, roster, stage, change
+        self.clock, self.checks, self.path = began, manifest.checks, attempt.record_path(stage, name)
+        self.slots = manifest.config.ranks if manifest.config.ranks and stage != "node" else gpus
+        self.stamp = {"attempt": manifest.attempt, "node": name, "stage": stage, "time": round(began + 100.001, 3)}
+        self.lines, self.meetings = 0, list[StoredRecord]()
+        self.random = random.Random(f"{name} {attempt.folder.path.name}")
         self.gpus = [
             {"index": at, "uuid": uuid(name, at), "pci_address": f"0000:{0x1B + 16 * at:02x}:00.0", "name": MODEL}
-            for at in range(GPUS)
+            for at in range(gpus)
         ]
         counts = dict.fromkeys(_PORT_COUNTS.split(), 0)
         port = {"kind": "InfiniBand", "adapter": "MT4129", "state": "ACTIVE", "physical_state": "LinkUp", "gbps": 400}
-        self.ports = [{"name": f"mlx5_{at}:1", **port, "lanes": 4, "counts": counts} for at in range(GPUS)]
+        self.ports = [{"name": f"mlx5_{at}:1", **port, "lanes": 4, "counts": counts} for at in range(gpus)]
+        self.write(self.beginning())
+
+    def write(self, made: Iterable[Line]) -> None:
+        lines = [line for line in made if line.get("check", "inventory") in (*self.checks, "inventory")]
+        self.change(self.name, lines := msgspec.json.decode(msgspec.json.encode(lines)))  # A copy that shares nothing.
+        encoded = msgspec.json.Encoder().encode_lines([{"kind": line["kind"], **self.stamp, **line} for line in lines])
+        with self.path.open("ab") as file:
+            file.write(encoded)
+        self.lines += len(lines)
+        for record in _RECORDS.decode_lines(encoded) if self.stage == "fabric" else ():
+            self.meetings.append(classified(record) if isinstance(record, Outcome) else record)
 
     def noisy(self, value: float, share: float = 0.005, digits: int = 2) -> float:
         return round(value * self.random.gauss(1, share), digits)
 
-    def stage(self, stage: str) -> Iterator[Line]:
+    def beginning(self) -> Iterator[Line]:
         [stock] = copy.deepcopy(_real("inventory"))
         bus = [{"address": gpu["pci_address"], "responds": True} for gpu in self.gpus]
-        stock["survey"] |= {"gpus": self.gpus, "total": GPUS, "bus": bus}
+        stock["survey"] |= {"gpus": self.gpus, "total": len(self.gpus), "bus": bus}
         stock["cards"] = dict.fromkeys((gpu["uuid"] for gpu in self.gpus), next(iter(stock["cards"].values())))
         yield {"kind": "began", "hostname": self.name, "version": "0.1.0", "cpus": 96}
-        yield from (_reading("inventory", stock), _done("inventory"))
-        yield {"kind": "devices", "gpus": self.gpus, "slots": GPUS}
-        yield from {"node": self.own_checks, "fabric": self.fabric, "train": self.training}[stage]()
+        yield from (reading("inventory", stock), done("inventory"))
+        yield {"kind": "devices", "gpus": self.gpus, "slots": self.slots}
+        yield from {"node": self.own_checks, "fabric": self.fabric, "train": self.training}[self.stage]()
+
+    def ending(self) -> Iterator[Line]:
+        if self.stage == "fabric":
+            yield from (done(check.name) for check in CHECKS.values() if check.meets_other_nodes)
         if "telemetry" in self.checks:
-            yield from (_reading("telemetry", window) for window in self.windows(_SAMPLES[stage]))
-            yield _done("telemetry")
+            yield from (reading("telemetry", window) for window in self.windows(_SAMPLES[self.stage]))
+            yield done("telemetry")
         yield from [{"kind": "alive"}] * 5
 
     def sections(self, check: str) -> list[Line]:
@@ -138,89 +182,39 @@ class _Node:
         whole["drift"][0]["serials"] = {gpu["uuid"]: f"165{self.name[3:7]}0000{gpu['index']}" for gpu in self.gpus}
         whole["network"] = [{"ports": self.ports}]
         rows = [
-            {"size_bytes": 2**power, "busbw": self.noisy(_busbw(2**power, 478)), "wrong": 0, "checked": True}
+            {"size_bytes": 2**power, "busbw": self.noisy(busbw(2**power, 478)), "wrong": 0, "checked": True}
             for power in range(3, 31)
         ]
-        table = {"hosts": [self.name] * GPUS, "least_ranks": GPUS, "rows": rows, "expected_rows": len(rows)}
+        table = {"hosts": [self.name] * self.slots, "least_ranks": self.slots, "rows": rows, "expected_rows": len(rows)}
         ending = {"out_of_bounds": 0, "average_busbw": 110.0, "models": [MODEL], "all_reduce": True}
         whole["nccl-tests"] = [{"output": table | ending}]
         progress = {"products": 1400, "batches": 25, "first_batch_percent": 4, "last_batch_percent": 100}
         burned = [{**progress, "reported": "OK", "rates": [self.noisy(51900) for _ in range(24)]} for _ in self.gpus]
-        whole["gpu-burn"] = [{"output": {"gpus": burned, "seconds": 30, "copies": 14, "tested": GPUS}}]
+        whole["gpu-burn"] = [{"output": {"gpus": burned, "seconds": 30, "copies": 14, "tested": self.slots}}]
         for check, found in whole.items():
-            yield from (*(_reading(check, data) for data in found), _done(check))
-        for check, slot in itertools.product((c.name for c in CHECKS.values() if c.scope == "gpu"), range(GPUS)):
+            yield from (*(reading(check, data) for data in found), done(check))
+        for check, slot in itertools.product((c.name for c in CHECKS.values() if c.scope == "gpu"), range(self.slots)):
             for data in _real(check):
                 speeds = {key: self.noisy(data[key]) for key in ("gbps", "tflops") if key in data}
-                yield _reading(check, data | speeds, slot=slot)
-            yield _done(check, slot=slot)
-
-    def timed(self, ranks: int, gbps: float, powers: int, with_timings: bool = True) -> Line:
-        sizes = [*(8 * 4**power for power in range(powers)), 8 * 4 ** (powers - 1) * 2]
-        timings = [
-            [size, size * 2 * (ranks - 1) / ranks / self.noisy(_busbw(size, gbps), digits=9) / 1e9]
-            for size in (*sizes, sizes[-1])
-        ]
-        return {"ranks": ranks, "results": len(timings), "timings": timings if with_timings else []}
+                yield reading(check, data | speeds, slot=slot)
+            yield done(check, slot=slot)
 
     def fabric(self) -> Iterator[Line]:
-        for source, target in itertools.permutations(range(GPUS), 2):
-            yield _reading("peer-copies", {"copies": [[source, target, [self.noisy(370), self.noisy(370)], True]]})
-        yield _done("peer-copies")
-        features = ("SyncBatchNorm", "sparse gradients", "DDP", "forked data loaders")
-        for slot in range(GPUS):
-            own = {
-                "collectives": [{"ranks": size, "results": 144} for size in range(slot + 1, GPUS + 1)],
-                "node-bandwidth": [self.timed(GPUS, 478, 15, not slot), {"route": {"network": "IB", "nvls": True}}],
-                "framework": [{"subject": name, "ranks": GPUS, "results": 3} for name in features],
-            }
-            for check, found in own.items():
-                yield from (*(_reading(check, data, slot=slot) for data in found), _done(check, slot=slot))
+        yield from made_up_fabric.own_checks(len(self.gpus), self.slots, self.noisy)
         adapters = [{"name": port["name"], "kind": "InfiniBand", "gbps": 400} for port in self.ports]
-        yield {"kind": "arrival", "fit": True, "timed": True, "hardware": MODEL, "adapters": adapters}
-        yield from self.rounds()
-        yield from (_done(check) for check in ("links", "all-nodes", "parallel-groups"))
-
-    def rounds(self) -> Iterator[Line]:
-        """As among healthy nodes: one round of pairs, three among few, and then all together."""
-        position, count = self.everyone.index(self.name), len(self.everyone)
-        for number in range(1, 4 if count < 8 else 2):
-            if (other := position ^ number) < count:
-                for slot in range(GPUS):
-                    route = {"route": {"network": "IB", "ports": [f"mlx5_{slot}:1"], "gpudirect": True}}
-                    for data in (self.timed(2, 48, 14), {"ranks": 2, "results": 18}, route):
-                        yield _reading("links", data, slot=slot, round=number)
-                    yield _done("links", slot=slot, round=number)
-                partner = self.everyone[other]
-                yield {
-                    "kind": "turn",
-                    "round": number,
-                    "purpose": "adapters",
-                    "fit": True,
-                    "nodes": 2,
-                    "partner": partner,
-                }
-        ranks = GPUS * count
-        for slot in range(GPUS):
-            groups = (("tensor", 1), ("data", ranks), ("pipeline", 1))
-            shared = {
-                "all-nodes": [self.timed(ranks, 340, 15, not position + slot), {"ranks": ranks, "results": 144}],
-                "parallel-groups": [{"subject": name, "ranks": size, "results": 2} for name, size in groups],
-            }
-            for check, found in shared.items():
-                yield from (_reading(check, data, slot=slot, round=4) for data in found)
-                yield _done(check, slot=slot, round=4)
-        yield {"kind": "turn", "round": 4, "purpose": "all", "fit": True, "nodes": count, "first_rank": GPUS * position}
+        hardware = f"{_real('inventory')[0]['machine']}, {MODEL}, {self.slots} ranks"
+        address = {"hosts": [self.name], "port": 44241}
+        yield {"kind": "arrival", "fit": True, **address, "timed": True, "hardware": hardware, "adapters": adapters}
 
     def training(self) -> Iterator[Line]:
-        first, world = GPUS * self.everyone.index(self.name), GPUS * len(self.everyone)
+        first, world = self.slots * self.everyone.index(self.name), self.slots * len(self.everyone)
         facts = {"planned": 400, "stride": 8, "batch_size": 1024, "world": world, "lr": 0.01, "device": "cuda"}
         facts |= {"number_type": "bf16", "data": "cifar10", "first_loss": 2.4}
         setting = {"card": _real("burn")[0]["setting"]["card"], "sm_clock_mhz": 1980, "power_w": 389.4, "processes": 1}
         writer = {"node": self.everyone[0], "size_bytes": 188440872, "seconds": 0.19, "digest": "ab" * 32}
         writer["next_losses"] = [1.375, 1.5]
         ends = [writer, writer | {"node": self.everyone[-1], "resumed_losses": writer["next_losses"]}]
-        for slot in range(GPUS):
+        for slot in range(self.slots):
             losses = [round(1.35 + 0.95 * 0.94**point + 0.02 * self.random.random(), 4) for point in range(50)]
             times = {"mean": 0.0097, "median": 0.0096, "p99": 0.0101, "alone": 0.0089}
             times["compute"] = [self.noisy(0.008, digits=6) for _ in range(4)]
@@ -234,8 +228,8 @@ class _Node:
             }
             own["train"][-1] |= ending
             for check, found in own.items():
-                yield from (_reading(check, data, slot=slot, rank=first + slot) for data in found)
-                yield _done(check, slot=slot, rank=first + slot)
+                yield from (reading(check, data, slot=slot, rank=first + slot) for data in found)
+                yield done(check, slot=slot, rank=first + slot)
 
     def counts(self) -> Line:
         parts = {"memory": "memory-health", "pcie": "pcie", "nvlinks": "nvlink"}
@@ -264,8 +258,3 @@ class _Node:
         columns["power_w"] = [round(watts - 8 * draw(), 1) for watts in columns["power_w"]]
         columns["sm_clock_mhz"] = [clock + 15 * int(4 * draw()) for clock in columns["sm_clock_mhz"]]
         return columns
-
-
-def _busbw(size: int, top: float) -> float:
-    """With a latency of some 25 us."""
-    return top * size / (size + top * 25e3)

@@ -5,6 +5,7 @@ import json
 import msgspec
 from helpers import DATA, uuid
 
+from gpu_probe._checks.inventory import Inventory
 from gpu_probe._engine.run_folder import RunFolder
 from gpu_probe._judge import judge
 from gpu_probe._records import Devices, Ended, Outcome, Reading, Run
@@ -18,13 +19,14 @@ CHECKS = ("matmul", "arithmetic", "transfer", "memory", "burn")
 def fleet(change, nodes=1, gpus=8, **config):
     """`change(node, gpu, check, readings)` edits one GPU's readings in place."""
     [card] = next(record for record in RECORDS if isinstance(record, Devices)).gpus
-    devices = Devices(gpus=tuple(replace(card, index=gpu, uuid=uuid(gpu)) for gpu in range(gpus)), slots=gpus)
-    shared = [
-        r for r in RECORDS if getattr(r, "check", "inventory") == "inventory" and not isinstance(r, Devices | Ended)
-    ]
+    began, stock, stock_taken = RECORDS[:3]
     stored = {}
     for node in range(nodes):
-        records = [*shared, devices]
+        own = tuple(replace(card, index=gpu, uuid=uuid(gpu, node)) for gpu in range(gpus))
+        found = stock.decoded(Inventory)
+        survey, cards = replace(found.survey, gpus=own, total=gpus), {gpu.uuid: found.cards[card.uuid] for gpu in own}
+        inventory = Reading.of(replace(found, survey=survey, cards=cards), check="inventory")
+        records = [began, inventory, stock_taken, Devices(gpus=own, slots=gpus)]
         for check in CHECKS:
             real = json.dumps([r.decoded(dict) for r in RECORDS if isinstance(r, Reading) and r.check == check])
             for gpu in range(gpus):

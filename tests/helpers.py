@@ -92,8 +92,8 @@ def alive(pids):
     return list(filter(is_alive, pids))
 
 
-def uuid(index):
-    return f"GPU-{index:08x}-0000-0000-0000-000000000000"
+def uuid(index, node=0):
+    return f"GPU-{index:08x}-0000-0000-0000-{node:012x}"
 
 
 def git_repository(name, folder):

@@ -5,6 +5,7 @@ from helpers import uuid
 
 from gpu_probe._config import Config
 from gpu_probe._engine import agenda, planning
+from gpu_probe._formats.errors import classified
 from gpu_probe._judge import judge
 from gpu_probe._judge.records import NodeRecords
 from gpu_probe._overrides import overlay
@@ -27,16 +28,30 @@ def by_infiniband(node, rail, purpose):
 
 
 class Fabric:
-    """`link(ends, rail, purpose)` gives GB/s, WRONG, or None for a stall. `about(node)` gives fields of its arrival."""
+    """`link(ends, rail, purpose)` gives GB/s, WRONG, or None for a stall. `about(node)` gives fields of its arrival.
 
-    def __init__(self, nodes, link, rails=2, about=lambda node: {}, route=by_infiniband, across=80, **settings):
+    The `silent` nodes die in their first round.
+    """
+
+    def __init__(
+        self,
+        nodes,
+        link,
+        rails=2,
+        about=lambda node: {},
+        route=by_infiniband,
+        across=80,
+        silent=(),
+        **settings,
+    ):
         self.link, self.rails, self.route, self.across, self.rounds = link, rails, route, across, []
+        self.silent, self.gone = set(silent), set()
         self.config = overlay(Config(), {"only": ["links", "all-nodes"], "skip": ["telemetry"], **settings})
         self.records = {f"n{number}": [] for number in range(nodes)}
         self.manifest = planning.make_manifest(self.config, "made-up", list(self.records), ["fabric"])
-        gpus = tuple(Gpu(rail, uuid(rail), name="NVIDIA H200") for rail in range(rails))
         adapters = tuple(Adapter(f"mlx5_{rail}:1", "InfiniBand", 400) for rail in range(rails))
-        for node in self.records:
+        for number, node in enumerate(self.records):
+            gpus = tuple(Gpu(rail, uuid(rail, number), name="NVIDIA H200") for rail in range(rails))
             self.write(node, Began(hostname=node, version="0", cpus=64), Devices(gpus=gpus, slots=rails))
             self.read(node, "inventory", None, None, {"survey": Survey(gpus=gpus)})
             self.write(node, Outcome(check="inventory", state="done"))
@@ -52,15 +67,16 @@ class Fabric:
         while True:
             nodes = [NodeRecords(node, records) for node, records in self.records.items()]
             may_sweep = sum(each.sweep for each in self.rounds) < sweeps
-            current = agenda.next_round(self.manifest, self.config, nodes, self.rounds, set(), may_sweep)
+            current = agenda.next_round(self.manifest, self.config, nodes, self.rounds, self.gone, may_sweep)
             if not current.purpose:
                 break
             self.rounds.append(current)
             for meeting in current.meetings:
                 (self.all_together if current.purpose == "all" else self.pair)(current, meeting.nodes)
         for node, records in self.records.items():
-            self.write(node, *(Outcome(check=check, state="done") for check in self.manifest.checks))
-            self.write(node, Ended(lines=len(records)))
+            if node not in self.gone:
+                self.write(node, *(Outcome(check=check, state="done") for check in self.manifest.checks))
+                self.write(node, Ended(lines=len(records)))
         self.report = judge(Run(self.manifest, {("fabric", node): own for node, own in self.records.items()}))
         self.alarms = [finding for finding in self.report.findings if finding.status not in ("pass", "skip")]
         self.named = [(alarm.status, alarm.node or sorted(alarm.suspects)) for alarm in self.alarms]
@@ -68,16 +84,18 @@ class Fabric:
 
     def end(self, node, check, slot, number, has_finished):
         state, detail = ("done", "") if has_finished else ("timeout", "no progress for 60 s")
-        self.write(node, Outcome(check=check, slot=slot, round=number, state=state, detail=detail))
+        self.write(node, classified(Outcome(check=check, slot=slot, round=number, state=state, detail=detail)))
 
     def pair(self, current, ends):
         results = [self.link(set(ends), rail, current.purpose) for rail in range(self.rails)]
-        for node, partner in (ends, ends[::-1]):
+        if dead := self.silent.intersection(ends):
+            results, self.gone = [None] * self.rails, self.gone | dead
+        for node, partner in (way for way in (ends, ends[::-1]) if way[0] not in dead):
             for rail, result in enumerate(results):
                 seen = [Traffic(route=self.route(node, rail, current.purpose))]
                 if result:
-                    wrong = [Traffic(wrong=1, example="in a sum, [0] is 2, not 1")] * (result == WRONG)
-                    seen += [timed(48 if wrong else result), *wrong]
+                    wrong = {"wrong": 1, "example": "in a sum, [0] is 2, not 1"} if result == WRONG else {}
+                    seen[:0] = timed(48 if wrong else result), Traffic(ranks=2, results=18, **wrong)
                 self.read(node, "links", rail, current.number, *seen)
                 self.end(node, "links", rail, current.number, result)
             self.write(node, Turn(round=current.number, purpose=current.purpose, fit=True, nodes=2, partner=partner))
@@ -87,7 +105,9 @@ class Fabric:
         for position, node in enumerate(members):
             for slot in range(self.rails):
                 if works:
-                    self.read(node, "all-nodes", slot, current.number, timed(self.across, len(members) * self.rails))
+                    ranks = len(members) * self.rails
+                    seen = Traffic(ranks=ranks, results=1) if position or slot else timed(self.across, ranks)
+                    self.read(node, "all-nodes", slot, current.number, seen, Traffic(ranks=ranks, results=144))
                 self.end(node, "all-nodes", slot, current.number, works)
             first = position * self.rails
             self.write(node, Turn(round=current.number, purpose="all", fit=True, nodes=len(members), first_rank=first))

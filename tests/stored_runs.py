@@ -19,13 +19,13 @@ FOUR = (A, B, C, D)
 NODE_STAGE = {"level": "quick", "skip": "fabric,train,telemetry"}
 
 
-def store(folder, *changes, nodes=FOUR, days_ago=0, **settings):
+def store(folder, *changes, nodes=FOUR, days_ago=0, silent=(), gpus=8, **settings):
     def change(node, lines):
         for each in changes:
             each(node, lines)
 
     began = time.time() - 86400 * days_ago
-    return made_up_runs.write_run(Path(folder), nodes, change, overlay(Config(), settings), began)
+    return made_up_runs.write_run(Path(folder), nodes, change, overlay(Config(), settings), began, silent, gpus)
 
 
 def edited(at, check, gpu, **fields):

@@ -110,7 +110,7 @@ def test_the_index_never_overrules_the_run_folders():
     assert history() == first
     shutil.rmtree(index)
     assert history() == first
-    rewrite("results/1", '"wrong":1', '"wrong":0')
+    rewrite("results/1", '"wrong":1,"example":"1 for 2"', '"wrong":0')
     assert changes() == {("recovered", A, "1", "matmul")}
     shutil.rmtree("results/0")
     assert (changes(), [path.name for path in index.iterdir()]) == (set(), ["1"])

@@ -46,7 +46,7 @@ def test_the_page_leads_with_the_verdict_and_holds_the_evidence(browser):
     assert all(each in texts("#actions")[0] for each in (made_up_runs.uuid(B, 3), "serial 165000200003", "limit"))
     assert texts("#speeds li")[0].startswith(f"{B} GPU 3: 5") and len(texts("#speeds rect.low")) == 1
     assert texts("#burn figcaption") == ["Power, W", "Temperature, C", "SM clock, MHz"]
-    assert (texts("#burn .key"), len(texts("#training polyline"))) == ([f"{B} GPU 3"] * 3, 32)
+    assert (texts("#burn .key"), len(texts("#training polyline"))) == ([f"{B} GPU 3"] * 3, 24)
     assert "driver 580.178.04" in texts("#machines")[0]
 
 

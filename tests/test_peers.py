@@ -22,7 +22,7 @@ def fleet(node):
     def make(*changes):
         records = {}
         for number, replacements in enumerate(changes):
-            text = lines
+            text = lines.replace("-000000000000", f"-{number:012}")
             for old, new in replacements.items():
                 assert old in text
                 text = text.replace(old, new)
@@ -71,8 +71,10 @@ def test_with_no_majority_no_node_is_singled_out(fleet):
 
 
 def test_classes_of_hardware_are_not_held_against_each_other(fleet):
-    other_box = {"Test Box": "Other Box", **DRIFTS["driver"]}
+    other_box = {"Test Box": "Other Box"}
     assert alarms(fleet(SAME, SAME, SAME, A100, A100, other_box)) == []
+    assert [node for node, *_ in alarms(fleet(SAME, SAME, SAME, other_box | DRIFTS["driver"]))] == ["n3"]
+    assert alarms(fleet(*[SAME] * 3, *[other_box | DRIFTS["driver"]] * 3)) == []
     assert alarms(fleet(SAME, A100)) == []
     assert [node for node, *_ in alarms(fleet(*[SAME] * 5, A100, A100, A100 | DRIFTS["kernel"]))] == ["n7"]
 

@@ -102,7 +102,7 @@ def test_problems_that_do_not_fit_the_screen_are_still_named():
 
 
 def test_different_xids_are_different_faults():
-    findings = [Finding("fail", f"Xid {n}.", check="kernel-log", node=f"gpu{n}") for n in (48, 95)]
+    findings = [Finding("fail", f"Xid {n}.", check="kernel-log", node=f"gpu{n}", code=f"xid.{n}") for n in (48, 95)]
     assert text(findings, ("gpu48", "gpu95")).count("FAIL kernel-log") == 2
 
 

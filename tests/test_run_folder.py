@@ -35,7 +35,10 @@ def test_a_stored_run_of_schema_1_opens_whole(folder):
         return [[finding[key] for key in keys] for finding in kept if finding["status"] != "skip"]
 
     assert (now.verdict, now.report["rehearsal"]) == (then["verdict"], then["rehearsal"])
-    assert substance(now.findings) == substance(then["findings"])
+    # The nodes of batch-fail had stand-in GPUs with the same UUIDs, which the release that stored it did not notice.
+    repeated = now.having(code="inventory.uuid-repeated")
+    assert bool(repeated) == (folder.name == "batch-fail")
+    assert substance(f for f in now.findings if f not in repeated) == substance(then["findings"])
 
 
 def test_no_cut_and_no_lost_line_leaves_a_pass_or_makes_a_fail(stored):
@@ -85,7 +88,8 @@ def test_records_that_a_tool_spread_over_lines_give_the_same_findings():
 
 def test_a_gpu_whose_first_counts_are_lost_is_not_passed_over():
     def change(node, lines):
-        del readings(lines, "telemetry")[0]["counts"]["pcie"][8 - (node == B) :]
+        for first in readings(lines, "telemetry")[:1]:
+            del first["counts"]["pcie"][8 - (node == B) :]
 
     result = report(store("run", change))
     assert (result.verdict, set(alarms(result))) == ("incomplete", {("error", "telemetry", B, None)})

@@ -342,4 +342,4 @@ def test_a_finished_check_with_no_speed_is_no_pass(check):
 
 def test_speeds_below_zero_among_peers_that_can_only_warn_are_no_pass():
     run = fleet(slowed(-1, -1, check="transfer", who=everyone, card={"pcie_generation": None}, reading={"near": False}))
-    assert {(status, check) for status, check, *_ in named(run)} == {("warn", "transfer")}
+    assert {(f.status, f.code) for f in alarms(run)} == {("error", "reading.impossible")}

@@ -4,9 +4,10 @@ import pytest
 from made_up_runs import readings
 from stored_runs import FOUR, A, B, C, D, E, alarms, command, hosts, lose, report, store
 
-from gpu_probe._checks.causes import from_error
 from gpu_probe._engine.worker import outcome_of
+from gpu_probe._formats.errors import classified
 from gpu_probe._judge.collective import is_stranded
+from gpu_probe._judge.node import judge_outcome
 
 ALL = "gpu[0001-0004]"
 
@@ -235,7 +236,7 @@ NCCL = "NCCL error in: NCCLUtils.cpp:93, unhandled system error, NCCL version 2.
     ],
 )
 def test_a_known_error_comes_with_its_cure_and_is_not_taken_for_a_lost_peer(error, cure):
-    outcome = outcome_of(RuntimeError(error), "train")
-    finding = from_error(outcome.detail, "", outcome.trace)
+    outcome = classified(outcome_of(RuntimeError(error), "train"))
+    finding = judge_outcome(outcome)
     assert (finding.status, cure in finding.action, is_stranded(outcome)) == ("error", True, False)
     assert error[-25:] in outcome.detail

@@ -6,11 +6,14 @@ import msgspec
 
 from gpu_probe._conclusions import Report
 
+ADDED_SINCE_0_1 = {"Report": ["coverage"], "Finding": ["code", "parts", "transport", "during"], "WaiverUse": ["code"]}
+
 
 def schema():
     parts = msgspec.json.schema(Report)["$defs"]
     for name, part in parts.items():
-        part["required"] = list(part["properties"])  # A report omits no field.
+        # A report omits no field, but one that an earlier release stored lacks those that were added since.
+        part["required"] = [field for field in part["properties"] if field not in ADDED_SINCE_0_1.get(name, ())]
         part.pop("description", None)
         for field in part["properties"].values():
             field.pop("default", None)

@@ -7,13 +7,28 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import NEIGHBOUR, RETEST, Evidence, Speed, Task
+from gpu_probe._checks.spec import NEIGHBOUR, RETEST, Cause, Evidence, Speed, Task
 from gpu_probe._checks.thermal import CLOCKS, COOLING, POWER
+from gpu_probe._codes import Code
 from gpu_probe._gpu_state import Card, Sample
 from gpu_probe._limits.speeds import Norm
 from gpu_probe._system import gpu_readings, survey
 
 _OWN_CONTEXT_MIB = 2048  # CUDA's context and libraries take about 800.
+
+_BY_POWER_BRAKE = Code("speed.low-by-power-brake", "A GPU is slow, and its power brake is on.", POWER)
+_BY_HEAT = Code("speed.low-by-heat", "A GPU is slow, and is throttled for heat.", COOLING)
+_BY_SLOWDOWN = Code(
+    "speed.low-by-hw-slowdown",
+    "A GPU is slow, and the hardware has cut its clocks.",
+    f"{COOLING} Check its power supplies too.",
+)
+_BY_POWER_LIMIT = Code(
+    "speed.low-by-power-limit",
+    "A GPU is slow, and its power limit is set low.",
+    "Restore the limit (nvidia-smi -pl), and look for a cap from the BMC.",
+)
+_BY_CLOCK = Code("speed.low-by-clock", "A GPU is slow, and its clock is set low.", CLOCKS)
 
 
 class Setting(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -102,22 +117,27 @@ def _state(*readings: float | None) -> str:
     return f" ({', '.join(known)})" if known else ""
 
 
-def _cause(setting: Setting, within_its_means: bool) -> tuple[str, str]:
-    """And the action. A lowered limit or clock is no cause of a speed that is low even for it."""
+def _cause(setting: Setting, within_its_means: bool) -> Cause:
+    """A lowered limit or clock is no cause of a speed that is low even for that setting."""
     card, reasons = setting.card, set(setting.throttle_reasons)
     state = _state(setting.sm_clock_mhz, setting.power_w, setting.temperature_c)
     if "power_brake" in reasons:
-        return f"The cause is the power brake{state}.", POWER
+        return _by(_BY_POWER_BRAKE, f"The cause is the power brake{state}.")
     if reasons & {"hw_thermal", "sw_thermal"}:
-        return f"The cause is heat{state}.", COOLING
+        return _by(_BY_HEAT, f"The cause is heat{state}.")
     if "hw_slowdown" in reasons:
-        return f"The hardware cut the clocks, for heat or for power{state}.", f"{COOLING} Check its power supplies too."
+        return _by(_BY_SLOWDOWN, f"The hardware cut the clocks, for heat or for power{state}.")
     full = card.default_power_limit_w
     if within_its_means and full and card.power_limit_w and card.power_limit_w < 0.99 * full:
         message = f"Its power limit is set to {card.power_limit_w:g} W, not {full:g}{state}."
-        return message, f"Restore the limit (nvidia-smi -pl {full:g}), and look for a cap from the BMC."
+        action = f"Restore the limit (nvidia-smi -pl {full:g}), and look for a cap from the BMC."
+        return Cause(message, action, _BY_POWER_LIMIT.name)
     if within_its_means and card.lowered_clock_mhz:
-        return f"Its clock is set to {card.lowered_clock_mhz:,.0f} MHz.", CLOCKS
+        return _by(_BY_CLOCK, f"Its clock is set to {card.lowered_clock_mhz:,.0f} MHz.")
     if "power_cap" in reasons:
-        return f"It shows no cause but the power cap, which every loaded GPU has{state}.", RETEST
-    return f"It shows no cause{state}." if state else "", RETEST
+        return Cause(f"It shows no cause but the power cap, which every loaded GPU has{state}.", RETEST)
+    return Cause(f"It shows no cause{state}." if state else "", RETEST)
+
+
+def _by(code: Code, message: str) -> Cause:
+    return Cause(message, code.action, code.name)

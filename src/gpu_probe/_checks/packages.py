@@ -40,9 +40,9 @@ def measure(task: Task) -> Iterator[Imports]:
 
 def judge(evidence: Evidence[Imports]) -> Iterator[Finding]:
     found = evidence.readings[0]
-    for name, error in found.failed.items():
-        yield _IMPORT_FAILED("error", f"{name} does not import ({error}).")
-    if not found.failed:
+    if failures := [f"{name} does not import ({error})." for name, error in found.failed.items()]:
+        yield _IMPORT_FAILED("error", " ".join(failures))
+    else:
         yield _OK("pass", f"Imported {', '.join(found.tried)}.")
 
 

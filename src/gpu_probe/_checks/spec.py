@@ -109,6 +109,15 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
         return NEIGHBOUR if self.was_busy(*gpus) else "too few CPUs to feed the GPUs" if self.starved else ""
 
 
+class Cause(NamedTuple):
+    """What would explain a low speed."""
+
+    message: str
+    action: str
+    code: str = ""
+    """The finding's, if the cause has one of its own."""
+
+
 class Speed(msgspec.Struct, frozen=True, cache_hash=True):
     """A figure for the judge to hold against its norm and its peers."""
 
@@ -128,8 +137,7 @@ class Speed(msgspec.Struct, frozen=True, cache_hash=True):
     settings: Hashable = None
     """What a site may have set otherwise on some GPUs."""
     peers_can_fail: bool = True
-    causes: Sequence[tuple[str, str]] = ()
-    """What would explain a low figure, and the action."""
+    causes: Sequence[Cause] = ()
     action: str = RETEST
     """Where there are no `causes`."""
     excuses: Sequence[str] = ()

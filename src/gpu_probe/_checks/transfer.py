@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks import pace
-from gpu_probe._checks.spec import Check, Evidence, Speed, Task
+from gpu_probe._checks.spec import Cause, Check, Evidence, Speed, Task
 from gpu_probe._checks.state import against
 from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
@@ -98,7 +98,8 @@ def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
             # From an unknown NUMA node, a healthy link can be the slower one.
             peers_can_fail=speed.peers_can_fail and own[-1].near,
             causes=[
-                ("" if each.near else "The worker may not have been on the GPU's NUMA node.", _SLOW) for each in own
+                Cause("" if each.near else "The worker may not have been on the GPU's NUMA node.", _SLOW)
+                for each in own
             ],
             excuses=[excuse if each.alone else crowded for each, excuse in zip(own, speed.excuses, strict=True)],
         )

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks import validity
-from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, disturbed
+from gpu_probe._checks.spec import RETEST, Cause, Check, Evidence, Speed, disturbed
 from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._judge.alike import one_copy
@@ -53,7 +53,7 @@ class Timed(msgspec.Struct, frozen=True, gc=False):
     """Without the fields below, so that a fleet's GPUs share one, and what follows from it is worked out once."""
     figure: float
     values: Sequence[float]
-    causes: Sequence[tuple[str, str]]
+    causes: Sequence[Cause]
     times: Sequence[str]
     gpu: Gpu | None
     node: str | None
@@ -231,7 +231,7 @@ def _low(timed: Timed, norms: Sequence[Norm], finding: Finding, config: Config) 
     if doubt := norm.doubt:
         message = f"{under}. {doubt.meaning}"
         return replace(finding, status=softened, code=doubt.name, message=message, action=doubt.action)
-    cause, action = timed.causes[_counted(timed.values, terms)] if timed.causes else ("", terms.action)
+    cause, action, code = timed.causes[_counted(timed.values, terms)] if timed.causes else Cause("", terms.action)
     onset = next(position for position, each in enumerate(timed.values) if each < limit)
     since = f" It first slowed {timed.times[onset]}." if onset and timed.times else ""
     if failed and len(timed.values) < 2 and value >= limit - _MARGIN * norm.value:
@@ -239,7 +239,7 @@ def _low(timed: Timed, norms: Sequence[Norm], finding: Finding, config: Config) 
     elif not failed:
         first = "Compare it with others of its kind" if norm == terms.norm else "Test it again"
         action = f"{first}. If it stays slow: {action[0].lower()}{action[1:]}"
-    return replace(finding, message=f"{under}.{since} {cause}".rstrip(), action=action)
+    return replace(finding, message=f"{under}.{since} {cause}".rstrip(), action=action, code=code or _LOW.name)
 
 
 def _expected(norm: Norm) -> str:

@@ -58,8 +58,7 @@ def to_exclude(report: Report) -> tuple[list[str], list[str]]:
 
 
 def _kind(finding: Finding) -> Hashable:
-    """Findings with different actions are different things to do."""
-    return finding.status, finding.check, finding.code, finding.speed, finding.suspects, finding.action
+    return finding.status, finding.check, finding.code, finding.speed, finding.during, finding.suspects
 
 
 def _is_gone(finding: Finding) -> bool:

@@ -26,7 +26,8 @@ def changes(gpu):
 
 
 def uuid(gpu, part=0):
-    return f"{'MIG' if part else 'GPU'}-{gpu:08x}-{part:04x}-0000-0000-000000000000"
+    node = int("".join(filter(str.isdigit, os.environ.get("SLURMD_NODENAME", ""))) or 1) - 1
+    return f"{'MIG' if part else 'GPU'}-{gpu:08x}-{part:04x}-0000-0000-{node:012x}"
 
 
 def point(output, gpu, part=0):

@@ -1,0 +1,94 @@
+"""The lines that a healthy made-up node writes in the fabric stage."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpu_probe._records import Meeting, Round
+
+Line = dict[str, Any]
+Noise = Callable[..., float]
+
+_FEATURES = ("SyncBatchNorm", "sparse gradients", "a DDP fit", "forked data loaders")
+_GIB = 2**30
+
+
+def reading(check: str, data: object, **place: int) -> Line:
+    return {"kind": "reading", "check": check, **place, "data": data}
+
+
+def done(check: str, **place: int) -> Line:
+    return {"kind": "outcome", "check": check, **place, "state": "done", "seconds": 1.234}
+
+
+def busbw(size: int, top: float) -> float:
+    """With a latency of some 25 us."""
+    return top * size / (size + top * 25e3)
+
+
+def own_checks(gpus: int, slots: int, noisy: Noise) -> Iterator[Line]:
+    for source in range(gpus):
+        copies = [[source, target, [noisy(370), noisy(370)], True, None] for target in range(gpus) if target != source]
+        yield reading("peer-copies", {"copies": copies})
+    yield done("peer-copies")
+    for slot in range(slots):
+        timed = _timed(slots, 478, 4 * _GIB, noisy, with_timings=not slot)
+        own = {
+            "collectives": [{"ranks": size, "results": 144} for size in range(slot + 1, slots + 1)],
+            "node-bandwidth": [timed, {"route": {"network": "IB", "nvls": True}}],
+            "framework": [{"subject": name, "ranks": slots, "results": 3} for name in _FEATURES],
+        }
+        if slots == 1:
+            del own["node-bandwidth"]
+            yield done("node-bandwidth", slot=0) | {"state": "skipped", "detail": "it needs two GPUs"}
+        yield from _finished(own, slot=slot)
+
+
+def turn(current: Round, meeting: Meeting, position: int, noisy: Noise, is_stalled: bool) -> Iterator[Line]:
+    """One node's part of one round."""
+    ended = {"kind": "turn", "round": current.number, "purpose": current.purpose, "fit": True}
+    ended["nodes"] = len(meeting.nodes)
+    if current.purpose == "all":
+        first = sum(meeting.slots[:position])
+        for slot in range(meeting.slots[position]):
+            yield from _all_together(meeting, first + slot, noisy, slot=slot, round=current.number)
+        yield ended | ({"first_rank": first} if first else {})
+        return
+    for rail in range(min(meeting.slots)):
+        place = {"slot": rail, "round": current.number}
+        route = {"route": {"network": "IB", "ports": [f"mlx5_{rail}:1"], "gpudirect": True}}
+        if is_stalled:
+            yield reading("links", route, **place)
+            yield done("links", **place) | {"state": "timeout", "detail": "no progress for 60 s"}
+        else:
+            yield from _finished({"links": [_timed(2, 48, _GIB, noisy), {"ranks": 2, "results": 18}, route]}, **place)
+    yield ended | {"partner": meeting.nodes[1 - position]}
+
+
+def _all_together(meeting: Meeting, rank: int, noisy: Noise, **place: int) -> Iterator[Line]:
+    ranks, verified = sum(meeting.slots), {"ranks": sum(meeting.slots), "results": 144}
+    shared = {
+        "all-nodes": [_timed(ranks, 42.5 * min(meeting.slots), 4 * _GIB, noisy, with_timings=not rank), verified],
+        "parallel-groups": [
+            {"subject": "tensor", "ranks": 1},
+            {"subject": "data", "ranks": ranks, "results": 4},
+            {"subject": "pipeline", "ranks": 1},
+        ],
+        "fabric-load": [verified | {"seconds": 20}],
+    }
+    if len(meeting.nodes) == 1:
+        del shared["all-nodes"]
+        yield done("all-nodes", **place) | {"state": "skipped", "detail": "it needs two nodes"}
+    yield from _finished(shared, **place)
+
+
+def _finished(checks: dict[str, list[Any]], **place: int) -> Iterator[Line]:
+    for check, found in checks.items():
+        yield from (reading(check, data, **place) for data in found)
+        yield done(check, **place)
+
+
+def _timed(ranks: int, gbps: float, largest: int, noisy: Noise, with_timings: bool = True) -> Line:
+    sizes = [8, *(size for power in range(16) if (size := 1024 * 4**power) <= largest)]
+    share = 2 * (ranks - 1) / ranks
+    timings = [[size, size * share / noisy(busbw(size, gbps), digits=9) / 1e9] for size in (*sizes, largest)]
+    return {"ranks": ranks, "results": len(sizes)} | ({"timings": timings} if with_timings else {})
