@@ -125,7 +125,7 @@ class _Node:
         gpus: int,
     ) -> None:
         manifest = attempt.manifest
-        self.name, self.everyone, self.stage, self.change = name, roster, stage, change
+        self.name, self.everyone, self.stage, self.change = name, everyone, stage, change
         self.clock, self.checks, self.path = began, manifest.checks, attempt.record_path(stage, name)
         self.slots = manifest.config.ranks if manifest.config.ranks and stage != "node" else gpus
         self.stamp = {"attempt": manifest.attempt, "node": name, "stage": stage, "time": round(began + 100.001, 3)}
