@@ -77,7 +77,8 @@ class Fabric:
             if node not in self.gone:
                 self.write(node, *(Outcome(check=check, state="done") for check in self.manifest.checks))
                 self.write(node, Ended(lines=len(records)))
-        self.report = judge(Run(self.manifest, {("fabric", node): own for node, own in self.records.items()}))
+        self.stored = Run(self.manifest, {("fabric", node): own for node, own in self.records.items()})
+        self.report = judge(self.stored)
         self.alarms = [finding for finding in self.report.findings if finding.status not in ("pass", "skip")]
         self.named = [(alarm.status, alarm.node or sorted(alarm.suspects)) for alarm in self.alarms]
         return self

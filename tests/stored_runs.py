@@ -113,3 +113,16 @@ def alarms(result):
 def hosts(*arguments):
     """The bad ones and the good ones."""
     return tuple(command("report", *arguments, f"--format={kind}-nodes").stdout.strip() for kind in ("bad", "good"))
+
+
+def codes(result):
+    """Of the alarms, each with its status."""
+    return {(finding["status"], finding["code"]) for finding in result.alarms}
+
+
+def coverage(result, check):
+    return {
+        (entry["state"], entry["nodes"], entry["parts"][0], len(entry["parts"]))
+        for entry in result.report["coverage"]
+        if entry["check"] == check
+    }

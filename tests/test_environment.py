@@ -66,7 +66,9 @@ def test_a_missing_backend_or_package_is_named(fault, tmp_path, monkeypatch):
         "crasher does not import (Python ended with code 9",
         "not_there does not import",
     )
-    assert all(text in problem["message"] for text, problem in zip(says, result.problems, strict=True))
+    assert [problem["code"] for problem in result.problems] == ["environment.library-missing", "packages.import-failed"]
+    for text in says:
+        assert text in " ".join(problem["message"] for problem in result.problems)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def judged_nodes(check, readings_of, nodes=3):
     fabric = Fabric(nodes, None, rails=8, only=[check])
     for node in fabric.records:
         for slot in [None] if check == "peer-copies" else range(8):
-            fabric.read(node, check, slot, None, *([Traffic(results=1)] if slot else readings_of(node)))
+            fabric.read(node, check, slot, None, *([Traffic(ranks=8, results=1)] if slot else readings_of(node)))
             fabric.write(node, Outcome(check=check, slot=slot, state="done"))
     return fabric.run()
 
@@ -181,7 +181,7 @@ def test_copies_name_the_gpu_that_all_bad_ways_have_in_common(change, is_hit, na
     copies = [Copy(source, target, [370, 370], True) for source in range(8) for target in range(8) if source != target]
     copies = [msgspec.structs.replace(c, **change) if is_hit((c.source, c.target)) else c for c in copies]
     alarms = judged_nodes("peer-copies", lambda node: [Traffic(copies=copies)], nodes=1).alarms
-    assert [(alarm.status, alarm.node or alarm.suspects, alarm.gpu and alarm.gpu.index) for alarm in alarms] == named
+    assert {(each.status, each.node or each.suspects, each.gpu and each.gpu.index) for each in alarms} == set(named)
 
 
 @pytest.mark.gpu

@@ -385,7 +385,7 @@ def test_roce_counts_its_flaps_on_its_interface_and_efa_is_known_by_its_driver(n
     node.port("rdmap79s0", layer="Unknown", rate="100 Gb/sec (4X EDR)")
     node.write("sys/class/infiniband/rdmap79s0/device/vendor", "0x1d0f")
     (node.root / "sys/class/infiniband/rdmap79s0/device/driver").symlink_to("../../bus/pci/drivers/efa")
-    [finding] = passive("--only", "network").having(check="network")
+    [finding] = passive("--only", "network").having(code="network.ok")
     assert finding["message"] == "2 of 2 ports active: EFA at 100 Gb/s, RoCE at 400 Gb/s."
     node.write("sys/class/infiniband/mlx5_0/device/net/eth2/carrier_down_count", "40\n")
     assert [alarm["value"] for alarm in passive("--only", "network").alarms] == [40]

@@ -33,8 +33,8 @@ def fleet(node):
     return make
 
 
-def alarms(run):
-    found = (finding for finding in judge(run).findings if finding.status not in ("pass", "skip"))
+def alarms(run, check=None):
+    found = (finding for finding in judge(run).findings if finding.is_alarm and check in (None, finding.check))
     return [(finding.node or finding.suspects, finding.status, finding.message) for finding in found]
 
 
@@ -56,7 +56,7 @@ DRIFTS = {
 def test_the_node_that_differs_from_the_majority_is_named(fleet):
     assert alarms(fleet(SAME, SAME, SAME)) == []
     for trait, change in DRIFTS.items():
-        [(node, status, message)] = alarms(fleet(SAME, change, SAME, SAME))
+        [(node, status, message)] = alarms(fleet(SAME, change, SAME, SAME), "drift")
         assert (node, status, message.startswith(f"Its {trait} is"), "3 of 4 nodes" in message) == (
             "n1",
             "warn",

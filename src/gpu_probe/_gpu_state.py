@@ -7,6 +7,8 @@ import msgspec
 from gpu_probe._quantities import (
     Celsius,
     Lanes,
+    LinkSetting,
+    Megahertz,
     PowerLimit,
     Tally,
     Watts,
@@ -65,23 +67,23 @@ class Sample(msgspec.Struct, omit_defaults=True):
     temperature_c: Celsius | None = None
     memory_temperature_c: Celsius | None = None
     power_w: Watts | None = None
-    sm_clock_mhz: float | None = None
-    memory_clock_mhz: float | None = None
-    pcie_generation: int | None = None
+    sm_clock_mhz: Megahertz | None = None
+    memory_clock_mhz: Megahertz | None = None
+    pcie_generation: LinkSetting | None = None
     throttle_reasons: list[str] | None = None
     errors: dict[str, str] = {}
 
 
 class Thermal(Section, kw_only=True):
     samples: list[Sample] = []
-    max_operating_c: float | None = None
-    slowdown_c: float | None = None
-    memory_max_c: float | None = None
+    max_operating_c: Celsius | None = None
+    slowdown_c: Celsius | None = None
+    memory_max_c: Celsius | None = None
     power_limit_w: PowerLimit | None = None
-    default_power_limit_w: float | None = None
-    clock_setting_mhz: float | None = None
-    default_clock_mhz: float | None = None
-    max_clock_mhz: float | None = None
+    default_power_limit_w: Watts | None = None
+    clock_setting_mhz: Megahertz | None = None
+    default_clock_mhz: Megahertz | None = None
+    max_clock_mhz: Megahertz | None = None
 
     def take_margins(self, temperature: float | None, margin: float | None, slowdown_margin: float | None) -> None:
         """Since Hopper, thresholds can be given as "T.Limit": the degrees left, 0 at the top operating temperature."""
@@ -93,8 +95,8 @@ class Thermal(Section, kw_only=True):
 
 class Pcie(Section, kw_only=True):
     width: Lanes | None = None
-    max_width: int | None = None
-    max_generation: int | None = None
+    max_width: LinkSetting | None = None
+    max_generation: LinkSetting | None = None
     """That both the GPU and the host can do."""
     replays: Tally | None = None
     c2c: bool | None = None
@@ -102,7 +104,7 @@ class Pcie(Section, kw_only=True):
 
 
 class NvLinks(Section, kw_only=True):
-    up: list[int] | None = None
+    up: list[Tally] | None = None
     down: list[int] = []
     counts: dict[str, Tally] = {}
     """Of "replay", "recovery" and "crc" errors, over all links."""

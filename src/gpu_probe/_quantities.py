@@ -10,11 +10,15 @@ Celsius = Annotated[float, Meta(gt=0, le=200)]
 Watts = Annotated[float, Meta(ge=0, le=10_000)]
 PowerLimit = Annotated[float, Meta(gt=0, le=10_000)]
 Lanes = Annotated[int, Meta(ge=1, le=32)]
+LinkSetting = Annotated[int, Meta(ge=0, le=64)]
+"""A link's generation or its greatest width. A virtual machine may say 0."""
+Megahertz = Annotated[float, Meta(ge=0, le=100_000)]
 PortGbps = Annotated[float, Meta(ge=0, le=100_000)]
 """A port that is down may say 0."""
 Loss = Annotated[float, Meta(ge=0)]
 Duration = Annotated[float, Meta(gt=0, le=30 * 86400)]
 """In seconds."""
+Elapsed = Annotated[float, Meta(ge=0, le=60 * 86400)]
 
 # Ceilings for speeds, several times what the fastest hardware of 2026 reaches.
 MOST_TFLOPS = 50_000

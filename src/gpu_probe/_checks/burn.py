@@ -14,9 +14,7 @@ from gpu_probe._checks.state import against
 from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._limits import speeds as normal
-from gpu_probe._quantities import (
-    Tally,
-)
+from gpu_probe._quantities import Elapsed, Tally
 from gpu_probe._records import Finding
 
 if TYPE_CHECKING:
@@ -41,7 +39,7 @@ class Round(msgspec.Struct, kw_only=True, omit_defaults=True):
     shape: str
     began: float
     products: Tally = 0
-    seconds: float = 0
+    seconds: Elapsed = 0
     wrong: Tally = 0
     example: str | None = None
     conditions: str = ""
@@ -112,7 +110,11 @@ def judge(evidence: Evidence[Round]) -> Iterator[Finding]:
             f"The first was {_when(rounds, first.began + first.seconds)}, in {first.shape}: {first.example}."
         )
         yield against(_WRONG_VALUES("fail", message), wrong, "wrong products", 0, "the reference product")
-    elif not products or {each.number for each in rounds} != {each.number for each in rounds if each.fingerprint}:
+    elif (
+        not products
+        or not burned
+        or {each.number for each in rounds} != {each.number for each in rounds if each.fingerprint}
+    ):
         yield _UNVERIFIED("error")
     elif not any(each.wrong_reference for each in rounds):
         length = f"{burned:.3g}" if burned < 100 else f"{burned:,.0f}"

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from gpu_probe._checks import training
+from gpu_probe._checks import training, validity
 from gpu_probe._checks.spec import Check, Evidence, Rank, Task
 from gpu_probe._codes import Code
-from gpu_probe._quantities import (
-    Tally,
-)
+from gpu_probe._quantities import Elapsed, Tally
 from gpu_probe._records import Finding
 from gpu_probe._system import host, patience, trail
 
@@ -54,6 +52,7 @@ _RANKS_DIFFER = Code(
     "Unless their hardware differs, `replay` tells why.",
     gap="not-applicable",
 )
+_TOOK_NO_PART = Code("checkpoint.took-no-part", "Other nodes wrote and read the checkpoint.", gap="not-applicable")
 _OK = Code("checkpoint.ok", "The checkpoint was read back and resumed with the same loss.")
 
 
@@ -65,7 +64,7 @@ class End(msgspec.Struct, frozen=True, omit_defaults=True):
     free_bytes: int | None = None
     """Where that was too little to try."""
     size_bytes: Tally = 0
-    seconds: float = 0
+    seconds: Elapsed = 0
     digest: str = ""
     next_losses: tuple[float | None, ...] = ()
     """From the state that the rank has in memory. None was NaN or infinite."""
@@ -166,6 +165,10 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         how = "changed" if read.size_bytes == written.size_bytes else f"with {read.size_bytes:,} bytes"
         message = f"A checkpoint of {written.size_bytes:,} bytes, {way}, came back {how}."
         yield _CORRUPTED("fail", message, suspects=tuple(dict.fromkeys((written.node, read.node))))
+        others = {rank.node for rank in ranks if rank.is_done} - {written.node, read.node}
+        yield from (_TOOK_NO_PART("skip", node=node) for node in sorted(others))
+    elif not all(end.size_bytes and end.seconds for end in ends):
+        yield validity.impossible_speed("The checkpoint's rate", 0, "MB/s")
     elif not written.has_finite_weights:  # `train` tells of that.
         yield _NOTHING_TO_RESUME("skip")
     elif None in (*written.next_losses, *read.next_losses, *read.resumed_losses):
@@ -178,7 +181,7 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         yield _RANKS_DIFFER("skip", f"{message} {_rates(ends)}")
     else:
         message = f"{written.size_bytes / 1e6:,.3g} MB, {way}, resume with the same loss. {_rates(ends)}"
-        for node in dict.fromkeys(rank.node for rank in ranks if rank.is_done):
+        for node in dict.fromkeys(rank.node for rank in ranks if rank.is_done and rank.brief):
             yield _OK("pass", message, node=node, value=round(written.megabytes_a_second, 1), unit="MB/s")
 
 

@@ -41,6 +41,8 @@ CHECK = Check(
     reading=Traffic,
     measure=measure,
     judge=judge,
-    has_all=lambda seen, slot, slots: sum(bool(each.results or each.left_out) for each in seen) >= _FEATURES,
+    has_all=lambda seen, slot, slots: (
+        sum(bool(each.ranks and (each.results or each.left_out)) for each in seen) >= _FEATURES
+    ),
     deadline=seated.deadline,
 )

@@ -46,6 +46,10 @@ class Coverage(msgspec.Struct, frozen=True):
     unfused: str | None = None
     """Why the slower, plain torch code was used."""
 
+    def __post_init__(self) -> None:
+        if self.tested > 2 * self.free:
+            raise ValueError("more memory tested than was free")
+
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     gbps: float | None = None

@@ -84,10 +84,14 @@ def measure(task: Task) -> Iterator[MemoryHealth]:
 def judge(evidence: Evidence[MemoryHealth]) -> Iterator[Finding]:
     def problems(memory: MemoryHealth) -> Iterator[Finding]:
         if memory.ecc is not False:
-            yield from state.unlike_the_others(evidence, memory, "ECC counts", lambda each: each.uncorrected)
+            yield from state.unlike_the_others(evidence, memory, "ECC counts", _ecc_counts)
         yield from _problems(memory, evidence.config.limits)
 
     return state.judge_each(evidence.readings, problems, _summary)
+
+
+def _ecc_counts(memory: MemoryHealth) -> tuple[int, int] | None:
+    return None if memory.corrected is None or memory.uncorrected is None else (memory.corrected, memory.uncorrected)
 
 
 def changes(before: MemoryHealth, after: MemoryHealth, seconds: float) -> Iterator[Finding]:

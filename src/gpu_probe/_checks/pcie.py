@@ -67,6 +67,7 @@ def _on_grace(link: Pcie) -> bool:
 
 def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
     yield from state.unlike_the_others(evidence, link, "PCIe width", lambda each: each.width)
+    yield from state.unlike_the_others(evidence, link, "count of replays", lambda each: each.replays)
     if link.replays and link.replays > _MOST_REPLAYS:
         finding = _REPLAYS_HIGH("warn", "The PCIe link has had to send many packets again.")
         yield against(finding, link.replays, "replays", _MOST_REPLAYS, "a day of DCGM's 8 a minute")

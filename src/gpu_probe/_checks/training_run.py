@@ -17,7 +17,7 @@ from gpu_probe._limits import FEWEST_PEERS, OURS, is_most
 from gpu_probe._quantities import (
     Duration,
     Loss,
-    Tally,
+    Size,
 )
 from gpu_probe._records import Finding
 
@@ -42,7 +42,9 @@ _DIVERGED = Code(
     cleared_by=_LEARNS,
 )
 _OLD_RECORDS = Code("train.old-records", "This run recorded too little to judge more than that the loss is finite.")
-_END_NOT_RECORDED = Code("train.end-not-recorded", "Its parameters or its times are not recorded.", "Run again.")
+_END_NOT_RECORDED = Code(
+    "train.end-not-recorded", "Its parameters, its first loss or its times are not recorded.", "Run again."
+)
 _STEPS_MISSING = Code("train.steps-missing", "Not all training steps are recorded.", "Run again.")
 _OK = Code("train.ok", "The rank took all its training steps.")
 _NOT_FINITE = Code("train.not-finite", "One rank's loss or gradient is not finite before the others' are.", RETEST)
@@ -80,10 +82,10 @@ class StepTimes(msgspec.Struct, frozen=True):
 class Steps(msgspec.Struct, omit_defaults=True):
     """What is new since the last reading. None as a loss was NaN or infinite."""
 
-    planned: Tally = 0
+    planned: Size = 0
     stride: Annotated[int, msgspec.Meta(ge=1)] = 1
-    batch_size: Tally = 0
-    world: Tally = 0
+    batch_size: Size = 0
+    world: Size = 0
     lr: float = 0
     device: str = ""
     number_type: str = "fp32"
@@ -164,7 +166,9 @@ def judge(everyone: _Ranks) -> Iterator[Finding]:
     for rank in done:
         if short := _cut_short(rank.brief):
             yield rank.own(short)
-        elif not rank.brief.replica or (not rank.brief.times and rank.brief.recorded > WARM_UP):
+        elif not (rank.brief.replica and rank.brief.about.first_loss) or (
+            not rank.brief.times and rank.brief.recorded > WARM_UP
+        ):
             yield rank.own(_END_NOT_RECORDED("error"))
         else:
             whole.append(rank)

@@ -63,10 +63,17 @@ def _repaired(value: Any, layout: Any) -> Any:
     if origin in (Annotated, Union, types.UnionType):
         repaired = _repaired(value, arguments[0])
     elif origin is list and isinstance(value, list):
-        repaired = [kept for each in value if (kept := _repaired(each, arguments[0])) is not _LOST]
+        repaired = [kept for each in value if (kept := _repaired_item(each, arguments[0])) is not _LOST]
     elif isinstance(value, dict) and hasattr(layout, "__struct_fields__"):
         repaired = _repaired_struct(value, layout)
     return repaired if repaired is not _LOST and _fits(repaired, layout) else _LOST
+
+
+def _repaired_item(value: Any, layout: Any) -> Any:
+    """A list of numbers keeps its length, which can be a reading too: that of the NVLinks that are up."""
+    if (kept := _repaired(value, layout)) is not _LOST:
+        return kept
+    return next((blank for blank in (0, None) if _fits(blank, layout)), _LOST)
 
 
 def _repaired_struct(value: dict[str, Any], layout: Any) -> dict[str, Any]:

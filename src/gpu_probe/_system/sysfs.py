@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gpu_probe._quantities import (
+    LinkSetting,
     PortGbps,
     Tally,
 )
@@ -38,7 +39,7 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     state: str | None = None
     physical_state: str | None = None
     gbps: PortGbps | None = None
-    lanes: int | None = None
+    lanes: LinkSetting | None = None
     counts: dict[str, Tally] = {}
 
     @property
