@@ -196,7 +196,8 @@ class _Node:
         for check, slot in itertools.product((c.name for c in CHECKS.values() if c.scope == "gpu"), range(self.slots)):
             for data in _real(check):
                 speeds = {key: self.noisy(data[key]) for key in ("gbps", "tflops") if key in data}
-                yield reading(check, data | speeds, slot=slot)
+                place = {"near": True} if check == "transfer" else {}  # The real one was in a virtual machine.
+                yield reading(check, data | speeds | place, slot=slot)
             yield done(check, slot=slot)
 
     def fabric(self) -> Iterator[Line]:

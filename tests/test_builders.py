@@ -16,19 +16,19 @@ from gpu_probe._records import Alive, Arrival, Outcome, Reading, Result, Turn
 
 pytestmark = pytest.mark.slurm
 
-FABRIC = ("collectives", "node-bandwidth", "framework", "links", "all-nodes", "parallel-groups")
-ONLY = ",".join(("matmul", *FABRIC, "train"))
+ONLY = "matmul,collectives,framework,links,all-nodes,parallel-groups,train"
+COMPARED = CHECKS.keys() - {"inventory"}
 # These depend on the device, and the real job runs on the CPU.
 NOT_ON_EVERY_DEVICE = {"left_out", "note", "why_eager", "number_type", "stride"}
 
 
-def real_job(cluster):
-    arguments = f"--device cpu --ranks 2 --only {ONLY} --skip telemetry --distributed-timeout-minutes 0.25"
+def real_job(cluster, only=ONLY):
+    arguments = f"--device cpu --ranks 2 --only {only} --skip telemetry --distributed-timeout-minutes 0.25"
     return cluster.submit("--nodes=3", "--gres=gpu:1", PROBE_ARGS=arguments)
 
 
-def made_up_job(*changes, **options):
-    return load(store("made-up", *changes, nodes=(A, B, C), gpus=2, only=ONLY, skip="telemetry", **options))
+def made_up_job(*changes, only=ONLY, **options):
+    return load(store("made-up", *changes, nodes=(A, B, C), gpus=2, only=only, skip="telemetry", **options))
 
 
 def load(folder):
@@ -73,13 +73,13 @@ def outcome(run):
 
 
 def test_a_node_that_dies_amid_a_round(cluster, fault):
-    marker = fault("fabric-pause@node2")
+    marker = fault("fabric-pause@node2")  # It pauses where it first times a group.
     job = real_job(cluster)
     _, nursery = announced_pids(marker)
     cluster.manage("exec", "node2", "bash", "-c", f"kill -KILL $(cut -d' ' -f4 /proc/{nursery}/stat)")
     real, made_up = load(job.wait().folder), made_up_job(silent=[B])
     for stage in real.manifest.stages:
-        assert shape(made_up, stage, CHECKS.keys() - {"inventory"}) == shape(real, stage, CHECKS.keys() - {"inventory"})
+        assert shape(made_up, stage, COMPARED) == shape(real, stage, COMPARED)
     assert outcome(made_up) == outcome(real)
     assert outcome(real) == (["pass", "incomplete", "pass"], {("error", "node.fell-silent", 1)})
 
@@ -92,7 +92,8 @@ def test_a_node_that_dies_amid_a_round(cluster, fault):
 @pytest.mark.long
 def test_a_node_that_fails_its_own_checks(cluster, fault):
     fault("wrong@node2")
-    real, made_up = load(real_job(cluster).wait().folder), made_up_job(wrong(B, 0), wrong(B, 1, "3 for 4"))
+    only = f"{ONLY},node-bandwidth"
+    real, made_up = load(real_job(cluster, only).wait().folder), made_up_job(wrong(B, 0), only=only)
     for stage in ("fabric", "train"):
-        assert shape(made_up, stage, CHECKS.keys() - {"inventory"}) == shape(real, stage, CHECKS.keys() - {"inventory"})
+        assert shape(made_up, stage, COMPARED) == shape(real, stage, COMPARED)
     assert outcome(made_up) == outcome(real)

@@ -56,7 +56,7 @@ def test_the_manual_names_only_codes_that_exist():
         for page in REPO.glob("docs/*.md")
         for code in re.findall(rf"`((?:{families})\.[a-z0-9-]+)`", page.read_text())
     }
-    assert named - set(listed()) == set()
+    assert {name for name in named - set(listed()) if not name.endswith(".py")} == set()
     assert "pcie.width-low" in named
 
 

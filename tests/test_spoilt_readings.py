@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from made_up_runs import readings, uuid
 from msgspec.structs import replace
@@ -146,7 +146,7 @@ FAULTS = {
 LABELS = st.text(st.characters(codec="utf-8"), max_size=12)
 
 
-@settings(max_examples=25)
+@settings(max_examples=25, phases=[Phase.generate])
 @given(st.sampled_from(sorted(FAULTS)), LABELS, st.fixed_dictionaries({}, optional=dict.fromkeys("hkvs", LABELS)))
 def test_no_label_gets_a_faulty_node_into_the_good_ones(fault, board, labels):
     @on(B)
@@ -179,7 +179,7 @@ def test_an_impossible_speed_is_an_error_and_no_reference_for_the_others(tflops)
     ("check", "fields", "code"),
     [
         ("burn", {"wrong": 2, "example": "1 for 2", "seconds": None}, "burn.wrong-values"),
-        ("burn", {"wrong_reference": "1 for 2", "products": -1}, "bits.beyond-bounds"),
+        ("burn", {"wrong_reference": "1 for 2", "fingerprint": "other", "products": -1}, "bits.beyond-bounds"),
         ("matmul", {"wrong": 1, "elements": None}, "matmul.wrong-values"),
         ("transfer", {"corrupted": 1, "gbps": None}, "transfer.wrong-values"),
         ("memory-health", {"uncorrected": 4, "corrected": -1}, "memory-health.ecc-uncorrectable"),

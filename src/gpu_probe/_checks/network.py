@@ -11,7 +11,7 @@ from gpu_probe._codes import Code
 from gpu_probe._records import Finding
 from gpu_probe._system import sysfs
 
-_OK = Code("network.ok", "These RDMA ports are active, with few errors.")
+_OK = Code("network.ok", "These RDMA ports are active.")
 _NO_PORTS = Code("network.no-ports", "There is no InfiniBand, RoCE or EFA port.", gap="not-applicable")
 _PORTS_UNUSED = Code(
     "network.ports-unused",
@@ -41,9 +41,10 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
             problems.append(rules.PORT_MISSING("error", f"There is no port {name}, which limits.ports names."))
     yield from problems
 
-    troubled = {part for finding in problems for part in finding.parts}
-    others = [port for port in ports if troubled.isdisjoint(_parts.ports([port.name]))]
-    active, idle = [port for port in others if port.active], [port.name for port in others if not port.active]
+    warned = {part for finding in problems for part in finding.parts}
+    failed = {part for finding in problems if finding.status != "warn" for part in finding.parts}
+    active = [port for port in ports if port.active and failed.isdisjoint(_parts.ports([port.name]))]
+    idle = [port.name for port in ports if not port.active and warned.isdisjoint(_parts.ports([port.name]))]
     if active:
         kinds = sorted({port.kind + (f" at {port.gbps:g} Gb/s" if port.gbps else "") for port in active})
         message = f"{len(active)} of {len(ports)} ports active: {', '.join(kinds)}."

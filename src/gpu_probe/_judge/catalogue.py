@@ -10,8 +10,6 @@ from gpu_probe import _checks, _judge
 from gpu_probe._codes import Code
 from gpu_probe._records import Finding
 
-_UNKNOWN = Code("", "")
-
 
 def codes_in(*packages: ModuleType) -> dict[str, Code]:
     """Collects the constants of each module, and the values of its constant dicts. The result is sorted by name."""
@@ -28,7 +26,7 @@ def of_a_run() -> dict[str, Code]:
 
 
 def code_of(finding: Finding) -> Code:
-    return of_a_run().get(finding.code, _UNKNOWN)
+    return of_a_run().get(finding.code) or Code(finding.code, finding.message)
 
 
 def _defined_in(package: ModuleType) -> Iterator[Code]:

@@ -187,14 +187,14 @@ def _other_cause(known: Rounds, path: Purpose, fault: Fault) -> Finding | None:
 
 
 def _results(known: Rounds, path: Purpose, alarms: Sequence[Finding]) -> Iterator[Finding]:
-    """Yields each node's pass for the rails that no alarm speaks of, and says why any other rail has no result."""
+    """Yields each node's pass for the rails that have no fail or error, and says why any other rail has no result."""
     partners, alarmed, named = defaultdict(set), defaultdict[str, set[str]](set), _named(alarms)
     for trial in known.trials[path]:
         for node, partner in (trial.pair, trial.pair[::-1]) if trial.gbps else ():
             partners[node].add(partner)
     for alarm in alarms:
         for node in alarm.named:
-            alarmed[node].update(alarm.parts)
+            alarmed[node].update(alarm.parts if alarm.status != "warn" else ())
     due, kinds = due_rails(known.places[path]), Counter(place.kind for place in known.places[path].values())
     for node, by_rail in known.best[path].items():
         place: dict[str, Any] = {"node": node, "transport": known.transport(node, path)}

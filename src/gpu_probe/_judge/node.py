@@ -99,7 +99,7 @@ def judge_node(manifest: Manifest, stage: Stage, records: NodeRecords) -> tuple[
             elif outcome and check.scope == "rank" and is_stranded(outcome):
                 stranded.append(outcome)
         if extra := [*_idle_gpus(records, check), *_fewer_readings(records, check)]:
-            judged[check.name, -1] = extra
+            judged[check.name, None] = extra
     judged[stage, -1] = [replace(gap, check=stage, stage=stage, node=records.node) for gap in _gaps(records, missing)]
     return judged, stranded
 

@@ -95,7 +95,7 @@ class _Answers:
                 elif finding.status != "skip" or finding.waived:
                     for speed in {None, finding.speed}:
                         self._measured[node, finding.check, speed].append(finding)
-                    self._parts[node].update(finding.parts)
+                    self._parts[node].update(finding.parts if finding.status in ("pass", "fail") else ())
                 elif catalogue.code_of(finding).gap == "not-applicable":
                     self._not_applicable.add((node, finding.check))
 

@@ -57,7 +57,7 @@ def under_the_other_rails(known: Rounds, named: Set[str]) -> Iterator[SlowRail]:
             f"Rail {rail} ran at {rounded(gbps)} GB/s on {len(nodes):,} of {tested[rail]:,} nodes, "
             f"{1 - gbps / usual:.0%} under their other rails."
         ) + " Its switch is the likely cause." * is_everywhere
-        code, suspects = (_SLOW_EVERYWHERE, ()) if is_everywhere else (_SLOWER_THAN_OWN, tuple(nodes))
+        code, suspects = (_SLOW_EVERYWHERE, ()) if is_everywhere else (_SLOWER_THAN_OWN, tuple(sorted(nodes)))
         finding = _held_to(code, message, gbps, usual, "the nodes' other rails", suspects, _parts.rails([rail]))
         yield SlowRail(rail, tuple(nodes), is_everywhere, finding)
 
@@ -74,7 +74,7 @@ def under_the_fastest_nodes(known: Rounds, named: Set[str]) -> Iterator[Finding]
         median = statistics.median(rates.values())
         if len(fast := [gbps for gbps in rates.values() if median < _line(known, gbps)]) >= FEWEST_PEERS:
             top = statistics.median(fast)
-            slow = tuple(node for node, gbps in rates.items() if gbps < _line(known, top))
+            slow = tuple(sorted(node for node, gbps in rates.items() if gbps < _line(known, top)))
             message = f"Their rails ran at {rounded(median)} GB/s, and those of {len(fast):,} others at {rounded(top)}."
             yield _held_to(_MAJORITY_SLOW, message, median, top, "the fastest nodes", slow, ())
 
