@@ -4,9 +4,12 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from gpu_probe import _limits
 from gpu_probe._checks.ports import is_named
 from gpu_probe._drill.spec import SLICES_VARY, Lacking
+from gpu_probe._formats import kernel_log
 from gpu_probe._records import Manifest
 
 Line = dict[str, Any]
@@ -139,6 +142,28 @@ def _hear_an_xid(node: Node) -> None:
     window.setdefault("events", []).append(node.xid(79))
 
 
+def _events(message: str, uptime: float) -> list[Line]:
+    """The message goes through the real parser, so that the drill tests its signature too."""
+    events: list[Line] = msgspec.to_builtins(kernel_log.parse([f"3,1,{int(uptime * 1e6)},-;{message}"]).events())
+    return events
+
+
+def _log_a_nic_fault(node: Node) -> None:
+    [log] = node.readings("kernel-log")
+    # No real device is in this PCI domain, so the fault cannot land on a GPU.
+    message = "mlx5_core ffff:5e:00.0: poll_health:819:(pid 0): device's health compromised - reached miss count"
+    log["events"] += _events(message, log["uptime"])
+
+
+def _hear_a_pcie_error(node: Node) -> None:
+    # NVML does not tell of this, so the kernel log must be readable.
+    if "kernel-log" in node.manifest.checks:
+        node.readings("kernel-log")
+    address = _showing(node.gpu, "pci_address")["pci_address"]
+    message = f"nvidia {address}: PCIe Bus Error: severity=Uncorrectable (Fatal), type=Transaction Layer"
+    node.readings("telemetry")[-1].setdefault("events", []).extend(_events(message, uptime=3600))
+
+
 def _count_an_ecc_error(node: Node) -> None:
     _showing(node.own(node.last_counts()["memory"]), "uncorrected")["uncorrected"] += 1
 
@@ -189,6 +214,8 @@ EDITS: dict[str, Edit] = {
     "narrow-pcie": _narrow_the_link,
     "old-xid": _log_an_xid,
     "xid-under-load": _hear_an_xid,
+    "old-nic-fault": _log_a_nic_fault,
+    "pcie-error-under-load": _hear_a_pcie_error,
     "heat-under-load": lambda node: _in_the_burn(node, "throttle_reasons", ["hw_slowdown", "hw_thermal"]),
     "slow-pcie-under-load": _lower_the_generation,
     "outvoted-bits": _change_a_fingerprint,
