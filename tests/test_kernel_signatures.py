@@ -4,7 +4,6 @@ import re
 import time
 
 import pytest
-from helpers import config, judged
 from kernel_judging import (
     BUS,
     CONFINED,
@@ -103,11 +102,8 @@ def test_a_healthy_node_stays_quiet_over_many_boots():
     assert alarms(boot * 3) == []
 
 
-def test_the_call_trace_of_an_oom_kill_is_understood():
+def test_an_oom_kill_explains_its_call_trace_but_not_a_bug_after_it():
     assert verdict(dmesg(BOOT, *OOM_KILL)) == "pass"
-
-
-def test_an_oom_kill_does_not_hide_a_bug_after_it():
     assert codes(alarms(dmesg(BOOT, *OOM_KILL, NOT_UNDERSTOOD[0]))) == ["not-understood"]
 
 
@@ -292,14 +288,6 @@ def test_a_long_line_full_of_the_tables_words_takes_no_time():
     began = time.process_time()
     kernel_log.parse(f"[ 1.000000] {f'{piece} ' * (2**16 // len(piece))}" for piece in pieces)
     assert time.process_time() - began < 0.2 * len(pieces)
-
-
-def test_a_run_tells_of_an_earlier_fault_and_a_waiver_may_name_one_xid(node):
-    node.log(xid(1, 48), xid(1, 63), LINE_OF["nvme-failed"], *HEALTHY)
-    waiver = config('[[waivers]]\ncode = "xid.63"\nreason = "remapped"\nexpires = 2999-01-01')
-    result = judged("run", "--level", "passive", "--skip", "host", waiver)
-    assert {alarm["code"] for alarm in result.alarms} == {"xid.48", "kernel-log.nvme-failed"}
-    assert result.verdict == "warn"
 
 
 def test_the_telemetry_tells_of_each_device_that_fails_under_load(node):

@@ -2,7 +2,9 @@
 
 import msgspec
 import pytest
+from helpers import config, judged
 from kernel_judging import WHOLE_NODE, before_the_run, codes, statuses
+from kernel_lines import HEALTHY
 from machine import address, xid
 from saved import dmesg, findings
 
@@ -48,3 +50,11 @@ def test_an_event_of_an_older_or_a_newer_version_is_judged():
     new = b'{"kind":"signature","signature":"not-invented-yet","lines":1}'
     events = msgspec.json.decode(b"[%b,%b]" % (old, new), type=list[kernel_log.Event])
     assert codes(finding for _, finding in check.judge_events(events, WHOLE_NODE)) == ["xid.48", "not-understood"]
+
+
+def test_a_run_tells_of_an_earlier_fault_and_a_waiver_may_name_one_xid(node):
+    node.log(xid(1, 48), xid(1, 63), "nvme nvme0: controller is down; will reset", *HEALTHY)
+    waiver = config('[[waivers]]\ncode = "xid.63"\nreason = "remapped"\nexpires = 2999-01-01')
+    result = judged("run", "--level", "passive", "--skip", "host", waiver)
+    assert {alarm["code"] for alarm in result.alarms} == {"xid.48", "kernel-log.nvme-failed"}
+    assert result.verdict == "warn"
