@@ -57,7 +57,7 @@ def test_every_fault_has_one_way_in_and_is_in_the_manual():
 def test_the_recorded_faults_are_caught_and_every_run_is_stamped():
     card = rehearsed(EDITS)
     assert (card.code, card.caught, card.not_run) == (0, set(EDITS) - NEEDS_LINKS, NEEDS_LINKS), card
-    assert card.text.startswith("DRILL. REHEARSAL, no NVIDIA GPU was tested. PASS: 22 of 22 faults caught")
+    assert card.text.startswith("DRILL. REHEARSAL, no NVIDIA GPU was tested. PASS: 26 of 26 faults caught")
     assert {path.parent.name for path in Path("drill").glob("*/report.txt")} == {*card.caught, "control-copies-1"}
     assert all(path.read_text().startswith("DRILL, with ") for path in Path("drill").glob("*/report.txt"))
     assert "not draining on a drill" in probe("drain", "drill/lost-gpu").stderr

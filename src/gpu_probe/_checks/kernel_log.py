@@ -12,6 +12,7 @@ from gpu_probe._codes import Code
 from gpu_probe._errors import NotApplicable
 from gpu_probe._formats import kernel_log
 from gpu_probe._formats.kernel_log import Event
+from gpu_probe._quantities import Size
 from gpu_probe._records import Finding, Gpu
 from gpu_probe._system import kernel
 from gpu_probe._system.survey import Survey
@@ -47,7 +48,7 @@ _WITHOUT_A_CODE = {
 
 class History(msgspec.Struct, frozen=True):
     events: list[Event]
-    lines: int
+    lines: Size
     uptime: float
     """When the log was read."""
     first_uptime: float | None = None

@@ -39,7 +39,7 @@ def _codes(family: str) -> list[Code]:
                 _action(family, entry.kind),
                 gpu_is_gone=(family, number) == ("Xid", "79"),
             )
-            for number, entry in _limits._xids()[prefix].items()
+            for number, entry in _limits.known_xids(prefix).items()
         ),
         Code(f"{prefix}.other", f"The driver logged an {family} that is not in gpu-probe's table.", _DEPENDS),
     ]

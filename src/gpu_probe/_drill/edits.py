@@ -199,6 +199,11 @@ def _slower(check: str, field: str, share: float, **setting: object) -> Edit:
     return edit
 
 
+def _slow_on_another_board(node: Node) -> None:
+    node.readings("inventory")[0]["machine"] = "Another board"
+    _slower("burn", "tflops", 0.2)(node)
+
+
 def _cut_short(node: Node) -> None:
     del node.lines[len(node.lines) // 2 :]
 
@@ -225,6 +230,8 @@ EDITS: dict[str, Edit] = {
     "remap-failed": _set("memory-health", remap_failed=True),
     "slower-than-peers": _slower("burn", "tflops", 0.2, throttle_reasons=["power_cap"]),
     "slowed-by-heat": _slower("burn", "tflops", 0.2, throttle_reasons=["sw_thermal"]),
+    "slow-on-another-board": _slow_on_another_board,
+    "impossible-speed": lambda node: node.readings("burn")[-1].update(tflops=1e6),
     "slow-memory": _slower("memory", "gbps", 0.2),
     "slow-host-link": _slower("transfer", "gbps", 0.5),
     "nvlink-down": _drop_an_nvlink,

@@ -35,6 +35,11 @@ def xid(code: int) -> Xid:
     return _xids()["xid"].get(str(code), Xid("watch", "a code that is not in gpu-probe's table"))
 
 
+def known_xids(family: str) -> dict[str, Xid]:
+    """Returns the table of "xid" or of "sxid", by number."""
+    return _xids()[family]
+
+
 def sxid(code: int) -> Xid:
     return _xids()["sxid"].get(str(code), Xid("message", "an error"))
 

@@ -88,6 +88,12 @@ def where(group: Sequence[Finding]) -> str:
     return ", ".join(parts if nodes or not parts else [f" on {parts[0]}", *parts[1:]])
 
 
+def parts(group: Sequence[Finding]) -> str:
+    """Names the ports, rails or devices of several findings, since the message of only one is shown."""
+    names = list(dict.fromkeys(part for finding in group for part in finding.parts)) if len(group) > 1 else []
+    return f", {' '.join(names)}" if 1 < len(names) <= _MOST_GPUS_NAMED else ""
+
+
 def in_full(gpu: Gpu) -> str:
     others = ", ".join(name for name in (gpu.uuid, gpu.pci_address) if name and name != gpu.label)
     return f"GPU {gpu.label}" + (f" ({others})" if others else "")
