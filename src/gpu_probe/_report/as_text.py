@@ -121,7 +121,8 @@ def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) ->
 
 
 def _title(group: Sequence[Finding]) -> str:
-    return f"{group[0].status.upper()} {group[0].check}{words.where(group)}{words.parts(group)}{_origin(group)} [{group[0].code}]"
+    first, place = group[0], f"{words.where(group)}{words.parts(group)}{_origin(group)}"
+    return f"{first.status.upper()} {first.check}{place}" + f" [{first.code}]" * bool(first.code)
 
 
 def _problem(problem: Problem) -> Iterator[str]:
