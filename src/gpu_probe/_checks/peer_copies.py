@@ -62,17 +62,18 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     copies = {(copy.source, copy.target): copy for each in evidence.readings for copy in each.copies}
+    rates = {way: max(_rates(copy), default=0) for way, copy in copies.items()}
     ways = list(itertools.permutations(range(len(evidence.gpus)), 2))
     if missing := [way for way in ways if way not in copies]:
         message = f"Only {len(ways) - len(missing)} of {len(ways)} ways between the GPUs are recorded."
         yield _PAIRS_MISSING("error", message, parts=_pairs(evidence, missing))
-    elif impossible := [way for way in ways if not _rates(copies[way])]:
+    elif impossible := [way for way in ways if not rates[way]]:
         gbps = copies[impossible[0]].gbps
         value = next((each for each in gbps if not validity.is_possible(each, MOST_NVLINK_GBPS)), None)
         finding = validity.impossible_speed(f"The copy {_named(evidence, impossible[:1])}", value, "GB/s")
         yield replace(finding, parts=_pairs(evidence, impossible))
     elif ways:
-        rates, indirect = {way: max(_rates(copies[way])) for way in ways}, [w for w in ways if not copies[w].direct]
+        rates, indirect = {way: rates[way] for way in ways}, [way for way in ways if not copies[way].direct]
         span = f"{min(rates.values()):,.0f} to {max(rates.values()):,.0f} GB/s"
         message = f"Right on all {len(ways)} ways, {len(ways) - len(indirect)} of them with peer access, at {span}."
         yield _OK("pass", message, parts=_parts.of_gpus("gpu-pair", evidence.gpus))

@@ -156,9 +156,17 @@ class Rounds:
 
     def rail_problems(self) -> Iterator[Finding]:
         """Yields what went wrong at one end of a rail, and says nothing about the link."""
-        for node, number, check, slot in {**self._readings, **self._outcomes}:
-            if check == links.CHECK.name and (problem := self._rail_problem(node, number, slot)):
-                yield replace(problem, parts=_parts.rails([slot]))
+        yield from (replace(problem, parts=_parts.rails([key[2]])) for key, problem in self._rail_problems.items())
+
+    @functools.cached_property
+    def _rail_problems(self) -> dict[tuple[str, int, int], Finding]:
+        """By node, round and rail. A node that has finished a round owes a result for each rail of the pair."""
+        ends = [(node, number, rail) for node, number, check, rail in self._outcomes if check == links.CHECK.name]
+        for (number, node), turn in self.turns.items():
+            if turn.partner in self.nodes:
+                rails = min(self.nodes[each].devices.slots for each in (node, turn.partner))
+                ends += ((node, number, rail) for rail in range(rails))
+        return {end: problem for end in dict.fromkeys(ends) if (problem := self._rail_problem(*end))}
 
     def _rail_problem(self, node: str, number: int, rail: int) -> Finding | None:
         end, turn = self.part(node, number, links.CHECK.name, rail), self.turns.get((number, node))
@@ -198,7 +206,7 @@ class Rounds:
             wrong = any(end.example for end in ends)
             # With a node that died or had a problem of its own, a stall says nothing about the link.
             is_cut_short = any((number, node) not in self.turns for node in pair)
-            if any(self._rail_problem(node, number, rail) for node in pair):
+            if any((node, number, rail) in self._rail_problems for node in pair):
                 gbps, is_cut_short = None, True
             if gbps or wrong or not is_cut_short:
                 yield Trial(number, pair, rail, gbps, wrong)

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence, Set
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -43,8 +43,6 @@ _OTHER_HOST = Code(
     "Test it with two more nodes of its own model. If the host is built so, set a floor in [limits].",
 )
 
-T = TypeVar("T")
-
 
 class Timed(msgspec.Struct, frozen=True, gc=False):
     """A speed, and whose it is."""
@@ -66,16 +64,18 @@ class Timed(msgspec.Struct, frozen=True, gc=False):
     def of(
         cls, speed: Speed, gpu: Gpu | None = None, node: str | None = None, rank: int | None = None, done: bool = True
     ) -> "Timed":
-        possible = [validity.is_possible(value, speed.ceiling) for value in speed.values]
-
-        def kept(each: Sequence[T]) -> tuple[T, ...]:
-            return tuple(itertools.compress(each, possible))
-
-        terms = one_copy(replace(speed, values=(), causes=(), times=(), gpu=None, excuses=kept(speed.excuses)))
-        values, causes, times = kept(speed.values), one_copy(kept(speed.causes)), one_copy(kept(speed.times))
+        impossible = tuple(value for value in speed.values if not validity.is_possible(value, speed.ceiling))
+        if impossible:
+            speed = _without(speed, impossible)
+        terms = one_copy(replace(speed, values=(), causes=(), times=(), gpu=None, excuses=tuple(speed.excuses)))
+        values, causes, times = tuple(speed.values), one_copy(tuple(speed.causes)), one_copy(tuple(speed.times))
         figure = values[_counted(values, terms) if len(values) > 1 else 0] if values else 0
-        impossible = tuple(value for value, is_true in zip(speed.values, possible, strict=True) if not is_true)
         return cls(terms, figure, values, causes, times, speed.gpu or gpu, node, rank, done, impossible)
+
+
+def _without(speed: Speed, impossible: Sequence[float]) -> Speed:
+    kept, fields = [value not in impossible for value in speed.values], ("values", "causes", "excuses", "times")
+    return replace(speed, **{name: tuple(itertools.compress(getattr(speed, name), kept)) for name in fields})
 
 
 def timed(check: Check[Any], records: NodeRecords, slot: int | None, evidence: Evidence[Any]) -> list[Timed]:
