@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import upstream
+from gpu_probe._checks import upstream, validity
 from gpu_probe._checks.spec import RETEST, Check, Evidence, Speed, Task
 from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._formats import gpu_burn
 from gpu_probe._gpu_state import Card
 from gpu_probe._limits import speeds as normal
-from gpu_probe._records import Finding
+from gpu_probe._records import Finding, Gpu
 
 _DEFAULT_SECONDS = 30
 _GRACE_SECONDS = 45
@@ -48,6 +48,9 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
     log, gpus = run.output, evidence.gpus
     stopped = sum(burned.died or not burned.products for burned in log.gpus)
     findings = [_judge_gpu(run, burned, stopped) for burned in log.gpus]
+    named = gpus if len(gpus) == len(log.gpus) else [None] * len(log.gpus)
+    impossible = [_impossible(burned, _card(evidence, gpu)) for gpu, burned in zip(named, log.gpus, strict=True)]
+    yield from (replace(finding, gpu=gpu) for finding, gpu in zip(impossible, named, strict=True) if finding)
     if not findings:
         yield upstream.unfinished(run, "gpu-burn tested no GPU", log.complaints)
     elif (expected := len(gpus) or log.tested or len(findings)) != len(findings):
@@ -57,9 +60,30 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
     elif all(finding.status == "pass" for finding in findings) and (run.exit_code or log.complaints):
         yield upstream.unfinished(run, "gpu-burn said OK but did not end cleanly", log.complaints)
     else:
-        yield from (replace(finding, gpu=gpus[at] if gpus else None) for at, finding in enumerate(findings))
-        if any(finding.status == "pass" and not each.rates for finding, each in zip(findings, log.gpus, strict=True)):
+        kept = [at for at, finding in enumerate(findings) if finding.is_alarm or not impossible[at]]
+        yield from (replace(findings[at], gpu=named[at]) for at in kept)
+        if any(findings[at].status == "pass" and not log.gpus[at].rates for at in kept):
             yield _NO_SPEED("skip")
+
+
+def _card(evidence: Evidence[Burn], gpu: Gpu | None) -> Card:
+    models = evidence.readings[0].output.models
+    return evidence.cards.get((gpu and gpu.uuid) or "") or Card(model=models[0] if len(models) == 1 else None)
+
+
+def _ceiling(card: Card) -> float:
+    return 1000 * normal.most_tflops(card)
+
+
+def _impossible(gpu: gpu_burn.BurnedGpu, card: Card) -> Finding | None:
+    """Looks at every rate, because the median would hide a few. Before its first batch a GPU has no rate."""
+    if gpu.impossible_rate:
+        return upstream.impossible_figure("gpu-burn", gpu.impossible_rate)
+    rates = [*gpu.rates, *([gpu.gflops] if gpu.products else []), *filter(None, [gpu.max_gflops])]
+    for rate in rates:
+        if not validity.is_possible(rate, _ceiling(card)):
+            return validity.impossible_speed("gpu-burn's rate", rate, "GFLOP/s")
+    return None
 
 
 def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
@@ -91,10 +115,11 @@ def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
     log, saved = evidence.readings[0].output, evidence.survey is None
     if len(log.gpus) != len(evidence.gpus):
         return
-    listed, mode = Card(model=log.models[0] if len(log.models) == 1 else None), log.mode if saved else "fp32"
+    mode = log.mode if saved else "fp32"
     for gpu, burned in zip(evidence.gpus, log.gpus, strict=True):
-        card = evidence.cards.get(gpu.uuid or "", listed)
-        if (gflops := burned.usual_gflops) and not burned.died:
+        card = _card(evidence, gpu)
+        # The judge reports an impossible rate. The other rates of that GPU come from the same clock.
+        if (gflops := burned.usual_gflops) and not burned.died and not _impossible(burned, card):
             yield Speed(
                 name=mode or "Products",
                 unit="GFLOP/s",
@@ -103,7 +128,7 @@ def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
                 peers=None if len(log.models) > 1 and saved else (card.model, log.matrix_size),
                 settings=card.settings,
                 peers_can_fail=bool(card.model),
-                ceiling=1000 * normal.most_tflops(card),
+                ceiling=_ceiling(card),
                 depends_on_host=False,
                 action=_FIND_THE_CAUSE,
                 excuses=[evidence.excuse_for_a_tool(gpu)],

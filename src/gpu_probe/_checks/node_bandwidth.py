@@ -8,9 +8,7 @@ from gpu_probe._checks.nccl_tests import CHECK_LINKS
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
-from gpu_probe._quantities import (
-    MOST_NVLINK_GBPS,
-)
+from gpu_probe._quantities import MOST_NVLINK_GBPS
 from gpu_probe._records import Finding
 from gpu_probe._traffic import TOO_SLOW_TO_GROW, Route, Traffic, timing_of
 
@@ -59,6 +57,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
     has_nvls = _limits.model(model).nvlinks == _LINKS_OF_NVLS_MODELS and norm and timed.ranks > 4
     if has_nvls and norm and route.nvls is False and max(values) >= _LEAST_WITHOUT_NVLS * norm.value:
         fallback = fallback or _NO_NVLS
+    norm = norm or _without_the_table(evidence, timed, model, max(values))
     yield Speed(
         name=f"All-reduce on {timed.ranks} ranks",
         unit="GB/s",
@@ -75,6 +74,18 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         else "as ranks share a GPU" * (timed.ranks > len(gpus)),
         fallback=fallback,
     )
+
+
+def _without_the_table(evidence: Evidence[Traffic], timed: Traffic, model: str, gbps: float) -> normal.Norm | None:
+    limits, last = evidence.config.limits, timed.timings[-1]
+    if not (norm := normal.over_nvlink(model, timed.ranks, last.size_bytes, limits)):
+        return None
+    if site := normal.sites_all_reduce(limits):
+        # The site's figure is for all of the node's GPUs, and for large messages.
+        is_large = last.size_bytes >= seated.GIB or last.seconds > TOO_SLOW_TO_GROW
+        return site if is_large and timed.ranks == len(evidence.gpus) else None
+    # The floor is too loose to vouch for a small message.
+    return norm if last.size_bytes >= normal.BANDWIDTH_BOUND_BYTES or gbps < norm.warn else None
 
 
 CHECK = Check(

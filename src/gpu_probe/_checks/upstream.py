@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from gpu_probe._checks import validity
 from gpu_probe._checks.causes import from_error
 from gpu_probe._checks.spec import Task
 from gpu_probe._codes import Code
@@ -67,6 +68,11 @@ def _append(log: Path, text: bytes) -> None:
             file.write(text)
     except OSError as error:
         raise StorageTrouble(log, error) from None
+
+
+def impossible_figure(tool: str, printed: str) -> Finding:
+    """Returns the finding for a figure that a parser kept as text, because it cannot be true."""
+    return validity.IMPOSSIBLE("error", f"{tool} printed the figure {printed[:40]}, which cannot be true.")
 
 
 def unfinished(run: ToolRun[L], problem: str, complaints: Sequence[str]) -> Finding:

@@ -4,8 +4,11 @@ import math
 import re
 import statistics
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
+
+from gpu_probe._quantities import Tally
 
 # Copying from a browser drops the carriage returns between records.
 _RECORD_START = re.compile(r"(?<![\d.])(\d{1,3}(?:\.\d{1,3})?)% {1,9}proc'd:")
@@ -32,20 +35,26 @@ _MAX_GPUS = 1000
 _MAX_MODELS = 8
 _MAX_RATES = 25
 
+_Percent = Annotated[float, msgspec.Meta(ge=0, lt=1000)]
+
 
 class BurnedGpu(msgspec.Struct):
-    products: int = 0
+    products: Tally = 0
     gflops: float | None = None
-    max_errors: int = 0
+    max_errors: Tally = 0
     """The largest count printed while the worker lived. Counters are zeroed at each summary, and can overflow."""
     max_temperature_c: int | None = None
-    batches: int = 0
-    first_batch_percent: float = 0
-    last_batch_percent: float = 0
+    batches: Tally = 0
+    first_batch_percent: _Percent = 0
+    last_batch_percent: _Percent = 0
     died: bool = False
     reported: str | None = None
     rates: list[float] = []
     """Of the last batches, in GFLOP/s. Never the first one's, which includes the start."""
+    max_gflops: float | None = None
+    """The highest rate of any batch."""
+    impossible_rate: str | None = None
+    """The first rate of a finished batch that was zero, negative or not a number, as it was printed."""
 
     @property
     def usual_gflops(self) -> float | None:
@@ -55,17 +64,17 @@ class BurnedGpu(msgspec.Struct):
 class BurnLog(msgspec.Struct):
     gpus: list[BurnedGpu] = []
     """By position among the GPUs that CUDA showed it, which is not nvidia-smi's numbering."""
-    seconds: int | None = None
-    copies: int | None = None
+    seconds: Tally | None = None
+    copies: Tally | None = None
     """Results in one batch. They are compared with each other, so one is too few."""
-    tested: int | None = None
-    records: int = 0
+    tested: Tally | None = None
+    records: Tally = 0
     complaints: list[str] = []
     models: list[str] = []
     """Each once, of all that nvidia-smi lists, whether tested or not. MIG slices are "MIG"."""
     mode: str | None = None
     """Such as "fp32" or "fp64 -tc". Lost when the workers are killed before they have flushed their output."""
-    result_bytes: int | None = None
+    result_bytes: Tally | None = None
 
     @property
     def matrix_size(self) -> int | None:
@@ -96,10 +105,11 @@ class Parser:
         # On a terminal the list of GPUs comes after "Burning for".
         return bool(_FIRST_LINE.match(line) and (self._log.gpus or self._log.complaints or self._log.copies))
 
-    def feed(self, line: str) -> None:
+    def feed(self, line: str) -> bool:
+        """Returns whether the judge will take the line into account."""
         log = self._log
-        if match := _COMPLAINT.search(line):
-            complaint = match[0].strip()[:300]
+        if complained := _COMPLAINT.search(line):
+            complaint = complained[0].strip()[:300]
             if complaint not in log.complaints and len(log.complaints) < _MAX_COMPLAINTS:
                 log.complaints.append(complaint)
         if "proc'd:" in line:
@@ -122,6 +132,8 @@ class Parser:
             log.tested = int(match[1])
         elif match := _VERDICT.search(line):
             _gpu_at(log, int(match[1])).reported = match[2]
+        # Any C++ program can say "terminate called".
+        return "proc'd:" in line or bool(complained and complained[1] != "terminate called")
 
     def finish(self) -> BurnLog:
         return self._log
@@ -151,8 +163,12 @@ def _read_progress(log: BurnLog, percent: float, record: str) -> None:
         if gpu.died or products == 0:
             continue  # The counter of a worker that is not computing holds garbage.
         gpu.max_errors = max(gpu.max_errors, abs(int(errors)))
+        if rate := _number(gflops):
+            gpu.max_gflops = max(gpu.max_gflops or 0, rate)
+        else:
+            gpu.impossible_rate = gpu.impossible_rate or gflops
         if products > gpu.products:
-            gpu.products, gpu.gflops = products, _number(gflops)
+            gpu.products, gpu.gflops = products, rate
             gpu.batches += 1
             gpu.last_batch_percent = percent
             if gpu.batches == 1:
@@ -164,4 +180,4 @@ def _read_progress(log: BurnLog, percent: float, record: str) -> None:
 
 
 def _number(text: str) -> float | None:
-    return float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else None
+    return float(text) if re.fullmatch(r"\d+(\.\d+)?(e\+?\d\d?)?", text) else None

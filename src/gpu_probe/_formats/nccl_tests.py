@@ -5,8 +5,12 @@ import math
 import re
 import sys
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
+
+from gpu_probe._formats import nccl_log
+from gpu_probe._quantities import MOST_NVLINK_GBPS, Tally
 
 _SETTINGS = re.compile(r"minBytes (\d{1,20}) maxBytes (\d{1,20}) step: (\d{1,20})\((factor|bytes)\)")
 _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,20})")
@@ -26,13 +30,15 @@ _MAX_COMPLAINTS = 5
 _LONGEST_LINE = 1000
 _MAX_ROWS = 128
 _MAX_RANKS = 2**17
+NEVER_ZERO_BYTES = 2**20
+"""A smaller message can be so short beside the latency that its bandwidth is printed as 0.00."""
 
 
 class Row(msgspec.Struct):
-    size_bytes: int
+    size_bytes: Tally
     busbw: float | None
     """GB/s: the better of out-of-place and in-place."""
-    wrong: float | None
+    wrong: Annotated[float, msgspec.Meta(ge=0)] | None
     """Elements, over both halves. None where they were not counted."""
     checked: bool
 
@@ -40,14 +46,14 @@ class Row(msgspec.Struct):
 class NcclLog(msgspec.Struct):
     hosts: list[str] = []
     """One entry a rank."""
-    least_ranks: int = 0
+    least_ranks: Tally = 0
     """By the ranks' own numbers."""
     rows: list[Row] = []
-    expected_rows: int | None = None
-    broken_rows: int = 0
-    merged_rows: int = 0
+    expected_rows: Tally | None = None
+    broken_rows: Tally = 0
+    merged_rows: Tally = 0
     """Those of a very long table that were added into its last row."""
-    out_of_bounds: int | None = None
+    out_of_bounds: Tally | None = None
     average_busbw: float | None = None
     average_too_low: bool = False
     """The tool's own judgement, under NCCL_TESTS_MIN_BW."""
@@ -55,6 +61,11 @@ class NcclLog(msgspec.Struct):
     models: list[str] = []
     """Of the first rank, and of the first that differs from it."""
     all_reduce: bool | None = None
+    impossible_cell: str | None = None
+    """The first figure that cannot be true, as it was printed. A row keeps only its better half, and JSON no NaN."""
+    ways: list[nccl_log.Way] = []
+    """What NCCL's own lines say about its transports. They are printed only with NCCL_DEBUG=INFO."""
+    port_errors: list[nccl_log.PortError] = []
 
     @property
     def sizes(self) -> int:
@@ -82,6 +93,7 @@ class Parser:
         self._settings: re.Match[str] | None = None
         self._columns = ["root", "#wrong"]
         self._row = ""
+        self.hosts: set[str] = set()
 
     @staticmethod
     def starts(line: str) -> bool:
@@ -99,10 +111,18 @@ class Parser:
             return begun or self._settings is not None
         return begun and "# " in line and bool(_OPENING.search(line) or _RANK.search(line))
 
-    def feed(self, raw: str) -> None:
+    def feed(self, raw: str) -> bool:
+        """Returns whether the judge will take the line into account. That is not so for most of NCCL's warnings."""
         log, raw = self._log, raw[:_LONGEST_LINE]
-        if (match := _COMPLAINT.search(raw)) and len(log.complaints) < _MAX_COMPLAINTS:
-            log.complaints.append(match[0].strip()[:300])
+        if way := nccl_log.way_of(raw):
+            self.note(way)
+        if (error := nccl_log.port_error(raw, self.hosts)) and nccl_log.is_new(error, log.port_errors):
+            log.port_errors.append(error)
+        complaint = _COMPLAINT.search(raw)
+        is_failure = bool(complaint and complaint[1].startswith("Test "))
+        # The last place is kept for the tool's own failure, which NCCL's warnings must not crowd out.
+        if complaint and len(log.complaints) < _MAX_COMPLAINTS + is_failure:
+            log.complaints.append(complaint[0].strip()[:300])
         line = _without_nccl_log(raw, log.hosts)
         if not line.lstrip().startswith("#"):
             line = line.partition("[")[0]  # UCX's lines start so, and NCCL's with time stamps on.
@@ -115,6 +135,14 @@ class Parser:
             self._read_comment(line)
         elif self._row and len(self._row) < _LONGEST_LINE and _ROW_PART.fullmatch(line):
             self._row += " " + line
+        if "Test failure" in raw:  # It repeats an earlier failure, once for each level of the call stack.
+            return bool(log.complaints or log.out_of_bounds or log.average_too_low)
+        return bool(error or is_failure or line.lstrip().startswith(("# Out of bounds values", "# Avg bus bandwidth")))
+
+    def note(self, way: nccl_log.Way) -> None:
+        """After the table has ended, NCCL's lines are another program's."""
+        if way not in self._log.ways and self._log.average_busbw is None:
+            self._log.ways.append(way)
 
     def finish(self) -> NcclLog:
         self._end_row()
@@ -134,6 +162,7 @@ class Parser:
             log.expected_rows = _count_sizes(self._settings, int(match[1]))
         elif (match := _RANK.search(line)) and len(log.hosts) < _MAX_RANKS:
             log.hosts.append(sys.intern(match[2]))
+            self.hosts.add(match[2])
             log.least_ranks = max(log.least_ranks, int(match[1]) + 1)
             if match[3] and match[3] not in log.models and len(log.models) < 2:
                 log.models.append(match[3])
@@ -143,6 +172,8 @@ class Parser:
             log.out_of_bounds = (log.out_of_bounds or 0) + int(match[1])
         elif match := _AVERAGE.search(line):
             log.average_busbw = _number(match[1])
+            if log.average_busbw is None and _is_figure(match[1]):
+                log.average_busbw, log.impossible_cell = 0, log.impossible_cell or match[1]
             log.average_too_low |= bool(match[2])
 
 
@@ -169,15 +200,17 @@ def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
     rooted = "root" in columns and bool(cells) and cells.pop(0) != "-1"
     halves = list(itertools.takewhile(_is_half, (cells[:4], cells[4:8])))
     speeds = [speed for half in halves if (speed := _number(half[2])) is not None]
-    checks = [float(half[3]) for half in halves if half[3] != "N/A"]
-    log.broken_rows += len(speeds) < 2
+    checks = [count for half in halves if (count := _number(half[3])) is not None]
+    log.broken_rows += len(halves) < 2
+    for half in halves:
+        log.impossible_cell = log.impossible_cell or _impossible_cell(half, int(size))
     if halves and (algbw := _number(halves[0][1])) and (ranks := len(log.hosts)) > 1:
         # Old versions do not name the collective, but all-reduce's ratio of the bandwidths is twice reduce-scatter's.
         ratio = (_number(halves[0][2]) or 0) / algbw
         log.all_reduce = reduces and not rooted and ratio > 1.5 * (ranks - 1) / ranks
     if halves:
         # The older `error` column is a rounding delta, and above 0 when all is well.
-        wrong = sum(checks) if checks and "#wrong" in columns else None
+        wrong = min(sum(checks), sys.float_info.max) if checks and "#wrong" in columns else None
         log.rows.append(Row(int(size), max(speeds, default=None), wrong, checked=bool(checks)))
     if len(log.rows) > _MAX_ROWS:
         last = NcclLog(rows=log.rows[-2:])
@@ -187,16 +220,31 @@ def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
 
 def _is_half(cells: list[str]) -> bool:
     """Whether `cells` are time, algbw, busbw and the result of checking."""
-    return len(cells) == 4 and _number(cells[0]) is not None and (cells[3] == "N/A" or _number(cells[3]) is not None)
+    return len(cells) == 4 and all(map(_is_figure, cells[:3])) and (cells[3] == "N/A" or _is_figure(cells[3]))
+
+
+def _impossible_cell(half: list[str], size: int) -> str | None:
+    if (busbw := _number(half[2])) is None or busbw > MOST_NVLINK_GBPS or (not busbw and size >= NEVER_ZERO_BYTES):
+        return half[2]
+    return next((cell for cell in half if cell != "N/A" and _number(cell) is None), None)
 
 
 def _count_sizes(settings: re.Match[str], largest: int) -> int | None:
     smallest, step = int(settings[1]), int(settings[3])
     if settings[4] == "bytes":
-        return (largest - smallest) // step + 1 if step else None
+        return max((largest - smallest) // step + 1, 0) if step else None
     if smallest == 0 or step < 2:
         return None
     return sum(smallest * step**power <= largest for power in range(64))
+
+
+def _is_figure(text: str) -> bool:
+    """Whether the text is what C prints for a floating-point number, even an impossible one."""
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _number(text: str) -> float | None:

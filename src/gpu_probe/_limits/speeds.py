@@ -1,6 +1,7 @@
 """What speed is normal: the site's floor, else the table's figure for the model, else a derived one."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,6 +21,13 @@ _WARN, _FAIL = 0.85, 0.7
 _WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet than those in the table.
 _NOT_THIS_MODE = 1.3
 _MOST_OF_THE_DATASHEET = 1.5  # Boost clocks can take a GPU somewhat beyond its datasheet.
+# A ring all-reduce reaches this on V100, A100 and H200, without NVLS. Blackwell's links are faster.
+_GBPS_AN_NVLINK = 20
+_USUAL_LATENCY_SECONDS, _LONGEST_LATENCY_SECONDS = 35e-6, 200e-6
+_WARN_UNDER_NVLINK, _FAIL_UNDER_NVLINK = 1 / 3, 1 / 5  # A fifth is still more than PCIe carries.
+_NEIGHBOURS_WITHOUT_A_SWITCH = 3
+BANDWIDTH_BOUND_BYTES = 16 * 2**20
+"""From this size the links decide a collective's time. For smaller messages the host's latency counts as much."""
 
 
 class Norm(msgspec.Struct, frozen=True, cache_hash=True):
@@ -150,6 +158,37 @@ def all_reduce(model: str, ranks: int, sizes: Iterable[int]) -> tuple[int, Norm]
                     norm = Norm(norm.value, source, norm.warn, norm.fail, is_measured=True)
                 return size, norm
     return None
+
+
+def over_nvlink(name: str, ranks: int, size: int, limits: Limits, is_all_reduce: bool = True) -> Norm | None:
+    """Derives a generous bus bandwidth for a collective within one node, for sizes that the table lacks.
+
+    Only an all-reduce on a whole board can fail: a virtual machine with a part of a board may have no NVLink.
+    """
+    model = _limits.model(name)
+    links = min(model.nvlinks or 0, math.inf if limits.nvlinks is None else limits.nvlinks)
+    whole_board = ranks == _limits.GPUS_A_BOARD
+    # In a mesh some pairs of healthy GPUs have no link between them.
+    if not links or ranks < 2 or size <= 0 or (model.mesh and not (whole_board and is_all_reduce)):
+        return None
+    # A board of four GPUs has no NVSwitch, and divides each GPU's links among the other three.
+    gbps = _GBPS_AN_NVLINK * links * min(1, (ranks - 1) / _NEIGHBOURS_WITHOUT_A_SWITCH)
+    gigabytes = size / 1e9 * (ranks - 1) / ranks * (2 if is_all_reduce else 1)
+
+    def rate(latency: float, share: float) -> float:
+        return gigabytes / (latency + gigabytes / (share * gbps))
+
+    can_fail = whole_board and is_all_reduce and size >= BANDWIDTH_BOUND_BYTES
+    return Norm(
+        rate(_USUAL_LATENCY_SECONDS, 1),
+        f"derived from {links} NVLinks a GPU",
+        rate(_LONGEST_LATENCY_SECONDS, _WARN_UNDER_NVLINK),
+        rate(_LONGEST_LATENCY_SECONDS, _FAIL_UNDER_NVLINK) if can_fail else None,
+    )
+
+
+def sites_all_reduce(limits: Limits) -> Norm | None:
+    return _floor(limits.nccl_min_busbw, "nccl_min_busbw") if limits.nccl_min_busbw else None
 
 
 def _floor(value: float, setting: str) -> Norm:
