@@ -6,16 +6,29 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import gpu_burn, inventory, kernel_log, memory_health, nccl_tests, nvlink, pcie, state, thermal
-from gpu_probe._checks.causes import from_error
+from gpu_probe._checks import (
+    gpu_burn,
+    inventory,
+    kernel_log,
+    memory_health,
+    nccl_lines,
+    nccl_tests,
+    nvlink,
+    pcie,
+    state,
+    thermal,
+)
+from gpu_probe._checks.causes import NVLINK_UNCORRECTABLE, from_error
 from gpu_probe._checks.spec import Check, Evidence
 from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._explain import runs
 from gpu_probe._explain.text import TOO_LARGE, Text
+from gpu_probe._explain.trouble import Trouble
 from gpu_probe._formats import nvidia_smi
 from gpu_probe._formats.gpu_burn import BurnLog
 from gpu_probe._formats.kernel_log import Parser as KernelLog
+from gpu_probe._formats.nccl_log import PortError
 from gpu_probe._formats.nccl_tests import NcclLog
 from gpu_probe._gpu_state import MemoryHealth
 from gpu_probe._judge.speeds import Timed, judge_speeds
@@ -23,6 +36,7 @@ from gpu_probe._records import Finding, Gpu
 from gpu_probe._system.survey import Survey
 
 _SMI = "nvidia-smi"
+_NCCL = "nccl"
 
 _PROGRAM_STOPPED = Code("explain.program-stopped", "A program stopped with an error.", "Fix that, and run it again.")
 _SMI_FAILED = Code(
@@ -70,10 +84,12 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
         for run in runs.split(text):
             if isinstance(run.output, runs.GpuList):
                 gpu_list = run.output
+            # The task that prints the table of several nodes is no more at fault than the others.
+            is_shared = isinstance(run.output, NcclLog) and len(set(run.output.hosts)) > 1
             for line, finding in _judge(run, config):
                 yield replace(
                     finding,
-                    node=finding.node or (None if finding.suspects else run.speaker),
+                    node=finding.node or (None if finding.suspects or is_shared else run.speaker),
                     origin=f"{name}:{line}" if line else name,
                 )
 
@@ -82,9 +98,7 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
         message = f"The file cannot be read to its end ({text.damage})."
         action = "Cut out the part that matters." if text.damage == TOO_LARGE else "Copy it again."
         findings.append(_FILE_UNREADABLE("error", message, action, check="explain", origin=name))
-    elif all(
-        finding.status == "skip" or (finding.check, finding.status) == ("explain", "warn") for finding in findings
-    ):
+    elif all(map(_judges_nothing, findings)):
         if gpu_list:
             slices = f" and {gpu_list.slices} MIG slices" if gpu_list.slices else ""
             message = (
@@ -96,6 +110,10 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
             message = "It holds no output of nccl-tests, gpu-burn, nvidia-smi or the kernel."
         findings.append(_NOTHING_TO_JUDGE("error", message, check="explain", origin=name))
     return findings
+
+
+def _judges_nothing(finding: Finding) -> bool:
+    return finding.status == "skip" or (finding.status == "warn" and finding.check in ("explain", _NCCL))
 
 
 def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
@@ -127,19 +145,25 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
     findings: Iterable[Finding] = ()
     if isinstance(output, KernelLog):
         yield from _judge_kernel_log(output)
+    elif isinstance(output, Trouble):
+        yield from output.findings()
+    elif isinstance(output, PortError):
+        findings = [replace(nccl_lines.port_finding(output), check=_NCCL)]
     elif isinstance(output, BurnLog):
         # By gpu-burn's own numbers, which are CUDA's.
         gpus = tuple(map(Gpu, range(output.tested or len(output.gpus))))
         findings = by(gpu_burn.CHECK, [gpu_burn.Burn(output)], gpus)
     elif isinstance(output, NcclLog):
         findings = (_on_its_hosts(finding, output) for finding in by(nccl_tests.CHECK, [nccl_tests.AllReduce(output)]))
-    elif isinstance(output, nvidia_smi.Printout):
+    elif isinstance(output, nvidia_smi.Printout) and output.layout:
         checks = {"memory": memory_health, "thermal": thermal, "pcie": pcie, "nvlinks": nvlink}
         findings = [
             *(f for part, m in checks.items() for f in by(m.CHECK, [getattr(gpu, part) for gpu in output.gpus])),
             *(replace(_UNDER_MIG, gpu=gpu.memory.gpu) for gpu in output.gpus if gpu.mig),
             *_gaps(output, config),
         ]
+        if output.lacks_values:  # A check would pass on the few readings that are left.
+            findings = [finding for finding in findings if finding.status != "pass"]
     elif isinstance(output, nvidia_smi.Complaint) and "infoROM" in output.text:
         corrupt = MemoryHealth(gpu=output.gpu or Gpu(None), inforom_valid=False)
         findings = (
@@ -151,6 +175,8 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
         findings = [replace(_judge_complaint(output.text), check=inventory.CHECK.name, gpu=output.gpu)]
     elif isinstance(output, runs.Stray):
         mishap = from_error(output.text, _PROGRAM_STOPPED("error", f"A program stopped: {output.text}"))
+        if output.by_torchrun and run.speaker and mishap.code == NVLINK_UNCORRECTABLE.name:
+            mishap = replace(mishap, suspects=(run.speaker,))  # Every rank that uses a bad link reports it.
         findings = [_STRAYS.get(output.kind) or replace(mishap, check="explain")]
     yield from ((run.line, finding) for finding in findings)
 
@@ -159,7 +185,7 @@ def _on_its_hosts(finding: Finding, log: NcclLog) -> Finding:
     hosts = tuple(dict.fromkeys(log.hosts))
     if len(hosts) > 1 and finding.status == "fail":
         return replace(finding, suspects=hosts, action="Run it on each node alone, then on pairs, to find the culprit.")
-    return replace(finding, node=hosts[0]) if len(hosts) == 1 else finding
+    return replace(finding, node=finding.node or hosts[0]) if len(hosts) == 1 else finding
 
 
 def _judge_kernel_log(log: KernelLog) -> Iterator[tuple[int | None, Finding]]:

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
+from gpu_probe._explain.prefixes import Splitter
+
 _LONGEST_LINE = 2**16
 _HEAD_BYTES = 4096
 MOST_BYTES = 2 << 30
@@ -20,25 +22,6 @@ _COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-?]{0,40}[A-Za-z]|\x1b\][^\x
 _INVISIBLE = {0: None, 0xFEFF: None, 0x200B: None, 0xA0: " "}
 # mpirun tags every write, and nccl-tests prints a row in three.
 _MPIRUN_TAG = re.compile(r"\[[\w.@-]{1,100},(\d{1,7})\](?:\[[\w.:-]{1,300}\])?<std(?:out|err)>: ?")
-_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
-_NO_HOSTS = r"kernel:|nvidia(?:-(?:nvswitch\d*|[a-z]+))?:"
-_PREFIX = re.compile(
-    rf"""(?:P\d+)?\ {{0,6}}(?P<task>\d{{1,7}}):(?:\ |$)                                 # srun --label
-    | \[(?:rank|default)?(?P<rank>\d{{1,7}})\]:?\ ?                                     # MPICH, torchrun
-    | (?:-\ )?\[?(?:INFO|DEBUG)\]?(?::[\w.]{{1,60}}:|:?\ (?:-\ )?)                       # Python's logging
-    | (?!{_NO_HOSTS})(?P<host>(?=[a-z]|[\w.-]{{0,200}}\d)[\w.-]{{1,200}}):(?:\ |$)(?!Test\ )     # pdsh, clush
-    | \[(?P<pod>pod/[\w./-]{{1,200}})\](?:\ |$)                                         # kubectl
-    | (?P<service>[a-z][\w.-]{{0,100}}[-_]\d+)\ +\|(?:\ |$)                             # docker compose
-    | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?P<day>\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many dresses
-      (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?(day)(?:\ \d{{4}})?)\]?:?
-      (?:\ -|\ \|(?=\ [|+]|[^|]*$))?(?:\ |$)                                            # but not a table's own bar
-      (?:(?P<unit>[\w.-]{{1,200}})\ [\w.-]{{1,100}}\[\d+\]:(?:\ |$))?                   # the journal
-    | \[\ *\d+\.\d+\](?:\ |$)
-    | >(?:\ |$)                                                                         # quoted in a mail
-    """,
-    re.VERBOSE,
-)
-_MOST_PREFIXES = 4
 
 
 class Line(NamedTuple):
@@ -48,6 +31,8 @@ class Line(NamedTuple):
     text: str
     stamped: str
     """With its prefixes, which in a kernel log are part of the format."""
+    host: str | None = None
+    is_journal: bool = False
 
 
 class _Bytes(io.RawIOBase):
@@ -97,17 +82,17 @@ class Text:
     def __iter__(self) -> Iterator[Line]:
         raw = self._layers[-1]
         file = io.TextIOWrapper(io.BufferedReader(raw, 2**18), _encoding(raw.head), errors="replace", newline="")
-        number, speaker = 1, None
+        number, speaker, splitter = 1, None, Splitter()
         while piece := file.readline(_LONGEST_LINE):
             stamped = _plain(piece.rstrip("\r\n"))
             parts = _MPIRUN_TAG.split(stamped) if "<std" in stamped else [stamped]
             # A label stands only at the start of a line, and gpu-burn's records follow a carriage return.
-            text, speaker = _without_prefixes(parts[0], speaker if "proc'd" in stamped else None)
+            text, speaker, host, is_journal = splitter.split(parts[0], speaker if "proc'd" in stamped else None)
             if len(parts) == 1 or text.strip():
-                yield Line(number, speaker, text, stamped)
+                yield Line(number, speaker, text, stamped, host, is_journal)
             for rank, part in zip(parts[1::2], parts[2::2], strict=True):
-                text, speaker = _without_prefixes(part, f"task {rank}")
-                yield Line(number, speaker, text, part)
+                text, speaker, host, is_journal = splitter.split(part, f"task {rank}")
+                yield Line(number, speaker, text, part, host, is_journal)
             if piece.endswith("\n"):
                 number, speaker = number + 1, None
 
@@ -125,17 +110,3 @@ def _plain(text: str) -> str:
     if "\0" in text or not text.isascii():
         text = text.translate(_INVISIBLE)
     return _COLOUR.sub("", text) if "[" in text or "\x1b" in text else text
-
-
-def _without_prefixes(text: str, speaker: str | None) -> tuple[str, str | None]:
-    for _ in range(_MOST_PREFIXES):
-        if not (match := _PREFIX.match(text)):
-            break
-        task = match["task"] or match["rank"]
-        speaker = (
-            f"task {int(task)}"
-            if task
-            else match["host"] or match["pod"] or match["service"] or match["unit"] or speaker
-        )
-        text = text[match.end() :]
-    return text, speaker

@@ -30,14 +30,37 @@ def render(report: Report) -> str:
 
 
 def render_explanation(explanation: Explanation) -> str:
+    from gpu_probe._explain.trouble import NOT_UNDERSTOOD  # Its parsers would slow the start of every other command.
+
+    def is_quote(finding: Finding) -> bool:
+        return finding.code == NOT_UNDERSTOOD.name
+
+    def fold(f: Finding) -> Hashable:
+        # Saved output need not say which GPUs share a node, so only equal findings are folded.
+        return (f.origin or "").rpartition(":")[0] if is_quote(f) else (f.status, f.check, f.action, f.message)
+
+    def describe(problem: Problem) -> Iterable[str]:
+        if not is_quote(problem.findings[0]):
+            return _problem(problem)
+        return _quotes(problem.findings, NOT_UNDERSTOOD.meaning, 2 if problem is found[0] else 1)
+
     head = [
         words.meaning(explanation.verdict, "the output shows a fault"),
         *_wrap(f"Read {', '.join(explanation.files)}", "", 1),
     ]
-    # Saved output need not say which GPUs share a node, so only equal findings are folded.
-    alarms = sorted((finding for finding in explanation.findings if finding.is_alarm), key=words.severity)
-    alike = _grouped(alarms, lambda finding: (finding.status, finding.check, finding.action, finding.message))
-    return _page(head, [Problem(group, []) for group in alike], explanation.findings, 0, [], [])
+    alarms = (finding for finding in explanation.findings if finding.is_alarm)
+    ordered = sorted(alarms, key=lambda finding: (words.severity(finding), not is_quote(finding)))
+    found = [Problem(group, []) for group in _grouped(ordered, fold)]
+    return _page(head, found, explanation.findings, 0, [], [], describe)
+
+
+def _quotes(group: Sequence[Finding], meaning: str, most_lines: int) -> Iterator[str]:
+    """Lists one file's quoted lines, each with its number."""
+    yield from _wrap(f"{_title(group[:1])}: {meaning}", "", 2)
+    for finding in group:
+        number = (finding.origin or "").rpartition(":")[2]
+        yield from _wrap(f"line {number}: {finding.message}", "  ", most_lines, hanging="  ")
+    yield from _wrap(f"Do: {group[0].action}", "  ", 3)
 
 
 def _sign_off(report: Report) -> Iterator[str]:
@@ -60,6 +83,7 @@ def _page(
     nodes: int,
     foot: Sequence[str],
     sign_off: Sequence[str],
+    describe: Callable[[Problem], Iterable[str]] | None = None,
 ) -> str:
     alarms = [finding for problem in found for finding in (*problem.findings, *problem.effects)]
     alarms += filter(attrgetter("waived"), findings)
@@ -81,7 +105,7 @@ def _page(
     ]
     skipped = list(_not_checked(skips, nodes, {check for check, _ in passes}))
     speeds = [(group[0].check, _passed(group, False)) for group in timed.values()]
-    entries = [list(_problem(problem)) for problem in found]
+    entries = [list((describe or _problem)(problem)) for problem in found]
 
     # Problems get the room first, but what passed and what was not checked are always named.
     room = _HEIGHT - len(head) - len(foot) - 1

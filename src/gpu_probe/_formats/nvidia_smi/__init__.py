@@ -8,6 +8,7 @@ import msgspec
 from gpu_probe._formats.nvidia_smi import layouts
 from gpu_probe._formats.nvidia_smi.cells import ADDRESS
 from gpu_probe._formats.nvidia_smi.layouts import Layout
+from gpu_probe._formats.nvidia_smi.query import Query
 from gpu_probe._gpu_state import GpuState, pci_address
 from gpu_probe._records import Gpu
 
@@ -27,6 +28,8 @@ class Printout(msgspec.Struct):
     gpus: list[GpuState] = []
     attached: int | None = None
     gaps: list[str] = []
+    lacks_values: bool = False
+    """Whether the GPUs that it does show may have lost readings."""
 
 
 class Complaint(msgspec.Struct, frozen=True):
@@ -51,14 +54,24 @@ def is_headless_row(line: str) -> bool:
     return ", " in line and bool(_HEADLESS_ROW.search(line))
 
 
+def is_query_line(line: str) -> bool:
+    return Query.starts(line)
+
+
 def finish(layout: Layout) -> Printout:
+    """The result has no GPUs and no gaps where the lines were another program's after all."""
+    if isinstance(layout, Query):
+        if layout.is_empty:
+            return Printout()
+        layout.settle()
     gpus = [cells.state() for cells in layout.gpus]
     gaps = list(layout.gaps())
+    lacks_values = bool(gaps) or any(cells.unreadable for cells in layout.gpus)
     if not gpus or (layout.attached or len(gpus)) != len(gpus):
         gaps.insert(0, f"it holds {len(gpus)} of {layout.attached} GPUs" if layout.attached else "it holds no GPU")
     if unreadable := [field for cells in layout.gpus for field in cells.unreadable]:
         gaps.append(f"the value of {unreadable[0].replace('_', ' ')} cannot be read")
-    return Printout(layout.name, gpus, layout.attached, gaps)
+    return Printout(layout.name, gpus, layout.attached, gaps, lacks_values)
 
 
 def parse(lines: Iterable[str]) -> Printout:

@@ -59,6 +59,9 @@ class Cells:
         if _FAILED.search(text):
             self._errors[field.replace("_", " ")] = text[:80]
 
+    def has(self, field: str, name: str) -> bool:
+        return name in self._values.get(field, ())
+
     def note_loss(self, text: str) -> None:
         """For a cell that is not otherwise read."""
         if match := re.search("GPU (?:requires reset|is lost)", text):

@@ -29,7 +29,7 @@ def begin(line: str, after: Layout | None = None) -> Layout | None:
         return Table() if Table.STARTS.search(line) else None
     if "<" in line and Xml.STARTS.search(line):
         return Xml()
-    if ("NVSMI" in line or " : " in line or "GPU 0" in line) and Query.starts(line):
+    if Query.starts(line):
         return Query()
     return Csv.from_header(line) if "." in line or "," in line else None
 

@@ -1,0 +1,160 @@
+"""The words by which a line of any program shows trouble, and those by which other tools' output is known."""
+
+import re
+from typing import Literal, NamedTuple
+
+
+class Sign(NamedTuple):
+    pattern: re.Pattern[str]
+    rank: int
+    """Lines of a lower rank say more about the cause, and are quoted first."""
+    status: Literal["error", "warn"] = "error"
+    is_vague: bool = False
+    """Healthy systems print such words too: in their system logs, and at a low log level."""
+
+
+def _sign(pattern: str, rank: int, status: Literal["error", "warn"] = "error", is_vague: bool = False) -> Sign:
+    return Sign(re.compile(pattern), rank, status, is_vague)
+
+
+LEAST_TELLING = 4
+# The first that matches applies.
+_SIGNS = (
+    _sign(
+        r"Node failure on|oom[-_]kill event|: Out Of Memory|\*\*\* (?:JOB|STEP) .{1,200} (?:CANCELLED|TERMINATED)", 0
+    ),
+    _sign(r"Traceback \(most recent|ChildFailedError|\bsrun: (?:error: .{1,200}: tasks? \d|Job step abort)", 4),
+    _sign(r"failed \(exitcode: |Received \S+ death signal|\.py FAILED", 3),
+    _sign(r"Watchdog caught|watchdog (?:got stuck|thread terminated)|failure detected by watchdog", 1),
+    _sign(r"CUDA (?:error: (?!no error|0\b)|out of memory)|Cuda failure|NCCL (?:error|failure)\b|\bnccl\w+Error\b", 1),
+    _sign(r"NCCL WARN .{0,200}(?:Got completion|[Ee]rror|closed by|fatal event|[Tt]imeout|failed with)", 1),
+    _sign(r"NCCL WARN", 2, "warn"),
+    _sign(r"\b(?:srun|sbatch|salloc|slurmstepd[\w.-]{0,100}): (?:error|fatal):", 2),
+    _sign(
+        r"Segmentation fault|core dumped|\bBus error|Illegal instruction|Fatal Python error|terminate called"
+        r"|(?:^|: |\d )(?:Killed|Aborted|Terminated)(?:\s*$|  )|\bOOMKilled|exited on signal|\bMPI_ABORT was"
+        r"|(?:[Cc]aught|[Rr]eceived|[Kk]illed by|got) signal:? (?:\d|SIG)|Signal \d+ \(SIG|what\(\): "
+        r"|mpirun (?:detected|noticed|was unable)|(?:ORTE|PRTE) has lost|^panic: "
+        r"|(?:nvidia-[\w-]+|slurmd)\.service: Failed",
+        1,
+    ),
+    _sign(
+        r"(?<![\w.])(?:\w+\.){0,9}(?:[A-Z]\w{0,60}(?:Error|Interrupt)|\w{0,60}Exception)(?::(?! ?(?:\d*\.\d|0\b))|$)",
+        1,
+        is_vague=True,
+    ),
+    _sign(
+        r"\|\s*(?:GPU ?\d+: )?Fail\b|\"(?:status|result)\" ?: ?\"(?i:fail)|\b(?:FAIL|FAILED|FAILURE|UNHEALTHY)\b",
+        2,
+        is_vague=True,
+    ),
+    _sign(
+        r"Uncorrectable(?:[\w -]{0,20}\w)?: *[1-9]|(?:Remapping Failure Occurred|Pending): *Yes|Slowdown: *Active", 2
+    ),
+    _sign(
+        r"\b(?:ERROR|FATAL|CRITICAL)\b|(?:^|[\s\[:])[EF]\d{3,4} \d\d:\d\d|\[E \w+\.cpp|^-E- "
+        r"|(?:^|[:\]] |\b(?i:fatal|internal) )\[?(?i:error|fatal)\]?(?:: | - |\] )\s*[^\s\d]"
+        r"|(?i:\blevel\"?[=:] ?\"?(?:error|fatal))",
+        2,
+        is_vague=True,
+    ),
+    _sign(
+        r"(?i)\b(?:exit(?:ed)?(?: with)?(?: exit)?[ _]?(?:code|status)|return[ _]?code)\b[ :=]{1,3}-?[1-9]"
+        r"|non-?zero exit|\btimed out\b|No space left on device|Disk quota exceeded|Input/output error"
+        r"|Stale file handle|\bout of memory\b|Connection (?:refused|reset by peer|closed by peer)"
+        r"|\b(?:failed|failures?)[:=] ?[1-9]|\b[1-9]\d* (?:tests? )?(?:failed|failures?)\b"
+        r"|\b(?:test|check|job|training|run|diagnostic|verification|validation|benchmark)s? "
+        r"(?:has |have )?fail(?:ed|ure)\b"
+        r"|\b(?:result|status|health|state)\s*[:=]\s*(?:fail|unhealthy|error)|Completion with error"
+        r"|\bloss\b[\"']?[ :=]{1,3}-?(?:nan|inf)\b",
+        3,
+        is_vague=True,
+    ),
+    # A port or a link may be unused, and a script may go on after a command has failed.
+    _sign(
+        r"Link \d+: <inactive>|\b[Ss]tate:\s+(?:Down|PORT_DOWN|1: DOWN)|Width x\d+ \(downgraded|==> \S+ \(Down",
+        2,
+        "warn",
+    ),
+    _sign(
+        r"(?i)\b(?:failed to|unable to|couldn't|could not)\b|\bfailed(?:[.!:]|\s*$| with)|command not found"
+        r"|Permission denied|\berrors[:=] ?[1-9]|\b[1-9]\d* (?:\w+ )?errors\b",
+        3,
+        "warn",
+        is_vague=True,
+    ),
+)
+# Most lines have none of these, which is much faster to find out than that no sign matches.
+_CUES = (
+    *("err", "fail", "fatal", "warn", "exception", "interrupt", "traceback", "kill", "abort", "terminat", "signal"),
+    *("watchdog", "fault", "dumped", "illegal", "cancelled", "memory", "exit", "return", "timed out", "space left"),
+    *("quota", "stale", "connection", "nan", "inf", "down", "inactive", "unable", "could", "not found", "denied"),
+    *("critical", "unhealthy", "uncorrectable", "pending", "panic", "what()", "mpirun", "has lost", "-e- ", ".cpp:"),
+    *(".py:", ".cc:"),
+)
+_CUE = re.compile("|".join(map(re.escape, _CUES)))
+_LOW_LEVEL = re.compile(
+    r"\b(?:INFO|DEBUG|TRACE|WARN(?:ING)?|NOTICE)\b|(?i:warning\b)|\bwarn\(|(?:^|[\s\[:])[WI]\d{3,4} |\[W \w"
+)
+_HARMLESS = re.compile(
+    r"NCCL (?:INFO|TRACE)|event ?: (?:port active|client reregistration|GID table change|communication established)"
+    r"|Failed to open libibverbs|Unable to register cu\w+ factory|pip's dependency resolver|cannot be preloaded"
+    r"|computation placer already registered|All log messages before absl"
+)
+_NEGATED = re.compile(
+    r"(?i)\b(?:0|no|zero|none|not|never|without) (?:\w+ ){0,2}(?:errors?|fail\w*|timed out|out of memory)\b"
+    r"|\b(?:errors?|fail\w*|fatal|critical|timed out)[\"']?\s*[:=]\s*[\"']?"
+    r"(?:0(?![\w.:])|none|null|false|no\b|n/a|\[\])"
+    r"|(?:level|verbosity|_debug|_log)\W{1,40}(?:(?:set )?to )?(?-i:ERROR|FATAL|CRITICAL)(?!\W{1,4}(?:msg|message))"
+    r"|(?:--|\bmax[- ])[\w-]{0,30}(?:errors|failures)"
+)
+
+
+class Tool(NamedTuple):
+    name: str
+    has_only_figures: bool = False
+    """Its faults show in no word, so its output may hide one."""
+
+
+_TOOLS = {
+    "Successfully ran diagnostic": Tool("dcgmi diag"),
+    "| DCGM Version": Tool("dcgmi diag"),
+    "| Diagnostic  ": Tool("dcgmi diag"),
+    "CA type: ": Tool("ibstat"),
+    "LnkSta:": Tool("lspci"),
+    "Link 0: ": Tool("nvidia-smi nvlink"),
+    "CPU Affinity": Tool("nvidia-smi topo"),
+    "BW average[": Tool("perftest", has_only_figures=True),
+    "t_avg[usec]": Tool("perftest", has_only_figures=True),
+    "nvbandwidth Version": Tool("nvbandwidth", has_only_figures=True),
+    "(column) bandwidth": Tool("nvbandwidth", has_only_figures=True),
+}
+_TOOL = re.compile("|".join(map(re.escape, _TOOLS)))
+
+
+def sign_in(line: str, is_system_log: bool) -> tuple[Sign, int] | None:
+    """Returns the sign of trouble that a line has, and where in the line it starts."""
+    if not _CUE.search(line.lower()) or _HARMLESS.search(line):
+        return None
+    line = _NEGATED.sub(lambda match: "_" * len(match[0]), line)
+    low_level = _LOW_LEVEL.search(line)
+    for sign in _SIGNS:
+        if sign.is_vague and is_system_log:
+            continue
+        match = sign.pattern.search(line)
+        if match and not (sign.is_vague and low_level and _is_in_passing(low_level, match)):
+            return sign, match.start()
+    return None
+
+
+def _is_in_passing(low_level: re.Match[str], sign: re.Match[str]) -> bool:
+    """A script can log a test's verdict at any level, and a wrapper can log all of a program's output as INFO."""
+    if sign.start() < low_level.start() or sign[0].startswith(("FAIL", "|")):
+        return False
+    between = sign.string[low_level.end() : sign.start()]
+    is_wrapped = low_level[0] == "INFO" and not any(map(str.isalpha, between))
+    return not (is_wrapped and sign[0].endswith(("Error:", "Exception:", "ERROR", "FATAL")))
+
+
+def tool_of(line: str) -> Tool | None:
+    return _TOOLS[match[0]] if (match := _TOOL.search(line)) else None

@@ -1,0 +1,99 @@
+"""Quotes the lines of trouble that no parser understood. It diagnoses nothing, and blames no node."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpu_probe._codes import Code
+from gpu_probe._explain import signs
+from gpu_probe._explain.text import Line
+from gpu_probe._explain.torchrun import Failure
+from gpu_probe._records import Finding
+
+NOT_UNDERSTOOD = Code(
+    "explain.trouble-not-understood",
+    "The file has lines of trouble that gpu-probe cannot diagnose.",
+    "Read the file there. A host that these lines name may be a victim, so test it before you exclude it.",
+)
+_TOOL_NOT_READ = Code(
+    "explain.tool-not-read", "The file holds output of a tool that gpu-probe does not judge.", "Read it yourself."
+)
+
+_MOST_QUOTES = 4
+_MOST_OF_A_SIGN = 2
+_LONGEST_LINE = 2000
+_LONGEST_QUOTE = 300
+_LONGEST_LEAD = 70
+_DIGITS = re.compile(r"\d+")
+_TOPOLOGY_ROW = re.compile(r"\s*GPU\d+\s+(?:X|NV\d+|SYS|NODE|PHB|PXB|PIX)\s")
+
+
+class _Quote(NamedTuple):
+    rank: int
+    line: int
+    text: str
+    is_error: bool
+
+
+class Trouble:
+    """Keeps the first few lines of each sign, so its memory does not grow with the file."""
+
+    def __init__(self) -> None:
+        self._quotes: dict[object, dict[str, _Quote]] = {}
+        self._tools: dict[signs.Tool, int] = {}
+        self._has_nvlink_rows = False
+        self._unlinked_row: _Quote | None = None
+
+    def feed(self, line: Line, is_system_log: bool) -> None:
+        text = line.stamped[:_LONGEST_LINE]
+        if tool := signs.tool_of(text):
+            self._tools.setdefault(tool, line.number)
+        if "GPU" in text and _TOPOLOGY_ROW.match(line.text):
+            self._read_topology(line)
+        if found := signs.sign_in(text, is_system_log):
+            sign, start = found
+            quotes = self._quotes.setdefault(sign, {})
+            if len(quotes) < _MOST_OF_A_SIGN:
+                quote = _Quote(sign.rank, line.number, _excerpt(text, start), sign.status == "error")
+                # Each rank prints the same line with its own numbers.
+                quotes.setdefault(_DIGITS.sub("", quote.text), quote)
+
+    def note(self, failure: Failure) -> None:
+        """Only the first root cause is quoted, because each node's torchrun prints one of its own."""
+        text = f"torchrun's Root Cause: host {failure.host}, rank {failure.rank}, exit code {failure.exit_code}"
+        self._quotes.setdefault(Failure, {"": _Quote(-1, failure.line, text, is_error=True)})
+
+    def findings(self) -> Iterator[tuple[int, Finding]]:
+        """Yields each finding with its line's number."""
+        quotes = self._most_telling()
+        is_error = any(quote.is_error for quote in quotes)
+        for quote in quotes:
+            yield quote.line, NOT_UNDERSTOOD("error" if is_error else "warn", quote.text, check="explain")
+        for tool, line in self._tools.items():
+            message = f"The output of {tool.name} is not judged."
+            yield line, _TOOL_NOT_READ("warn" if tool.has_only_figures else "skip", message, check="explain")
+
+    def _read_topology(self, line: Line) -> None:
+        """A PCIe card has at most one bridge, so only a board gives a row with several NVLink peers."""
+        peers = line.text.count("NV")
+        self._has_nvlink_rows |= peers > 1
+        if not peers and not self._unlinked_row:
+            self._unlinked_row = _Quote(2, line.number, _excerpt(line.stamped, 0), is_error=False)
+
+    def _most_telling(self) -> list[_Quote]:
+        quotes = [quote for of_a_sign in self._quotes.values() for quote in of_a_sign.values()]
+        if self._unlinked_row and self._has_nvlink_rows:
+            quotes.append(self._unlinked_row)
+        # What came first is often the cause, whatever its words.
+        telling = (quote.line for quote in quotes if quote.is_error and quote.rank < signs.LEAST_TELLING)
+        first = min(telling, default=None)
+        quotes.sort(key=lambda quote: (not quote.is_error, quote.line != first, quote.rank, quote.line))
+        return sorted(quotes[:_MOST_QUOTES], key=lambda quote: quote.line)
+
+
+def _excerpt(line: str, start: int) -> str:
+    """A progress bar or a long prefix can stand before the words that matter."""
+    lead, rest = line[:start], line[start:]
+    if len(lead) > _LONGEST_LEAD:
+        lead = f"{lead[: _LONGEST_LEAD // 2]} ... "
+    return " ".join((lead + rest).split())[:_LONGEST_QUOTE]
