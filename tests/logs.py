@@ -97,3 +97,29 @@ ALL_REDUCES = {
     "usage text": ("USAGE: all_reduce_perf\n\t[-t,--nthreads <num threads>]\n", "error"),
     "nothing": ("", "error"),
 }
+
+
+H100 = "NVIDIA H100 80GB HBM3"
+MIB = 2**20
+
+
+def sweep(gbps, model=H100, ranks=8, hosts=("wren1",), largest=128 * MIB, latency=35e-6, debug="", factor=None):
+    """Returns a table from 8 bytes up, of links that carry `gbps`. `debug` stands where NCCL's own lines do."""
+    factor = 2 * (ranks - 1) / ranks if factor is None else factor
+    sizes = [8 << power for power in range(40) if 8 << power <= largest]
+    rows = []
+    for size in sizes:
+        seconds = latency + size * factor / 1e9 / gbps
+        half = f"{seconds * 1e6:9.1f} {size / seconds / 1e9:7.2f} {size * factor / seconds / 1e9:7.2f}      0"
+        rows.append(f"{size:12} {size // 4:12}     float     sum      -1 {half} {half}")
+    on = [hosts[rank * len(hosts) // ranks] for rank in range(ranks)]
+    lines = [
+        f"# nThread 1 nGpus 1 minBytes 8 maxBytes {largest} step: 2(factor) iters: 20 validation: 1",
+        *(f"#  Rank {r:2} Group  0 Pid  77 on {host:>10} device  {r % 8} [0x19] {model}" for r, host in enumerate(on)),
+        *debug.splitlines(),
+        "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong",
+        *rows,
+        "# Out of bounds values : 0 OK",
+        "# Avg bus bandwidth    : 5.5",
+    ]
+    return "\n".join([*lines, ""])

@@ -11,12 +11,21 @@ from logs import ALL_REDUCES, BURNS, DEBUG_LINE, WELL, burn_log, nccl_log
 from machine import xid
 
 from gpu_probe._conclusions import verdict_of
-from gpu_probe._config import Config
+from gpu_probe._config import Config, Limits
 from gpu_probe._explain import explain
 
 
-def findings(content):
-    return explain(io.BytesIO(content.encode() if isinstance(content, str) else content), "log", Config())
+def findings(content, **limits):
+    source = io.BytesIO(content.encode() if isinstance(content, str) else content)
+    return explain(source, "log", Config(limits=Limits(**limits)))
+
+
+def alarms(content, **limits):
+    return [finding for finding in findings(content, **limits) if finding.is_alarm]
+
+
+def problems(content, **limits):
+    return [(finding.status, finding.code) for finding in alarms(content, **limits)]
 
 
 def verdict(content):

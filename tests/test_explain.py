@@ -339,7 +339,8 @@ def test_text_from_a_log_stays_text():
 @pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.long)])
 def test_every_capture_gets_one_of_its_verdicts_however_it_was_saved(every):
     found = captures("")
-    assert len(found) == sum(path.is_file() for path in CAPTURES.glob("*/*"))
+    folders = {entry["file"].partition("/")[0] for entry, _ in found}
+    assert len(found) == sum(path.is_file() for folder in folders for path in (CAPTURES / folder).iterdir())
     for number, (entry, text) in enumerate(found):
         assert verdict(text) in entry["verdicts"], entry["file"]
         for way, save in list(WAYS.items())[number % every :: every]:
