@@ -58,7 +58,9 @@ def test_a_prefix_that_is_no_host_is_not_blamed(prefix):
     assert [finding.node for finding in alarms(f"step 1\n{prefix}: {ECC}\n")] == [None]
 
 
-@pytest.mark.parametrize("host", ["gpu07", "DGX-03", "10.0.0.5", "n1.example.org", "atlas", "gpu_01", "error-lab1"])
+@pytest.mark.parametrize(
+    "host", ["gpu07", "DGX-03", "10.0.0.5", "n1.example.org", "atlas", "gpu_01", "error-lab1", "slurm01"]
+)
 @pytest.mark.parametrize("rest", ["", "torch.AcceleratorError: ", "[rank3]: RuntimeError: ", "trainer: "])
 def test_a_host_before_other_prefixes_is_still_named(host, rest):
     assert [finding.node for finding in alarms(f"{host}: step 1\n{host}: {rest}{ECC}\n")] == [host]

@@ -35,7 +35,8 @@ _NO_HOST = re.compile(
     | (?i:err(?:or)?|warn(?:ing)?|info|debug|trace(?:back)?|fatal|crit(?:ical)?|notice|note|hint|panic|fail(?:ed|ure)?
       |std(?:out|err)|out(?:put)?|msg|message|reason|cause|detail|result|status|log|main|root)\d?
     | (?i:rank|local_rank|task|step|epoch|iter(?:ation)?|pid|thread|process|cuda|device)[-_]?\d*|GPU\d|[EWIF]\d{3,4}
-    | srun|sbatch|salloc|slurm\w*|mpirun|mpiexec|torchrun|pyxis|enroot|docker|wandb|dmesg|nccl|torch|deepspeed
+    | srun|sbatch|salloc|slurm(?:step|ctl)?d|mpirun|mpiexec|torchrun|pyxis|enroot|docker
+    | wandb|dmesg|nccl|torch|deepspeed
     | -?(?:ba|z|da)?sh|python[\d.]*|gpu.burn|\w+_perf(?:_mpi)?|.*\.(?:py|sh|cu|cc|cpp|c|h|so)   # programs and files
     | (?:torch|torchtitan|megatron|transformers|vllm|lightning|__main__)\..*                   # loggers
     | mce|watchdog|rcu|audit|pcieport|mlx\d_\w+|(?:nvme|ib|eth)\d[np\d]*                       # the kernel's drivers
