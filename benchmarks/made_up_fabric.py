@@ -9,6 +9,7 @@ Line = dict[str, Any]
 Noise = Callable[..., float]
 
 _FEATURES = ("SyncBatchNorm", "sparse gradients", "a DDP fit", "forked data loaders")
+_NEEDS_TWO_GPUS = {"state": "skipped", "detail": "it needs two GPUs"}
 _GIB = 2**30
 
 
@@ -26,10 +27,10 @@ def busbw(size: int, top: float) -> float:
 
 
 def own_checks(gpus: int, slots: int, noisy: Noise) -> Iterator[Line]:
-    for source in range(gpus):
+    for source in range(gpus) if gpus > 1 else ():
         copies = [[source, target, [noisy(370), noisy(370)], True, None] for target in range(gpus) if target != source]
         yield reading("peer-copies", {"copies": copies})
-    yield done("peer-copies")
+    yield done("peer-copies") | ({} if gpus > 1 else _NEEDS_TWO_GPUS)
     for slot in range(slots):
         timed = _timed(slots, 478, 4 * _GIB, noisy, with_timings=not slot)
         own = {
@@ -39,7 +40,7 @@ def own_checks(gpus: int, slots: int, noisy: Noise) -> Iterator[Line]:
         }
         if slots == 1:
             del own["node-bandwidth"]
-            yield done("node-bandwidth", slot=0) | {"state": "skipped", "detail": "it needs two GPUs"}
+            yield done("node-bandwidth", slot=0) | _NEEDS_TWO_GPUS
         yield from _finished(own, slot=slot)
 
 

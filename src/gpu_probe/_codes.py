@@ -22,6 +22,10 @@ class Code:
     """The pass that a retest must give, where the check can also pass without that comparison."""
     not_cleared_with: "tuple[Code, ...]" = ()
     """Notes which show that a retest lacked the comparison."""
+    reached_in: "Code | None" = None
+    """For a count that is too low: the pass whose `value` must reach the missed limit in a retest."""
+    is_unseen: bool = False
+    """A reading was not shown. That is an `error` if most such GPUs show it, and it can hide a fault from a retest."""
     gpu_is_gone: bool = False
     """A `fail` with this code explains the node's other findings."""
 

@@ -26,6 +26,7 @@ THROTTLE_REASONS = {
     0x80: "power_brake",
     0x100: "display_clock",
 }
+_NEARLY = 0.9
 LOWERED_CLOCK = 0.75  # Of the top clock. Some models' default is only 78% of it.
 
 
@@ -126,7 +127,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     default_clock_mhz: float | None = None
     max_clock_mhz: float | None = None
     memory_peak_gbps: float | None = None
-    pcie_generation: int | None = None
+    pcie_generation: LinkSetting | None = None
     pcie_width: int | None = None
     c2c: bool | None = None
 
@@ -137,7 +138,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def settings(self) -> tuple[float | None, float | None]:
-        return self.power_limit_w, self.lowered_clock_mhz
+        """A power limit that is nearly the default makes too little difference to set a GPU apart from its peers."""
+        watts, usual = self.power_limit_w, self.default_power_limit_w
+        return usual if watts and usual and _NEARLY * usual <= watts <= usual else watts, self.lowered_clock_mhz
 
 
 class GpuState(msgspec.Struct):

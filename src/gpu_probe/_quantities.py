@@ -18,6 +18,7 @@ PortGbps = Annotated[float, Meta(ge=0, le=100_000)]
 Loss = Annotated[float, Meta(ge=0)]
 Duration = Annotated[float, Meta(gt=0, le=30 * 86400)]
 """In seconds."""
+UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
 Elapsed = Annotated[float, Meta(ge=0, le=60 * 86400)]
 
 # Ceilings for speeds, several times what the fastest hardware of 2026 reaches.

@@ -13,6 +13,7 @@ from gpu_probe._quantities import (
 
 TOO_SLOW_TO_GROW = 0.15
 """Seconds of one all-reduce, after which no larger size is tried."""
+_LEAST_LARGEST, _NOT_SLOW = 2**22, TOO_SLOW_TO_GROW / 100
 
 
 class Seat(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,6 +91,8 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise ValueError("timings of fewer than two ranks")
         if self.timings and max(self.top_gbps) > MOST_NVLINK_GBPS:
             raise ValueError(f"a bus bandwidth of {max(self.top_gbps):,.0f} GB/s")
+        if self.timings and self.timings[-1].size_bytes < _LEAST_LARGEST and self.timings[-1].seconds < _NOT_SLOW:
+            raise ValueError("timings that end at a small size for no reason")
 
     @property
     def top_gbps(self) -> list[float]:

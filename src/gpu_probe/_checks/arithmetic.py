@@ -57,7 +57,7 @@ def judge(evidence: Evidence[Trials]) -> Iterator[Finding]:
     if unsteady := {group: example for reading in readings for group, example in reading.unsteady.items()}:
         message = f"Repeats give different bits in {', '.join(unsteady)}: {next(iter(unsteady.values()))}."
         yield against(_UNSTEADY("fail", message), len(unsteady), "groups of cases", 0, "its own first result")
-    elif not cases:
+    elif not cases or not any(reading.fingerprints for reading in readings):
         yield _NO_CASES("error")
     elif not any(reading.wrong for reading in readings):
         types = dict.fromkeys(group.split()[0] for reading in readings for group in reading.fingerprints)

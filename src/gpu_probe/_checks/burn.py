@@ -14,7 +14,7 @@ from gpu_probe._checks.state import against
 from gpu_probe._codes import Code
 from gpu_probe._config import Config
 from gpu_probe._limits import speeds as normal
-from gpu_probe._quantities import Elapsed, Tally
+from gpu_probe._quantities import Elapsed, Tally, UnixTime
 from gpu_probe._records import Finding
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Round(msgspec.Struct, kw_only=True, omit_defaults=True):
     number: int
     number_type: str
     shape: str
-    began: float
+    began: UnixTime
     products: Tally = 0
     seconds: Elapsed = 0
     wrong: Tally = 0

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from gpu_probe import _limits
+from gpu_probe._checks.inventory import is_incomplete_board
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._codes import Code
 from gpu_probe._formats.slurm import fold_hosts
@@ -18,11 +19,18 @@ from gpu_probe._records import Finding
 from gpu_probe._system import gpu_readings, nvml
 
 _MODEL = "GPU model"
-_HARDWARE = (_MODEL, "GPU count", "NVLink count")
+_COUNT = "GPU count"
+_HARDWARE = (_MODEL, _COUNT, "NVLink count")
 _ALIGN = "Bring the node in line with the others, or leave it out of jobs that span them."
 _INSPECT = "If the node was not built that way, have it inspected."
 
 _NO_PEERS = Code("drift.no-peers", "There is no other node of its class to compare with.", gap="not-applicable")
+_GPU_MISSING = Code(
+    "drift.gpu-missing",
+    "An NVLink board has fewer GPUs on the PCI bus than those of most other nodes.",
+    "Exclude the node and power it off and on. If the GPU stays away, have the node serviced.",
+    gpu_is_gone=True,
+)
 _OK = Code("drift.ok", "The node's software and parts are those of most of its peers.")
 _DIFFERS = Code(
     "drift.differs",
@@ -88,7 +96,7 @@ def _traits(evidence: Evidence[Traits]) -> dict[str, str]:
     found = {}
     if survey := evidence.survey:
         count = len(survey.bus) or (0 if survey.confined else survey.total)
-        found = {"driver": survey.driver, _MODEL: _listed(gpu.name for gpu in survey.cards), "GPU count": count}
+        found = {"driver": survey.driver, _MODEL: _listed(gpu.name for gpu in survey.cards), _COUNT: count}
     return {name: str(value) for name, value in {**found, **evidence.readings[0].traits}.items() if value}
 
 
@@ -102,12 +110,23 @@ def compare(nodes: Mapping[str, Evidence[Traits]]) -> Iterator[Finding]:
     for name in dict.fromkeys([_MODEL, *(name for own in traits.values() for name in own)]):
         values = {node: own[name] for node, own in traits.items() if name in own and node not in strangers}
         for finding in _differences(name, values):
+            if name == _COUNT and finding.node and _has_lost_a_gpu(nodes[finding.node], values):
+                finding = _GPU_MISSING("fail", finding.message, node=finding.node)
             odd |= {finding.node} if finding.node else set(finding.suspects)
             yield finding
         if name == _MODEL:
             strangers = set(odd)  # All else about them differs for that reason.
     for node in (node for node in nodes if node not in odd):
         yield _OK("pass", f"Like most of {len(nodes)} nodes in {', '.join(traits[node])}.", node=node)
+
+
+def _has_lost_a_gpu(evidence: Evidence[Traits], counts: Mapping[str, str]) -> bool:
+    survey = evidence.survey
+    if not survey or not survey.bus or evidence.config.gpus_per_node:
+        return False
+    return is_incomplete_board(survey, len(survey.bus)) and len(survey.bus) < int(
+        _limits.majority(counts.values()) or 0
+    )
 
 
 def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:

@@ -21,7 +21,10 @@ _STALL_SECONDS = 5
 _FIND_THE_CAUSE = "Exclude the node, and run `gpu-probe node --level quick` on it, which also looks for the cause."
 
 _NO_SPEED = Code(
-    "gpu-burn.no-speed", "gpu-burn gave no speed to judge, beyond its first batch's.", "Run it for longer."
+    "gpu-burn.no-speed",
+    "gpu-burn gave no speed to judge, beyond its first batch's.",
+    "Run it for longer.",
+    is_unseen=True,
 )
 _WRONG_VALUES = Code("gpu-burn.wrong-values", "gpu-burn counted wrong results.", RETEST)
 _FAULTY = Code("gpu-burn.faulty", "gpu-burn calls the GPU FAULTY; the lines that say why are missing.", RETEST)
@@ -62,8 +65,8 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
     else:
         kept = [at for at, finding in enumerate(findings) if finding.is_alarm or not impossible[at]]
         yield from (replace(findings[at], gpu=named[at]) for at in kept)
-        if any(findings[at].status == "pass" and not log.gpus[at].rates for at in kept):
-            yield _NO_SPEED("skip")
+        untimed = (at for at in kept if findings[at].status == "pass" and not log.gpus[at].rates)
+        yield from (_NO_SPEED("skip", gpu=gpus[at] if gpus else None) for at in untimed)
 
 
 def _card(evidence: Evidence[Burn], gpu: Gpu | None) -> Card:

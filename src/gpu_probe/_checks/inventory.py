@@ -150,12 +150,15 @@ def _missing_from_bus(found: Survey, expected: int | None, source: str) -> Findi
     return state.against(finding, len(found.bus), "GPUs", expected, source)
 
 
-def _incomplete_board(found: Survey) -> Iterator[Finding]:
-    """Boards, and the shares of them that virtual machines get, have 1, 2, 4, 8 or 16 GPUs."""
-    count = len(found.bus) or (0 if found.confined else found.total or 0)
+def is_incomplete_board(found: Survey, count: int) -> bool:
+    """Boards, and the shares of them that virtual machines get, have 1, 2, 4, 8 or 16 GPUs. Some have six V100s."""
     models = [_limits.model(gpu.name) for gpu in found.cards]
-    # Some hosts are built with six V100s.
-    if count.bit_count() > 1 and models and all(m.nvlinks and not (m.mesh and count == 6) for m in models):
+    return count.bit_count() > 1 and bool(models) and all(m.nvlinks and not (m.mesh and count == 6) for m in models)
+
+
+def _incomplete_board(found: Survey) -> Iterator[Finding]:
+    count = len(found.bus) or (0 if found.confined else found.total or 0)
+    if is_incomplete_board(found, count):
         whole = 2 ** count.bit_length()
         finding = _BOARD_INCOMPLETE("warn", f"Only {count} GPUs are on the PCI bus, and such a board has {whole}.")
         yield state.against(finding, count, "GPUs", whole, "the GPU model's boards")

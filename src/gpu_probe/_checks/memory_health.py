@@ -56,11 +56,13 @@ _OLD_BINDING = Code(
     "memory-health.old-binding",
     "This nvidia-ml-py is too old to ask for pending repairs and worn-out SRAM.",
     "Upgrade it, and uninstall any package named pynvml.",
+    is_unseen=True,
 )
 _ECC_OFF = Code(
     "memory-health.ecc-off",
     "ECC is off, so memory errors go unseen.",
     "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+    is_unseen=True,
 )
 _ECC_OFF_AFTER_REBOOT = Code(
     "memory-health.ecc-off-after-reboot",
@@ -72,8 +74,11 @@ _ECC_UNKNOWN = Code(
     "limits.ecc asks for ECC, but the GPU does not say that it is on.",
     "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
 )
-_REPAIRS_NOT_SHOWN = Code("memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.")
-_NOT_SHOWN = Code("memory-health.not-shown", "The GPU shows no ECC counts.", gap="not-applicable")
+_REPAIRS_NOT_SHOWN = Code(
+    "memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.", is_unseen=True
+)
+_NOT_SHOWN = Code("memory-health.not-shown", "The GPU shows no ECC counts.", gap="not-applicable", is_unseen=True)
+_ECC_UNUSED = Code("memory-health.ecc-unused", "ECC is off, as it may be on this GPU.", gap="not-applicable")
 _OK = Code("memory-health.ok", "The GPU has no uncorrectable error, and no pending or failed repair.")
 
 
@@ -153,8 +158,12 @@ def _problems(memory: MemoryHealth, limits: Limits) -> Iterator[Finding]:
         yield _ECC_OFF_AFTER_REBOOT("warn")
     elif limits.ecc and memory.ecc is None:
         yield _ECC_UNKNOWN("error")
-    elif memory.uncorrected is not None and memory.remap_pending is None and memory.retirement_pending is None:
+    elif memory.uncorrected is not None and memory.retirement_pending is None and not _shows_remapping(memory):
         yield _REPAIRS_NOT_SHOWN("skip")
+
+
+def _shows_remapping(memory: MemoryHealth) -> bool:
+    return memory.remap_pending is not None and memory.remap_failed is not None
 
 
 def _summary(memory: MemoryHealth) -> Finding:
@@ -170,7 +179,7 @@ def _summary(memory: MemoryHealth) -> Finding:
         counts = {"uncorrectable ECC errors,": counts.pop("uncorrectable and"), **counts}
     told = " ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
     if not told:
-        return _NOT_SHOWN("skip")
+        return (_ECC_UNUSED if memory.ecc is False else _NOT_SHOWN)("skip")
     if memory.uncorrected is None:
         told += " ECC counts not shown,"
     return _OK("pass", f"{told.rstrip(',')}.")

@@ -155,7 +155,7 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         unit="GB/s",
         values=[rates[size]],
         norm=norm,
-        ceiling=MOST_NVLINK_GBPS,
+        ceiling=normal.most_all_reduce_gbps(log.models[0]),
         depends_on_host=not _limits.is_whole_board(log.models[0], ranks),
         has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.

@@ -8,7 +8,6 @@ from gpu_probe._checks.nccl_tests import CHECK_LINKS
 from gpu_probe._checks.spec import Check, Evidence, Speed, Task
 from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
-from gpu_probe._quantities import MOST_NVLINK_GBPS
 from gpu_probe._records import Finding
 from gpu_probe._traffic import TOO_SLOW_TO_GROW, Route, Traffic, timing_of
 
@@ -65,7 +64,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         norm=norm,
         # Other GPUs of the same node may be joined by other links. A size that was cut short stays among its peers.
         peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
-        ceiling=MOST_NVLINK_GBPS,
+        ceiling=normal.most_all_reduce_gbps(model),
         depends_on_host=not _limits.is_whole_board(model, timed.ranks),
         action=CHECK_LINKS,
         excuses=[evidence.excuse_for_a_tool(*gpus)] * len(values),

@@ -24,9 +24,10 @@ _FABRIC_UNHEALTHY = Code("nvlink.fabric-unhealthy", "The driver calls the GPU's 
 _FABRIC_LIMITED = Code("nvlink.fabric-limited", "The GPU's NVLink fabric runs at limited capacity.", _RETRAIN)
 _NONE_SHOWN = Code("nvlink.none-shown", "limits.nvlinks asks for NVLinks, but the driver shows none.", state.COMPARE)
 _ALL_DOWN = Code("nvlink.all-down", "No NVLink is up on any GPU of the board.", _START_MANAGER)
-_LINKS_DOWN = Code("nvlink.links-down", "The GPU has fewer NVLinks up than it should.", _RETRAIN)
 _OK = Code("nvlink.ok", "The GPU's NVLinks are up, or it has joined its fabric.")
-_NOT_SHOWN = Code("nvlink.not-shown", "No NVLink is up or shown.", gap="not-applicable")
+_NONE = Code("nvlink.none", "No NVLink is up or shown, and this model need not have any.", gap="not-applicable")
+_LINKS_DOWN = Code("nvlink.links-down", "The GPU has fewer NVLinks up than it should.", _RETRAIN, reached_in=_OK)
+_NOT_SHOWN = Code("nvlink.not-shown", "No NVLink is up or shown.", gap="not-applicable", is_unseen=True)
 
 
 def measure(task: Task) -> Iterator[NvLinks]:
@@ -126,9 +127,10 @@ def _summary(links: NvLinks) -> Finding:
     if not links.up:
         if fabric:
             return _OK("pass", f"Joined to the fabric; its links are {'off' if links.down else 'not shown'}.")
-        return _NOT_SHOWN("skip")
+        return (_NOT_SHOWN if _limits.model(links.gpu.name).nvlinks else _NONE)("skip")
     errors = f"{sum(links.counts.values()):,} errors" if links.counts else "errors not shown"
-    return _OK("pass", f"{', '.join(filter(None, (f'{len(links.up)} links up', errors, fabric)))}.")
+    message = f"{', '.join(filter(None, (f'{len(links.up)} links up', errors, fabric)))}."
+    return _OK("pass", message, value=len(links.up), unit="links up")
 
 
 def _numbers(links: list[int]) -> str:

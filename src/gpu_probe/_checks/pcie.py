@@ -23,9 +23,9 @@ _GENERATION_NOT_JUDGED = Code(
     "pcie.generation-not-judged", "The load was too light or too short to judge the PCIe generation."
 )
 _GENERATION_LOW = Code("pcie.generation-low", "The PCIe link ran at a low generation under load.", _RESEAT)
-_WIDTH_LOW = Code("pcie.width-low", "The PCIe link is too narrow.", _RESEAT)
-_NOT_SHOWN = Code("pcie.not-shown", "The PCIe width is not shown.", gap="not-applicable")
 _OK = Code("pcie.ok", "The PCIe link has all its lanes, and few replays.")
+_WIDTH_LOW = Code("pcie.width-low", "The PCIe link is too narrow.", _RESEAT, reached_in=_OK)
+_NOT_SHOWN = Code("pcie.not-shown", "The PCIe width is not shown.", gap="not-applicable", is_unseen=True)
 
 
 def measure(task: Task) -> Iterator[Pcie]:
@@ -94,7 +94,7 @@ def _summary(link: Pcie) -> Finding:
         return _NOT_SHOWN("skip")
     replays = "" if link.replays is None else f", {link.replays:,} replay{'s' * (link.replays != 1)}"
     grace = ", as it should be beside NVLink-C2C" if _on_grace(link) else ""
-    return _OK("pass", f"Width x{link.width}{grace}{replays}.")
+    return _OK("pass", f"Width x{link.width}{grace}{replays}.", value=link.width, unit="lanes")
 
 
 CHECK = Check(

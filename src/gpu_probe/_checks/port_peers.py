@@ -26,6 +26,11 @@ _UNLIKE_OTHERS = Code(
     "A port is down or slow, unlike the node's other ports of the same kind.",
     "Check the port's cable, its transceivers and the switch port. If it is meant so, set limits.ports.",
 )
+_MOST_DOWN = Code(
+    "network.most-ports-down",
+    "Most of the node's ports are down, and few are left for its GPUs.",
+    "Check the cables, the switches and the subnet manager. If the node is cabled so, set limits.ports.",
+)
 _UNLIKE_EVERYWHERE = Code(
     "network.port-slow-everywhere",
     "The same port is down or slow on most nodes, which points to its switch.",
@@ -34,9 +39,10 @@ _UNLIKE_EVERYWHERE = Code(
 
 
 def are_alike(one: Evidence[Ports], other: Evidence[Ports]) -> bool:
-    """Two nodes are alike if they have the same NICs under the same names. One of several may have gone missing."""
-    own, theirs = ({(port.name, port.kind, port.adapter) for port in each.readings[0].ports} for each in (one, other))
-    return own == theirs or (len(own ^ theirs) == 1 and len(own & theirs) >= _limits.FEWEST_PEERS)
+    """Two nodes are alike if they have as many NICs of each model. One of several may have gone missing."""
+    own, theirs = (Counter((port.kind, port.adapter) for port in each.readings[0].ports) for each in (one, other))
+    differing = (own - theirs).total() + (theirs - own).total()
+    return not differing or (differing == 1 and (own & theirs).total() >= _limits.FEWEST_PEERS)
 
 
 def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
@@ -94,7 +100,13 @@ def _unlike_the_other_ports(evidence: Evidence[Ports]) -> Iterator[Finding]:
     by_model = defaultdict(list)
     for port in evidence.readings[0].ports:
         by_model[port.kind, port.adapter].append(port)
+    active = sum(port.active for port in evidence.readings[0].ports)
     for alike in by_model.values():
+        down = [port.name for port in alike if port.state == "DOWN"]
+        if 0 < 2 * active < gpus <= 2 * len(down) and len(down) > max(active, _limits.FEWEST_PEERS):
+            message = f"{len(down)} ports are DOWN, and only {active} active, for {gpus} GPUs: {', '.join(down)}."
+            yield _MOST_DOWN("warn", message, parts=_parts.ports(down))
+            continue
         rates = Counter(port.gbps for port in alike if port.active and port.gbps)
         usual = max(rates, key=lambda gbps: (rates[gbps], gbps), default=0)
         if _are_too_few(rates[usual], gpus, alike):

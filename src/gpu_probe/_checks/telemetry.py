@@ -184,7 +184,9 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
         if any(f.status != "skip" and f.gpu == section.gpu for f in (*generation, *found.values())):
             yield from (finding for finding in generation if finding.status != "skip")
         else:
-            yield from (_summary(section), *generation)
+            yield from (summary := _summary(section), *generation)
+            if summary.status == "pass" and section.samples[0].throttle_reasons is None:
+                yield thermal.FLAGS_NOT_SHOWN("skip", gpu=section.gpu)
     if not sections and not found:
         cpu = [percent for window in windows for percent in window.host.get("cpu_percent", ()) if percent is not None]
         yield _OK("pass", f"Host CPU up to {max(cpu):g}%.") if cpu else _NOT_SAMPLED("skip")

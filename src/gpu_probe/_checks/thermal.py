@@ -20,7 +20,7 @@ COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU
 POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
 CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
 
-_FLAGS_NOT_SHOWN = Code("thermal.flags-not-shown", "Slowdown and power brake flags are not shown.")
+FLAGS_NOT_SHOWN = Code("thermal.flags-not-shown", "Slowdown and power brake flags are not shown.", is_unseen=True)
 _POWER_BRAKE = Code(
     "thermal.power-brake", "The power brake is on: the board's power supply has told the GPU to slow down.", POWER
 )
@@ -42,7 +42,9 @@ _POWER_LIMIT_LOW = Code(
     "The GPU's power limit is set low.",
     "Restore it (nvidia-smi -pl) and look for a cap from the BMC, or set limits.power_limit_w.",
 )
-_NOT_SHOWN = Code("thermal.not-shown", "The GPU shows no temperature and no slowdown flags.", gap="not-applicable")
+_NOT_SHOWN = Code(
+    "thermal.not-shown", "The GPU shows no temperature and no slowdown flags.", gap="not-applicable", is_unseen=True
+)
 _OK = Code("thermal.ok", "The GPU is cool enough, and nothing slows it down.")
 
 
@@ -65,7 +67,7 @@ def judge(evidence: Evidence[Thermal]) -> Iterator[Finding]:
         yield from slowdowns(section, evidence.config.limits)
         yield from _power_limit(section, evidence.config.limits)
         if peak(section, "temperature_c") is not None and all(s.throttle_reasons is None for s in section.samples):
-            yield _FLAGS_NOT_SHOWN("skip")
+            yield FLAGS_NOT_SHOWN("skip")
 
     return state.judge_each(evidence.readings, problems, _summary)
 

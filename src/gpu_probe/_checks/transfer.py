@@ -12,7 +12,6 @@ from gpu_probe._checks.state import against
 from gpu_probe._codes import Code
 from gpu_probe._limits import speeds as normal
 from gpu_probe._quantities import (
-    MOST_HOST_LINK_GBPS,
     Tally,
 )
 from gpu_probe._records import Finding
@@ -90,7 +89,14 @@ def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
         norm, link = normal.host_link(card, evidence.config.limits), (card.pcie_generation, card.pcie_width)
         measured = [(reading.gbps, reading.setting) for reading in own]
         speed = pace.speed(
-            evidence, direction.capitalize(), "GB/s", measured, norm, MOST_HOST_LINK_GBPS, link, own[-1].near
+            evidence,
+            direction.capitalize(),
+            "GB/s",
+            measured,
+            norm,
+            normal.most_host_link_gbps(card),
+            link,
+            own[-1].near,
         )
         crowded = "other GPUs' copies, which were under way at the same time"
         yield replace(

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from gpu_probe._checks import fabric_load, of_stage
 from gpu_probe._config import Config
 from gpu_probe._fabric import pairing
-from gpu_probe._judge import across
+from gpu_probe._judge import across, rails
 from gpu_probe._judge.links import judge_links
 from gpu_probe._judge.node import troubled
 from gpu_probe._judge.records import NodeRecords
@@ -57,6 +57,9 @@ def next_round(
                 pairs := pairing.next_pairs(known.places[path], known.trials[path], known.diagnoses[path], present)
             ):
                 return round_of(path, pairs)
+        in_doubt = not tries and sum(e.purpose == "adapters" for e in earlier) == 1 and rails.could_be_faster(known)
+        if in_doubt and (pairs := pairing.neighbours(known.places["adapters"], known.trials["adapters"], present)):
+            return round_of("adapters", pairs)
         if may_sweep and config.level == "deep" and (sweep := next_sweep()):
             return sweep
         excluded = troubled(judge_links(known))

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from gpu_probe._records import Adapter
 
-_FEWEST_ON_THEIR_OWN = 3
-
 
 class Build(NamedTuple):
     """What a node brings to the fabric stage."""
@@ -22,7 +20,7 @@ class Build(NamedTuple):
 def kinds(builds: Mapping[str, Build]) -> dict[str, str]:
     """Gives each node a name that it shares with its peers.
 
-    With another GPU model the same NIC may run at another speed, so that joins only nodes that have too few peers.
+    With another GPU model the same NIC may run at another speed, so only a node with no other peer joins those.
     """
     groups = defaultdict(list)
     for build in builds.values():
@@ -30,15 +28,20 @@ def kinds(builds: Mapping[str, Build]) -> dict[str, str]:
     joined: dict[str, str] = {}
     known: dict[object, str] = {}
     for hardware, members in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
-        [(nics, _)] = Counter((_nics(build.nics), build.ranks) for build in members).most_common(1)
+        [(nics, _)] = Counter((_nics(build.nics), _rounded(build.ranks)) for build in members).most_common(1)
         any_model = known.setdefault(nics, hardware)
         same_model = nics, members[0].gpu_models
-        joined[hardware] = known.setdefault(same_model, hardware if len(members) >= _FEWEST_ON_THEIR_OWN else any_model)
+        joined[hardware] = known.setdefault(same_model, hardware if len(members) > 1 else any_model)
     return {node: joined[build.hardware] for node, build in builds.items()}
 
 
 def _nics(nics: Sequence[Adapter]) -> object:
-    """The usual kind and rate, and their number. It is rounded up to a power of two, as one may be down or slow."""
+    """Returns the usual kind and rate, and the rounded number of such NICs."""
     counts = Counter((nic.kind, nic.gbps or 0) for nic in nics)
     usual = max(counts, key=lambda nic: (counts[nic], nic), default=None)
-    return usual and (usual, (counts[usual] - 1).bit_length())
+    return usual and (usual, _rounded(counts[usual]))
+
+
+def _rounded(count: int) -> int:
+    """Rounds up to a power of two, since a node that has lost a NIC or a GPU is still of its kind."""
+    return 1 << (count - 1).bit_length()

@@ -55,6 +55,16 @@ def unmet_pairs(places: Mapping[str, Place], trials: Sequence[Trial], present: S
     return draw.pairs
 
 
+def neighbours(places: Mapping[str, Place], trials: Sequence[Trial], present: Set[str]) -> list[Pair]:
+    """Pairs each node with the next. A pair is as slow as its slower node, so fast nodes show only with each other."""
+    nodes = [node for node in places if node in present]
+    draw = _Draw(places, trials, nodes)
+    for node, other in itertools.pairwise(sorted(nodes, key=lambda node: _pool(places[node]))):
+        if _pool(places[node]) == _pool(places[other]) and other not in draw.met[node]:
+            draw.take((node, other))
+    return draw.pairs
+
+
 def _pool(place: Place) -> tuple[str, str]:
     return place.domain, place.kind
 

@@ -138,6 +138,7 @@ def _judge_stage(
         links += known.links()
     ranks = sum(len(digest.machine.gpus) for digest in present.values())
     findings = shared.with_suspects(findings, len(present), ranks)
+    findings = shared.with_missing_readings(findings, {node: each.machine for node, each in present.items()})
     findings = waivers.applied(manifest.config, findings, today, manifest.nodes)
     if stranded := [outcome for digest in present.values() for outcome in digest.stranded]:
         findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))

@@ -16,6 +16,7 @@ from gpu_probe._fabric import grading
 from gpu_probe._fabric.inference import Fault, due_rails, is_widespread
 from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._judge import rails
+from gpu_probe._judge.alike import one_copy
 from gpu_probe._judge.node import on_the_software, troubled
 from gpu_probe._judge.rounds import PATHS, Rounds
 from gpu_probe._judge.speeds import rounded
@@ -69,6 +70,11 @@ _TOO_FEW_CPUS = Code(
     "A link is slow, but a node has too few CPUs to feed its GPUs.",
     "Run again with --cpus-per-gpu=4.",
 )
+_OTHER_GPUS = Code(
+    "links.slow-with-other-gpus",
+    "Its only peers have another GPU model, which may account for the difference.",
+    "Test it together with another node of its own model.",
+)
 _LIKE_PEERS = Code("links.like-peers", "The node's slowest rail is as fast as its peers'.")
 _NOT_JUDGED = Code("links.speed-not-judged", "The speed of the node's rails could not be compared with peers.")
 _NVLINK_SLOW = Code(
@@ -111,7 +117,7 @@ def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault], alike: int) 
         _status(known, fault, is_widespread(alike, len(known.places[path]))),
         f"{_subject(known, path, fault, bad)} {_symptom(known, fault)}.",
         _NVLINK_ACTION if path == "nvlink" else None,
-        parts=_parts.rails(bad),
+        parts=(*_parts.rails(bad), *(_ports(known, nodes[0], trial, bad) if kind == "node" else ())),
         transport=known.transport(nodes[0], path),
     )
     if grade in ("slow", "low") and trial.gbps and usual:
@@ -129,6 +135,11 @@ def _finding(known: Rounds, path: Purpose, faults: Sequence[Fault], alike: int) 
     if kind != "node":
         return replace(finding, suspects=nodes)
     return replace(finding, node=nodes[0], gpu=records.gpu(bad[0]) if len(bad) == 1 else None)
+
+
+def _ports(known: Rounds, node: str, trial: grading.Trial, rails: Sequence[int]) -> tuple[str, ...]:
+    """A retest must use the same ones."""
+    return _parts.ports(sorted({port for rail in rails for port in known.route(node, trial._replace(rail=rail)).ports}))
 
 
 def _status(known: Rounds, fault: Fault, widespread: bool) -> Status:
@@ -183,6 +194,8 @@ def _other_cause(known: Rounds, path: Purpose, fault: Fault) -> Finding | None:
             return cause
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
             return _TOO_FEW_CPUS("error", f"{node} has too few CPUs to feed its GPUs.")
+    if grade in ("slow", "low") and fault.kind == "node" and known.is_alone_with_its_gpus(fault.nodes[0]):
+        return _OTHER_GPUS("error")
     return None
 
 
@@ -201,7 +214,8 @@ def _results(known: Rounds, path: Purpose, alarms: Sequence[Finding]) -> Iterato
         own, count = _parts.rails(range(known.nodes[node].devices.slots)), len(partners[node])
         if passed := [rail for rail in by_rail if own[rail] not in alarmed[node]]:
             message = f"Right values with {count:,} other node{'s' * (count > 1)}, by {path}."
-            yield _OK("pass", message, parts=_parts.rails(passed), **place)
+            ports = {port for rail in passed for port in known.route(node, by_rail[rail]).ports}
+            yield _OK("pass", message, parts=one_copy((*_parts.rails(passed), *_parts.ports(sorted(ports)))), **place)
         if node not in named and node in due:
             yield replace(_speed(known, path, node, kinds[known.places[path][node].kind]), **place)
         untested = (rail for rail in range(due.get(node, 0)) if rail not in by_rail and own[rail] not in alarmed[node])

@@ -60,7 +60,10 @@ _REQUIRED = Code(
 )
 _BY_STATE = {
     "skipped": Code(
-        "check.not-applicable", "The check does not apply here, or its optional source is absent.", gap="not-applicable"
+        "check.not-applicable",
+        "The check does not apply here, or its optional source is absent.",
+        gap="not-applicable",
+        is_unseen=True,
     ),
     "blocked": Code(
         "check.blocked", "Something other than the hardware kept the check from running.", "Fix what the finding names."

@@ -31,7 +31,7 @@ def judge_peers(manifest: Manifest, check: Check[Any], nodes: Sequence[Digest], 
         on_this_host = [each for part in own.values() for each in part.speeds if each.terms.depends_on_host]
         yield from judge_speeds(manifest.config, check, check.stage, on_this_host, _strangers(members))
         if check.compare and (evidence := {node: part.evidence for node, part in own.items() if part.evidence}):
-            for finding in check.compare(evidence):
+            for finding in _unless_built_so(list(check.compare(evidence)), members):
                 is_gap = finding.status == "skip" and catalogue.code_of(finding).gap
                 required = whole_run and is_gap and check.name in manifest.config.require
                 yield replace(as_required(finding) if required else finding, check=check.name)
@@ -97,6 +97,19 @@ def classes(check: Check[Any], nodes: Sequence[Digest]) -> list[list[Digest]]:
 def _are_alike(check: Check[Any], *pair: Digest) -> bool:
     one, other = (node.parts[check.name].evidence if check.name in node.parts else None for node in pair)
     return not (check.are_alike and one and other) or check.are_alike(one, other)
+
+
+def _unless_built_so(findings: Sequence[Finding], members: Sequence[Digest]) -> Iterator[Finding]:
+    """Where the only two nodes of a machine model differ alike from another model, that is only a warning."""
+    strangers = _strangers(members)
+    machines = {node.node: node.hardware[0] for node in members if node.node in strangers}
+    alike = Counter((machines[f.node], f.code, f.parts) for f in findings if f.node in machines and f.node)
+    for f in findings:
+        if f.status == "fail" and alike[machines.get(f.node or "", ""), f.code, f.parts] > 1 and f.node in machines:
+            message = f"{f.message} The other node of its machine model is the same, so it may be built that way."
+            yield replace(f, status="warn", message=message)
+        else:
+            yield f
 
 
 def _strangers(members: Sequence[Digest]) -> set[str]:

@@ -1,5 +1,6 @@
 """Holds each rail against its port's rate, so that a fabric that is slow everywhere does not pass by its peers."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Set
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from gpu_probe._judge.speeds import rounded
 from gpu_probe._records import Finding, Purpose, Status
 
 _WARN, _ERROR = 0.7, 0.5
+_NEAR_THE_RATE = 0.85
 _SOCKETS_BESIDE_RDMA = Code(
     "links.sockets-beside-rdma",
     "NCCL used TCP sockets beside an active RDMA port.",
@@ -105,6 +107,13 @@ def judge_rails(known: Rounds, troubled: Set[str], warned: Set[str]) -> Iterator
     if not floor:
         yield from (finding for (node, rail), each in best.items() if not rail for finding in _idle_ports(known, each))
     yield from (_RATE_UNKNOWN("skip", node=n) for n in sorted(unrated))
+
+
+def could_be_faster(known: Rounds) -> bool:
+    """Whether the usual rail leaves so much of its port's rate unused that some nodes may be far faster."""
+    trials = [trial for trial in known.trials["adapters"] if trial.gbps] if known.lines == grading.JUDGED else []
+    rated = ((trial.gbps or 0, _allowed(known, trial.pair[0], trial)[1]) for trial in trials)
+    return statistics.median([gbps / allowed for gbps, allowed in rated if allowed] or [1]) < _NEAR_THE_RATE
 
 
 def _wrong_transports(known: Rounds) -> dict[str, Finding]:

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -11,10 +11,13 @@ from gpu_probe import _parts
 from gpu_probe._checks import CHECKS, burn, inventory, links, of_stage, telemetry, training
 from gpu_probe._conclusions import Machine, Report, Retest
 from gpu_probe._config import LEVELS, Config
-from gpu_probe._judge import catalogue, coverage, standing
+from gpu_probe._judge import catalogue, coverage, shared, standing
 from gpu_probe._judge.node import FEWER_RANKS
 from gpu_probe._judge.renaming import renamed
 from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage, Transport
+
+_NAMED_IN_A_PASS: tuple[_parts.Kind, ...] = ("gpu-pair", "rail", "port")
+_STILL_COUNT = "still count: it did not test the same part, over the same transport, against as strict a reference."
 
 
 def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) -> Report:
@@ -37,9 +40,14 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
         return (finding.node, finding.check) not in told or (finding.status == "pass" and answers.settle(finding))
 
     problems = tuple(finding for finding in cleared if finding.is_alarm)
-    summary = Retest(
-        run_folder=retest.run_folder, created=retest.created, nodes=retest.nodes, cleared=problems, note=answers.note
+    left = sum(
+        f.status in ("fail", "error") and bool(f.named) and set(f.named) <= answers.machines.keys() for f in kept
     )
+    note = answers.note or f"{left:,} of its nodes' earlier problems {_STILL_COUNT}" * bool(left)
+    summary = Retest(
+        run_folder=retest.run_folder, created=retest.created, nodes=retest.nodes, cleared=problems, note=note
+    )
+    kept += shared.moved_gpus(report.machines, answers.machines, first.stages[0])
     machines = {machine.node: machine for machine in report.machines}
     machines |= {node: machine for node, machine in answers.machines.items() if answers.is_whole(node)}
     report = replace(
@@ -79,7 +87,10 @@ class _Answers:
         self.machines: dict[str, Machine] = {machine.node: machine for machine in retest.machines}
         self._measured: dict[tuple[str, str, str | None], list[Finding]] = defaultdict(list)
         """By node, check and speed. All of a check's are under None too."""
-        self._parts: dict[str, set[str]] = defaultdict(set)
+        self._unjudged: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
+        """Speeds that had no reference in the retest. They can still be compared with an earlier finding's limit."""
+        self._parts: dict[tuple[str, str | None], set[str]] = defaultdict(set)
+        """By node and check. All checks' are under None too."""
         self._codes: set[tuple[str | None, str, str]] = set()
         """Node, check and code."""
         self._not_applicable: set[tuple[str, str]] = set()
@@ -95,10 +106,15 @@ class _Answers:
                 elif finding.status != "skip" or finding.waived:
                     for speed in {None, finding.speed}:
                         self._measured[node, finding.check, speed].append(finding)
-                    self._parts[node].update(finding.parts if finding.status in ("pass", "fail") else ())
+                    for check in (None, finding.check) if finding.status in ("pass", "fail") else ():
+                        self._parts[node, check].update(finding.parts)
+                elif finding.speed:
+                    self._unjudged[node, finding.check, finding.speed].append(finding)
                 elif catalogue.code_of(finding).gap == "not-applicable":
                     self._not_applicable.add((node, finding.check))
 
+        hidden = _unseen(retest.findings) - _unseen(f for f in report.findings if f.node in self.machines)
+        self._sees_less = {(node, check) for node, check, _ in hidden}
         self._met = {frozenset(link.nodes) for link in retest.links}
         self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
         self._trains_less = any(map(operator.lt, training.sizes(manifest.config), training.sizes(first.config)))
@@ -144,13 +160,22 @@ class _Answers:
             return False
         if standing.is_unfinished(finding) and self._does_not_apply(node, finding.check):
             return True
+        if (node, finding.check) in self._sees_less:
+            return False
         present = self.machines[node].gpus
         if finding.check == inventory.CHECK.name and len(present) < (finding.limit or 0):
             return False
         answers = self._over_the_same_transport(node, finding.check, finding.speed, finding.transport)
-        if gpu := finding.gpu:  # By its place, since the GPU may have been replaced.
+        if finding.speed and finding.is_alarm:
+            unjudged = self._unjudged.get((node, finding.check, finding.speed), ())
+            answers += (each for each in unjudged if each.transport == finding.transport and finding.limit)
+        if finding.check == telemetry.CHECK.name:  # It has a result of its own in each stage.
+            answers = [each for each in answers if each.stage == finding.stage]
+        if gpu := finding.gpu:
             places = [(each, own) for each in answers for own in ([each.gpu] if each.gpu else present)]
             answers = [each for each, own in places if _is_in_place_of(own, gpu)]
+        if any(_still_falls_short(each, finding) for each in answers):
+            return False
         return self._has_the_parts(node, finding) and any(_is_as_strict(each, finding) for each in answers)
 
     def _could_show_it(self, node: str, finding: Finding) -> bool:
@@ -161,11 +186,15 @@ class _Answers:
         return not any((node, finding.check, note.name) in self._codes for note in code.not_cleared_with)
 
     def _has_the_parts(self, node: str, finding: Finding) -> bool:
-        """A port that went down under load must be up again, if the run had a check that can show it."""
-        kinds = {CHECKS[name].part_kind for name in self._first.checks if name in CHECKS} - {"gpu"}
-        due = (part for part in finding.parts if any(_parts.is_a(kind, part) for kind in kinds))
-        is_note = finding.status == "skip" and not finding.waived and not standing.is_unfinished(finding)
-        return is_note or self._parts[node].issuperset(due)
+        """The telemetry names no port in its pass, so for its findings the run's other checks show that one is up."""
+        if finding.status == "skip" and not finding.waived and not standing.is_unfinished(finding):
+            return True
+        if finding.check == telemetry.CHECK.name:
+            kinds = {CHECKS[name].part_kind for name in self._first.checks if name in CHECKS}
+            due = (part for part in finding.parts if any(_parts.is_a(kind, part) for kind in kinds))
+            return self._parts[node, None].issuperset(due)
+        due = (part for part in finding.parts if any(_parts.is_a(kind, part) for kind in _NAMED_IN_A_PASS))
+        return self._parts[node, finding.check].issuperset(due)
 
     def _over_the_same_transport(
         self, node: str, check: str, speed: str | None = None, transport: Transport | None = None
@@ -207,5 +236,21 @@ def _is_as_strict(answer: Finding, finding: Finding) -> bool:
     return (answer.value or 0) >= finding.limit or (answer.waived or answer.status) in ("fail", finding.status)
 
 
+def _still_falls_short(answer: Finding, finding: Finding) -> bool:
+    """A link that is as narrow as before may now pass or only warn, because the node's other links are narrow too."""
+    passed = catalogue.code_of(finding).reached_in
+    if not passed or answer.code not in (finding.code, passed.name) or answer.status in ("fail", finding.status):
+        return False
+    return (answer.value or 0) < (finding.limit or 0)
+
+
+def _unseen(findings: Iterable[Finding]) -> set[tuple[str | None, str, str]]:
+    notable = (finding for finding in findings if finding.status != "pass")
+    return {(f.node, f.check, f.code) for f in notable if catalogue.code_of(f).is_unseen}
+
+
 def _is_in_place_of(now: Gpu | None, before: Gpu) -> bool:
+    """The GPU may have been replaced, or a new mainboard may have given it another address."""
+    if now and now.uuid and now.uuid == before.uuid:
+        return True
     return bool(now and (now.pci_address == before.pci_address if before.pci_address else now.index == before.index))

@@ -23,6 +23,7 @@ from gpu_probe._traffic import Route, timing_of
 
 PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
 _RDMA = ("InfiniBand", "RoCE", "EFA")
+_MOST_OF_A_PORTS_RATE = 2
 
 _Key = tuple[str, int, str, int]
 """Node, round, check and slot."""
@@ -110,6 +111,10 @@ class Rounds:
             return "gloo"
         return "nvlink" if path == "nvlink" else "rdma" if self.rdma(node) else "socket"
 
+    def is_alone_with_its_gpus(self, node: str) -> bool:
+        models = self._build(node).gpu_models
+        return all(self._build(other).gpu_models != models for other in self.arrivals if other != node)
+
     def _build(self, node: str) -> Build:
         arrival, devices = self.arrivals[node], self.nodes[node].devices
         models = frozenset(gpu.name for gpu in devices.gpus)
@@ -173,11 +178,17 @@ class Rounds:
         if (problem := end.own_problem) or not turn:
             return problem
         timed = timing_of(end.seen) if turn.purpose == "adapters" and self.lines == grading.JUDGED else None
-        if timed and not validity.is_possible(gbps := timed.timings[-1].bus_gbps(timed.ranks), MOST_RAIL_GBPS):
+        if timed and not validity.is_possible(gbps := max(timed.top_gbps), self._ceiling(node, number, rail)):
             problem = validity.impossible_speed(f"Rail {rail}", gbps, "GB/s")
         elif not end.outcome:
             problem = validity.MISSING("error", f"There is no record of how rail {rail} ended in round {number}.")
         return problem and replace(problem, node=node, gpu=end.records.gpu(rail))
+
+    def _ceiling(self, node: str, number: int, rail: int) -> float:
+        """A rail that is far faster than the ports that NCCL names has not gone through them."""
+        rates = {adapter.name: adapter.gbps for adapter in self.arrivals[node].adapters if adapter.kind in _RDMA}
+        known = [rates.get(port) or 0 for port in self._routes(node, number)[rail].ports]
+        return _MOST_OF_A_PORTS_RATE * sum(known) / 8 if known and all(known) else MOST_RAIL_GBPS
 
     def tries(self) -> list[int]:
         """The rounds in which all nodes were one group."""

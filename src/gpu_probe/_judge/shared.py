@@ -1,22 +1,24 @@
-"""Rules for what several nodes have in common, although each of them seems to have it alone."""
+"""Rules that read a node's own findings anew in the light of the other nodes'."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, inventory
+from gpu_probe._checks import CHECKS, inventory, validity
 from gpu_probe._checks.causes import ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE
 from gpu_probe._codes import Code
 from gpu_probe._conclusions import Machine
+from gpu_probe._judge import catalogue
 from gpu_probe._limits import is_most
-from gpu_probe._records import Finding, Stage
+from gpu_probe._records import Finding, Gpu, Stage
 
 _SAME_UUID = Code(
     "inventory.uuid-repeated",
     "One GPU UUID appears more than once, so not all of these GPUs were really tested.",
     "Check that each node name stands for a machine of its own, and that no records were copied. Then run again.",
 )
+_MOVED = Code("inventory.gpu-moved", "A retest found one of this node's GPUs in another node.", "Test this node again.")
 _FIND_THE_SOURCE = (
     "Read these nodes' kernel logs for the first Xid or SXid, and check the NVLink switches. Then test each node alone."
 )
@@ -59,7 +61,35 @@ def repeated_uuids(machines: Iterable[Machine], stage: Stage) -> Iterator[Findin
         if uuid and len(nodes) > 1:
             alike[tuple(dict.fromkeys(nodes))].append(uuid)
     for suspects, uuids in alike.items():
-        message = f"{uuids[0]} appears {len(owners[uuids[0]]):,} times" + f", as do {len(uuids) - 1} more" * (
-            len(uuids) > 1
-        )
-        yield _SAME_UUID("error", f"{message}.", check=inventory.CHECK.name, stage=stage, suspects=suspects)
+        more = f", as do {len(uuids) - 1} more" * (len(uuids) > 1)
+        message = f"{uuids[0]} appears {len(owners[uuids[0]]):,} times{more}."
+        yield _SAME_UUID("error", message, check=inventory.CHECK.name, stage=stage, suspects=suspects)
+
+
+def moved_gpus(before: Iterable[Machine], retested: Mapping[str, Machine], stage: Stage) -> Iterator[Finding]:
+    """A node that has given up a GPU is no longer the node that was tested."""
+    homes = {gpu.uuid: machine.node for machine in retested.values() for gpu in machine.gpus if gpu.uuid}
+    for machine in (machine for machine in before if machine.node not in retested):
+        for gpu in (gpu for gpu in machine.gpus if gpu.uuid in homes):
+            message = f"A retest found this GPU in {homes[gpu.uuid or '']}."
+            yield _MOVED("error", message, check=inventory.CHECK.name, stage=stage, node=machine.node, gpu=gpu)
+
+
+def with_missing_readings(findings: list[Finding], machines: Mapping[str, Machine]) -> list[Finding]:
+    """A reading that most GPUs of the same model and driver show does apply, and is an error where it is missing."""
+    unseen = defaultdict(list)
+    for at, finding in enumerate(findings):
+        if finding.status == "skip" and finding.gpu and not finding.waived and catalogue.code_of(finding).is_unseen:
+            unseen[finding.check, finding.code, _kind(machines[finding.node or ""], finding.gpu)].append(at)
+    alike = Counter(_kind(machine, gpu) for machine in machines.values() for gpu in machine.gpus if unseen)
+    for (_, _, kind), positions in unseen.items():
+        for at in positions if is_most(alike[kind] - len(positions), alike[kind]) else ():
+            message = f"{findings[at].message} Most other GPUs of its model have this reading."
+            code = validity.MISSING
+            findings[at] = replace(findings[at], status="error", code=code.name, message=message, action=code.action)
+    return findings
+
+
+def _kind(machine: Machine, gpu: Gpu) -> object:
+    """MIG hides some readings, and so does an older driver."""
+    return gpu.name, machine.versions.get("driver"), any(each.is_slice for each in machine.gpus)

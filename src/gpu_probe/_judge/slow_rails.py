@@ -45,7 +45,8 @@ def under_the_other_rails(known: Rounds, named: Set[str]) -> Iterator[SlowRail]:
     for node, trials in known.best["adapters"].items():
         rates = {rail: trial.gbps or 0 for rail, trial in trials.items()}
         if node not in named and len(rates) > 1:
-            usual = statistics.median_high(rates.values())
+            # Three fast rails are evidence even if most are slow.
+            usual = sorted(rates.values(), reverse=True)[min(FEWEST_PEERS - 1, (len(rates) - 1) // 2)]
             for rail, gbps in rates.items():
                 tested[rail] += 1
                 if gbps < _line(known, usual):

@@ -13,13 +13,17 @@ from gpu_probe._codes import Code
 from gpu_probe._config import Limits
 from gpu_probe._gpu_state import Card
 from gpu_probe._quantities import (
+    MOST_HOST_LINK_GBPS,
     MOST_MEMORY_GBPS,
+    MOST_NVLINK_GBPS,
     MOST_TFLOPS,
 )
 
 _WARN, _FAIL = 0.85, 0.7
 _WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet than those in the table.
 _NOT_THIS_MODE = 1.3
+_GEN5_GBPS = 64
+_MOST_GBPS_AN_NVLINK = 100  # Twice what a link of Blackwell carries each way.
 _MOST_OF_THE_DATASHEET = 1.5  # Boost clocks can take a GPU somewhat beyond its datasheet.
 # A ring all-reduce reaches this on V100, A100 and H200, without NVLS. Blackwell's links are faster.
 _GBPS_AN_NVLINK = 20
@@ -133,6 +137,17 @@ def most_tflops(card: Card) -> float:
 
 def most_memory_gbps(card: Card) -> float:
     return _MOST_OF_THE_DATASHEET * (_model(card).datasheet_gbps or 0) or MOST_MEMORY_GBPS
+
+
+def most_host_link_gbps(card: Card) -> float:
+    """A virtual machine may understate its link, so this allows twice what 16 lanes of Gen5 or later carry."""
+    if card.c2c or _limits.model(card.model).grace or not card.pcie_generation:
+        return MOST_HOST_LINK_GBPS
+    return 2 * _GEN5_GBPS * 2.0 ** max(0, card.pcie_generation - 5)
+
+
+def most_all_reduce_gbps(model: str | None) -> float:
+    return _MOST_GBPS_AN_NVLINK * (_limits.model(model).nvlinks or 0) or MOST_NVLINK_GBPS
 
 
 def gpu_burn(card: Card, limits: Limits, mode: str | None, size: int | None, gflops: float) -> Norm | None:

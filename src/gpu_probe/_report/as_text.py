@@ -156,7 +156,7 @@ def _problem(problem: Problem) -> Iterator[str]:
     yield from [printable(title)] if is_list else _wrap(title, "", 2)  # A node list is kept whole, to be copied.
     message = words.with_limit(first)
     if any(finding.message != first.message for finding in group):
-        message = f"{'The slowest' if first.speed else 'For one'},{words.where([first])}: {message}"
+        message = f"{'The slowest' if first.speed else 'For one'},{words.where([first]).removeprefix(',')}: {message}"
     yield from _wrap(message, "  ", 5)
     if problem.effects:
         checks = ", ".join(dict.fromkeys(finding.check for finding in problem.effects))

@@ -78,7 +78,7 @@ def where(group: Sequence[Finding]) -> str:
     if len(gpus) == 1 and len(nodes) <= 1 and (gpu := gpus[0][1]):
         parts.append(in_full(gpu))
     elif gpus and len(nodes) <= 1:
-        parts.append("GPUs " + ",".join(gpu.label for _, gpu in gpus if gpu))
+        parts.append("GPUs " + ",".join(sorted((gpu.label for _, gpu in gpus if gpu), key=lambda n: (len(n), n))))
     elif 0 < len(gpus) <= _MOST_GPUS_NAMED and all(finding.gpu for finding in group):
         parts = [" on " + ", ".join(sorted(f"{node} GPU {gpu.label}" for node, gpu in gpus if gpu))]
     elif gpus:
