@@ -188,7 +188,13 @@ class _Node:
         table = {"hosts": [self.name] * self.slots, "least_ranks": self.slots, "rows": rows, "expected_rows": len(rows)}
         ending = {"out_of_bounds": 0, "average_busbw": 110.0, "models": [MODEL], "all_reduce": True}
         whole["nccl-tests"] = [{"output": table | ending}]
-        progress = {"products": 1400, "batches": 25, "first_batch_percent": 4, "last_batch_percent": 100}
+        progress = {
+            "products": 1400,
+            "gflops": 51900,
+            "batches": 25,
+            "first_batch_percent": 4,
+            "last_batch_percent": 100,
+        }
         burned = [{**progress, "reported": "OK", "rates": [self.noisy(51900) for _ in range(24)]} for _ in self.gpus]
         whole["gpu-burn"] = [{"output": {"gpus": burned, "seconds": 30, "copies": 14, "tested": self.slots}}]
         for check, found in whole.items():

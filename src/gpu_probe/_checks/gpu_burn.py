@@ -82,8 +82,8 @@ def _impossible(gpu: gpu_burn.BurnedGpu, card: Card) -> Finding | None:
     """Looks at every rate, because the median would hide a few. Before its first batch a GPU has no rate."""
     if gpu.impossible_rate:
         return upstream.impossible_figure("gpu-burn", gpu.impossible_rate)
-    rates = [*gpu.rates, *([gpu.gflops] if gpu.products else []), *filter(None, [gpu.max_gflops])]
-    for rate in rates:
+    last = [gpu.gflops] if gpu.products and (gpu.gflops is not None or not gpu.rates) else []
+    for rate in (*gpu.rates, *last, *filter(None, [gpu.max_gflops])):
         if not validity.is_possible(rate, _ceiling(card)):
             return validity.impossible_speed("gpu-burn's rate", rate, "GFLOP/s")
     return None
