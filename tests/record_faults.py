@@ -85,6 +85,15 @@ def scaled(check, field, share, *nodes):
     return change
 
 
+def on_all_gpus(check, at, **fields):
+    @on(at)
+    def change(lines):
+        for section in readings(lines, check):
+            section.update(fields)
+
+    return change
+
+
 def raising(check, detail, *nodes, slots=range(8), state="raised"):
     """The outcome is as gpu-probe 0.1 stored it, with nothing but a `detail`."""
 

@@ -5,9 +5,26 @@ import json
 import made_up_runs
 import pytest
 from made_up_runs import readings
-from record_faults import no_rdma, on, other_board, port, raising, scaled, slow_rails, stalled_alone
+from record_faults import no_rdma, on, on_all_gpus, other_board, port, raising, scaled, slow_rails, stalled_alone
 from simulated_fabric import Fabric
-from stored_runs import NODE_STAGE, A, B, C, D, codes, coverage, dropped, edited, hosts, report, store, wrong
+from stored_runs import (
+    NODE_STAGE,
+    A,
+    B,
+    C,
+    D,
+    codes,
+    coverage,
+    dropped,
+    edited,
+    hosts,
+    hot,
+    narrow,
+    report,
+    rewrite,
+    store,
+    wrong,
+)
 
 from gpu_probe._checks import CHECKS
 from gpu_probe._records import Outcome
@@ -109,15 +126,22 @@ def test_a_waiver_does_not_excuse_another_gpus_missing_reading():
     assert codes(result) == {("error", "coverage.owed")}
 
 
+def around_the_port(lines):
+    for data in (data for data in readings(lines, "links", 3) if "route" in data):
+        data["route"]["ports"] = ["mlx5_2:1"]
+
+
 def slow_rail_then(*changes, **settings):
     store("run", slow_rails(0.5, [3], B), days_ago=1, **FABRIC)
     return report("run", store("retest", *changes, **FABRIC | settings))
 
 
-def test_a_retest_of_the_same_rail_clears_it():
-    result = slow_rail_then()
+@pytest.mark.parametrize("nodes", [(A, B, C, D), (A, B)], ids=len)
+def test_a_retest_of_the_same_rail_clears_it(nodes):
+    result = slow_rail_then(nodes=nodes)
     [cleared] = result.report["retests"][0]["cleared"]
-    assert (cleared["code"], cleared["parts"], cleared["transport"]) == ("links.node-faulty", ["rail:3"], "rdma")
+    assert (cleared["code"], cleared["transport"]) == ("links.node-faulty", "rdma")
+    assert cleared["parts"] == ["rail:3", "port:mlx5_3:1"]
     assert hosts("run", "retest") == ("", ALL)
 
 
@@ -129,12 +153,15 @@ def test_a_retest_of_the_same_rail_clears_it():
         pytest.param([], {"fabric": {"distributed_backend": "gloo"}}, id="gloo"),
         pytest.param([on()(no_rdma)], {}, id="sockets, with the ports hidden"),
         pytest.param([], {"nodes": [B]}, id="alone"),
+        pytest.param([on()(around_the_port)], {}, id="through another port"),
         pytest.param([slow_rails(0.8, range(8))], {}, id="among peers that are slow too"),
         pytest.param([other_board(B), slow_rails(0.75, [3], B)], {}, id="a new board, and still slow"),
     ],
 )
 def test_a_retest_that_has_not_shown_the_rail_to_be_good_clears_nothing(changes, settings):
-    assert ("fail", "links.node-faulty") in codes(slow_rail_then(*changes, **settings))
+    result = slow_rail_then(*changes, **settings)
+    assert ("fail", "links.node-faulty") in codes(result)
+    assert result.report["retests"][0]["note"]
     assert hosts("run", "retest")[0] == B
 
 
@@ -181,3 +208,55 @@ def test_a_rank_that_raised_is_not_cleared_by_a_retest_without_it():
         **FABRIC,
     )
     assert hosts("run", store("retest", ranks=2, **FABRIC))[1] == THREE
+
+
+@pytest.mark.parametrize(
+    ("fault", "later"),
+    [
+        (narrow(B, 3), on_all_gpus("pcie", B, width=4)),
+        (narrow(B, 3), on_all_gpus("pcie", B, width=8, max_width=8)),
+        (edited(B, "memory-health", 3, remap_failed=True), on_all_gpus("memory-health", B, remap_failed=None)),
+        (edited(B, "memory-health", 3, uncorrected=1), on_all_gpus("memory-health", B, ecc=False)),
+    ],
+)
+def test_a_retest_that_can_no_longer_see_the_fault_clears_nothing(fault, later):
+    store("run", fault, days_ago=1, level="passive")
+    assert hosts("run", store("retest", later, nodes=[B], level="passive"))[0] == B
+
+
+def test_a_retest_of_one_stage_leaves_the_telemetry_of_the_others():
+    store("run", hot(B, "train"), days_ago=1, level="quick")
+    assert hosts("run", store("retest", level="quick", only="links")) == (B, THREE)
+
+
+def test_a_gpu_is_known_by_its_uuid_at_another_address():
+    store("run", narrow(B, 3), days_ago=1, level="passive")
+    rewrite(store("retest", nodes=[B], level="passive"), '"0000:', '"0001:')
+    assert hosts("run", "retest") == ("", ALL)
+
+
+def test_a_node_that_gave_its_gpu_to_another_must_be_tested_again():
+    store("run", narrow(B, 3), days_ago=1, level="passive")
+    rewrite(store("retest", nodes=[B], level="passive"), made_up_runs.uuid(B, 3), made_up_runs.uuid(D, 0))
+    [alarm] = report("run", "retest").alarms
+    assert (alarm["code"], alarm["node"]) == ("inventory.gpu-moved", D)
+
+
+@pytest.mark.parametrize(
+    ("check", "fields"),
+    [
+        (
+            "memory-health",
+            {"corrected": None, "uncorrected": None, "remapped_correctable": None, "remapped_uncorrectable": None},
+        ),
+        ("thermal", {"samples": []}),
+        ("pcie", {"width": None}),
+        ("nvlink", {"up": None, "fabric_state": None}),
+    ],
+)
+def test_a_reading_that_the_other_nodes_have_is_owed(check, fields):
+    result = report(store("one", on_all_gpus(check, B, **fields), level="passive"))
+    assert codes(result) == {("error", "reading.missing")}
+    assert hosts("one") == ("", THREE)
+    everywhere = (on_all_gpus(check, node, **fields) for node in (A, B, C, D))
+    assert report(store("all", *everywhere, level="passive")).verdict == "pass"

@@ -59,7 +59,7 @@ def test_the_node_that_differs_from_the_majority_is_named(fleet):
         [(node, status, message)] = alarms(fleet(SAME, change, SAME, SAME), "drift")
         assert (node, status, message.startswith(f"Its {trait} is"), "3 of 4 nodes" in message) == (
             "n1",
-            "warn",
+            "fail" if trait == "GPU count" else "warn",
             True,
             True,
         )

@@ -3,7 +3,7 @@
 import made_up_runs
 import pytest
 from made_up_runs import readings
-from record_faults import NCCL_WARNING, copies, on, other_board, other_model, port, raising, scaled, slow_rails
+from record_faults import NCCL_WARNING, copies, kind, on, other_board, other_model, port, raising, scaled, slow_rails
 from stored_runs import FOUR, NODE_STAGE, A, B, C, D, codes, hosts, report, store
 
 ALL, THREE = "gpu[0001-0004]", "gpu[0001,0003-0004]"
@@ -190,3 +190,59 @@ def test_an_nvlink_error_on_one_node_is_that_nodes():
 def test_ecc_errors_on_two_nodes_are_two_faults():
     ecc = raising("train", "RuntimeError: CUDA error: uncorrectable ECC error encountered", A, B, slots=[2])
     assert hosts(store("run", ecc, only="train"))[0] == "gpu[0001-0002]"
+
+
+@pytest.mark.parametrize(("count", "slow"), [(8, 4), (8, 5), (16, 12)])
+def test_fast_nodes_get_to_meet_each_other_if_the_first_round_is_slow(count, slow):
+    nodes = made_up_runs.names(count)
+    result = report(store("run", slow_rails(0.75, range(8), *nodes[:slow]), nodes=nodes, only="links"))
+    assert {node for f in result.alarms for node in f["suspects"] or [f["node"]]} == set(nodes[:slow])
+
+
+def test_three_fast_rails_show_that_five_are_slow():
+    result = report(store("run", slow_rails(0.76, range(5)), only="links"))
+    assert [alarm["parts"] for alarm in result.alarms] == [[f"rail:{rail}"] for rail in range(5)]
+
+
+def test_most_ports_down_is_a_warning():
+    result = report(store("run", *(port(at, state="DOWN") for at in range(7)), nodes=[A], level="passive"))
+    assert codes(result) == {("warn", "network.most-ports-down")}
+
+
+def test_a_power_limit_near_the_default_does_not_take_a_nodes_peers_away():
+    @on(B)
+    def cap(lines):
+        for data in readings(lines, "burn"):
+            data["setting"]["card"]["power_limit_w"] = 690
+
+    assert codes(report(store("run", cap, scaled("burn", "tflops", 0.84, B), only="burn"))) == {("fail", "speed.low")}
+
+
+@pytest.mark.parametrize("machine", [[], [other_board(B)]], ids=len)
+def test_a_board_with_seven_gpus_fails_among_boards_with_eight(machine):
+    @on(B)
+    def lose_one(lines):
+        for stock in readings(lines, "inventory"):
+            del stock["survey"]["gpus"][7], stock["survey"]["bus"][7]
+            stock["survey"]["total"] = 7
+        for devices in kind(lines, "devices"):
+            devices.update(gpus=devices["gpus"][:7], slots=7)
+
+    assert ("fail", "drift.gpu-missing") in codes(report(store("run", lose_one, *machine, only="inventory,drift")))
+
+
+@pytest.mark.parametrize(("others", "alarms"), [(1, {("error", "links.slow-with-other-gpus")}), (2, set())])
+def test_nodes_with_other_gpus_are_not_blamed_for_slower_rails(others, alarms):
+    slower = EIGHT[:others]
+    changes = other_model("NVIDIA L40S", *slower), slow_rails(0.8, range(8), *slower)
+    assert codes(report(store("run", *changes, nodes=EIGHT[:6], only="links"))) == alarms
+
+
+def test_two_nodes_of_another_model_that_are_cabled_alike_only_warn():
+    result = report(store("run", other_board(A, B), port(7, A, B, state="DOWN"), nodes=EIGHT, level="passive"))
+    assert codes(result) == {("warn", "network.port-down")}
+
+
+def test_a_board_whose_pairs_are_all_slow_warns():
+    slow = copies(lambda *way: True, gbps=25)
+    assert codes(report(store("run", slow, nodes=[A], only="peer-copies"))) == {("warn", "peer-copies.board-slow")}

@@ -32,6 +32,8 @@ def test_a_stored_run_of_schema_1_opens_whole(folder):
         keys = ("check", "status", "node", "gpu", "rank", "value", "limit", "suspects")
         # A speed's limit comes from the table, which may be corrected.
         kept = (finding | {"limit": None} if finding.get("speed") else finding for finding in findings)
+        # The passes of these checks have since gained a value.
+        kept = (f | {"value": None} if f["status"] == "pass" and f["check"] in ("pcie", "nvlink") else f for f in kept)
         return [[finding[key] for key in keys] for finding in kept if finding["status"] != "skip"]
 
     assert (now.verdict, now.report["rehearsal"]) == (then["verdict"], then["rehearsal"])

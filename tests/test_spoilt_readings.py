@@ -197,3 +197,31 @@ def test_one_uuid_on_two_nodes_is_an_error_for_both():
     [alarm] = report("run").alarms
     assert (alarm["status"], alarm["code"], alarm["suspects"]) == ("error", "inventory.uuid-repeated", [A, C])
     assert hosts("run") == ("", "gpu[0002,0004]")
+
+
+def timings(check, edit):
+    @on(B)
+    def change(lines):
+        for data in (data for data in readings(lines, check, 0) if "timings" in data):
+            data["timings"] = edit(data["timings"])
+
+    return change
+
+
+def five_times_as_fast(measured):
+    return [[size, seconds / 5] for size, seconds in measured]
+
+
+@pytest.mark.parametrize(
+    ("check", "change"),
+    [
+        ("links", timings("links", five_times_as_fast)),
+        ("links", timings("links", lambda measured: measured[:3])),
+        ("node-bandwidth", timings("node-bandwidth", five_times_as_fast)),
+        ("node-bandwidth", timings("node-bandwidth", lambda measured: measured[:3])),
+        ("transfer", edited(B, "transfer", 1, gbps=400)),
+        ("burn", edited(B, "burn", 1, began=1e308)),
+    ],
+)
+def test_what_this_hardware_cannot_have_measured_is_an_error(check, change):
+    assert codes(report(store("run", change, only=check))) == {("error", "reading.impossible")}

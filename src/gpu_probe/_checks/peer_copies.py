@@ -33,6 +33,7 @@ _OK = Code("peer-copies.ok", "Copies between the GPUs arrived whole.")
 _PAIR_SLOW = Code(
     "peer-copies.pair-slow", "Two GPUs copy more slowly than the other pairs of their NVLink board.", CHECK_LINKS
 )
+_BOARD_SLOW = Code("peer-copies.board-slow", "The GPUs of an NVLink board copy no faster than over PCIe.", CHECK_LINKS)
 _PAIR_INDIRECT = Code(
     "peer-copies.no-peer-access", "Two GPUs of an NVLink board have no peer access.", _NO_PEER_ACCESS[1]
 )
@@ -110,6 +111,9 @@ def _slow_pairs(evidence: Evidence[Traffic], rates: Mapping[_Way, float]) -> Ite
     usual = statistics.median(rates.values() or [0])
     if len(fast := [gbps for gbps in rates.values() if usual < _PAIR_FAIL * gbps]) >= _limits.FEWEST_PEERS:
         usual = statistics.median(fast)
+    if 0 < usual < _FASTER_THAN_PCIE_GBPS and _limits.is_whole_board(evidence.gpus[0].name, len(evidence.gpus)):
+        finding = _BOARD_SLOW("warn", f"Most pairs of GPUs copy at {usual:.3g} GB/s, which PCIe alone could do.")
+        yield against(finding, usual, "GB/s", _FASTER_THAN_PCIE_GBPS, _limits.OURS)
     if not (slow := sorted((way for way in rates if rates[way] < _PAIR_WARN * usual), key=rates.__getitem__)):
         return
     gbps = rates[slow[0]]
