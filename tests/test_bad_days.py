@@ -423,7 +423,7 @@ def test_a_retest_and_history_follow_a_node_in_another_form(first, later, clears
     spelt(store("results/run", narrow(A, 0), nodes=[A, B], days_ago=1, level="passive"), first)
     spelt(store("results/retest", nodes=[A], level="passive"), later)
     result = report("results/run", "results/retest")
-    assert [node for _, _, node, _ in alarms(result)] == ([] if clears else [A + first])
+    assert {node for _, _, node, _ in alarms(result)} == (set() if clears else {A + first})
     history = json.loads(command("history", "results", "--format=json").stdout)
     assert len(history["last_tested"]) == len(result.report["nodes"]) == (2 if clears else 3)
 

@@ -8,9 +8,27 @@ from pathlib import Path
 import jsonschema
 import junitparser
 import pytest
+import tomli
 from helpers import DATA, TOOLS, config, run
 from prometheus_client.parser import text_string_to_metric_families
-from stored_runs import FOUR, NODE_STAGE, A, B, C, D, command, edited, hosts, lose, narrow, rewrite, slow, store, wrong
+from stored_runs import (
+    FOUR,
+    NODE_STAGE,
+    A,
+    B,
+    C,
+    D,
+    command,
+    dropped,
+    edited,
+    hosts,
+    lose,
+    narrow,
+    rewrite,
+    slow,
+    store,
+    wrong,
+)
 
 from gpu_probe._report import FORMATS
 
@@ -21,7 +39,8 @@ WAIVER = '[[waivers]]\ncheck = "pcie"\nreason = "On order"\nexpires = 2999-01-01
 @pytest.fixture
 def mixed():
     """One node of each: fail, no record, waived, pass."""
-    lose(store("run", wrong(A, 2), narrow(C, 5)), B)
+    faults = wrong(A, 2), dropped(B, "burn"), narrow(C, 5)
+    lose(store("run", *faults, **tomli.loads(WAIVER)), B)
     return "run", config(WAIVER)
 
 

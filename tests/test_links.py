@@ -112,7 +112,11 @@ def test_a_bad_node_under_a_good_switch_is_still_the_node():
 
 def test_nodes_of_another_kind_are_held_against_their_own():
     old = {"n0", "n1", "n2", "n9"}
-    about = lambda node: {"hardware": "lone" if node == "n9" else "old" * (node in old)}  # noqa: E731
+
+    def about(node):
+        kind = "EFA" if node == "n9" else "RoCE" if node in old else "InfiniBand"
+        return {"hardware": kind, "adapters": tuple(Adapter(f"mlx5_{rail}:1", kind, 400) for rail in range(2))}
+
     assert Fabric(10, lambda ends, rail, purpose: 38 if ends & old else 48, about=about).run().named == []
 
 

@@ -275,9 +275,9 @@ def test_explain_says_whether_a_gpu_burn_figure_is_normal(log, verdict, expected
 
 
 @pytest.mark.parametrize("rate", ["0", "inf"])
-def test_explain_says_when_gpu_burn_gave_no_speed(rate):
+def test_explain_refuses_a_rate_of_gpu_burn_that_cannot_be_true(rate):
     Path("saved.log").write_text(gpu_burn(rate))
-    assert "no speed to judge" in judged("explain", "saved.log").having(status="skip")[0]["message"]
+    assert {problem["code"] for problem in judged("explain", "saved.log").problems} == {"reading.impossible"}
 
 
 def test_explain_allows_for_the_sites_power_cap():
@@ -318,7 +318,7 @@ def all_reduce(busbw, model="NVIDIA H200", ranks=8, size=8 << 30, hosts=1, facto
         (all_reduce(360, ranks=4), "pass", 363),
         (all_reduce(250, "NVIDIA GB200", 4, 8 << 20), "pass", 253),
         (all_reduce(250, "NVIDIA GB200", 4, 256 << 20), "fail", 594),
-        (all_reduce(200, ranks=2), "pass", None),
+        (all_reduce(200, ranks=2), "pass", 119.94),
         (all_reduce(200, size=1 << 20), "pass", None),
         (all_reduce(200, hosts=2), "pass", None),
         (all_reduce(200, factor=7 / 8), "pass", None),

@@ -77,9 +77,11 @@ def moved_gpus(before: Iterable[Machine], retested: Mapping[str, Machine], stage
 
 def with_missing_readings(findings: list[Finding], machines: Mapping[str, Machine]) -> list[Finding]:
     """A reading that most GPUs of the same model and driver show does apply, and is an error where it is missing."""
-    unseen = defaultdict(list)
+    unseen, explained = defaultdict(list), {(f.node, f.gpu, f.check) for f in findings if f.status == "error"}
     for at, finding in enumerate(findings):
-        if finding.status == "skip" and finding.gpu and not finding.waived and catalogue.code_of(finding).is_unseen:
+        if finding.status != "skip" or not finding.gpu or finding.waived:
+            continue
+        if catalogue.code_of(finding).is_unseen and (finding.node, finding.gpu, finding.check) not in explained:
             unseen[finding.check, finding.code, _kind(machines[finding.node or ""], finding.gpu)].append(at)
     alike = Counter(_kind(machine, gpu) for machine in machines.values() for gpu in machine.gpus if unseen)
     for (_, _, kind), positions in unseen.items():

@@ -146,7 +146,7 @@ def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) ->
 
 def _title(group: Sequence[Finding]) -> str:
     first, place = group[0], f"{words.where(group)}{words.parts(group)}{_origin(group)}"
-    return f"{first.status.upper()} {first.check}{place}" + f" [{first.code}]" * bool(first.code)
+    return f"{first.status.upper()} {first.check}{place}"
 
 
 def _problem(problem: Problem) -> Iterator[str]:
@@ -157,7 +157,7 @@ def _problem(problem: Problem) -> Iterator[str]:
     message = words.with_limit(first)
     if any(finding.message != first.message for finding in group):
         message = f"{'The slowest' if first.speed else 'For one'},{words.where([first]).removeprefix(',')}: {message}"
-    yield from _wrap(message, "  ", 5)
+    yield from _wrap(f"{first.code}: {message}" if first.code else message, "  ", 5)
     if problem.effects:
         checks = ", ".join(dict.fromkeys(finding.check for finding in problem.effects))
         yield from _wrap(f"With it, {count(len(problem.effects), 'more finding')} there: {checks}.", "  ", 1)
