@@ -215,9 +215,7 @@ def test_a_power_limit_near_the_default_does_not_take_a_nodes_peers_away():
         for data in readings(lines, "burn"):
             data["setting"]["card"]["power_limit_w"] = 690
 
-    assert codes(report(store("run", cap, scaled("burn", "tflops", 0.84, B), only="burn"))) == {
-        ("fail", "speed.low-by-power-limit")
-    }
+    assert hosts(store("run", cap, scaled("burn", "tflops", 0.84, B), only="burn")) == (B, THREE)
 
 
 @pytest.mark.parametrize("machine", [[], [other_board(B)]], ids=len)

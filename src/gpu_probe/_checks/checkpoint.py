@@ -177,8 +177,7 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         message = f"A checkpoint, {way}, resumes with the losses {read.resumed_losses}, not {written.next_losses}."
         yield _RESUMES_DIFFERENTLY("error", message)
     elif read.resumed_losses != written.next_losses:
-        message = "The checkpoint came back whole, but its two ranks give different losses even without it."
-        yield _RANKS_DIFFER("skip", f"{message} {_rates(ends)}")
+        yield _RANKS_DIFFER("skip", f"{_RANKS_DIFFER.meaning} {_rates(ends)}")
     else:
         message = f"{written.size_bytes / 1e6:,.3g} MB, {way}, resume with the same loss. {_rates(ends)}"
         for node in dict.fromkeys(rank.node for rank in ranks if rank.is_done and rank.brief):

@@ -15,6 +15,7 @@ from gpu_probe._system import gpu_readings
 _MOST_RETIRED_PAGES = 59
 _MOST_CORRECTED = 10_000
 _MOST_CORRECTED_A_MINUTE = 60
+_TURN_ECC_ON = "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false."
 
 _ECC_UNCORRECTABLE = Code("memory-health.ecc-uncorrectable", "The GPU had uncorrectable ECC errors.", RESET)
 _ECC_CORRECTED_HIGH = Code(
@@ -61,18 +62,18 @@ _OLD_BINDING = Code(
 _ECC_OFF = Code(
     "memory-health.ecc-off",
     "ECC is off, so memory errors go unseen.",
-    "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+    _TURN_ECC_ON,
     is_unseen=True,
 )
 _ECC_OFF_AFTER_REBOOT = Code(
     "memory-health.ecc-off-after-reboot",
     "ECC will be off after the next reboot.",
-    "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+    _TURN_ECC_ON,
 )
 _ECC_UNKNOWN = Code(
     "memory-health.ecc-unknown",
     "limits.ecc asks for ECC, but the GPU does not say that it is on.",
-    "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false.",
+    _TURN_ECC_ON,
 )
 _REPAIRS_NOT_SHOWN = Code(
     "memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.", is_unseen=True

@@ -43,7 +43,7 @@ _DIVERGED = Code(
 )
 _OLD_RECORDS = Code("train.old-records", "This run recorded too little to judge more than that the loss is finite.")
 _END_NOT_RECORDED = Code(
-    "train.end-not-recorded", "Its parameters, its first loss or its times are not recorded.", "Run again."
+    "train.end-not-recorded", "The rank's parameters, first loss or times are not recorded.", "Run again."
 )
 _STEPS_MISSING = Code("train.steps-missing", "Not all training steps are recorded.", "Run again.")
 _OK = Code("train.ok", "The rank took all its training steps.")

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from gpu_probe import _report
 from gpu_probe._checks import CHECKS
-from gpu_probe._checks.spec import NEEDS_WHOLE_GPUS
 from gpu_probe._conclusions import Report
 from gpu_probe._config import Config
 from gpu_probe._drill import runs, scorecard, scoring
@@ -85,7 +84,7 @@ class Drill:
             return
         report, seconds = self._run(f"control-{arena}-{number}", arena, manifest)
         alarms = tuple(finding for finding in report.findings if finding.is_alarm)
-        if any(finding.message.startswith(NEEDS_WHOLE_GPUS) for finding in report.findings):
+        if "node" not in manifest.stages and any(gpu.is_slice for each in report.machines for gpu in each.gpus):
             self._unusable[arena] = "it takes whole GPUs, and MIG is on"
             return
         if report.verdict == "incomplete" and number == 1:

@@ -23,7 +23,7 @@ from gpu_probe._records import STAGES, Finding, Manifest, Run, Stage
 
 _WAIVED_LATE = Code(
     "run.waived-late",
-    "It has no record of this stage, and was left out if its waiver was given after the run.",
+    "The node has no record of this stage, and was left out if its waiver was given after the run.",
     TEST_AGAIN,
 )
 _NOTHING_MEASURED = Code(

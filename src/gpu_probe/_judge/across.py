@@ -26,10 +26,10 @@ _LEAST_BYTES_A_RANK = 2**20  # With less, latency decides.
 _SHARE_THE_FOLDER = "Look in the job's log for tasks that did not start, and check that all nodes share the run folder."
 
 _NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _SHARE_THE_FOLDER)
-_ONE_NODE = Code("fabric.one-node", "It needs two nodes.", gap="not-applicable")
+_ONE_NODE = Code("fabric.one-node", "The check needs two nodes, and the run has one.", gap="not-applicable")
 _MET_NOBODY = Code("fabric.met-nobody", "The node met no other.", _SHARE_THE_FOLDER)
-_NO_FAULT = Code("fabric.no-fault-found", "No fault was found with it; `gpu-probe report` has the figures.")
-_TOOK_NO_PART = Code("fabric.took-no-part", "It took no part.", gap="owed")
+_NO_FAULT = Code("fabric.no-fault-found", "No fault was found with the node; `gpu-probe report` has the figures.")
+_TOOK_NO_PART = Code("fabric.took-no-part", "The node took no part.", gap="owed")
 
 
 def judge_across(manifest: Manifest, nodes: Sequence[NodeRecords], known: Rounds) -> list[Finding]:
@@ -83,7 +83,7 @@ def _own_ending(check: Check[Any], records: NodeRecords) -> list[Finding]:
 
 def _why_untested(check: Check[Any], node: str, left_out: set[str], present: int, planned: int) -> Finding:
     if planned == 1 and check.scope == "pairs":
-        return _ONE_NODE("skip")
+        return _ONE_NODE("skip", "It needs two nodes.")
     if left_out or present < planned:
         return (LEFT_OUT_OF_FABRIC if node in left_out else HELD_UP)("skip")
     return _MET_NOBODY("error")

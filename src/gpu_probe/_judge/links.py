@@ -72,7 +72,7 @@ _TOO_FEW_CPUS = Code(
 )
 _OTHER_GPUS = Code(
     "links.slow-with-other-gpus",
-    "Its only peers have another GPU model, which may account for the difference.",
+    "A node's rails are slow, but its only peers have another GPU model.",
     "Test it together with another node of its own model.",
 )
 _LIKE_PEERS = Code("links.like-peers", "The node's slowest rail is as fast as its peers'.")
@@ -195,7 +195,7 @@ def _other_cause(known: Rounds, path: Purpose, fault: Fault) -> Finding | None:
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
             return _TOO_FEW_CPUS("error", f"{node} has too few CPUs to feed its GPUs.")
     if grade in ("slow", "low") and fault.kind == "node" and known.is_alone_with_its_gpus(fault.nodes[0]):
-        return _OTHER_GPUS("error")
+        return _OTHER_GPUS("error", "Its only peers have another GPU model, which may account for that.")
     return None
 
 

@@ -37,7 +37,7 @@ def render_explanation(explanation: Explanation) -> str:
 
     def fold(f: Finding) -> Hashable:
         # Saved output need not say which GPUs share a node, so only equal findings are folded.
-        return (f.origin or "").rpartition(":")[0] if is_quote(f) else (f.status, f.check, f.action, f.message)
+        return (f.origin or "").rpartition(":")[0] if is_quote(f) else (f.status, f.code, f.parts, f.value)
 
     def describe(problem: Problem) -> Iterable[str]:
         if not is_quote(problem.findings[0]):
