@@ -31,6 +31,45 @@ nvlink-discovery-failed fail
 |NVRM: knvlinkDiscoverPostRxDetLinks_GB100: Getting peer12's postRxDetLinkMask failed!
 |NVRM: GPU3 knvlinkUpdatePostRxDetectLinkMask_IMPL: Failed to update Rx Detect Link mask!
 
+peermem-not-loaded warn
+|nvidia_peermem: disagrees about version of symbol ib_register_peer_memory_client
+
+nic-reset warn
+{NIC_PART}|ena 0000:5e:00.0 ens6: Keep alive watchdog timeout.
+
+nic-transmit-timeout warn
+net:ibp94s0|ibp94s0: transmit timeout: latency 2210 msecs
+
+pcie-device-not-ready fail
+{NIC_PART}|{NIC}: not ready 65535ms after FLR; giving up
+
+device-probe-failed warn
+{NIC_PART}|bnxt_en: probe of 0000:5e:00.0 failed with error -5
+{NIC_PART}|{NIC}: probe with driver mlx5_core failed with error -110
+
+critical-temperature fail
+|thermal thermal_zone2: acpitz: critical temperature reached
+
+cpu-throttled warn
+|mce: CPU40: Core temperature above threshold, cpu clock throttled (total events = 52110)
+
+iommu-timeout warn
+|DMAR: VT-d detected Invalidation Time-out Error: SID 5e00
+
+disk-io-error warn
+disk:nvme3n1|nvme3n1: Read(0x2) @ LBA 99120, 256 blocks, Unrecovered Read Error (sct 0x2 / sc 0x81) DNR
+disk:4:0:1:0|sd 4:0:1:0: Device offlined - not ready after error recovery
+
+raid-disk-failed warn
+disk:md127|md/raid:md127: raid level 5 active with 3 out of 4 devices, algorithm 2
+
+raid-controller-failed warn
+{NIC_PART}|megaraid_sas 0000:5e:00.0: Found FW in FAULT state, will reset adapter scsi0.
+
+file-server-lost warn
+server:10.1.0.9@o2ib1|LNetError: 77:0:(o2iblnd_cb.c:3442:kiblnd_check_conns()) Timed out RDMA with 10.1.0.9@o2ib1 (9)
+server:mds1|ceph: mds1 reconnect denied
+
 nic-overheated warn
 {NIC_PART}|{NIC}: port_module:254:(pid 0): Port module event[error]: module 1, Cable error, High Temperature
 {NIC_PART}|{NIC}: temp_warn:173:(pid 0): High temperature on sensors with bit set 0 1
@@ -172,7 +211,6 @@ HEALTHY = f"""
 Kernel command line: ro panic=10 softlockup_panic=1 hung_task_panic=0 oops=panic mce=ignore_ce pci=noaer
 {PORT}: AER: enabled with IRQ 31
 {PORT}: DPC: error containment capabilities: Int Msg #0, RPExt+ PoisonedTLP+ SwTrigger+ RP PIO Log 4, DL_ActiveErr+
-{PORT}: pciehp: Slot(104): Card not present
 {PORT}: pciehp: Slot(104): Link Down/Up ignored (recovered by DPC)
 BUG: arch topology borken
 BERT: [Hardware Error]: Skipped 1 error records
@@ -219,6 +257,13 @@ EXT4-fs error (device loop3): ext4_lookup:1855: inode #2: comm ls: deleted inode
 XFS (sdb): Metadata I/O Error (0x4) detected at xfs_fs_goingdown+0x5a/0xf8 [xfs].  Shutting down filesystem.
 python[4242]: segfault at 0 ip 00007f1c sp 00007ffc error 4 in libnccl.so.2[7f1c+a000]
 traps: python[4242] general protection fault ip:7f1c sp:7ffc error:0 in libc.so.6[7f1c+195000]
+ioapic: probe of 0000:00:05.4 failed with error -22
+md/raid10:md1: active with 12 out of 12 devices
+CPU3: Package temperature above threshold, cpu clock throttled (total events = 12)
+nvme0n1: I/O Cmd(0x8) @ LBA 0, 8 blocks, I/O Error (sct 0x0 / sc 0x2) DNR
+sr 1:0:0:0: rejecting I/O to offline device
+libceph: osd7 down
+net_ratelimit: 3120 callbacks suppressed
 python: potentially unexpected fatal signal 6.
 NVRM: nvAssertFailedNoLog: Assertion failed: (status == NV_OK) || (status == NV_ERR_RESET_REQUIRED) @ rs.c:8
 nvidia-peermem nv_get_p2p_free_callback:127 ERROR detected invalid context, skipping further processing

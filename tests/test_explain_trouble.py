@@ -47,6 +47,21 @@ CRASHES = [
     "=== 2 failed, 9 passed in 3.1s ===",
     "0 errors so far; the job exited with code 137",
     "DRAM Uncorrectable: 4",
+    "step 7 val/loss_mean=NaN",
+    "INFO step 7: the loss became nan",
+    "/env/cuda/__init__.py:1: UserWarning: CUDA initialization: CUDA driver initialization failed",
+    "[1700000000.123456] [heron3:42:0] ucp_ep.c:1 UCX  ERROR ep 0x1: error on lane 2",
+    " 12%|█▏ | 12/100 [00:03<00:22,  4.00it/s]   Killed",
+    "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES",
+    "[2026-01-01 00:00:00,000] [INFO] [launch.py:319:sigkill_handler] Killing subprocess 77",
+    "=>> PBS: job killed: node 1 (heron4) requested job die",
+    "free(): invalid pointer",
+    "connect: No route to host",
+    "stat /data: Transport endpoint is not connected",
+    "Uncorrectable ECC errors were detected on GPU 2",
+    "3b:00.0 Infiniband controller: Mellanox Technologies MT2910 (rev ff)",
+    "Jan  1 00:00:00 heron3 smartd[9]: Device: /dev/sda [SAT], 8 Currently unreadable (pending) sectors",
+    "Jan  1 00:00:00 heron3 slurmd[9]: error: gres/gpu count reported lower than configured (3 < 4)",
 ]
 DOUBTS = [
     "\t Link 4: <inactive>",
@@ -56,10 +71,15 @@ DOUBTS = [
     "Couldn't connect to heron4:18515",
     "run.sh: line 3: dcgmi: command not found",
     "memtest found 12 errors",
+    "Jan  1 00:00:00 heron3 slurmd[9]: error: Unable to register: Zero Bytes were transmitted or received",
     "GPU0\t X \tNV18\tNV18\tSYS\nGPU3\tSYS\tSYS\tSYS\t X ",
 ]
 HARMLESS = [
     "Finished with 0 errors",
+    "best_loss=inf, best loss: inf, loss_scale: 65536, loss: nano",
+    "No uncorrectable ECC errors detected",
+    "[1700000000.123456] [heron3:42:0] parser.c:1 UCX  WARN  unused env variable",
+    "Jan  1 00:00:00 heron3 smartd[9]: Device: /dev/sda [SAT], SMART Usage Attribute: 194 changed from 70 to 69",
     "step 7 error_rate 0.02 top1_error: 0.31 val error: 0.2 MeanSquaredError: 0.003",
     "Passed: 8, Failed: 0",
     "PASSED: 8  FAILED: 0  ERROR: 0",
@@ -116,6 +136,13 @@ def test_a_crash_after_a_healthy_table_is_an_error(line):
 @pytest.mark.parametrize("layout", ["{crash}\n{healthy}", "{healthy}\n{crash}\n"])
 def test_a_crash_counts_before_or_after_any_tool(healthy, layout):
     assert {verdict(layout.format(crash=crash, healthy=healthy)) for crash in CRASHES} == {"incomplete"}
+
+
+@pytest.mark.parametrize("steps", [200, 3000, 9000])
+def test_a_crash_counts_at_the_end_of_a_long_line(steps):
+    [finding] = alarms(f"{TABLE}{'step 7, loss 1.5; ' * steps}OSError: the disk is gone\n")
+    assert finding.code == QUOTE
+    assert "OSError: the disk is gone" in finding.message
 
 
 @pytest.mark.parametrize("way", WAYS)

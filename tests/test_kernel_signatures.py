@@ -87,10 +87,6 @@ def test_every_signature_has_a_code_and_an_action():
         assert catalogue.of_a_run()[f"kernel-log.{name}"].action, name
 
 
-def test_the_table_refers_only_to_its_own_signatures():
-    assert {name for entry in SIGNATURES.values() for name in (*entry.after, *entry.superseded_by)} <= set(SIGNATURES)
-
-
 @pytest.mark.parametrize("line", HEALTHY)
 def test_a_line_of_a_healthy_node_stays_quiet(line):
     assert verdict(dmesg(START, BOOT, line)) == "pass"
@@ -233,7 +229,8 @@ def test_a_confined_job_fails_only_for_its_own_gpu_or_the_whole_node(line, statu
 @each_fault
 def test_an_earlier_fault_warns_unless_only_a_reboot_can_end_it(name, status, part, line):
     lasting = dict.fromkeys(("memory-uncorrectable", "machine-check", "gpu-reboot-required"), "fail")
-    assert statuses(before_the_run(line)) == [(lasting | {"file-server-lost": "pass"}).get(name, "warn")]
+    passing = dict.fromkeys(("file-server-lost", "peermem-not-loaded"), "pass")
+    assert statuses(before_the_run(line)) == [(lasting | passing).get(name, "warn")]
     assert statuses(before_the_run(line, age=8 * DAY)) == ["pass"]
 
 

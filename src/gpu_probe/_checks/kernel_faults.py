@@ -1,7 +1,10 @@
 """Judges the events that the table of kernel signatures found. Each signature has a code of its own."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+
+from msgspec.structs import replace
 
 from gpu_probe._codes import Code
 from gpu_probe._formats.kernel_events import Event
@@ -47,6 +50,20 @@ def worst_before_the_run(event: Event) -> Status:
     worst = SIGNATURES[_key(event)].before_the_run
     # What is logged at boot may be a record from before a repair.
     return _milder(worst, "warn") if _is_from_boot(event) else worst
+
+
+def with_running_totals(parts: Iterable[Sequence[Event]]) -> Iterator[list[Event]]:
+    """Yields the events of each part of one log. Those that can be a storm also count the earlier parts' lines."""
+    totals: Counter[object] = Counter()
+
+    def with_total(event: Event) -> Event:
+        if event.kind != "signature" or not SIGNATURES[_key(event)].storm:
+            return event
+        key = event.signature, event.address, event.device
+        totals[key] += event.lines
+        return replace(event, lines=totals[key])
+
+    return ([*map(with_total, events)] for events in parts)
 
 
 def without_repeats(events: Sequence[Event]) -> list[Event]:

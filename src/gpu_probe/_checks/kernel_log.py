@@ -82,7 +82,7 @@ def judge(evidence: Evidence[History]) -> Iterator[Finding]:
 
 
 def clean(lines: int, harmless: Sequence[Event], seconds: float | None = None, only_xids: bool = False) -> Finding:
-    reach = f"{lines:,} lines" + ("" if seconds is None else f" from the last {_span(seconds)}")
+    reach = f"{lines:,} line{'s' * (lines != 1)}" + ("" if seconds is None else f" from the last {_span(seconds)}")
     if not harmless:
         return _OK("pass", f"No Xid{'' if only_xids else ' or other known error'} in {reach}.")
     names = ", ".join(dict.fromkeys(map(_name, harmless)))

@@ -33,7 +33,7 @@ def slow_transport(log: NcclLog, limits: Limits) -> Code | None:
         return _SOCKETS
     # Copies through the host are normal for PCIe cards, and for the unlinked pairs of a mesh.
     models = [_limits.model(name) for name in log.models]
-    all_linked = models and all(model.nvlinks and not model.mesh for model in models) and limits.nvlinks != 0
+    all_linked = models and all(model.is_module and not model.mesh for model in models) and limits.nvlinks != 0
     return NO_PEER_ACCESS if all_linked and {"through-host", "socket"} & set(log.ways) else None
 
 

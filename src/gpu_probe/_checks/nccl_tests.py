@@ -20,6 +20,7 @@ _MARGIN_SECONDS = 30
 _SHOWS_A_RATE_BYTES = 4096  # Under a millisecond of latency, this size gives at least 0.01 GB/s.
 _CLEARLY_MOVING_GBPS = 1
 _ROUNDING_GBPS = 0.005
+_SLOWEST_NETWORK_GBPS = 0.5  # This is under half of what 10 Gb/s Ethernet carries.
 
 _WRONG_VALUES = Code("nccl-tests.wrong-values", "NCCL returned wrong values.", RETEST)
 _UNCHECKED = Code(
@@ -33,6 +34,11 @@ _ONE_RANK = Code(
     "nccl-tests.one-rank",
     "The run had one rank, so it tested no link.",
     "Run it with -g and the number of GPUs. To run it as several tasks, build it with MPI=1.",
+)
+_NETWORK_SLOW = Code(
+    "nccl-tests.network-slow",
+    "Large messages crossed between the nodes more slowly than on any network for training.",
+    "Run it with NCCL_DEBUG=INFO to see which network NCCL uses. Then run it on pairs of nodes to find a slow link.",
 )
 _TOO_SMALL = Code(
     "nccl-tests.sizes-too-small", "The messages were too small to show any bandwidth.", "Run it with -e 1G."
@@ -60,6 +66,16 @@ def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
     is_low = any(speed.norm and speed.values[0] < speed.norm.warn for speed in speeds(evidence))
     if cause and not is_low and all(finding.code != cause.name for finding in findings):
         yield cause("warn")
+    elif not (cause or impossible or evidence.config.limits.nccl_min_busbw):
+        yield from _slow_network(log)
+
+
+def _slow_network(log: nccl_tests.NcclLog) -> Iterator[Finding]:
+    """A log does not show the network's rate, so only a figure that is low for every network counts."""
+    size, gbps = max(((row.size_bytes, row.busbw) for row in log.rows if row.busbw), default=(0, 0))
+    if len(set(log.hosts)) > 1 and size >= normal.BANDWIDTH_BOUND_BYTES and gbps < _SLOWEST_NETWORK_GBPS:
+        message = f"The bus bandwidth between the nodes is {gbps:g} GB/s at {_amount(size)}, too low for training."
+        yield _NETWORK_SLOW("warn", message, value=gbps, unit="GB/s", limit=_SLOWEST_NETWORK_GBPS, source=_limits.OURS)
 
 
 def _judge_table(evidence: Evidence[AllReduce]) -> Iterator[Finding]:

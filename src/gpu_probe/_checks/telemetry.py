@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe import device
-from gpu_probe._checks import columns, kernel_log, memory_health, nvlink, pcie, ports, state, thermal
+from gpu_probe._checks import columns, kernel_faults, kernel_log, memory_health, nvlink, pcie, ports, state, thermal
 from gpu_probe._checks.spec import Check, Evidence, Task
 from gpu_probe._checks.validity import MISSING
 from gpu_probe._codes import Code
@@ -91,6 +91,7 @@ class _Watcher:
         self._gpus, self._cue, self._log = task.gpus, Path(task.cue), log
         self._listener = nvml.XidListener(task.gpus)
         self._counters: Counters | None = None
+        self._parser: Parser | None = None
 
     def windows(self) -> Iterator[Window]:
         device.get_cpu_stats()  # The next call tells of the time since this one.
@@ -143,7 +144,8 @@ class _Watcher:
             )
             window.counts = Counts(time.time()) if counters == self._counters else Counts(time.time(), *counters)
             self._counters = counters
-        heard, parser = list(self._listener.poll()), Parser()
+        heard, parser = list(self._listener.poll()), Parser(self._parser)
+        self._parser = parser
         for line in self._log.lines() if self._log else ():
             parser.feed(line)
         logged = {(event.address, event.code) for event in parser.events()}
@@ -196,8 +198,9 @@ def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
 
 def _events_and_counts(evidence: Evidence[Window]) -> Iterator[tuple[str, Finding]]:
     before, since = None, 0.0
-    for window in evidence.readings:
-        for _, finding in kernel_log.judge_events(window.events, evidence.survey or Survey()) if window.events else ():
+    logged = kernel_faults.with_running_totals(window.events for window in evidence.readings)
+    for window, events in zip(evidence.readings, logged, strict=True):
+        for _, finding in kernel_log.judge_events(events, evidence.survey or Survey()) if events else ():
             if finding.status != "pass":
                 yield window.load, finding
         if window.counts:

@@ -16,6 +16,7 @@ from gpu_probe._system import gpu_readings
 
 _SECOND_LOOK_SECONDS = 0.1
 _HOT_FOR_ANY_GPU_C = 90
+_HOT_FOR_ANY_MEMORY_C = 95  # A limit in T.Limit form does not give the memory's top temperature.
 COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU's heat sink."
 POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
 CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
@@ -114,6 +115,7 @@ def _heat(section: Thermal) -> Iterator[Finding]:
         (core, section.max_operating_c, "warn", "GPU", "the card's top operating temperature"),
         (core, _HOT_FOR_ANY_GPU_C if unknown else None, "warn", "GPU", _limits.OURS),
         (memory, section.memory_max_c, "warn", "GPU's memory", "the card's top memory temperature"),
+        (memory, None if section.memory_max_c else _HOT_FOR_ANY_MEMORY_C, "warn", "GPU's memory", _limits.OURS),
     )
     for degrees, limit, status, part, source in rules:
         if degrees is not None and limit is not None and degrees >= limit:

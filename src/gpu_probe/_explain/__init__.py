@@ -6,6 +6,7 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
+from gpu_probe import _limits
 from gpu_probe._checks import (
     gpu_burn,
     inventory,
@@ -65,6 +66,11 @@ _OUTPUT_NOT_WHOLE = Code(
     "explain.output-not-whole", "The output of nvidia-smi is not whole.", "Save all of it, for all GPUs."
 )
 _GPUS_MISSING = Code("explain.gpus-missing", "The output shows fewer GPUs than gpus_per_node.", state.COMPARE)
+_SEVEN_GPUS = Code(
+    "explain.seven-gpus",
+    "The output shows seven GPUs of a model whose boards have eight.",
+    f"If the job was given seven on purpose, set gpus_per_node = 7. Otherwise: {state.COMPARE}",
+)
 _UNDER_MIG = _MIG_SLICES("skip", check=_SMI)
 _STRAYS = {
     "headless row": _NO_HEADER("warn", check="explain"),
@@ -211,3 +217,12 @@ def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
         finding = _GPUS_MISSING("error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.")
         finding = state.against(finding, len(printout.gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
         yield replace(finding, check=inventory.CHECK.name)
+    elif not config.gpus_per_node and _is_one_short_of_a_board(printout):
+        finding = replace(_SEVEN_GPUS("warn"), check=inventory.CHECK.name)
+        yield state.against(finding, len(printout.gpus), "GPUs", _limits.GPUS_A_BOARD, "the GPU model's boards")
+
+
+def _is_one_short_of_a_board(printout: nvidia_smi.Printout) -> bool:
+    """Jobs often get three, five or six GPUs of a board on purpose, but seldom seven."""
+    models = [_limits.model(gpu.memory.gpu.name) for gpu in printout.gpus]
+    return len(models) == _limits.GPUS_A_BOARD - 1 and all(model.is_module for model in models)

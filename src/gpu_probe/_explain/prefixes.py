@@ -39,7 +39,9 @@ _NO_HOST = re.compile(
     | wandb|dmesg|nccl|torch|deepspeed
     | -?(?:ba|z|da)?sh|python[\d.]*|gpu.burn|\w+_perf(?:_mpi)?|.*\.(?:py|sh|cu|cc|cpp|c|h|so)   # programs and files
     | (?:torch|torchtitan|megatron|transformers|vllm|lightning|__main__)\..*                   # loggers
-    | mce|watchdog|rcu|audit|pcieport|mlx\d_\w+|(?:nvme|ib|eth)\d[np\d]*                       # the kernel's drivers
+    | mce|watchdog|rcu|audit|pcieport|(?:lib)?ceph|(?:mlx\d|nvidia|nv|ib|bnxt|megaraid)_\w+    # the kernel's drivers
+    | nvme|ice|i40e|ixgbe|ena|efa|hfi1|mpt[23]sas(?:_cm\d+)?|\w+_ratelimit|mce_notify_irq|ghes_print_estatus
+    | (?:nvme|ib|eth)\d[np\d]*|(?:ib|en)[ps]\d+(?:[sfd]\d+)+(?:np\d)?                          # and its devices
     """,
     re.VERBOSE,
 )

@@ -103,6 +103,9 @@ class _Tools:
             self._close(next(iter(self._under_way)))
         return is_burn or is_nccl
 
+    def has_begun_at(self, number: int) -> bool:
+        return any(start == number for start, _ in self._under_way.values())
+
     def take_ended(self, at_the_end: bool = False) -> list[Run]:
         for key in list(self._under_way) if at_the_end else ():
             self._close(key)
@@ -159,7 +162,7 @@ class _OtherLines:
         """Each rank's first mishap, which waits for torchrun to name the rank's host."""
         self._previous_host: str | None = None
 
-    def feed(self, line: Line, is_system_log: bool) -> Run | None:
+    def feed(self, line: Line, is_system_log: bool, may_be_system_log: bool) -> Run | None:
         previous_host, self._previous_host = self._previous_host, line.host
         if stray := _stray(line.stamped, line.text):
             return self._placed(stray, line, previous_host)
@@ -168,7 +171,7 @@ class _OtherLines:
                 self._port_errors.append(error)
                 return Run(line.number, line.speaker, error)
             return None
-        self._trouble.feed(line, is_system_log)
+        self._trouble.feed(line, is_system_log, may_be_system_log)
         failure = self._summaries.feed(line)
         return self._named(failure) if failure else None
 
@@ -206,11 +209,12 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
         number, speaker, text, stamped = line[:4]
         # A command can quote the very words that it searches for.
         if "grep " in text or _COMMAND.match(text):
+            kernel.end_unstamped()
             # A diff marks a line as `set -x` does.
             if not nvidia_smi.is_query_line(text := text.lstrip("+")):
                 continue
             line = line._replace(text=text)
-        kernel_lines = kernel.lines
+        kernel_lines = kernel.lines - kernel.guessed_lines
         if kernel.feed(stamped, speaker, number):
             continue
         if kind := nvidia_smi.listed(text):
@@ -221,8 +225,12 @@ def split(lines: Iterable[Line]) -> Iterator[Run]:
             continue
         is_understood = tools.feed(line)
         yield from tools.take_ended()
-        is_system_log = line.is_journal or kernel.lines > kernel_lines
-        if (not is_understood or _stray(stamped, text)) and (run := others.feed(line, is_system_log)):
+        if kernel.is_unstamped and tools.has_begun_at(number):
+            kernel.end_unstamped()
+        is_system_log = line.is_journal or kernel.lines - kernel.guessed_lines > kernel_lines
+        if is_understood and not _stray(stamped, text):
+            continue
+        if run := others.feed(line, is_system_log, kernel.is_unstamped):
             yield run
 
     yield from tools.take_ended(at_the_end=True)

@@ -3,6 +3,8 @@
 import re
 from typing import Literal, NamedTuple
 
+from gpu_probe._formats.kernel_signatures import any_of
+
 
 class Sign(NamedTuple):
     pattern: re.Pattern[str]
@@ -27,15 +29,29 @@ _SIGNS = (
     _sign(r"failed \(exitcode: |Received \S+ death signal|\.py FAILED", 3),
     _sign(r"Watchdog caught|watchdog (?:got stuck|thread terminated)|failure detected by watchdog", 1),
     _sign(r"CUDA (?:error: (?!no error|0\b)|out of memory)|Cuda failure|NCCL (?:error|failure)\b|\bnccl\w+Error\b", 1),
+    # torch only warns of this, and then runs without a GPU.
+    _sign(r"Warning: CUDA initialization: |\(rev ff\)|Unknown header type 7f", 1),
+    _sign(
+        r"(?i)\b(?:ECC uncorrectable|(?:uncorrect\w{2,4}|double.bit) ECC) errors? (?:was |were )?(?:detected|occurred)",
+        1,
+    ),
     _sign(r"NCCL WARN .{0,200}(?:Got completion|[Ee]rror|closed by|fatal event|[Tt]imeout|failed with)", 1),
     _sign(r"NCCL WARN", 2, "warn"),
     _sign(r"\b(?:srun|sbatch|salloc|slurmstepd[\w.-]{0,100}): (?:error|fatal):", 2),
     _sign(
+        r"gres/gpu count reported lower|\bslurmd\[\d+\]: fatal:|\bsmartd\[\d+\]: Device: .{1,100}, "
+        r"(?:Critical Warning|FAILED SMART|Failed SMART usage|\d+ (?:Currently unreadable|Offline uncorrectable))",
+        1,
+    ),
+    _sign(
         r"Segmentation fault|core dumped|\bBus error|Illegal instruction|Fatal Python error|terminate called"
-        r"|(?:^|: |\d )(?:Killed|Aborted|Terminated)(?:\s*$|  )|\bOOMKilled|exited on signal|\bMPI_ABORT was"
+        r"|(?:^|: |\d |\] {0,80})(?:Killed|Aborted|Terminated)(?:\s*$|  )|\bOOMKilled|exited on signal|\bMPI_ABORT was"
         r"|(?:[Cc]aught|[Rr]eceived|[Kk]illed by|got) signal:? (?:\d|SIG)|Signal \d+ \(SIG|what\(\): "
         r"|mpirun (?:detected|noticed|was unable)|(?:ORTE|PRTE) has lost|^panic: "
-        r"|(?:nvidia-[\w-]+|slurmd)\.service: Failed",
+        r"|(?:nvidia-[\w-]+|slurmd)\.service: Failed"
+        r"|BAD TERMINATION OF|sigkill_handler\] |PBS: job killed|\bTERM_(?:RUNLIMIT|MEMLIMIT): "
+        r"|double free (?:or corruption|detected)|\b(?:free|malloc|realloc|munmap_chunk)\(\): (?:invalid|corrupted)"
+        r"|corrupted (?:double-linked list|size vs)|stack smashing detected",
         1,
     ),
     _sign(
@@ -62,14 +78,23 @@ _SIGNS = (
         r"(?i)\b(?:exit(?:ed)?(?: with)?(?: exit)?[ _]?(?:code|status)|return[ _]?code)\b[ :=]{1,3}-?[1-9]"
         r"|non-?zero exit|\btimed out\b|No space left on device|Disk quota exceeded|Input/output error"
         r"|Stale file handle|\bout of memory\b|Connection (?:refused|reset by peer|closed by peer)"
+        r"|No route to host|Network is unreachable|Host is down|Transport endpoint is not connected"
+        r"|transport endpoint shutdown|Cannot allocate memory|Too many open files|Structure needs cleaning"
         r"|\b(?:failed|failures?)[:=] ?[1-9]|\b[1-9]\d* (?:tests? )?(?:failed|failures?)\b"
         r"|\b(?:test|check|job|training|run|diagnostic|verification|validation|benchmark)s? "
         r"(?:has |have )?fail(?:ed|ure)\b"
-        r"|\b(?:result|status|health|state)\s*[:=]\s*(?:fail|unhealthy|error)|Completion with error"
-        r"|\bloss\b[\"']?[ :=]{1,3}-?(?:nan|inf)\b",
+        r"|\b(?:result|status|health|state)\s*[:=]\s*(?:fail|unhealthy|error)|Completion with error",
         3,
         is_vague=True,
     ),
+    # A loss is logged at any level. The best loss so far starts as infinity.
+    _sign(
+        r"(?i)loss(?:[_/]\w{1,30})?[\"']?(?:[ :=]{1,3}| is | became )(?:tensor\()?-?nan\b"
+        r"|(?<!best )(?<!min )\b(?:train_|eval_)?loss[\"']?(?:[ :=]{1,3}| is | became )-?inf\b",
+        3,
+    ),
+    # The slurmd of a healthy node logs errors too, such as when its controller restarts.
+    _sign(r"\bslurmd\[\d+\]: error:|Warning: Can't initialize NVML", 3, "warn"),
     # A port or a link may be unused, and a script may go on after a command has failed.
     _sign(
         r"Link \d+: <inactive>|\b[Ss]tate:\s+(?:Down|PORT_DOWN|1: DOWN)|Width x\d+ \(downgraded|==> \S+ \(Down",
@@ -90,9 +115,10 @@ _CUES = (
     *("watchdog", "fault", "dumped", "illegal", "cancelled", "memory", "exit", "return", "timed out", "space left"),
     *("quota", "stale", "connection", "nan", "inf", "down", "inactive", "unable", "could", "not found", "denied"),
     *("critical", "unhealthy", "uncorrectable", "pending", "panic", "what()", "mpirun", "has lost", "-e- ", ".cpp:"),
-    *(".py:", ".cc:"),
+    *(".py:", ".cc:", "cuda init", "(rev ff)", "header type", "smartd", "gres/gpu", "term_", "double free", "(): "),
+    *("corrupted", "smashing", "no route", "unreachable", "endpoint", "open files", "needs cleaning"),
 )
-_CUE = re.compile("|".join(map(re.escape, _CUES)))
+_CUE = re.compile(any_of(set(_CUES)))
 _LOW_LEVEL = re.compile(
     r"\b(?:INFO|DEBUG|TRACE|WARN(?:ING)?|NOTICE)\b|(?i:warning\b)|\bwarn\(|(?:^|[\s\[:])[WI]\d{3,4} |\[W \w"
 )

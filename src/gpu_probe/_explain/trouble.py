@@ -21,7 +21,6 @@ _TOOL_NOT_READ = Code(
 
 _MOST_QUOTES = 4
 _MOST_OF_A_SIGN = 2
-_LONGEST_LINE = 2000
 _LONGEST_QUOTE = 300
 _LONGEST_LEAD = 70
 _DIGITS = re.compile(r"\d+")
@@ -44,14 +43,17 @@ class Trouble:
         self._has_nvlink_rows = False
         self._unlinked_row: _Quote | None = None
 
-    def feed(self, line: Line, is_system_log: bool) -> None:
-        text = line.stamped[:_LONGEST_LINE]
+    def feed(self, line: Line, is_system_log: bool, may_be_system_log: bool) -> None:
+        """A line that only may be a system log's loses its vague warnings, but keeps its errors."""
+        text = line.stamped
         if tool := signs.tool_of(text):
             self._tools.setdefault(tool, line.number)
         if "GPU" in text and _TOPOLOGY_ROW.match(line.text):
             self._read_topology(line)
         if found := signs.sign_in(text, is_system_log):
             sign, start = found
+            if may_be_system_log and sign.is_vague and sign.status == "warn":
+                return
             quotes = self._quotes.setdefault(sign, {})
             if len(quotes) < _MOST_OF_A_SIGN:
                 quote = _Quote(sign.rank, line.number, _excerpt(text, start), sign.status == "error")

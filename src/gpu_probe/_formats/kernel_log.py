@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from gpu_probe._formats import kernel_trouble
 from gpu_probe._formats.kernel_events import MOST_EVENTS, Events, Kind
 from gpu_probe._formats.kernel_events import Event as Event
-from gpu_probe._formats.kernel_signatures import PCI_ADDRESS
+from gpu_probe._formats.kernel_signatures import PCI_ADDRESS, SIGNATURES
 from gpu_probe._formats.kernel_stamps import DMESG, KMSG, SYSLOG
 from gpu_probe._gpu_state import pci_address
 
@@ -28,23 +28,36 @@ _WORDS: dict[str, Kind] = {
     "necessary power cables": "no power",
     "RmInitAdapter failed": "not started",
     "probe routine failed": "not started",
+    "region assigned to your NVIDIA device is invalid": "not started",
+    "unexpected WPR2 already up": "not started",
     "API mismatch": "mismatch",
 }
 _KERNEL_WORDS = re.compile(
     r" (?:nvidia(?:-\w+)?:|Linux version|pci|pcieport|usb|mlx5_core|EXT4-fs|audit:|systemd\[1\]:|IPv6:|overlayfs:) "
 )
+# `dmesg -t` prints no stamps, so only the kernel's command line shows that a boot log begins.
+_COMMAND_LINE = re.compile(r"ommand line:(?: .{0,500})? (?:BOOT_IMAGE=|root=(?:/dev/|[A-Z]{4,9}=|live:))")
+_UNSTAMPED = re.compile(
+    rf"(?:[\w.-]{{1,200}}: )?(?:[a-z][\w-]{{1,30}} {PCI_ADDRESS}[: ]"
+    r"|ACPI(?::| BIOS| Error| Warning)|\[Firmware \w+\]: |(?:usb|ata) ?\d[\d.-]{0,20}: )"
+)
 _MOST_PROGRAMS = 8
 
 
 class Parser:
-    def __init__(self) -> None:
+    def __init__(self, earlier: "Parser | None" = None) -> None:
+        """`earlier` has read the lines just before these, and its errors count towards a storm."""
         self.lines = 0
         """That look like the kernel's."""
+        self.is_unstamped = False
+        """A boot log with no stamps is under way, so any line may be the kernel's."""
+        self.guessed_lines = 0
+        """These are among `lines` only because they stand in such a log."""
         self.certain = False
         """Other programs stamp their lines as dmesg does."""
         self.first_uptime: float | None = None
         self._events = Events()
-        self._trouble = kernel_trouble.Reader(self._events)
+        self._trouble: kernel_trouble.Reader = kernel_trouble.Reader(self._events, earlier and earlier._trouble)
         self._has_words_of_trouble = kernel_trouble.words_pattern().search
         self._position = 0
         self._uuids: dict[tuple[str | None, str], str] = {}
@@ -63,11 +76,24 @@ class Parser:
             self._trouble.note_xid(found.host, self._position)
         known = found or (self._has_words_of_trouble(line) and self._trouble.read(line, host, self._position, number))
         if not (known or record or syslog or ("NVRM: " in line if driver else DMESG.search(line, 0, 80))):
+            if self.is_unstamped or ("ommand line: " in line and _COMMAND_LINE.search(line, 0, 1000)):
+                self._read_unstamped(line)
             return False
         self.lines += 1
         is_sure = bool(known or record or driver)
         self.certain = self.certain or is_sure or bool((syslog and syslog[1]) or _KERNEL_WORDS.search(line))
         return is_sure
+
+    def end_unstamped(self) -> None:
+        """Notes that another program's output begins."""
+        self.is_unstamped = False
+
+    def _read_unstamped(self, line: str) -> None:
+        self.is_unstamped, self.lines = True, self.lines + 1
+        if _UNSTAMPED.match(line):
+            self.certain = True
+        else:
+            self.guessed_lines += 1
 
     def add(self, kind: Kind, code: int, address: str | None, host: str | None = None) -> Event:
         event = self._events.of(kind, code, address, host)
@@ -82,6 +108,7 @@ class Parser:
         for event in events:
             event.uuid = self._uuids.get((event.host, event.address or ""))
             event.is_gpu = bool(event.kind == "signature" and event.address and (event.host, event.address) in gpus)
+        events = [e for e in events if e.is_gpu or not (e.signature and SIGNATURES[e.signature].only_on_a_gpu)]
         # The driver introduces a GPU only to report an Xid on it.
         orphans = [key for key in self._uuids if key not in reported]
         return [*events, *(Event("cut short", 0, address, host=host, lines=1) for host, address in orphans)]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 KMSG = re.compile(r"(?<!\S)\d{1,4},\d{1,20},(\d{1,20}),[-+c](?:,[^;]{0,80})?;")
 SYSLOG = re.compile(r"(?:^|\s)(?:(\w[\w.-]{0,252}) )?(?:kern\.\w+ )?kernel(?:: | - - - )")
 DMESG = re.compile(
-    r"\[ *\d+\.\d{6}\]|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[\w{3} ?\d+ \d\d:\d\d\]|T\d\d:\d\d:\d\d,\d{6}[+-]"
+    r"\[ *\d{1,9}\.\d{6}\]"  # UCX stamps its lines alike, but with the ten digits of a Unix time.
+    r"|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[\w{3} ?\d+ \d\d:\d\d\]|T\d\d:\d\d:\d\d,\d{6}[+-]"
 )
 _UPTIME = re.compile(r"\[ {0,9}(\d{1,9}\.\d{6})\]")
 _DAY_AND_TIME = re.compile(r"(\d\d?)[ T](\d\d):(\d\d):(\d\d)")

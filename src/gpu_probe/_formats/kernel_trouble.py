@@ -15,6 +15,7 @@ _BOOT = "Linux version "
 _GPU = re.compile(rf"(?:\bnvidia |Initialized nvidia-drm .{{0,40}} for )({PCI_ADDRESS})")
 _WORDS = {_BOOT, "nvidia 0", "nvidia-drm ", *(word for signature in SIGNATURES.values() for word in signature.words)}
 _HEADING = "Hardware error from APEI"
+_REPEATED = re.compile(r"message repeated (\d{1,9}) times: \[")
 _REPORT_LINES = 100
 _NETWORK_START_SECONDS = 600
 _MOST_NOT_UNDERSTOOD = 5
@@ -47,12 +48,13 @@ class _Host:
 
 
 class Reader:
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, earlier: "Reader | None" = None) -> None:
         self.gpus: set[tuple[str | None, str]] = set()
         """The hosts and PCI addresses that the NVIDIA driver is bound to."""
         self._events = events
         self._hosts: OrderedDict[str | None, _Host] = OrderedDict()
-        self._minutes: dict[int, tuple[float, int]] = {}
+        self._minutes: dict[object, tuple[float, int]] = earlier._minutes if earlier else {}
+        """For each signature and device, when its current minute began and how many reports that has had."""
 
     def note_xid(self, host: str | None, position: int) -> None:
         """The driver prints a call trace after some Xids."""
@@ -133,10 +135,15 @@ class Reader:
         is_same_report, state.last = state.last[0] is event and at > state.last[1], (event, at)
         if not is_same_report:
             count, now = int(groups.get("count") or 1), stamp.uptime or stamp.clock or 0
-            began, so_far = self._minutes.get(id(event), (now, 0))
+            key = event.host, event.address, name, device
+            began, so_far = self._minutes.get(key, (now, 0))
             began, so_far = (began, so_far + count) if 0 <= now - began < 60 else (now, count)
-            self._minutes[id(event)] = began, so_far
-            event.lines, event.most_in_a_minute = event.lines + count, max(event.most_in_a_minute, so_far)
+            if len(self._minutes) < MOST_EVENTS or key in self._minutes:
+                self._minutes[key] = began, so_far
+            # rsyslog does not say over how long a message was repeated, so the repeats add only to the total.
+            repeated = _REPEATED.search(match.string, 0, match.start())
+            event.lines += count * (int(repeated[1]) if repeated else 1)
+            event.most_in_a_minute = max(event.most_in_a_minute, so_far)
         return event
 
     def _list(self, name: str, text: str, stamp: Stamp, state: _Host, number: int | None) -> None:

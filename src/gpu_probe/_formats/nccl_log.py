@@ -28,7 +28,10 @@ Way = Literal["socket-network", "socket", "nvlink-between-nodes", "through-host"
 """With "socket-network" NCCL has found no faster network. With "socket" it has connected two ranks over it."""
 
 _WAYS: dict[Way, tuple[str, ...]] = {
-    "socket-network": ("Using network Socket",),
+    "socket-network": (
+        "Using network Socket",
+        *(f"NET/OFI Selected {word} is {name}" for word in ("Provider", "provider") for name in ("tcp", "sockets")),
+    ),
     "socket": (" via NET/Socket",),
     "nvlink-between-nodes": (" via P2P/MNNVL", " MNNVL 1"),
     "through-host": (" via SHM", " via direct shared memory", "P2P is disabled between"),

@@ -25,10 +25,17 @@ class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str = ""
     nvlinks: int | None = None
+    nvlink_gbps: int | None = None
+    may_be_a_card: bool = False
     mesh: bool = False
     pcie_width: int | None = None
     grace: bool = False
     ecc_optional: bool = False
+
+    @property
+    def is_module(self) -> bool:
+        """Whether it is surely built into an NVLink board."""
+        return bool(self.nvlinks or self.nvlink_gbps) and not self.may_be_a_card
 
 
 def xid(code: int) -> Xid:
@@ -51,7 +58,7 @@ def model(name: str | None) -> Model:
 
 def is_whole_board(name: str | None, gpus: int) -> bool:
     """Whether the GPUs are all those of an NVLink board, whose links are the same in every host."""
-    return bool(model(name).nvlinks) and gpus >= GPUS_A_BOARD
+    return model(name).is_module and gpus >= GPUS_A_BOARD
 
 
 def majority(values: Iterable[T]) -> T | None:

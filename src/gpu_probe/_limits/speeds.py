@@ -27,6 +27,7 @@ _MOST_GBPS_AN_NVLINK = 100  # Twice what a link of Blackwell carries each way.
 _MOST_OF_THE_DATASHEET = 1.5  # Boost clocks can take a GPU somewhat beyond its datasheet.
 # A ring all-reduce reaches this on V100, A100 and H200, without NVLS. Blackwell's links are faster.
 _GBPS_AN_NVLINK = 20
+_DATASHEET_GBPS_AN_NVLINK = 50  # A datasheet adds up both directions.
 _USUAL_LATENCY_SECONDS, _LONGEST_LATENCY_SECONDS = 35e-6, 200e-6
 _WARN_UNDER_NVLINK, _FAIL_UNDER_NVLINK = 1 / 3, 1 / 5  # A fifth is still more than PCIe carries.
 _NEIGHBOURS_WITHOUT_A_SWITCH = 3
@@ -181,7 +182,8 @@ def over_nvlink(name: str, ranks: int, size: int, limits: Limits, is_all_reduce:
     Only an all-reduce on a whole board can fail: a virtual machine with a part of a board may have no NVLink.
     """
     model = _limits.model(name)
-    links = min(model.nvlinks or 0, math.inf if limits.nvlinks is None else limits.nvlinks)
+    most = model.nvlinks or (model.nvlink_gbps or 0) // _DATASHEET_GBPS_AN_NVLINK
+    links = min(most, math.inf if limits.nvlinks is None else limits.nvlinks)
     whole_board = ranks == _limits.GPUS_A_BOARD
     # In a mesh some pairs of healthy GPUs have no link between them.
     if not links or ranks < 2 or size <= 0 or (model.mesh and not (whole_board and is_all_reduce)):
@@ -193,10 +195,11 @@ def over_nvlink(name: str, ranks: int, size: int, limits: Limits, is_all_reduce:
     def rate(latency: float, share: float) -> float:
         return gigabytes / (latency + gigabytes / (share * gbps))
 
-    can_fail = whole_board and is_all_reduce and size >= BANDWIDTH_BOUND_BYTES
+    can_fail = model.is_module and whole_board and is_all_reduce and size >= BANDWIDTH_BOUND_BYTES
+    basis = f"{links} NVLinks" if model.nvlinks else f"{links * _DATASHEET_GBPS_AN_NVLINK} GB/s of NVLink"
     return Norm(
         rate(_USUAL_LATENCY_SECONDS, 1),
-        f"derived from {links} NVLinks a GPU",
+        f"derived from {basis} a GPU",
         rate(_LONGEST_LATENCY_SECONDS, _WARN_UNDER_NVLINK),
         rate(_LONGEST_LATENCY_SECONDS, _FAIL_UNDER_NVLINK) if can_fail else None,
     )

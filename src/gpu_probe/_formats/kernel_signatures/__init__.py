@@ -17,6 +17,8 @@ _FILES = ("gpu", "nic", "pcie", "host", "storage", "other")
 _PLACEHOLDERS = {
     "@address": f"(?P<address>{PCI_ADDRESS})",
     "@bridge": f"(?P<bridge>{PCI_ADDRESS})",
+    # Training needs the devices of these drivers.
+    "@driver": r"(?:nvidia(?:-nvswitch)?|mlx[45]_core|bnxt_en|ice|i40e|ixgbe|ena|efa|hfi1|nvme|megaraid_sas|mpt3sas)",
     # Empty drives and images of containers give I/O errors on healthy nodes.
     "@disk": r"(?!(?:fd|sr|loop|nbd|z?ram)\d)(?P<disk>dm-\d{1,6}|\w{1,32})",
 }
@@ -49,6 +51,8 @@ class Signature(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """The worst status for an event that was last logged in the first minute after boot."""
     affects: Literal["gpu", "device", "node"] = "node"
     """A GPU or another device may be another job's."""
+    only_on_a_gpu: bool = False
+    """It counts only if the log shows that the device is a GPU."""
     storm: tuple[int, int] | None = None
     """It counts only from this many in a minute, or this many in all."""
     superseded_by: tuple[str, ...] = ()
