@@ -57,7 +57,8 @@ class Parser:
         """Other programs stamp their lines as dmesg does."""
         self.first_uptime: float | None = None
         self._events = Events()
-        self._trouble: kernel_trouble.Reader = kernel_trouble.Reader(self._events, earlier and earlier._trouble)
+        earlier_trouble = earlier._trouble if earlier else None
+        self._trouble: kernel_trouble.Reader = kernel_trouble.Reader(self._events, earlier_trouble)
         self._has_words_of_trouble = kernel_trouble.words_pattern().search
         self._position = 0
         self._uuids: dict[tuple[str | None, str], str] = {}
