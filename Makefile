@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST_BIN := .venv-oldest/bin
 # Many tests wait for a deadline, so three keep two cores busy.
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadgroup
-SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run src/gpu_probe/_assets/acceptance.sh src/gpu_probe/_assets/hook.sh src/gpu_probe/_assets/preflight.sh tests/tools/*.sh tests/tools/*/*.sh tests/stand_ins/pyxis/*)
+SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run src/gpu_probe/_assets/acceptance.sh src/gpu_probe/_assets/hook.sh src/gpu_probe/_assets/preflight.sh tests/tools/*.sh tests/tools/*/*.sh tests/support/stand_ins/pyxis/*)
 
 .PHONY: probe test test-long test-oldest lint compiled
 
@@ -24,12 +24,12 @@ test-long: compiled
 
 # Python 3.10 and torch 2.4, as in the default base image.
 test-oldest: .venv-oldest/installed
-	$(OLDEST_BIN)/python -m compileall -q src tests/stand_ins
+	$(OLDEST_BIN)/python -m compileall -q src tests/support/stand_ins
 	$(OLDEST_BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(ARGS)
 
 # The tests start Python hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile the package anew.
 compiled: .venv/installed-dev
-	$(BIN)/python -m compileall -q src tests/stand_ins
+	$(BIN)/python -m compileall -q src tests/support/stand_ins
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,17 +10,19 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from gpu_probe._checks.health import discovery
 from gpu_probe._engine import placement
-from gpu_probe._formats import gpu_burn
-from gpu_probe._system import gpu_readings, survey
+from gpu_probe._parsers import gpu_burn
+from gpu_probe._platform import gpu_readings
 
-GPU = survey.survey().gpus[0]
+GPU = discovery.gpu_inventory().gpus[0]
 os.environ.update({name: value for name, value in placement.variables(GPU).items() if value})
 
 import torch  # noqa: E402  Only now, with a worker's variables.
 
-from gpu_probe._workloads import burn, devices, memory  # noqa: E402
-from gpu_probe._workloads.timing import Mark  # noqa: E402
+from gpu_probe._checks.compute.workloads import burn, memory  # noqa: E402
+from gpu_probe._checks.workloads import devices  # noqa: E402
+from gpu_probe._checks.workloads.timing import Mark  # noqa: E402
 
 TURNS, SECONDS = 3, 4
 

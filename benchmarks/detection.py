@@ -17,10 +17,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpu_probe._drill import runs
-from gpu_probe._drill.arenas import NODES
+from gpu_probe._drill.scenarios import NODES
 from gpu_probe._engine import judging
-from gpu_probe._engine.run_folder import Attempt, RunFolder
-from gpu_probe._records import Finding
+from gpu_probe._model.records import Finding
+from gpu_probe._store.run_folder import Attempt, RunFolder
 
 # The drill's name for each, and the bridge's.
 SHARED = {

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
-from gpu_probe._workloads import cifar10, repeatable
-from gpu_probe._workloads.images import Images
-from gpu_probe._workloads.resnet import Pass
+from gpu_probe._checks.training.workloads import cifar10
+from gpu_probe._checks.training.workloads.images import Images
+from gpu_probe._checks.training.workloads.resnet import Pass
+from gpu_probe._checks.workloads import repeatable
 
 LR, MOMENTUM = 0.01, 0.9
 # Steps, images a rank, ranks, seeds. The first is under the least that is judged, and the next two are at it.

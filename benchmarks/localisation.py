@@ -5,9 +5,9 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_probe._fabric.grading import JUDGED, Place, Trial
-from gpu_probe._fabric.inference import diagnose
-from gpu_probe._fabric.pairing import next_pairs
+from gpu_probe._checks.fabric.grading import JUDGED, Place, Trial
+from gpu_probe._checks.fabric.pair_diagnosis import diagnose
+from gpu_probe._checks.fabric.pairing import next_pairs
 
 NOISE = 0.03
 SIZES = (4, 5, 7, 8, 16, 33, 128, 1024, 4096)

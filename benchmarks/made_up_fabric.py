@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpu_probe._records import Meeting, Round
+from gpu_probe._model.records import Rendezvous, Round
 
 Line = dict[str, Any]
 Noise = Callable[..., float]
@@ -26,35 +26,35 @@ def busbw(size: int, top: float) -> float:
     return top * size / (size + top * 25e3)
 
 
-def own_checks(gpus: int, slots: int, noisy: Noise) -> Iterator[Line]:
+def own_checks(gpus: int, local_size: int, noisy: Noise) -> Iterator[Line]:
     for source in range(gpus) if gpus > 1 else ():
         copies = [[source, target, [noisy(370), noisy(370)], True, None] for target in range(gpus) if target != source]
         yield reading("peer-copies", {"copies": copies})
     yield done("peer-copies") | ({} if gpus > 1 else _NEEDS_TWO_GPUS)
-    for slot in range(slots):
-        timed = _timed(slots, 478, 4 * _GIB, noisy, with_timings=not slot)
+    for local_rank in range(local_size):
+        timed = _timed(local_size, 478, 4 * _GIB, noisy, with_timings=not local_rank)
         own = {
-            "collectives": [{"ranks": size, "results": 144} for size in range(slot + 1, slots + 1)],
+            "collectives": [{"ranks": size, "results": 144} for size in range(local_rank + 1, local_size + 1)],
             "node-bandwidth": [timed, {"route": {"network": "IB", "nvls": True}}],
-            "framework": [{"subject": name, "ranks": slots, "results": 3} for name in _FEATURES],
+            "framework": [{"subject": name, "ranks": local_size, "results": 3} for name in _FEATURES],
         }
-        if slots == 1:
+        if local_size == 1:
             del own["node-bandwidth"]
             yield done("node-bandwidth", slot=0) | _NEEDS_TWO_GPUS
-        yield from _finished(own, slot=slot)
+        yield from _finished(own, slot=local_rank)
 
 
-def turn(current: Round, meeting: Meeting, position: int, noisy: Noise, is_stalled: bool) -> Iterator[Line]:
+def turn(current: Round, meeting: Rendezvous, position: int, noisy: Noise, is_stalled: bool) -> Iterator[Line]:
     """One node's part of one round."""
     ended = {"kind": "turn", "round": current.number, "purpose": current.purpose, "fit": True}
     ended["nodes"] = len(meeting.nodes)
     if current.purpose == "all":
-        first = sum(meeting.slots[:position])
-        for slot in range(meeting.slots[position]):
-            yield from _all_together(meeting, first + slot, noisy, slot=slot, round=current.number)
+        first = sum(meeting.local_size[:position])
+        for local_rank in range(meeting.local_size[position]):
+            yield from _all_together(meeting, first + local_rank, noisy, slot=local_rank, round=current.number)
         yield ended | ({"first_rank": first} if first else {})
         return
-    for rail in range(min(meeting.slots)):
+    for rail in range(min(meeting.local_size)):
         place = {"slot": rail, "round": current.number}
         route = {"route": {"network": "IB", "ports": [f"mlx5_{rail}:1"], "gpudirect": True}}
         if is_stalled:
@@ -65,10 +65,10 @@ def turn(current: Round, meeting: Meeting, position: int, noisy: Noise, is_stall
     yield ended | {"partner": meeting.nodes[1 - position]}
 
 
-def _all_together(meeting: Meeting, rank: int, noisy: Noise, **place: int) -> Iterator[Line]:
-    ranks, verified = sum(meeting.slots), {"ranks": sum(meeting.slots), "results": 144}
+def _all_together(meeting: Rendezvous, rank: int, noisy: Noise, **place: int) -> Iterator[Line]:
+    ranks, verified = sum(meeting.local_size), {"ranks": sum(meeting.local_size), "results": 144}
     shared = {
-        "all-nodes": [_timed(ranks, 42.5 * min(meeting.slots), 4 * _GIB, noisy, with_timings=not rank), verified],
+        "all-nodes": [_timed(ranks, 42.5 * min(meeting.local_size), 4 * _GIB, noisy, with_timings=not rank), verified],
         "parallel-groups": [
             {"subject": "tensor", "ranks": 1},
             {"subject": "data", "ranks": ranks, "results": 4},

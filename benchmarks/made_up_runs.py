@@ -18,13 +18,15 @@ import made_up_fabric
 import msgspec
 from made_up_fabric import Line, busbw, done, reading
 
-from gpu_probe._checks import CHECKS
-from gpu_probe._config import Config
-from gpu_probe._engine import agenda, planning
-from gpu_probe._engine.run_folder import Attempt, RunFolder
-from gpu_probe._formats.errors import classified
-from gpu_probe._judge.records import NodeRecords
-from gpu_probe._records import Outcome, Round, Stage, StoredRecord
+from gpu_probe._checks import CHECKS, planned
+from gpu_probe._checks.fabric import scheduler
+from gpu_probe._engine import planning
+from gpu_probe._model.check import GpuCheck
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import Outcome, Round, Stage, StoredRecord
+from gpu_probe._parsers.error_text import classified
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._store.run_folder import Attempt, RunFolder
 
 Change = Callable[[str, list[Line]], object]
 """Edits a part of one node's records in place, given the node's name. Each round of the fabric stage is a part."""
@@ -62,8 +64,8 @@ def write_run(
     created = datetime.fromtimestamp(began, timezone.utc).isoformat(timespec="seconds")
     attempt = RunFolder(folder).publish(msgspec.structs.replace(manifest, created=created))
     for stage in manifest.stages:
-        roster = planning.call_roll(attempt, stage, config, None, None).nodes
-        members = [_Node(name, roster, attempt, stage, change, began, gpus) for name in roster]
+        node_list = planning.settle_node_list(attempt, stage, config, None, None).nodes
+        members = [_Node(name, node_list, attempt, stage, change, began, gpus) for name in node_list]
         gone = _meet(attempt, members, silent) if stage == "fabric" else set()
         for node in (node for node in members if node.name not in gone):
             node.write(node.ending())
@@ -76,7 +78,11 @@ def _meet(attempt: Attempt, members: Sequence["_Node"], silent: Set[str]) -> set
     manifest, by_name, rounds, gone = attempt.manifest, {node.name: node for node in members}, list[Round](), set[str]()
     while True:
         records = [NodeRecords(node.name, node.meetings) for node in members]
-        rounds.append(current := agenda.next_round(manifest, manifest.config, records, rounds, gone, may_sweep=True))
+        rounds.append(
+            current := scheduler.next_round(
+                manifest, planned(manifest, "fabric"), manifest.config, records, rounds, gone, may_sweep=True
+            )
+        )
         if not current.purpose:
             return gone
         for meeting in current.meetings:
@@ -86,19 +92,19 @@ def _meet(attempt: Attempt, members: Sequence["_Node"], silent: Set[str]) -> set
                     node.write(made_up_fabric.turn(current, meeting, position, node.noisy, is_stalled=bool(dead)))
 
 
-def readings(lines: Sequence[Line], check: str, slot: int | None = None) -> list[Line]:
+def readings(lines: Sequence[Line], check: str, local_rank: int | None = None) -> list[Line]:
     found = (line for line in lines if line["kind"] == "reading" and line["check"] == check)
-    return [line["data"] for line in found if slot in (None, line.get("slot"))]
+    return [line["data"] for line in found if local_rank in (None, line.get("slot"))]
 
 
 def slowed(shares: Mapping[tuple[str, int], float]) -> Change:
     """The burn's speed, by node and GPU."""
 
     def change(node: str, lines: list[Line]) -> None:
-        for slot in range(GPUS):
-            for data in readings(lines, "burn", slot) if (node, slot) in shares else ():
-                data["tflops"] = round(data["tflops"] * shares[node, slot], 2)
-                lines.append(reading("burn", {**data, "number": -1}, slot=slot))
+        for local_rank in range(GPUS):
+            for data in readings(lines, "burn", local_rank) if (node, local_rank) in shares else ():
+                data["tflops"] = round(data["tflops"] * shares[node, local_rank], 2)
+                lines.append(reading("burn", {**data, "number": -1}, slot=local_rank))
 
     return change
 
@@ -127,7 +133,7 @@ class _Node:
         manifest = attempt.manifest
         self.name, self.everyone, self.stage, self.change = name, everyone, stage, change
         self.clock, self.checks, self.path = began, manifest.checks, attempt.record_path(stage, name)
-        self.slots = manifest.config.ranks if manifest.config.ranks and stage != "node" else gpus
+        self.local_size = manifest.config.ranks if manifest.config.ranks and stage != "node" else gpus
         self.stamp = {"attempt": manifest.attempt, "node": name, "stage": stage, "time": round(began + 100.001, 3)}
         self.lines, self.meetings = 0, list[StoredRecord]()
         self.random = random.Random(f"{name} {attempt.folder.path.name}")
@@ -160,7 +166,7 @@ class _Node:
         stock["cards"] = dict.fromkeys((gpu["uuid"] for gpu in self.gpus), next(iter(stock["cards"].values())))
         yield {"kind": "began", "hostname": self.name, "version": "0.1.0", "cpus": 96}
         yield from (reading("inventory", stock), done("inventory"))
-        yield {"kind": "devices", "gpus": self.gpus, "slots": self.slots}
+        yield {"kind": "devices", "gpus": self.gpus, "slots": self.local_size}
         yield from {"node": self.own_checks, "fabric": self.fabric, "train": self.training}[self.stage]()
 
     def ending(self) -> Iterator[Line]:
@@ -185,7 +191,12 @@ class _Node:
             {"size_bytes": 2**power, "busbw": self.noisy(busbw(2**power, 478)), "wrong": 0, "checked": True}
             for power in range(3, 31)
         ]
-        table = {"hosts": [self.name] * self.slots, "least_ranks": self.slots, "rows": rows, "expected_rows": len(rows)}
+        table = {
+            "hosts": [self.name] * self.local_size,
+            "least_ranks": self.local_size,
+            "rows": rows,
+            "expected_rows": len(rows),
+        }
         ending = {"out_of_bounds": 0, "average_busbw": 110.0, "models": [MODEL], "all_reduce": True}
         whole["nccl-tests"] = [{"output": table | ending}]
         progress = {
@@ -196,32 +207,34 @@ class _Node:
             "last_batch_percent": 100,
         }
         burned = [{**progress, "reported": "OK", "rates": [self.noisy(51900) for _ in range(24)]} for _ in self.gpus]
-        whole["gpu-burn"] = [{"output": {"gpus": burned, "seconds": 30, "copies": 14, "tested": self.slots}}]
+        whole["gpu-burn"] = [{"output": {"gpus": burned, "seconds": 30, "copies": 14, "tested": self.local_size}}]
         for check, found in whole.items():
             yield from (*(reading(check, data) for data in found), done(check))
-        for check, slot in itertools.product((c.name for c in CHECKS.values() if c.scope == "gpu"), range(self.slots)):
+        for check, local_rank in itertools.product(
+            (c.name for c in CHECKS.values() if isinstance(c, GpuCheck)), range(self.local_size)
+        ):
             for data in _real(check):
                 speeds = {key: self.noisy(data[key]) for key in ("gbps", "tflops") if key in data}
                 place = {"near": True} if check == "transfer" else {}  # The real one was in a virtual machine.
-                yield reading(check, data | speeds | place, slot=slot)
-            yield done(check, slot=slot)
+                yield reading(check, data | speeds | place, slot=local_rank)
+            yield done(check, slot=local_rank)
 
     def fabric(self) -> Iterator[Line]:
-        yield from made_up_fabric.own_checks(len(self.gpus), self.slots, self.noisy)
+        yield from made_up_fabric.own_checks(len(self.gpus), self.local_size, self.noisy)
         adapters = [{"name": port["name"], "kind": "InfiniBand", "gbps": 400} for port in self.ports]
-        hardware = f"{_real('inventory')[0]['machine']}, {MODEL}, {self.slots} ranks"
+        hardware = f"{_real('inventory')[0]['machine']}, {MODEL}, {self.local_size} ranks"
         address = {"hosts": [self.name], "port": 44241}
         yield {"kind": "arrival", "fit": True, **address, "timed": True, "hardware": hardware, "adapters": adapters}
 
     def training(self) -> Iterator[Line]:
-        first, world = self.slots * self.everyone.index(self.name), self.slots * len(self.everyone)
+        first, world = self.local_size * self.everyone.index(self.name), self.local_size * len(self.everyone)
         facts = {"planned": 400, "stride": 8, "batch_size": 1024, "world": world, "lr": 0.01, "device": "cuda"}
         facts |= {"number_type": "bf16", "data": "cifar10", "first_loss": 2.4}
         setting = {"card": _real("burn")[0]["setting"]["card"], "sm_clock_mhz": 1980, "power_w": 389.4, "processes": 1}
         writer = {"node": self.everyone[0], "size_bytes": 188440872, "seconds": 0.19, "digest": "ab" * 32}
         writer["next_losses"] = [1.375, 1.5]
         ends = [writer, writer | {"node": self.everyone[-1], "resumed_losses": writer["next_losses"]}]
-        for slot in range(self.slots):
+        for local_rank in range(self.local_size):
             losses = [round(1.35 + 0.95 * 0.94**point + 0.02 * self.random.random(), 4) for point in range(50)]
             times = {"mean": 0.0097, "median": 0.0096, "p99": 0.0101, "alone": 0.0089}
             times["compute"] = [self.noisy(0.008, digits=6) for _ in range(4)]
@@ -231,12 +244,12 @@ class _Node:
                 "replay": [
                     {"steps": 50, "conditions": "5b1c0e77aa02", "fingerprint": "91d4c2e07f35"} for _ in range(3)
                 ],
-                "checkpoint": [{}, *[{"ends": copy.deepcopy(ends)}] * (not slot)],
+                "checkpoint": [{}, *[{"ends": copy.deepcopy(ends)}] * (not local_rank)],
             }
             own["train"][-1] |= ending
             for check, found in own.items():
-                yield from (reading(check, data, slot=slot, rank=first + slot) for data in found)
-                yield done(check, slot=slot, rank=first + slot)
+                yield from (reading(check, data, slot=local_rank, rank=first + local_rank) for data in found)
+                yield done(check, slot=local_rank, rank=first + local_rank)
 
     def counts(self) -> Line:
         parts = {"memory": "memory-health", "pcie": "pcie", "nvlinks": "nvlink"}

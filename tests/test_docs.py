@@ -19,15 +19,15 @@ from markdown_it import MarkdownIt
 from saved import BOOT, dmesg
 from stored_runs import B, store
 
-from gpu_probe import _checks, _commands
-from gpu_probe._config import Config
-from gpu_probe._overrides import overlay, read_file
+from gpu_probe import _checks, _cli
+from gpu_probe._model.config import Config
+from gpu_probe._model.overrides import overlay, read_file
 
 PAGES = {
     path: MarkdownIt().enable("table").parse(path.read_text())
     for path in [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 }
-COMMANDS = [module.__name__.rpartition(".")[2] for module in _commands._COMMANDS]
+COMMANDS = [module.__name__.rpartition(".")[2] for module in _cli._COMMANDS]
 
 # Every other line of a shell block is run.
 NOT_RUN = {
@@ -208,7 +208,7 @@ def parser_of(name):
     """It takes a fragment too, and a placeholder for a number or a choice."""
     assert name in COMMANDS
     parser = argparse.ArgumentParser(prog=f"gpu-probe {name}", allow_abbrev=False)
-    importlib.import_module(f"gpu_probe._commands.{name}").add_arguments(parser)
+    importlib.import_module(f"gpu_probe._cli.{name}").add_arguments(parser)
     for action in parser._actions:
         action.required, action.type = False, None
         action.choices = action.choices and [*action.choices, "NAME"]

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpu_probe import _commands
+from gpu_probe import _cli
 
 if __name__ == "__main__":
-    sys.exit(_commands.main())
+    sys.exit(_cli.main())

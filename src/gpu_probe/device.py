@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from gpu_probe._gpu_state import Sample
-from gpu_probe._system import usage
+from gpu_probe._model.gpu_state import Sample
+from gpu_probe._platform import usage
 
 if TYPE_CHECKING:
     import torch

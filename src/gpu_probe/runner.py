@@ -5,15 +5,15 @@ It takes the options of `gpu-probe node`, and exits 0 or 1 only. Without `--test
 
 import sys
 
-from gpu_probe import _checks, _commands
+from gpu_probe import _checks, _cli
 
 
 def _main(argv: list[str]) -> int:
     if "--test" not in argv:
-        return _commands.main(argv)
+        return _cli.main(argv)
     options = [argument for argument in argv if argument != "--test"]
     try:
-        return int(_commands.main(["node", "--require", ",".join(_checks.UPSTREAM_TOOLS), *options]) != 0)
+        return int(_cli.main(["node", "--require", ",".join(_checks.UPSTREAM_TOOLS), *options]) != 0)
     except SystemExit as stop:  # argparse's
         return int(stop.code != 0)
 

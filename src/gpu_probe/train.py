@@ -11,7 +11,7 @@ def _main() -> int:
         # Run by its path, perhaps from a checkout that is not installed.
         sys.path[0] = str(Path(__file__).resolve().parent.parent)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (sys.path[0], os.environ.get("PYTHONPATH"))))
-    from gpu_probe._commands import guarded, train
+    from gpu_probe._cli import guarded, train
 
     parser = argparse.ArgumentParser(prog="train.py", description=__doc__, allow_abbrev=False)
     train.add_arguments(parser)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pynvml
 
-from gpu_probe._checks import drift
-from gpu_probe._checks.spec import Task
-from gpu_probe._config import Config
-from gpu_probe._system import gpu_readings, nvml, survey
+from gpu_probe._checks.health import discovery, drift
+from gpu_probe._model.config import Config
+from gpu_probe._model.task import Task
+from gpu_probe._platform import gpu_readings, nvml
 
-sys.path.append(str(Path(__file__).parent.parent / "stand_ins/nvml"))
+sys.path.append(str(Path(__file__).parent.parent / "support/stand_ins/nvml"))
 import nvml_calls
 
 LEFT_OUT = ("Handle", "Count", "Init", "EventSet", "UUID", "PciInfo", "ErrorString")
@@ -40,7 +40,7 @@ def recording(function):
 
 
 pynvml._nvmlGetFunctionPointer = recording
-gpu = survey.survey().cards[0]
+gpu = discovery.gpu_inventory().cards[0]
 for read in (gpu_readings.memory_health, gpu_readings.thermal, gpu_readings.pcie, gpu_readings.nvlinks):
     read(gpu)
 gpu_readings.sample(gpu)

@@ -4,7 +4,7 @@ import json
 
 import msgspec
 
-from gpu_probe._conclusions import Report
+from gpu_probe._model.report import Report
 
 ADDED_SINCE_0_1 = {"Report": ["coverage"], "Finding": ["code", "parts", "transport", "during"], "WaiverUse": ["code"]}
 

@@ -1,99 +1,152 @@
-"""The checks, in the order they run. A new one is a file here, an entry in this list and its test."""
+"""Lists the checks in the order in which they run: the built-in ones, those of plug-ins, and a site's commands."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gpu_probe._checks import (
+from gpu_probe._checks import plugins as plugins
+from gpu_probe._checks.compute import arithmetic, burn, environment, matmul, memory, packages, transfer
+from gpu_probe._checks.fabric import (
     all_nodes,
-    arithmetic,
-    burn,
-    checkpoint,
     collectives,
-    drift,
-    environment,
     fabric_load,
     framework,
-    gpu_burn,
+    links,
+    node_bandwidth,
+    parallel_groups,
+    peer_copies,
+)
+from gpu_probe._checks.health import (
+    drift,
     host,
     inventory,
     kernel_log,
-    links,
-    matmul,
-    memory,
     memory_health,
-    nccl_tests,
     network,
-    node_bandwidth,
     nvlink,
-    packages,
-    parallel_groups,
     pcie,
-    peer_copies,
-    replay,
     telemetry,
     thermal,
-    training,
-    transfer,
 )
-from gpu_probe._checks.spec import Check
-from gpu_probe._config import LEVELS, Config
-from gpu_probe._errors import UsageError, unknown_name
-from gpu_probe._records import Stage
+from gpu_probe._checks.tools import gpu_burn, nccl_tests, site_commands
+from gpu_probe._checks.training import checkpoint, replay, train
+from gpu_probe._model import overrides
+from gpu_probe._model.check import Check, Monitor
+from gpu_probe._model.config import LEVELS, Config
+from gpu_probe._model.errors import UsageError, unknown_name
+from gpu_probe._model.records import BASELINE, STAGES, Manifest, Stage
 
-_PASSIVE = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
-_ACTIVE = (environment, matmul, arithmetic, transfer, memory, burn, packages, nccl_tests, gpu_burn)
+_HEALTH = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, drift)
+_COMPUTE = (environment, matmul, arithmetic, transfer, memory, burn, packages)
+_TOOLS = (nccl_tests, gpu_burn)
 _FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, all_nodes, parallel_groups, fabric_load)
-_TRAIN = (training, replay, checkpoint)
+_TRAINING = (train, replay, checkpoint)
+
 CHECKS: dict[str, Check[Any]] = {
-    module.CHECK.name: module.CHECK for module in (*_PASSIVE, *_ACTIVE, *_FABRIC, *_TRAIN, telemetry)
+    module.CHECK.name: module.CHECK for module in (*_HEALTH, *_COMPUTE, *_TOOLS, *_FABRIC, *_TRAINING, telemetry)
 }
-BASELINE = "baseline"
-"""Stands as the check in the findings of a comparison with an accepted run."""
-UPSTREAM_TOOLS = (nccl_tests.CHECK.name, gpu_burn.CHECK.name)
+"""The built-in checks."""
+
+FIRST_CHECK = inventory.CHECK
+"""Every stage runs this first, planned or not, to learn which GPUs it can test."""
+
+UPSTREAM_TOOLS = tuple(module.CHECK.name for module in _TOOLS)
+
+_RESERVED_NAMES = frozenset((*CHECKS, *STAGES, BASELINE, "run"))
+
+
+def find(name: str, config: Config | None = None) -> Check[Any] | None:
+    """Returns a check by its name. A site's command is found only in the `config` that defines it."""
+    if name in _RESERVED_NAMES:  # Workers mostly get no further, and need not look for plug-ins.
+        return CHECKS.get(name)
+    return (site_commands.checks(config).get(name) if config else None) or plugins.checks().get(name)
+
+
+def known(config: Config) -> dict[str, Check[Any]]:
+    """Returns all checks that can be run with this config, in the order in which they run."""
+    added = {**plugins.checks(), **site_commands.checks(config)}
+    checks = list(CHECKS.values())
+    for check in (check for name, check in added.items() if name not in _RESERVED_NAMES):
+        checks.insert(1 + max(at for at, other in enumerate(checks) if _runs_after(check, other)), check)
+    return {check.name: check for check in checks}
+
+
+def _runs_after(added: Check[Any], other: Check[Any]) -> bool:
+    """An added check follows those of its own kind. One that loads no GPU runs before any worker has opened one."""
+    is_same_kind = type(added) is type(other) and added.loads_gpus == other.loads_gpus
+    return is_same_kind and (added.loads_gpus or other is not packages.CHECK)
+
+
+def planned(manifest: Manifest, stage: Stage | None = None) -> list[Check[Any]]:
+    """Returns the run's checks that are known here: all of them, or those that run in `stage`."""
+    checks = [check for name in manifest.checks if (check := find(name, manifest.config))]
+    return of_stage(checks, stage) if stage else checks
+
+
+def of_stage(checks: Sequence[Check[Any]], stage: Stage) -> list[Check[Any]]:
+    """Returns those of `checks` that run in `stage`. A monitor runs in every stage that has a load."""
+    has_load = any(check.loads_gpus for check in checks if check.stage == stage)
+    return [check for check in checks if (has_load if isinstance(check, Monitor) else check.stage == stage)]
 
 
 def select(config: Config) -> tuple[Check[Any], ...]:
-    """The level's checks, or those in `only`, less `skip`, plus `require`. Telemetry comes with any load."""
-    in_level = {name for name, check in CHECKS.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
-    fabric = {module.CHECK.name for module in _FABRIC}
+    """Returns the level's checks or those in `only`, without `skip` and with `require`. Monitors come with any load."""
+    refuse_bad_settings(config)
+    checks = known(config)
+    in_level = {name for name, check in checks.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
+    fabric, training = ({name for name, check in checks.items() if check.stage == s} for s in ("fabric", "train"))
 
     def named(names: Sequence[str], of_fabric: set[str]) -> set[str]:
         """The name of the fabric or the train stage stands for all its checks."""
-        of_train = {module.CHECK.name for module in _TRAIN if "train" in names}
-        return set(names) - {"fabric"} | (of_fabric if "fabric" in names else set()) | of_train
+        return set(names).union(of_fabric if "fabric" in names else (), training if "train" in names else ()) - {
+            "fabric"
+        }
 
     only, skip = named(config.only, fabric & in_level or fabric), named(config.skip, fabric)
     if "fabric" in config.require:
         raise UsageError(f"require the fabric stage's checks by name: {', '.join(sorted(fabric))}")
-    for name in (*sorted(only), *sorted(skip), *config.require):
-        if name not in CHECKS:
-            raise unknown_name("check", name, [*CHECKS, "fabric"])
+    _refuse_broken_plugins(skip, {*only, *config.require} if only else None)
+    for name in (*sorted(only), *sorted(skip - plugins.failures().keys()), *config.require):
+        if name not in checks:
+            raise unknown_name("check", name, [*checks, "fabric"])
     if both := skip & set(config.require):
         raise UsageError(f"{min(both)} is both required and skipped")
-
     names = (only or in_level) - skip | set(config.require)
     if config.level == "passive" and (loads := names - in_level):
         raise UsageError(f"{min(loads)} is too heavy for --level passive, which never loads the GPUs or imports torch")
-    watcher = telemetry.CHECK.name
-    if any(CHECKS[name].loads_gpus for name in names):
-        names |= {watcher} - set(config.skip)
-    elif watcher in (*config.only, *config.require):
-        raise UsageError(f"{watcher} needs a check that loads the GPUs")
+    monitors = {name for name, check in checks.items() if isinstance(check, Monitor)}
+    if any(checks[name].loads_gpus for name in names):
+        names |= monitors - skip
+    elif asked := monitors & {*config.only, *config.require}:
+        raise UsageError(f"{min(asked)} needs a check that loads the GPUs")
     else:
-        names -= {watcher}
+        names -= monitors
     if not names:
         raise UsageError("every check is skipped")
-    return tuple(check for name, check in CHECKS.items() if name in names)
+    for name in sorted(names - config.checks.keys()):
+        if settings := checks[name].settings:  # Some may have no default.
+            overrides.check_settings(name, {}, settings)
+    return tuple(check for name, check in checks.items() if name in names)
 
 
-def of_stage(names: Iterable[str], stage: Stage) -> Sequence[Check[Any]]:
-    """Those of the named checks that run in `stage`. A watcher runs in each that has a load."""
-    return _of_stage(tuple(names), stage)
+def refuse_bad_settings(config: Config, also_known: Iterable[str] = ()) -> None:
+    """Raises UsageError for a `[checks.NAME]` section that fits no check. `also_known` are a stored run's checks."""
+    for name, section in config.checks.items():
+        check = find(name)
+        if "command" in section:
+            if check or name in _RESERVED_NAMES:
+                raise UsageError(f"checks.{name}: another check or a stage has this name, so choose another")
+        elif check and check.settings:
+            overrides.check_settings(name, section, check.settings)
+        elif check and section:
+            raise UsageError(f"unknown setting 'checks.{name}.{min(section)}': {name} has no settings of its own")
+        elif not check and name not in (*also_known, *plugins.failures()):
+            raise UsageError(f"checks.{name} has no `command`, and no installed plug-in has a check of this name")
 
 
-@functools.lru_cache(maxsize=64)
-def _of_stage(names: tuple[str, ...], stage: Stage) -> Sequence[Check[Any]]:
-    known = [CHECKS[name] for name in names if name in CHECKS]
-    loading = any(check.loads_gpus for check in known if check.stage == stage)
-    return tuple(check for check in known if (loading if check.scope == "watch" else check.stage == stage))
+def _refuse_broken_plugins(skipped: set[str], only: set[str] | None) -> None:
+    """A run must not pass without a check that the site has installed."""
+    if taken := _RESERVED_NAMES & plugins.checks().keys():
+        raise UsageError(f"the plug-in {min(taken)} has the name of a built-in check or stage: rename or uninstall it")
+    for name, why in plugins.failures().items():
+        if name not in skipped and (only is None or name in only):
+            raise UsageError(f"{why}. Fix or uninstall it, or give --skip {name}")

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from gpu_probe import _limits
-from gpu_probe._checks.ports import is_named
+from gpu_probe._checks.health.ports import is_named
 from gpu_probe._drill.spec import SLICES_VARY, Lacking
-from gpu_probe._formats import kernel_log
-from gpu_probe._records import Manifest
+from gpu_probe._model.records import Manifest
+from gpu_probe._parsers import kernel_log
+from gpu_probe._rules import tables
 
 Line = dict[str, Any]
 
@@ -34,9 +34,9 @@ class Node:
     def own(self, sections: list[Line]) -> Line:
         return next(section for section in sections if section["gpu"]["index"] == self.gpu["index"])
 
-    def survey(self) -> Line:
-        survey: Line = self.readings("inventory")[0]["survey"]
-        return survey
+    def gpu_inventory(self) -> Line:
+        gpu_inventory: Line = self.readings("inventory")[0]["survey"]
+        return gpu_inventory
 
     def last_counts(self) -> Line:
         """Those at the end of the load, which were left out if they had not changed."""
@@ -65,19 +65,19 @@ def _set(check: str, **fields: object) -> Edit:
 
 
 def _lose_the_gpu(node: Node) -> None:
-    survey = node.survey()
-    survey["gpus"].remove(node.gpu)
-    survey["silent"].append({"gpu": node.gpu, "error": "GPU is lost", "lost": True})
+    gpu_inventory = node.gpu_inventory()
+    gpu_inventory["gpus"].remove(node.gpu)
+    gpu_inventory["silent"].append({"gpu": node.gpu, "error": "GPU is lost", "lost": True})
 
 
 def _hold_the_gpu(node: Node) -> None:
     if node.manifest.config.share_gpus:
         raise Lacking("share_gpus allows it")
-    node.survey()["busy"].append({"gpu": node.gpu, "pids": [4242], "used_mib": 9000})
+    node.gpu_inventory()["busy"].append({"gpu": node.gpu, "pids": [4242], "used_mib": 9000})
 
 
 def _turn_ecc_off(node: Node) -> None:
-    if node.limits.ecc is False or (node.limits.ecc is None and _limits.model(node.gpu["name"]).ecc_optional):
+    if node.limits.ecc is False or (node.limits.ecc is None and tables.model(node.gpu["name"]).ecc_optional):
         raise Lacking("ECC is not asked for here")
     node.state("memory-health", "ecc")["ecc"] = False
 
@@ -211,7 +211,7 @@ def _cut_short(node: Node) -> None:
 EDITS: dict[str, Edit] = {
     "lost-gpu": _lose_the_gpu,
     "busy-gpu": _hold_the_gpu,
-    "other-driver": lambda node: node.survey().update(driver="470.57.02"),
+    "other-driver": lambda node: node.gpu_inventory().update(driver="470.57.02"),
     "ecc-off": _turn_ecc_off,
     "overheated": _overheat,
     "power-brake": _brake,

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gpu_probe._errors import unknown_name
+from gpu_probe._model.errors import unknown_name
 
 if TYPE_CHECKING:
-    from gpu_probe._workloads.seam import Tapped
+    from gpu_probe._checks.workloads.fault_hook import Tapped
 
 Hook = Callable[["Tapped"], object]
 
@@ -28,7 +28,7 @@ _STARTED_BY = os.getppid()  # For the fabric's ranks too, which are forked later
 
 
 def _flip_lowest_bit(tapped: "Tapped") -> None:
-    from gpu_probe._workloads.repeatable import bits_of
+    from gpu_probe._checks.workloads.repeatable import bits_of
 
     data = tapped.data
     bits_of(data[_ELEMENT] if _has_the_element(tapped) else data[(0,) * data.dim()]).bitwise_xor_(1)

@@ -3,11 +3,11 @@
 import os
 import sys
 
+from gpu_probe._checks.workloads import fault_hook
 from gpu_probe._drill import hooks
 from gpu_probe._engine import rank
-from gpu_probe._workloads import seam
 
 if __name__ == "__main__":
     if int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
-        seam.hook = hooks.named(sys.argv[1])
+        fault_hook.hook = hooks.named(sys.argv[1])
     rank.run(sys.argv[2])

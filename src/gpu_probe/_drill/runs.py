@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpu_probe._drill.edits import Node
-from gpu_probe._engine import tether
-from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._records import Manifest
-from gpu_probe._system import processes, scratch
+from gpu_probe._engine import parent_watchdog
+from gpu_probe._model.records import Manifest
+from gpu_probe._platform import processes, scratch
+from gpu_probe._store.run_folder import Attempt
 
 H100 = Path(__file__).with_name("h100.jsonl")
 """The node stage of a real one, for a machine that has no GPU of its own."""
@@ -29,7 +29,7 @@ def live(attempt: Attempt) -> None:
         tasks: list[processes.Child] = []
         cleanup.callback(processes.stop, tasks)
         for node in nodes:
-            program = [*tether.command("gpu_probe.__main__"), *command]
+            program = [*parent_watchdog.command("gpu_probe.__main__"), *command]
             tasks.append(processes.Child(program, {**env, "SLURMD_NODENAME": node}, attempt.log_path("drill", node)))
         while any(task.exit_code() is None for task in tasks):  # A stage keeps its own deadlines.
             time.sleep(0.05)

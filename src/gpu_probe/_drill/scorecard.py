@@ -8,7 +8,7 @@ import msgspec
 
 from gpu_probe import __version__
 from gpu_probe._drill.scoring import Control, Score
-from gpu_probe._records import SCHEMA, Finding
+from gpu_probe._model.records import SCHEMA, Finding
 from gpu_probe._report import words
 from gpu_probe._report.problems import problems
 
@@ -55,7 +55,7 @@ def as_text(card: Scorecard) -> str:
 
 def _lines(card: Scorecard) -> Iterator[str]:
     tried = [fault for fault in card.faults if not fault.not_run]
-    healthy = [control for control in card.controls if control.arena != "copies"]  # Copies add no measurement.
+    healthy = [control for control in card.controls if control.scenario != "copies"]  # Copies add no measurement.
     if not any(control.false_alarms for control in healthy):
         healthy += (control for control in card.controls if control.false_alarms)
     caught = f"{sum(fault.is_caught for fault in tried)} of {words.count(len(tried), 'fault')} caught"

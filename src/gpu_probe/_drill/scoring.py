@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpu_probe._conclusions import Report
-from gpu_probe._drill.spec import Arena, Entry, Fault
-from gpu_probe._records import Finding, Manifest
+from gpu_probe._drill.spec import Entry, Fault, Scenario
+from gpu_probe._model.records import Finding, Manifest
+from gpu_probe._model.report import Report
 
 
 class Score(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,7 +17,7 @@ class Score(msgspec.Struct, frozen=True, kw_only=True):
     area: str
     what: str
     enters: Entry
-    arena: Arena
+    scenario: Scenario = msgspec.field(name="arena")
     not_run: str | None = None
     """Why it cannot be given to this machine."""
     detected: bool = False
@@ -32,7 +32,7 @@ class Score(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, fault: Fault) -> "Score":
-        return cls(name=fault.name, area=fault.area, what=fault.what, enters=fault.enters, arena=fault.arena)
+        return cls(name=fault.name, area=fault.area, what=fault.what, enters=fault.enters, scenario=fault.scenario)
 
     @property
     def is_caught(self) -> bool:
@@ -42,7 +42,7 @@ class Score(msgspec.Struct, frozen=True, kw_only=True):
 class Control(msgspec.Struct, frozen=True, kw_only=True):
     """A run with no fault. Public, like `Score`."""
 
-    arena: Arena
+    scenario: Scenario = msgspec.field(name="arena")
     seconds: float
     false_alarms: tuple[Finding, ...]
     run_folder: str
@@ -98,7 +98,7 @@ def _culprit(fault: Fault, manifest: Manifest, report: Report) -> _Culprit:
     if fault.blames != "gpu":
         return _Culprit(node, None, None)
     gpus = next((machine.gpus for machine in report.machines if machine.node == node), ())
-    rank = {"training": (manifest.config.ranks or 1) - 1, "collectives": 0}.get(fault.arena)
+    rank = {"training": (manifest.config.ranks or 1) - 1, "collectives": 0}.get(fault.scenario)
     return _Culprit(node, gpus[(rank or 0) % len(gpus)].index if gpus else None, rank)
 
 

@@ -7,11 +7,11 @@ from typing import Literal
 
 import msgspec
 
-from gpu_probe._errors import unknown_name
-from gpu_probe._records import Status
+from gpu_probe._model.errors import unknown_name
+from gpu_probe._model.records import Status
 
 Entry = Literal["data", "timing", "process", "readings"]
-Arena = Literal["node", "copies", "collectives", "links", "training"]
+Scenario = Literal["node", "copies", "collectives", "links", "training"]
 """A kind of run. `copies` are the records of the healthy `node` run, once for each of several nodes."""
 
 CONTROLS = "controls"
@@ -23,7 +23,7 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     area: str = ""
     what: str
     enters: Entry = "readings"
-    arena: Arena = "copies"
+    scenario: Scenario = "copies"
     checks: tuple[str, ...]
     """One of these has to tell of it. A stage's name stands for a gap in its records."""
     statuses: tuple[Status, ...] = ("fail",)

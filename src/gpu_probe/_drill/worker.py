@@ -2,10 +2,10 @@
 
 import sys
 
+from gpu_probe._checks.workloads import fault_hook
 from gpu_probe._drill import hooks
 from gpu_probe._engine import worker
-from gpu_probe._workloads import seam
 
 if __name__ == "__main__":
-    seam.hook = hooks.named(sys.argv[1])
+    fault_hook.hook = hooks.named(sys.argv[1])
     worker.main(sys.argv[2:])

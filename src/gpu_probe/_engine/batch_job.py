@@ -6,14 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpu_probe._checks import inventory, of_stage, training
-from gpu_probe._engine import agenda, digests, planning
-from gpu_probe._engine.journal import Journal
-from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._errors import UsageError
-from gpu_probe._formats.slurm import Job
-from gpu_probe._records import Lost, Stage
-from gpu_probe._system import slurm
+from gpu_probe import _checks
+from gpu_probe._checks.fabric import scheduler
+from gpu_probe._engine import planning, summarizing
+from gpu_probe._model.check import PairCheck
+from gpu_probe._model.comparisons import Speeds
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.records import Lost, Stage
+from gpu_probe._slurm import slurm_env
+from gpu_probe._slurm.job import Job
+from gpu_probe._store.journal import Journal
+from gpu_probe._store.run_folder import Attempt
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> Next
     manifest = attempt.manifest
     remaining = manifest.stages[manifest.stages.index(after) + 1 if after else 0 :]
     # A node that has lost its link may still reach the storage, so whole records do not prove that it is there.
-    for node in digests.survivors(attempt, after) if after else manifest.nodes:
+    for node in summarizing.survivors(attempt, after) if after else manifest.nodes:
         if job.granted and node not in job.granted:
             _note_loss(attempt, after or remaining[0], node, "Slurm took it out of the job as failed.")
         elif job.reachable and node not in job.reachable:
@@ -39,23 +42,23 @@ def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> Next
         return None
 
     present = [node for node in job.granted if node in job.reachable or not job.reachable]
-    roster = planning.call_roll(attempt, remaining[0], manifest.config, slurm.job_id(), present or None)
+    node_list = planning.settle_node_list(attempt, remaining[0], manifest.config, slurm_env.job_id(), present or None)
     groups = defaultdict(list)
-    for node in roster.nodes:
+    for node in node_list.nodes:
         groups[manifest.granted_gpus.get(node, 0)].append(node)
     return NextStage(remaining[0], groups, math.ceil(sum(_allowances(attempt, remaining[0])))) if groups else None
 
 
 def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
     config = attempt.manifest.config
-    yield config.timeouts.silence + inventory.CHECK.deadline(config)
-    for check in of_stage(attempt.manifest.checks, stage):
-        yield check.deadline(config) * (2 if check.speeds else 1)  # It may be measured again.
+    yield config.timeouts.silence + _checks.FIRST_CHECK.deadline(config)
+    for check in _checks.planned(attempt.manifest, stage):
+        yield check.deadline(config) * (2 if check.has_rule(Speeds) else 1)  # It may be measured again.
         if check.meets_other_nodes:  # Each round can cost the deadline, and as much again to notice a silence.
-            rounds = 2 * agenda.MOST_FOLLOW_UPS if check.scope == "pairs" else agenda.MOST_TRIES
-            yield rounds * (check.deadline(config) + config.fabric.patience) + config.fabric.pairs_budget
-        if check is training.CHECK:
-            yield training.sizes(config)[0] * config.timeouts.step
+            rounds = 2 * scheduler.MOST_FOLLOW_UPS if isinstance(check, PairCheck) else scheduler.MOST_TRIES
+            yield rounds * (check.deadline(config) + config.fabric.timeout_seconds) + config.fabric.pairs_budget
+    if stage == "train":
+        yield config.training_size[0] * config.timeouts.step
 
 
 def _note_loss(attempt: Attempt, stage: Stage, node: str, reason: str) -> None:

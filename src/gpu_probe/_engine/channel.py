@@ -5,14 +5,14 @@ import socket
 
 import msgspec
 
-from gpu_probe._checks.spec import Task
-from gpu_probe._records import Outcome, Reading
+from gpu_probe._model.records import Outcome, Reading
+from gpu_probe._model.task import Task
 
 
 class Hello(msgspec.Struct, frozen=True, tag_field="kind", tag="hello"):
     """A rank's first words, since another process started it and not the supervisor."""
 
-    slot: int
+    local_rank: int
     rank: int
     pid: int
 
@@ -21,7 +21,7 @@ class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
     task: Task
     stack_file: str
     """Where to write the stack on SIGUSR1 or SIGTERM."""
-    trail_file: str = ""
+    progress_file: str = ""
     """For a training rank."""
     is_last: bool = False
     env: dict[str, str] = {}

@@ -8,48 +8,53 @@ from datetime import date
 from msgspec.structs import replace
 
 from gpu_probe import _judge
-from gpu_probe._conclusions import Report
-from gpu_probe._config import Config
-from gpu_probe._engine import digests
-from gpu_probe._engine.run_folder import Attempt
-from gpu_probe._errors import UsageError
-from gpu_probe._judge import coverage, retests, standing
-from gpu_probe._judge.digest import Digested
-from gpu_probe._records import Stage
+from gpu_probe._engine import summarizing
+from gpu_probe._judge import coverage, retests, verdicts
+from gpu_probe._judge.node_summary import SummarizedRun
+from gpu_probe._model.config import Config
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.records import Stage
+from gpu_probe._model.report import Report
+from gpu_probe._store.run_folder import Attempt
 
 _FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers")
 
 
 def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
     """How a run is judged can change afterwards. What was run cannot."""
-    config = replace(attempt.manifest.config, **{name: getattr(rules, name) for name in _FOR_JUDGING})
+    stored = attempt.manifest.config
+    config = replace(stored, **{name: getattr(rules, name) for name in _FOR_JUDGING})
+    # A plug-in's settings hold its limits. A site's command is what was run.
+    settings = {name: section for name, section in rules.checks.items() if "command" not in section}
+    commands = {name: section for name, section in stored.checks.items() if "command" in section}
+    config = replace(config, checks=stored.checks | settings | commands)
     return Attempt(attempt.folder, replace(attempt.manifest, config=config))
 
 
 def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = None) -> Report:
     """The retests are held to the first run's limits, and its other nodes are their peers."""
     _refuse_misfits(first, later)
-    seen: list[Digested] = []
+    seen: list[SummarizedRun] = []
     with contextlib.ExitStack() as cleanup:
 
         def judge_next(attempt: Attempt) -> Report:
-            run = cleanup.enter_context(digests.load(attempt))
-            seen.append(Digested(run.manifest, functools.cache(run.of)) if later else run)
+            run = cleanup.enter_context(summarizing.load(attempt))
+            seen.append(SummarizedRun(run.manifest, functools.cache(run.of)) if later else run)
             return replace(_judge.judge(seen[-1], peers=seen[:-1], today=today), run_folder=str(attempt.folder.path))
 
         report = judge_next(first)
         for attempt in (by_rules_of(attempt, first.manifest.config) for attempt in later):
             report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest)
-        accepted = standing.for_acceptance(report, first.manifest.config)
+        accepted = verdicts.for_acceptance(report, first.manifest.config)
         return accepted if accepted.nodes == report.nodes else coverage.accounted(accepted, first.manifest)
 
 
 def judge_so_far(attempt: Attempt, upcoming: Stage) -> Report:
     """What stands if the job goes no further."""
     stages = attempt.manifest.stages
-    with digests.load(attempt, over := stages[: stages.index(upcoming)]) as run:
+    with summarizing.load(attempt, over := stages[: stages.index(upcoming)]) as run:
         report = _judge.judge(run, over)
-    cut = standing.STILL_RUNNING("error", f"This report was written before the {upcoming} stage.", check="run")
+    cut = verdicts.STILL_RUNNING("error", f"This report was written before the {upcoming} stage.", check="run")
     report = replace(report, run_folder=str(attempt.folder.path), stages=dict.fromkeys(stages, "incomplete"))
     return coverage.accounted(report, attempt.manifest, [*report.findings, cut])
 

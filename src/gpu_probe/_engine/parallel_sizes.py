@@ -4,12 +4,13 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from gpu_probe._errors import UsageError
-from gpu_probe._records import Manifest
-from gpu_probe._system import host, slurm
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.records import Manifest
+from gpu_probe._platform import host
+from gpu_probe._slurm import slurm_env
 
 REHEARSAL_RANKS = 2
-_COUNT_GPUS = "from gpu_probe._system.survey import survey; print(len(survey().gpus), flush=True)"
+_COUNT_GPUS = "from gpu_probe._checks.health.discovery import survey; print(len(survey().gpus), flush=True)"
 
 
 def refuse_misfit(manifest: Manifest, nodes: Sequence[str]) -> None:
@@ -35,13 +36,13 @@ def _world(manifest: Manifest, nodes: Sequence[str]) -> int:
         return sum(manifest.granted_gpus.values())
     if tuple(nodes) == (host.node_name(),):
         return count_gpus(config.timeouts.check)
-    return (slurm.granted_gpus() or config.gpus_per_node or 0) * len(nodes)
+    return (slurm_env.granted_gpus() or config.gpus_per_node or 0) * len(nodes)
 
 
-def count_gpus(patience: float) -> int:
+def count_gpus(timeout_seconds: float) -> int:
     counter = subprocess.Popen([sys.executable, "-c", _COUNT_GPUS], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:
-        return int(counter.communicate(timeout=patience)[0] or 0)
+        return int(counter.communicate(timeout=timeout_seconds)[0] or 0)
     except subprocess.TimeoutExpired:
         counter.kill()  # And abandoned: it may be stuck in the driver. The inventory will tell.
         return 0

@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from gpu_probe._records import Gpu
-from gpu_probe._system import sysfs
+from gpu_probe._model.records import Gpu
+from gpu_probe._platform import sysfs
 
 # The first four change what a type means: NVIDIA's image sets one, which turns fp32 into tf32. The others cost speed.
 _UNSET = (

@@ -9,16 +9,17 @@ from datetime import datetime, timezone
 from msgspec.structs import asdict, replace
 
 from gpu_probe import __version__, _checks
-from gpu_probe._config import Config
-from gpu_probe._engine import digests, parallel_sizes, time_limit
-from gpu_probe._engine.run_folder import Attempt, RunFolder
-from gpu_probe._errors import UsageError
-from gpu_probe._formats.host_names import in_terms_of
-from gpu_probe._formats.slurm import fold_hosts
+from gpu_probe._engine import parallel_sizes, summarizing, time_limit
 from gpu_probe._judge import waivers
-from gpu_probe._overrides import Overrides, overlay
-from gpu_probe._records import SCHEMA, STAGES, Began, Manifest, Roster, Stage
-from gpu_probe._system import host, slurm
+from gpu_probe._model.config import Config
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.overrides import Settings, overlay
+from gpu_probe._model.records import SCHEMA, STAGES, Began, Manifest, NodeList, Stage
+from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._platform import host
+from gpu_probe._slurm import slurm_env
+from gpu_probe._slurm.hostlists import fold_hosts
+from gpu_probe._store.run_folder import Attempt, RunFolder
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class Launch:
 class StagePlan:
     attempt: Attempt
     stage: Stage
-    roster: Roster
+    node_list: NodeList
     config: Config
 
 
 def this_launch() -> Launch:
-    step = slurm.step()
+    step = slurm_env.step()
     if step and len(step.nodes) > 1:
         return Launch(step.nodes, step.id, step.id)
     return Launch((host.node_name(),), step.id if step else None, new_attempt_id())
@@ -59,7 +60,7 @@ def make_manifest(
 ) -> Manifest:
     """Plans those of `stages` that have a selected check."""
     waivers.refuse_senseless(config)
-    selected = [check.name for check in _checks.select(config)]
+    selected = _checks.select(config)
     by_stage = {stage: checks for stage in stages if (checks := _checks.of_stage(selected, stage))}
     if not by_stage:
         raise UsageError(f"the options select no check of the {stages[0]} stage")
@@ -71,12 +72,12 @@ def make_manifest(
         nodes=tuple(nodes),
         granted_gpus=dict(granted_gpus or {}),
         stages=tuple(by_stage),
-        checks=tuple(name for name in selected if any(_checks.CHECKS[name] in own for own in by_stage.values())),
+        checks=tuple(check.name for check in selected if any(check in checks for checks in by_stage.values())),
         config=config,
     )
 
 
-def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch: Launch) -> StagePlan:
+def enter(folder: RunFolder, stage: Stage, settings: Sequence[Settings], launch: Launch) -> StagePlan:
     """Joins the folder's attempt if this stage of it is still open to this node. Otherwise starts a new attempt."""
     current = folder.manifest()
     launch = _named_as_in(current.nodes if current else launch.nodes, launch)
@@ -90,6 +91,7 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
         config = overlay(current.config, *settings)
         _refuse_changes(current, config, stage)
         if stage == "node":
+            _refuse_stored_commands(current, alone.config)
             time_limit.refuse_overrun(current, time_limit.FOR_A_STAGE)
         if stage == "fabric" and config.fabric != current.config.fabric:  # The plan's own were tried with the plan.
             parallel_sizes.refuse_misfit(replace(current, config=config, stages=(stage,)), current.nodes)
@@ -110,24 +112,26 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Overrides], launch
     # A node stage may be spread over several sruns. The others need all their nodes in one.
     partial = stage == "node" and not set(attempt.manifest.nodes) <= set(launch.nodes)
     step = None if partial else launch.step
-    roster = attempt.roster(stage) or call_roll(attempt, stage, config, step, launch.nodes if step else None)
-    return StagePlan(attempt, stage, roster, config)
+    node_list = attempt.node_list(stage) or settle_node_list(
+        attempt, stage, config, step, launch.nodes if step else None
+    )
+    return StagePlan(attempt, stage, node_list, config)
 
 
-def call_roll(
+def settle_node_list(
     attempt: Attempt, stage: Stage, config: Config, launch: str | None, present: Sequence[str] | None
-) -> Roster:
+) -> NodeList:
     """Settles who takes part: those that came through the earlier stages, and are `present` if that is known."""
-    nodes = digests.survivors(attempt, stage)
+    nodes = summarizing.survivors(attempt, stage)
     if present is not None:
         here = set(present)
         nodes = tuple(node for node in nodes if node in here)
     if not nodes:
-        return Roster(nodes=(), config=config)
+        return NodeList(nodes=(), config=config)
     # Slurm's name for a node need not resolve.
     first = attempt.load(nodes[0]).records.get((attempt.manifest.stages[0], nodes[0]), [])
     master = next((record.hostname for record in first if isinstance(record, Began)), nodes[0])
-    return attempt.agree_on_roster(stage, Roster(nodes=nodes, launch=launch, master_addr=master, config=config))
+    return attempt.agree_on_node_list(stage, NodeList(nodes=nodes, launch=launch, master_addr=master, config=config))
 
 
 def _named_as_in(nodes: Sequence[str], launch: Launch) -> Launch:
@@ -144,7 +148,7 @@ def _extended(current: Manifest, later: Manifest) -> tuple[str, ...]:
     """Without a check that the earlier stages would then be found to lack."""
 
     def planned(names: Sequence[str]) -> list[object]:
-        return [_checks.of_stage(names, stage) for stage in current.stages]
+        return [_checks.planned(replace(current, checks=tuple(names)), stage) for stage in current.stages]
 
     added = [name for name in later.checks if planned([*current.checks, name]) == planned(current.checks)]
     return tuple(dict.fromkeys((*current.checks, *added)))
@@ -154,8 +158,8 @@ def _is_open(attempt: Attempt, stage: Stage, node: str, launch: Launch) -> bool:
     stages = attempt.manifest.stages
     if attempt.has_begun(stage, node) or (stage not in stages and STAGES.index(stage) < STAGES.index(stages[-1])):
         return False
-    roster = attempt.roster(stage)
-    return not roster or not roster.launch or f"{launch.step}.".startswith(f"{roster.launch}.")
+    node_list = attempt.node_list(stage)
+    return not node_list or not node_list.launch or f"{launch.step}.".startswith(f"{node_list.launch}.")
 
 
 def _refuse_narrowing(folder: RunFolder, current: Manifest, stage: Stage, launch: Launch) -> None:
@@ -171,13 +175,29 @@ def _refuse_narrowing(folder: RunFolder, current: Manifest, stage: Stage, launch
     )
 
 
+def _refuse_stored_commands(manifest: Manifest, given: Config) -> None:
+    """Nothing in a run folder is ever executed: others may be able to write to it."""
+    for name in manifest.checks:
+        if "command" in manifest.config.checks.get(name, {}) and "command" not in given.checks.get(name, {}):
+            raise UsageError(
+                f"the run was planned with the site command checks.{name}, and commands are never taken from a run "
+                "folder: give this stage the same --config as `plan`"
+            )
+
+
 def _refuse_changes(manifest: Manifest, given: Config, stage: Stage) -> None:
     """The run is judged by its manifest, so a stage must not quietly do something else."""
     planned, binding = manifest.config, ["device"]
     if stage == "node":
         binding = [name for name in asdict(given) if name not in ("ranks", "timeouts", "fabric", "train")]
     elif stage == "fabric":
-        binding += ["backend", "limits", "require", *(("level", "only", "skip") if stage in manifest.stages else ())]
+        binding += [
+            "backend",
+            "limits",
+            "require",
+            "checks",
+            *(("level", "only", "skip") if stage in manifest.stages else ()),
+        ]
     for name in binding:
         if (value := getattr(given, name)) != getattr(planned, name):
             raise UsageError(

@@ -32,7 +32,7 @@ def leave(code: int) -> NoReturn:
 
 
 def close_the_group() -> None:
-    from gpu_probe._workloads import group
+    from gpu_probe._checks.workloads import group
 
     with contextlib.suppress(RuntimeError):  # All is on record, and a peer may be gone by now.
         group.leave()

@@ -4,8 +4,8 @@ import re
 import time
 from pathlib import PurePath
 
-from gpu_probe._records import Outcome
-from gpu_probe._system.trail import Place
+from gpu_probe._model.records import Outcome
+from gpu_probe._platform.progress_marker import Place
 
 CANCELLED = Outcome(check="", state="cancelled", detail="ended because a rank had failed")
 

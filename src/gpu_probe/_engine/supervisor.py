@@ -14,24 +14,26 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from gpu_probe._checks.spec import Check, Task
-from gpu_probe._config import Limits
+from gpu_probe import _checks
 from gpu_probe._engine.channel import Request
-from gpu_probe._engine.journal import Journal
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._judge.peers import judge_alone
-from gpu_probe._judge.records import NodeRecords
-from gpu_probe._records import Gpu, Outcome
-from gpu_probe._system import files, host, processes
-from gpu_probe._system.scratch import make_scratch
+from gpu_probe._model.check import Check
+from gpu_probe._model.config import Limits
+from gpu_probe._model.records import Gpu, Outcome
+from gpu_probe._model.task import Task
+from gpu_probe._platform import files, host, processes
+from gpu_probe._platform.scratch import make_scratch
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._store.journal import Journal
 
 log = logging.getLogger(__name__)
 
 Source = TypeVar("Source")
-Slot = int | None
+LocalRank = int | None
 """A worker or a local rank. None for the whole node."""
 
-LAST_WORDS_SECONDS = 2
+GRACE_SECONDS = 2
 """For news that is on its way when a check is given up."""
 _POLL_SECONDS = 0.2
 _STACK_SECONDS = 1
@@ -43,7 +45,7 @@ _SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # A queue.py in the working folder must no
 class Supervisor:
     def __init__(self, plan: StagePlan, journal: Journal, scratch: Path) -> None:
         self.plan, self.config, self.journal, self.scratch = plan, plan.config, journal, scratch
-        self.children: set[processes.Family] = set()
+        self.children: set[processes.ProcessTree] = set()
         self.abandoned = 0
         self.background: dict[Any, Callable[[], None]] = {}
         """Sources that are served during every wait."""
@@ -52,21 +54,27 @@ class Supervisor:
     def on_signal(self, number: int, _frame: object) -> None:
         self._signal = number
 
-    def interruption(self, check: str, slot: int | None) -> Outcome | None:
+    def interruption(self, check: str, local_rank: int | None) -> Outcome | None:
         """The outcome to record, once a signal has asked the stage to end."""
         if self._signal is None:
             return None
         detail = f"the probe was interrupted by {signal.Signals(self._signal).name}"
-        return Outcome(check=check, slot=slot, state="interrupted", detail=detail, action="Run again.")
+        return Outcome(check=check, local_rank=local_rank, state="interrupted", detail=detail, action="Run again.")
 
-    def request(self, check: Check[Any], slot: int | None, gpus: Sequence[Gpu], again: bool = False) -> Request:
+    def request(self, check: Check[Any], local_rank: int | None, gpus: Sequence[Gpu], again: bool = False) -> Request:
         raw_log = self.plan.attempt.log_path(check.name, self.journal.node)
         blind = replace(self.config, limits=Limits())
         folder = str(self.plan.attempt.path)
         task = Task(
-            check=check.name, config=blind, gpus=tuple(gpus), slot=slot, log=str(raw_log), folder=folder, again=again
+            check=check.name,
+            config=blind,
+            gpus=tuple(gpus),
+            local_rank=local_rank,
+            log=str(raw_log),
+            folder=folder,
+            again=again,
         )
-        return Request(task, str(self._stack_file(slot)))
+        return Request(task, str(self._stack_file(local_rank)))
 
     def start(
         self,
@@ -84,7 +92,7 @@ class Supervisor:
         self.children.add(child)
         return child
 
-    def stop(self, children: Iterable[processes.Family]) -> set[processes.Family]:
+    def stop(self, children: Iterable[processes.ProcessTree]) -> set[processes.ProcessTree]:
         """Returns those that would not die."""
         stopping = set(children)
         stuck = processes.stop(stopping)
@@ -108,24 +116,26 @@ class Supervisor:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
         time.sleep(_STACK_SECONDS if pids else 0)
-        return {slot: self.last_stack(slot) for slot in pids}
+        return {local_rank: self.last_stack(local_rank) for local_rank in pids}
 
-    def last_stack(self, slot: int | None) -> str:
-        return files.read_tail(self._stack_file(slot), 8000)
+    def last_stack(self, local_rank: int | None) -> str:
+        return files.read_tail(self._stack_file(local_rank), 8000)
 
-    def stack_time(self, slot: int) -> float:
+    def stack_time(self, local_rank: int) -> float:
         """When the last stack was written, at the latest: a file's time can lag by a clock tick."""
-        return self._stack_file(slot).stat().st_mtime + _TICK_SECONDS
+        return self._stack_file(local_rank).stat().st_mtime + _TICK_SECONDS
 
     def announce(self, check: Check[Any], detail: str = "") -> None:
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})
 
     def records(self) -> NodeRecords:
-        return NodeRecords(self.journal.node, self.journal.records)
+        return NodeRecords(
+            self.journal.node, self.journal.records, _checks.planned(self.plan.attempt.manifest, self.plan.stage)
+        )
 
     def leave_out(self, check: Check[Any], why: Outcome) -> None:
-        for slot in self.records().slots(check):
-            self.journal.write(replace(why, check=check.name, slot=slot))
+        for local_rank in self.records().local_ranks(check):
+            self.journal.write(replace(why, check=check.name, local_rank=local_rank))
 
     def log_findings(self, check: Check[Any]) -> None:
         said = defaultdict(list)
@@ -136,8 +146,8 @@ class Supervisor:
             where = (f" GPU {numbers}" if numbers else "") + ("" if rank is None else f" rank {rank}")
             log.info("%s%s: %s: %s", check.name, where, status, message)
 
-    def _stack_file(self, slot: int | None) -> Path:
-        return self.scratch / f"stack-{slot}"
+    def _stack_file(self, local_rank: int | None) -> Path:
+        return self.scratch / f"stack-{local_rank}"
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
 """Refuses a burn that the job's time limit would cut short, before any of it is spent."""
 
-from gpu_probe._checks import burn, fabric_load, gpu_burn
-from gpu_probe._errors import UsageError
-from gpu_probe._records import Manifest
-from gpu_probe._system import slurm
+from gpu_probe import _checks
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.records import Manifest
+from gpu_probe._slurm import slurm_env
 
 FOR_A_RUN, FOR_A_STAGE = 180, 60
 """Seconds to spare for the other checks. A plan keeps more, so that its stage is not refused later."""
@@ -13,9 +13,8 @@ def refuse_overrun(manifest: Manifest, spare: float, seconds_left: float | None 
     config = manifest.config
     if not config.duration and config.level != "deep":
         return
-    loads = (burn, fabric_load) if config.rehearsal else (burn, fabric_load, gpu_burn)
-    needed = sum(load.seconds(config) for load in loads if load.CHECK.name in manifest.checks)
-    left = slurm.seconds_left() if needed and seconds_left is None else seconds_left
+    needed = sum(check.load_seconds(config) for check in _checks.planned(manifest))
+    left = slurm_env.seconds_left() if needed and seconds_left is None else seconds_left
     if needed and left is not None and needed + spare > left:
         raise UsageError(
             f"the burn takes {needed / 60:.1f} min and the rest up to {spare / 60:g}, but the job's time limit is in "

@@ -4,10 +4,11 @@ import re
 import socket
 from typing import NamedTuple
 
-from gpu_probe._engine import tether
+from gpu_probe._engine import parent_watchdog
 from gpu_probe._engine.planning import StagePlan
-from gpu_probe._errors import Obstacle
-from gpu_probe._system import addresses, host, processes, slurm
+from gpu_probe._model.errors import SetupError
+from gpu_probe._platform import addresses, host, processes
+from gpu_probe._slurm import slurm_env
 
 # By default torch aborts a rank whose peer is gone, and the victim then looks like the culprit.
 RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING": None}
@@ -15,20 +16,20 @@ RANK_ENV = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "NCCL_ASYNC_ERROR_HANDLING":
 _CURE = "Give --master_addr an address of the first node that all reach, or mend DNS or /etc/hosts."
 
 
-def command(plan: StagePlan, node: str, slots: int, patience: float, supervisor: str) -> list[str]:
+def command(plan: StagePlan, node: str, local_size: int, timeout_seconds: float, supervisor: str) -> list[str]:
     """The static rendezvous: with c10d's, nodes advertise names that their peers may not resolve."""
-    nodes, settings, drill = plan.roster.nodes, plan.config.train, plan.attempt.manifest.fault_on(node)
-    port = settings.master_port or (addresses.free_port() if len(nodes) == 1 else slurm.job_port())
+    nodes, settings, drill = plan.node_list.nodes, plan.config.train, plan.attempt.manifest.fault_on(node)
+    port = settings.master_port or (addresses.free_port() if len(nodes) == 1 else slurm_env.job_port())
     options = {
         "nnodes": len(nodes),
         "node-rank": nodes.index(node),
-        "nproc-per-node": slots,
+        "nproc-per-node": local_size,
         "max-restarts": 0,
         "rdzv-backend": "static",
         "rdzv-endpoint": f"{_first_node(plan)}:{port}",
-        "rdzv-conf": f"timeout={int(patience)}",
+        "rdzv-conf": f"timeout={int(timeout_seconds)}",
     }
-    tied = tether.command("torch.distributed.run")
+    tied = parent_watchdog.command("torch.distributed.run")
     rank = ["gpu_probe._drill.rank", drill, supervisor] if drill else ["gpu_probe.train", f"--supervisor={supervisor}"]
     return [*tied, *(f"--{name}={value}" for name, value in options.items()), "-m", *rank]
 
@@ -38,7 +39,7 @@ class Started(NamedTuple):
     seconds: float
 
 
-def started(torchrun: processes.Family) -> dict[int, Started]:
+def started(torchrun: processes.ProcessTree) -> dict[int, Started]:
     """By slot, the ranks that have a process."""
     return {
         int(env["LOCAL_RANK"]): Started(int(env["RANK"]), seconds)
@@ -48,7 +49,7 @@ def started(torchrun: processes.Family) -> dict[int, Started]:
 
 
 class Death(NamedTuple):
-    slot: int
+    local_rank: int
     rank: int | None
     code: int
 
@@ -63,17 +64,17 @@ def first_death(output: str) -> Death | None:
 
 def _first_node(plan: StagePlan) -> str:
     """torch would try an address that cannot work until its time-out, and then not say why."""
-    roster, given = plan.roster, plan.config.train.master_addr
-    if len(roster.nodes) == 1 and not given:
+    node_list, given = plan.node_list, plan.config.train.master_addr
+    if len(node_list.nodes) == 1 and not given:
         return "127.0.0.1"
-    hostname = roster.master_addr or roster.nodes[0]
-    names = [given] if given else list(dict.fromkeys((hostname, roster.nodes[0])))
+    hostname = node_list.master_addr or node_list.nodes[0]
+    names = [given] if given else list(dict.fromkeys((hostname, node_list.nodes[0])))
     found = {name: address for name in names if (address := addresses.resolve(name.strip("[]")))}
     if not found:
-        raise Obstacle(f"the ranks are to meet at {names[0]}, which cannot be resolved here", _CURE)
+        raise SetupError(f"the ranks are to meet at {names[0]}, which cannot be resolved here", _CURE)
     # Outside Slurm, several nodes may be one machine.
-    is_elsewhere = bool(roster.launch) and hostname not in (socket.gethostname(), host.node_name())
+    is_elsewhere = bool(node_list.launch) and hostname not in (socket.gethostname(), host.node_name())
     if usable := [name for name, address in found.items() if not (is_elsewhere and addresses.is_loopback(address))]:
         return usable[0]
     name, address = next(iter(found.items()))
-    raise Obstacle(f"the ranks are to meet at {name}, which here is the loopback address {address}", _CURE)
+    raise SetupError(f"the ranks are to meet at {name}, which here is the loopback address {address}", _CURE)

@@ -15,12 +15,13 @@ from pathlib import Path
 
 import msgspec
 
-from gpu_probe._checks import CHECKS
-from gpu_probe._checks.spec import Task
+from gpu_probe import _checks
 from gpu_probe._engine.channel import Channel, Request
-from gpu_probe._errors import NotApplicable, Obstacle, in_one_line
-from gpu_probe._records import Outcome, Reading, State
-from gpu_probe._system import imports, processes, trail
+from gpu_probe._model.check import GpuCheck, NodeCheck
+from gpu_probe._model.errors import NotApplicable, SetupError, in_one_line
+from gpu_probe._model.records import Outcome, Reading, State
+from gpu_probe._model.task import Task
+from gpu_probe._platform import imports, processes, progress_marker
 
 _INSTALL = "Install gpu-probe with its dependencies: the light install only runs the passive level."
 
@@ -30,16 +31,18 @@ def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
     began = time.monotonic()
     outcome = Outcome(check=task.check, state="done")
     try:
-        for reading in CHECKS[task.check].measure(task):
-            yield Reading.of(reading, check=task.check, slot=task.slot, rank=rank)
+        if not (check := _checks.find(task.check, task.config)):
+            raise SetupError(f"this process cannot load the check {task.check}", "Install its plug-in on every node.")
+        for reading in check.measure(task):
+            yield Reading.of(reading, check=task.check, local_rank=task.local_rank, rank=rank)
     except Exception as error:
         outcome = outcome_of(error, task.check)
     seconds = round(time.monotonic() - began, 3)
-    yield msgspec.structs.replace(outcome, slot=task.slot, rank=rank, seconds=seconds, time=time.time())
+    yield msgspec.structs.replace(outcome, local_rank=task.local_rank, rank=rank, seconds=seconds, time=time.time())
 
 
 def outcome_of(error: Exception, check: str) -> Outcome:
-    if isinstance(error, Obstacle):
+    if isinstance(error, SetupError):
         state: State = "skipped" if isinstance(error, NotApplicable) else "blocked"
         return Outcome(check=check, state=state, detail=str(error), action=error.action)
     if isinstance(error, ModuleNotFoundError):
@@ -55,9 +58,9 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
     """Measures each task that arrives, and yields how it ended."""
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
-    if any(CHECKS[name].scope == "gpu" for name in upcoming):
+    if any(isinstance(_checks.find(name), GpuCheck) for name in upcoming):
         with contextlib.suppress(Exception):  # The first check will meet the same trouble, and report it.
-            imports.quickly("gpu_probe._workloads.devices")
+            imports.quickly("gpu_probe._checks.workloads.devices")
     while True:
         request = requests.get()
         os.environ.update(request.env)
@@ -65,8 +68,8 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
         stack_file = os.open(Path(request.stack_file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         faulthandler.register(signal.SIGUSR1, stack_file)
         faulthandler.register(signal.SIGTERM, stack_file, chain=True)  # Tells being ended from dying.
-        if request.trail_file:
-            trail.keep_in(Path(request.trail_file))
+        if request.progress_file:
+            progress_marker.keep_in(Path(request.progress_file))
         for result in measure(request.task, rank):
             channel.send(result)
             if isinstance(result, Outcome):
@@ -75,8 +78,9 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
             return
         # Not sooner: a GPU's first check opens it, and must be alone in importing and in allocating.
         for name in upcoming:
-            if name != request.task.check and (prepare := CHECKS[name].prepare):
-                threading.Thread(target=prepare, args=(request.task,), daemon=True).start()
+            check = _checks.find(name, request.task.config)
+            if name != request.task.check and isinstance(check, NodeCheck | GpuCheck) and check.prepare:
+                threading.Thread(target=check.prepare, args=(request.task,), daemon=True).start()
         upcoming = ()
 
 
@@ -85,7 +89,7 @@ def _listen(channel: Channel, requests: queue.SimpleQueue[Request]) -> None:
         for message in messages:
             assert isinstance(message, Request)
             requests.put(message)
-    processes.kill_own_family()  # The supervisor is gone, perhaps by KILL. No load may outlive it.
+    processes.kill_own_process_tree()  # The supervisor is gone, perhaps by KILL. No load may outlive it.
 
 
 def main(arguments: Sequence[str]) -> None:

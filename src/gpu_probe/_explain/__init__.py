@@ -6,35 +6,27 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
-from gpu_probe import _limits
-from gpu_probe._checks import (
-    gpu_burn,
-    inventory,
-    kernel_log,
-    memory_health,
-    nccl_lines,
-    nccl_tests,
-    nvlink,
-    pcie,
-    state,
-    thermal,
-)
-from gpu_probe._checks.causes import NVLINK_UNCORRECTABLE, from_error
-from gpu_probe._checks.spec import Check, Evidence
-from gpu_probe._codes import Code
-from gpu_probe._config import Config
+from gpu_probe._checks.health import inventory, kernel_log, memory_health, nvlink, pcie, state, thermal
+from gpu_probe._checks.tools import gpu_burn, nccl_lines, nccl_tests
 from gpu_probe._explain import runs
 from gpu_probe._explain.text import TOO_LARGE, Text
 from gpu_probe._explain.trouble import Trouble
-from gpu_probe._formats import nvidia_smi
-from gpu_probe._formats.gpu_burn import BurnLog
-from gpu_probe._formats.kernel_log import Parser as KernelLog
-from gpu_probe._formats.nccl_log import PortError
-from gpu_probe._formats.nccl_tests import NcclLog
-from gpu_probe._gpu_state import MemoryHealth
-from gpu_probe._judge.speeds import Timed, judge_speeds
-from gpu_probe._records import Finding, Gpu
-from gpu_probe._system.survey import Survey
+from gpu_probe._model.check import Check
+from gpu_probe._model.codes import Code, with_limit
+from gpu_probe._model.comparisons import Speeds
+from gpu_probe._model.config import Config
+from gpu_probe._model.gpu_inventory import GpuInventory
+from gpu_probe._model.gpu_state import MemoryHealth
+from gpu_probe._model.records import Finding, Gpu
+from gpu_probe._model.task import Evidence
+from gpu_probe._parsers import nvidia_smi
+from gpu_probe._parsers.gpu_burn import BurnLog
+from gpu_probe._parsers.kernel_log import Parser as KernelLog
+from gpu_probe._parsers.nccl_log import PortError
+from gpu_probe._parsers.nccl_tests import NcclLog
+from gpu_probe._rules import tables
+from gpu_probe._rules.error_causes import NVLINK_UNCORRECTABLE, from_error
+from gpu_probe._rules.speeds import Timed, judge_speeds
 
 _SMI = "nvidia-smi"
 _NCCL = "nccl"
@@ -144,7 +136,8 @@ def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
 def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]]:
     def by(check: Check[Any], readings: list[Any], gpus: tuple[Gpu, ...] = ()) -> Iterator[Finding]:
         evidence = Evidence(readings, config, gpus)
-        speeds = judge_speeds(config, check, None, [*map(Timed.of, check.speeds(evidence))]) if check.speeds else ()
+        rule = check.rule(Speeds)
+        speeds = judge_speeds(config, check, None, [*map(Timed.of, rule.of(evidence))]) if rule else ()
         return (replace(finding, check=check.name) for finding in (*check.judge(evidence), *speeds))
 
     output = run.output
@@ -196,7 +189,7 @@ def _on_its_hosts(finding: Finding, log: NcclLog) -> Finding:
 
 def _judge_kernel_log(log: KernelLog) -> Iterator[tuple[int | None, Finding]]:
     events, name = log.events(), kernel_log.CHECK.name
-    problems = [pair for pair in kernel_log.judge_events(events, Survey()) if pair[1].status != "pass"]
+    problems = [pair for pair in kernel_log.judge_events(events, GpuInventory()) if pair[1].status != "pass"]
     yield from ((event.line, replace(finding, check=name)) for event, finding in problems)
     if not problems:
         yield None, replace(kernel_log.clean(log.lines, events), check=name)
@@ -215,14 +208,14 @@ def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
         yield _OUTPUT_NOT_WHOLE("error", message, check=_SMI)
     elif config.gpus_per_node and len(printout.gpus) < config.gpus_per_node:
         finding = _GPUS_MISSING("error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.")
-        finding = state.against(finding, len(printout.gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
+        finding = with_limit(finding, len(printout.gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
         yield replace(finding, check=inventory.CHECK.name)
     elif not config.gpus_per_node and _is_one_short_of_a_board(printout):
         finding = replace(_SEVEN_GPUS("warn"), check=inventory.CHECK.name)
-        yield state.against(finding, len(printout.gpus), "GPUs", _limits.GPUS_A_BOARD, "the GPU model's boards")
+        yield with_limit(finding, len(printout.gpus), "GPUs", tables.GPUS_A_BOARD, "the GPU model's boards")
 
 
 def _is_one_short_of_a_board(printout: nvidia_smi.Printout) -> bool:
     """Jobs often get three, five or six GPUs of a board on purpose, but seldom seven."""
-    models = [_limits.model(gpu.memory.gpu.name) for gpu in printout.gpus]
-    return len(models) == _limits.GPUS_A_BOARD - 1 and all(model.is_module for model in models)
+    models = [tables.model(gpu.memory.gpu.name) for gpu in printout.gpus]
+    return len(models) == tables.GPUS_A_BOARD - 1 and all(model.is_module for model in models)

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from gpu_probe._formats import nccl_tests
+from gpu_probe._parsers import nccl_tests
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _OWN_PREFIXES = r"kernel:|nvidia(?:-(?:nvswitch\d*|[a-z]+))?:"

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from gpu_probe._explain import torchrun
 from gpu_probe._explain.text import Line
 from gpu_probe._explain.trouble import Trouble
-from gpu_probe._formats import gpu_burn, kernel_log, nccl_log, nccl_tests, nvidia_smi
-from gpu_probe._formats.nvidia_smi import layouts
+from gpu_probe._parsers import gpu_burn, kernel_log, nccl_log, nccl_tests, nvidia_smi
+from gpu_probe._parsers.nvidia_smi import layouts
 
 _MOST_OPEN_RUNS = 4096
 _MOST_LISTED = 16

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from gpu_probe._formats.kernel_signatures import any_of
+from gpu_probe._parsers.kernel_signatures import any_of
 
 
 class Sign(NamedTuple):

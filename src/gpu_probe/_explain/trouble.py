@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpu_probe._codes import Code
 from gpu_probe._explain import signs
 from gpu_probe._explain.text import Line
 from gpu_probe._explain.torchrun import Failure
-from gpu_probe._records import Finding
+from gpu_probe._model.codes import Code
+from gpu_probe._model.records import Finding
 
 NOT_UNDERSTOOD = Code(
     "explain.trouble-not-understood",

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from gpu_probe._history.trends import Change, Decline, History, Offender
-from gpu_probe._judge.speeds import rounded
 from gpu_probe._report import words
+from gpu_probe._rules.speeds import rounded
 
 _MOST_LINES = 20
 _TITLES = {"new": "New", "still": "Still there", "recovered": "Recovered", "removed": "Replaced by another GPU"}

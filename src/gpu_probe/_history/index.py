@@ -12,17 +12,17 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from gpu_probe import __version__
-from gpu_probe._checks import CHECKS
-from gpu_probe._config import Level
+from gpu_probe import __version__, _checks
+from gpu_probe._checks.fabric.across_nodes import MetPairs
 from gpu_probe._engine import judging
-from gpu_probe._engine.run_folder import Attempt
 from gpu_probe._judge.renaming import renamed_finding, renamed_pair
 from gpu_probe._judge.retests import weight
-from gpu_probe._judge.standing import standings
-from gpu_probe._records import Finding
+from gpu_probe._judge.verdicts import node_states
+from gpu_probe._model.config import Level
+from gpu_probe._model.records import Finding
+from gpu_probe._platform.files import write_whole
 from gpu_probe._report.problems import problems
-from gpu_probe._system.files import write_whole
+from gpu_probe._store.run_folder import Attempt
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ class Brief(msgspec.Struct, frozen=True, kw_only=True):
     """Those that got a verdict of their own."""
     measured: dict[str, list[int]]
     """For each check, the positions in `nodes` where it gave an answer."""
-    met: list[tuple[str, str]]
+    met: MetPairs
+    passive_checks: list[str]
     gpus: list[Place]
     causes: list[Finding]
     """Failures and warnings that name someone, waived or not. `effects` came with a root cause."""
@@ -93,7 +94,7 @@ def renamed(run: Brief, forms: Mapping[str, str]) -> Brief:
         run,
         nodes=each(run.nodes),
         tested=each(run.tested),
-        met=[renamed_pair(pair, forms) for pair in run.met],
+        met=replace(run.met, of_links=[renamed_pair(pair, forms) for pair in run.met.of_links]),
         gpus=[replace(place, node=forms.get(place.node, place.node)) for place in run.gpus],
         causes=[renamed_finding(finding, forms) for finding in run.causes],
         effects=[renamed_finding(finding, forms) for finding in run.effects],
@@ -114,13 +115,16 @@ def _stamp(attempt: Attempt) -> str:
     with contextlib.suppress(OSError), os.scandir(attempt.path) as entries:
         for entry in (entry for entry in entries if entry.name.endswith(".jsonl")):
             files.append((entry.name, (status := entry.stat()).st_size, status.st_mtime_ns))
-    return hashlib.sha256(msgspec.msgpack.encode([__version__, attempt.manifest, repr(sorted(files))])).hexdigest()
+    known = [check.name for check in _checks.planned(attempt.manifest)]  # A plug-in may have been installed since.
+    return hashlib.sha256(
+        msgspec.msgpack.encode([__version__, known, attempt.manifest, repr(sorted(files))])
+    ).hexdigest()
 
 
 def _in_brief(attempt: Attempt, stamp: str) -> Brief:
     manifest = attempt.manifest
     report = judging.judge(attempt, today=datetime.fromisoformat(manifest.created).date())
-    has_load = any(CHECKS[name].loads_gpus for name in manifest.checks if name in CHECKS)
+    has_load = any(check.loads_gpus for check in _checks.planned(manifest))
     positions = {node: at for at, node in enumerate(report.nodes)}
     measured, unsure, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
     found = [replace(f, status=f.waived) if f.waived else f for f in report.findings]
@@ -142,9 +146,10 @@ def _in_brief(attempt: Attempt, stamp: str) -> Brief:
         checks=list(manifest.checks),
         verdict=report.verdict,
         nodes=list(report.nodes),
-        tested=[node for node, standing in standings(report).items() if standing != "incomplete"],
+        tested=[node for node, standing in node_states(report).items() if standing != "incomplete"],
         measured={c: [positions[node] for node in nodes if (c, node) not in unsure] for c, nodes in measured.items()},
-        met=[link.nodes for link in report.links],
+        met=MetPairs.of(report),
+        passive_checks=[check.name for check in _checks.planned(manifest) if check.level == "passive"],
         gpus=[Place(g.uuid, m.node, g.label, g.pci_address) for m in report.machines for g in m.gpus if g.uuid],
         causes=[finding for problem in folded for finding in problem.findings],
         effects=[finding for problem in folded for finding in problem.effects],

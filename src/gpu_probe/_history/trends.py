@@ -9,12 +9,11 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from gpu_probe._checks import CHECKS
-from gpu_probe._formats.slurm import fold_hosts
 from gpu_probe._history.index import Brief, Place
-from gpu_probe._judge.baseline import STEADY
+from gpu_probe._judge.baseline import is_steady
 from gpu_probe._judge.retests import loads_behind, pair_behind
-from gpu_probe._records import SCHEMA, Finding
+from gpu_probe._model.records import INVENTORY, SCHEMA, Finding
+from gpu_probe._slurm.hostlists import fold_hosts
 
 _LEAST_DECLINE, _LEAST_ELSEWHERE = 0.03, 0.1
 _FEWEST_RUNS, _FIRST_RUNS, _LAST_RUNS = 6, 10, 5
@@ -82,12 +81,12 @@ class _Proof(NamedTuple):
     weight: tuple[int, float]
     checks: list[str]
     suspects: tuple[str, ...]
-    pair: frozenset[str] | None
+    pair: tuple[str, str] | None
 
     def is_looked_for(self, run: Brief, node: str) -> bool:
         at = [run.nodes.index(each) if each in run.nodes else None for each in self.suspects or [node]]
         measured = all(set(run.measured.get(check, ())).issuperset(at) for check in self.checks)
-        return measured and (not self.pair or self.pair in map(frozenset, run.met))
+        return measured and (not self.pair or run.met.includes(self.checks[0], self.pair))
 
 
 class Trends:
@@ -167,7 +166,7 @@ class Trends:
             whose, node = self._whose(finding), _where(finding)
             earlier = self._open.get(key := (whose, finding.check))
             is_new = not earlier or (earlier.state == "new" and earlier.first_seen == run.created)
-            is_passive = finding.check in CHECKS and CHECKS[finding.check].level == "passive"
+            is_passive = finding.check in run.passive_checks or finding.check == INVENTORY
             checks = [finding.check, *loads_behind(finding, run.checks)]
             weight = (0, 0) if is_passive else run.weight
             self._proofs[key] = _Proof(weight, checks, finding.suspects, pair_behind(finding))
@@ -203,7 +202,7 @@ class Trends:
         """Runs of one level are compared, since a long burn runs hotter than a short one."""
         for (check, speed, unit, _), by_owner in self._series.items():
             for whose, values in by_owner.items():
-                if fall := _fall(values, _LEAST_DECLINE if check in STEADY else _LEAST_ELSEWHERE):
+                if fall := _fall(values, _LEAST_DECLINE if is_steady(check) else _LEAST_ELSEWHERE):
                     place = self._places.get(whose)
                     if not place or self._sockets[place.node, place.pci_address] == whose:
                         yield Decline(

@@ -6,20 +6,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, of_stage, telemetry
-from gpu_probe._checks.spec import TEST_AGAIN
-from gpu_probe._codes import Code
-from gpu_probe._conclusions import Link, Machine, Report
-from gpu_probe._formats.host_names import respelt
-from gpu_probe._judge import coverage, shared, standing, waivers
-from gpu_probe._judge.across import judge_across
-from gpu_probe._judge.collective import judge_stranded
-from gpu_probe._judge.digest import Digest, Digested, Digester
-from gpu_probe._judge.node import troubled
+from gpu_probe import _checks
+from gpu_probe._checks.fabric.across_nodes import judge_across
+from gpu_probe._checks.training.stalls import judge_secondary_failures
+from gpu_probe._judge import coverage, shared, verdicts, waivers
+from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
 from gpu_probe._judge.peers import judge_peers, judge_ranks, own_findings
-from gpu_probe._judge.records import NodeRecords
-from gpu_probe._judge.rounds import Rounds
-from gpu_probe._records import STAGES, Finding, Manifest, Run, Stage
+from gpu_probe._model.check import Monitor
+from gpu_probe._model.codes import TEST_AGAIN, Code
+from gpu_probe._model.records import STAGES, Finding, Manifest, Run, Stage
+from gpu_probe._model.report import Link, Machine, Report
+from gpu_probe._parsers.host_names import respelt
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._rules.outcomes import failed_nodes
 
 _WAIVED_LATE = Code(
     "run.waived-late",
@@ -30,7 +29,14 @@ _NOTHING_MEASURED = Code(
     "run.nothing-measured", "Nothing was measured.", "Choose checks that apply here: `gpu-probe checks` lists them."
 )
 _UNKNOWN_CHECK = Code(
-    "run.unknown-check", "This version does not know the check.", "Use the version of gpu-probe that made the run."
+    "run.unknown-check",
+    "The run has a check that neither this version nor an installed plug-in knows.",
+    "Install the plug-in, or the version of gpu-probe that made the run.",
+)
+_UNKNOWN_SETTINGS = Code(
+    "run.unknown-settings",
+    "The run was made by a later version, and was judged without the settings that this version does not know.",
+    "Use the version of gpu-probe that made the run to apply them.",
 )
 _REQUIRED_NOT_PLANNED = Code("run.required-not-planned", "Required, but not part of this run.", "Run again with it.")
 
@@ -42,39 +48,39 @@ class _Terms(NamedTuple):
 
 
 def judge(
-    run: Run | Digested,
+    run: Run | SummarizedRun,
     stages: Sequence[Stage] | None = None,
     nodes: Sequence[str] | None = None,
     told: Sequence[Finding] = (),
-    peers: Sequence[Digested] = (),
+    peers: Sequence[SummarizedRun] = (),
     today: date | None = None,
 ) -> Report:
     """Judges the whole run, or the given part of it. A part can be `told` what the records of the rest show.
 
     Other nodes of the runs in `peers`, each as it was last seen, are peers too. `today` is for waivers.
     """
-    run = Digested.from_run(run) if isinstance(run, Run) else run
+    run = SummarizedRun.from_run(run) if isinstance(run, Run) else run
     manifest, config, answerable = run.manifest, run.manifest.config, stages or STAGES
     stages, terms = stages or manifest.stages, _Terms(manifest, nodes or manifest.nodes, today or waivers.today())
     findings, links, left_out, waived = list[Finding](), list[Link](), set[str](), set[str]()
     machines: dict[str, Machine] = {}
     for stage in stages:
-        digests = run.of(stage)
-        lent = {node: digest for earlier in peers for node, digest in earlier.of(stage).items()}
-        for twin in respelt(lent, digests):  # A node is not its own peer.
+        summaries = run.of(stage)
+        lent = {node: summary for earlier in peers for node, summary in earlier.of(stage).items()}
+        for twin in respelt(lent, summaries):  # A node is not its own peer.
             del lent[twin]
-        found, own_links = _judge_stage(terms, stage, digests, left_out, waived, lent)
+        found, own_links = _judge_stage(terms, stage, summaries, left_out, waived, lent)
         findings += found
         findings += (replace(finding, stage=stage) for finding in told if stage == "fabric")
         links += own_links
         notable = [finding for finding in found if finding.status != "pass"]
-        left_out |= troubled([*notable, *told])
+        left_out |= failed_nodes([*notable, *told])
         waived |= {node for finding in notable if finding.waived in ("fail", "error") for node in finding.named}
-        machines = {node: digests[node].machine for node in terms.nodes if node in digests} | machines
-        del digests  # Before the next stage's are there too.
+        machines = {node: summaries[node].machine for node in terms.nodes if node in summaries} | machines
+        del summaries  # Before the next stage's are there too.
 
     if not left_out:  # Victims of a problem elsewhere are not named.
-        findings += _idle(findings, stages[0], terms.nodes)
+        findings += _idle(manifest, findings, stages[0], terms.nodes)
     if not manifest.drill:  # A drill's nodes are processes on one machine.
         findings += shared.repeated_uuids(machines.values(), stages[0])
     findings += _left_out_checks(manifest, answerable)
@@ -97,66 +103,74 @@ def judge(
     return coverage.accounted(report, manifest, findings)
 
 
-def survivors(run: Run | Digested, stage: Stage) -> tuple[str, ...]:
+def survivors(run: Run | SummarizedRun, stage: Stage) -> tuple[str, ...]:
     """The nodes that came through all stages before `stage` with no fail and no error."""
-    run = Digested.from_run(run) if isinstance(run, Run) else run
+    run = SummarizedRun.from_run(run) if isinstance(run, Run) else run
     stages, terms = run.manifest.stages, _Terms(run.manifest, run.manifest.nodes, waivers.today())
     left_out: set[str] = set()
     for earlier in stages[: stages.index(stage)]:
-        left_out |= troubled(_judge_stage(terms, earlier, run.of(earlier), left_out, set(), {})[0])
+        left_out |= failed_nodes(_judge_stage(terms, earlier, run.of(earlier), left_out, set(), {})[0])
     return tuple(node for node in terms.nodes if node not in left_out)
 
 
 def _judge_stage(
     terms: _Terms,
     stage: Stage,
-    digests: Mapping[str, Digest],
+    summaries: Mapping[str, NodeSummary],
     left_out: set[str],
     waived: set[str],
-    lent: Mapping[str, Digest],
+    lent: Mapping[str, NodeSummary],
 ) -> tuple[list[Finding], list[Link]]:
     manifest, nodes, today = terms
-    whole_run, digester, absent = len(nodes) == len(manifest.nodes), Digester(manifest, stage), left_out | waived
-    present = {n: digests.get(n) or digester.digest(n, []) for n in nodes if n in digests or n not in absent}
-    checks, everyone = of_stage(manifest.checks, stage), list((dict(lent) | present).values())
+    whole_run, summarizer, absent = len(nodes) == len(manifest.nodes), Summarizer(manifest, stage), left_out | waived
+    present = {n: summaries.get(n) or summarizer.summarize(n, []) for n in nodes if n in summaries or n not in absent}
+    checks, everyone = _checks.planned(manifest, stage), list((dict(lent) | present).values())
     own, links = own_findings(checks, everyone), list[Link]()
     findings = [finding for check in checks for finding in judge_ranks(manifest, check, present.values())]
     for node in nodes:
         if node in present:
             findings += own[node]
         elif node in left_out:
-            findings.append(standing.LEFT_OUT("skip", check=stage, node=node))
+            findings.append(verdicts.LEFT_OUT("skip", check=stage, node=node))
         else:
             findings.append(_WAIVED_LATE("error", check=stage, node=node))
     for check in checks:
         among = judge_peers(manifest, check, everyone, whole_run)
         findings += (f for f in among if not lent or not f.named or not present.keys().isdisjoint(f.named))
     if stage == "fabric" and whole_run:
-        members = [NodeRecords(node, digest.meetings) for node, digest in present.items()]
-        known = Rounds(manifest.config, members)
-        findings += judge_across(manifest, members, known)
-        links += known.links()
-    ranks = sum(len(digest.machine.gpus) for digest in present.values())
+        members = [NodeRecords(node, summary.round_records) for node, summary in present.items()]
+        across, links = judge_across(manifest, checks, members)
+        findings += across
+    ranks = sum(len(summary.machine.gpus) for summary in present.values())
     findings = shared.with_suspects(findings, len(present), ranks)
     findings = shared.with_missing_readings(findings, {node: each.machine for node, each in present.items()})
     findings = waivers.applied(manifest.config, findings, today, manifest.nodes)
-    if stranded := [outcome for digest in present.values() for outcome in digest.stranded]:
-        findings += judge_stranded(stranded, cause_known=bool(troubled(findings)))
+    if secondary_failures := [outcome for summary in present.values() for outcome in summary.secondary_failures]:
+        findings += judge_secondary_failures(secondary_failures, cause_known=bool(failed_nodes(findings)))
     return [finding if finding.stage else replace(finding, stage=stage) for finding in findings], links
 
 
-def _idle(findings: Sequence[Finding], stage: Stage, nodes: Sequence[str]) -> list[Finding]:
-    watcher = telemetry.CHECK.name
-    measured = {f.node for f in findings if f.waived or (f.status != "skip" and (f.check != watcher or f.is_alarm))}
+def _idle(manifest: Manifest, findings: Sequence[Finding], stage: Stage, nodes: Sequence[str]) -> list[Finding]:
+    monitors = {check.name for check in _checks.planned(manifest) if isinstance(check, Monitor)}
+    measured = {
+        f.node for f in findings if f.waived or (f.status != "skip" and (f.check not in monitors or f.is_alarm))
+    }
     return [_NOTHING_MEASURED("error", check="run", stage=stage, node=n) for n in nodes if n not in measured]
 
 
 def _left_out_checks(manifest: Manifest, answerable: Sequence[Stage]) -> Iterator[Finding]:
-    """So that a pass says what it did not cover. A stage is not `answerable` for another's required checks."""
-    for name in manifest.checks:
-        if name not in CHECKS:
-            yield _UNKNOWN_CHECK("error", action=f"Use gpu-probe {manifest.version}.", check=name)
-    for check in (check for check in CHECKS.values() if check.name not in manifest.checks):
+    """Yields what a pass does not cover. A stage is not `answerable` for another stage's required checks."""
+    known = _checks.known(manifest.config)
+    for name in (name for name in manifest.checks if name not in known):
+        why = (
+            _checks.plugins.failures().get(name) or "neither this version of gpu-probe nor an installed plug-in has it"
+        )
+        action = f"Install the plug-in that has this check, or gpu-probe {manifest.version}, and report again."
+        yield _UNKNOWN_CHECK("error", f"The results of this check cannot be judged here: {why}.", action, check=name)
+    if manifest.unknown_settings:
+        message = f"This version does not know these settings of the run: {', '.join(manifest.unknown_settings)}."
+        yield _UNKNOWN_SETTINGS("skip", message, f"Use gpu-probe {manifest.version} to apply them.", check="run")
+    for check in (check for check in known.values() if check.name not in manifest.checks):
         if check.name in manifest.config.require and check.stage in answerable:
             yield _REQUIRED_NOT_PLANNED("error", check=check.name)
         else:

@@ -7,20 +7,18 @@ from datetime import date
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import BASELINE, burn, memory
-from gpu_probe._checks.spec import RETEST
-from gpu_probe._codes import Code
-from gpu_probe._conclusions import Report, SpeedKind, speeds_by_kind
-from gpu_probe._config import Config
-from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._judge import standing, waivers
+from gpu_probe import _checks
+from gpu_probe._judge import verdicts, waivers
 from gpu_probe._judge.renaming import renamed
-from gpu_probe._judge.speeds import rounded
-from gpu_probe._limits import FEWEST_PEERS
-from gpu_probe._records import Finding, Status
+from gpu_probe._model.codes import RETEST, Code
+from gpu_probe._model.comparisons import Speeds
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import BASELINE, Finding, Status
+from gpu_probe._model.report import Report, SpeedKind, speeds_by_kind
+from gpu_probe._rules.speeds import rounded
+from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._slurm.hostlists import fold_hosts
 
-STEADY = (burn.CHECK.name, memory.CHECK.name)
-"""Speeds of the GPU alone, which repeat to about 1%. The others depend on the host or the network too."""
 _WARN, _FAIL = 0.95, 0.9
 
 _NODES_ABSENT = Code("baseline.nodes-absent", "Nodes of the baseline are not in this run.")
@@ -54,7 +52,13 @@ def compared(report: Report, baseline: Report, config: Config, today: date) -> R
         *report.findings,
         *waivers.applied(config, [replace(f, check=BASELINE, stage=stage) for f in found], today, report.nodes),
     ]
-    return standing.concluded(report, findings)
+    return verdicts.concluded(report, findings)
+
+
+def is_steady(name: str) -> bool:
+    """Whether the check's speeds are of the GPU alone. Others depend on the host or the network too."""
+    rule = check.rule(Speeds) if (check := _checks.find(name)) else None
+    return rule is not None and rule.is_steady
 
 
 def _judged_speeds(report: Report) -> dict[SpeedKind, list[Finding]]:
@@ -90,7 +94,7 @@ def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) 
     usual = statistics.median(own.values())
     shares = [(finding.value or 0) / own.get(whose(finding), usual) for finding in found]
     typical, name = statistics.median(shares), f"{first.check}: {first.speed}"
-    warn = _WARN if first.check in STEADY else _FAIL
+    warn = _WARN if is_steady(first.check) else _FAIL
     if typical < warn:  # No GPU is to blame for that.
         status: Status = "error" if typical < warn - (_WARN - _FAIL) else "warn"
         message = f"{name} is {1 - typical:.0%} under the baseline of {day}, by the median of {len(found):,}."
@@ -99,7 +103,7 @@ def _one_speed(found: Sequence[Finding], accepted: Sequence[Finding], day: str) 
         yield _OK("pass", f"{name} is at {typical:.1%} of the baseline of {day}, by the median of {len(found):,}.")
     for finding, share in zip(found, shares, strict=True):
         then, is_own = (finding.value or 0) / share, whose(finding) in own
-        blames = share < _FAIL * min(1, typical) and first.check in STEADY and is_own and len(found) >= FEWEST_PEERS
+        blames = share < _FAIL * min(1, typical) and is_steady(first.check) and is_own and len(found) >= FEWEST_PEERS
         if share < warn * min(1, typical) and (finding.status == "pass" or (finding.status == "warn" and blames)):
             yield replace(
                 finding,

@@ -6,9 +6,9 @@ import pkgutil
 from collections.abc import Iterator
 from types import ModuleType
 
-from gpu_probe import _checks, _judge
-from gpu_probe._codes import Code
-from gpu_probe._records import Finding
+from gpu_probe import _checks, _judge, _rules
+from gpu_probe._model.codes import Code
+from gpu_probe._model.records import Finding
 
 
 def codes_in(*packages: ModuleType) -> dict[str, Code]:
@@ -22,16 +22,26 @@ def codes_in(*packages: ModuleType) -> dict[str, Code]:
 
 @functools.cache
 def of_a_run() -> dict[str, Code]:
-    return codes_in(_checks, _judge)
+    return of_plugins() | codes_in(_checks, _rules, _judge)
 
 
 def code_of(finding: Finding) -> Code:
     return of_a_run().get(finding.code) or Code(finding.code, finding.message)
 
 
+def of_plugins() -> dict[str, Code]:
+    return {code.name: code for module in _checks.plugins.modules() for code in _constants_of(module)}
+
+
 def _defined_in(package: ModuleType) -> Iterator[Code]:
-    names = (module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."))
-    for module in (package, *map(importlib.import_module, names)):
-        for constant in (value for name, value in vars(module).items() if name.isupper()):
-            values = constant.values() if isinstance(constant, dict) else [constant]
-            yield from (value for value in values if isinstance(value, Code))
+    yield from _constants_of(package)
+    for member in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        if not member.name.endswith(".workloads"):  # Those import torch.
+            module = importlib.import_module(member.name)
+            yield from _defined_in(module) if member.ispkg else _constants_of(module)
+
+
+def _constants_of(module: ModuleType) -> Iterator[Code]:
+    for constant in (value for name, value in vars(module).items() if name.isupper()):
+        values = constant.values() if isinstance(constant, dict) else [constant]
+        yield from (value for value in values if isinstance(value, Code))

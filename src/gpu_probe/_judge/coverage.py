@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_probe import _parts
-from gpu_probe._checks import CHECKS, of_stage
-from gpu_probe._checks.collectives import ON_CPU
-from gpu_probe._checks.spec import TEST_AGAIN, Check
-from gpu_probe._codes import Code
-from gpu_probe._conclusions import Coverage, CoverageState, Report
-from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._judge import catalogue, standing
-from gpu_probe._records import Finding, Gpu, Manifest, Stage
+from gpu_probe import _checks
+from gpu_probe._judge import catalogue, verdicts
+from gpu_probe._model import part_names
+from gpu_probe._model.check import Check, GroupCheck
+from gpu_probe._model.codes import TEST_AGAIN, Code
+from gpu_probe._model.records import Finding, Gpu, Manifest, Stage
+from gpu_probe._model.report import Coverage, CoverageState, Report
+from gpu_probe._rules.outcomes import ON_CPU
+from gpu_probe._slurm.hostlists import fold_hosts
 
 NOT_PLANNED = Code("run.not-planned", "Not part of this run.", gap="left-out")
 _OWED = Code("coverage.owed", "A part that the run should have tested has no result.", TEST_AGAIN)
@@ -62,10 +62,10 @@ def accounted(report: Report, manifest: Manifest, findings: Sequence[Finding] | 
             nodes_by_entry[entry] += nodes
 
     owed = {entry: nodes for entry, nodes in nodes_by_entry.items() if entry.state == "owed"}
-    good = set(standing.nodes_that_are(report, "pass", "warn") if owed else ())
+    good = set(verdicts.nodes_that_are(report, "pass", "warn") if owed else ())
     gaps = [_gap(entry, node) for entry, nodes in owed.items() for node in nodes if node in good]
     coverage = tuple(_folded(nodes_by_entry, manifest, report.nodes))
-    return standing.concluded(replace(report, coverage=coverage), [*report.findings, *gaps])
+    return verdicts.concluded(replace(report, coverage=coverage), [*report.findings, *gaps])
 
 
 def _claims(findings: Sequence[Finding]) -> dict[str | None, list[_Claim]]:
@@ -82,7 +82,7 @@ def _claims(findings: Sequence[Finding]) -> dict[str | None, list[_Claim]]:
 
 
 def _covering(stage: Stage | None, check: str, index: int | None, parts: tuple[str, ...], is_failure: bool) -> _Claim:
-    return _Claim(stage, check, "covered", None if index is None else _parts.gpu(Gpu(index)), parts, is_failure)
+    return _Claim(stage, check, "covered", None if index is None else part_names.gpu(Gpu(index)), parts, is_failure)
 
 
 def _claim(finding: Finding) -> _Claim | None:
@@ -107,7 +107,7 @@ def _entries(
         # A gap in the stage's records is the reason for whatever has no result.
         unanswered = [*by_check[stage, stage], _Claim(stage, stage, "owed", code=_OWED.name, reason=_OWED.meaning)]
         otherwise = next(claim for claim in unanswered if claim.state == "owed")
-        for check in of_stage(manifest.checks, stage):
+        for check in _checks.planned(manifest, stage):
             parts = defaultdict(list)
             for part, claim in _strongest(check, gpus, by_check[stage, check.name], otherwise).items():
                 if claim.state == "covered" and _ran_on_the_cpu(manifest, check):
@@ -120,14 +120,16 @@ def _entries(
 def _strongest(check: Check[Any], gpus: Sequence[Gpu], claims: list[_Claim], otherwise: _Claim) -> dict[str, _Claim]:
     """Finds the claim that decides for each part. The inventory has no ports, so the findings say which there are."""
     kind = check.part_kind
-    named = [[part for part in (claim.gpu, *claim.parts) if part and _parts.is_a(kind, part)] for claim in claims]
-    due = list(dict.fromkeys((*_parts.of_gpus(kind, gpus), *(part for own in named for part in own)))) or [_parts.NODE]
+    named = [[part for part in (claim.gpu, *claim.parts) if part and part_names.is_a(kind, part)] for claim in claims]
+    due = list(dict.fromkeys((*part_names.of_gpus(kind, gpus), *(part for own in named for part in own)))) or [
+        part_names.NODE
+    ]
     decided: dict[str, _Claim] = {}
     for claim, own in sorted(zip(claims, named, strict=True), key=lambda pair: _STRONGEST_FIRST.index(pair[0].state)):
         # A result counts only for the parts that it names. A group that fails has tested all its members.
-        in_a_group = check.stage == "fabric" and check.scope != "pairs"
+        in_a_group = isinstance(check, GroupCheck)
         is_for_all = claim.is_failure and (in_a_group or not own)
-        if is_for_all or (not own and (claim.state != "covered" or due == [_parts.NODE])):
+        if is_for_all or (not own and (claim.state != "covered" or due == [part_names.NODE])):
             own = due
         for part in own:
             decided.setdefault(part, claim)
@@ -140,7 +142,7 @@ def _ran_on_the_cpu(manifest: Manifest, check: Check[Any]) -> bool:
 
 
 def _gap(entry: _Entry, node: str) -> Finding:
-    parts = tuple(part for part in entry.parts if part != _parts.NODE)
+    parts = tuple(part for part in entry.parts if part != part_names.NODE)
     more = f" and {len(parts) - _MOST_NAMED:,} more" * (len(parts) > _MOST_NAMED)
     message = f"There is no result for {', '.join(parts[:_MOST_NAMED]) or 'the node'}{more}."
     return _OWED("error", message, check=entry.check, stage=entry.stage, node=node, parts=parts)
@@ -148,7 +150,7 @@ def _gap(entry: _Entry, node: str) -> Finding:
 
 def _folded(entries: dict[_Entry, list[str]], manifest: Manifest, everyone: Sequence[str]) -> Iterator[Coverage]:
     host_list = functools.cache(fold_hosts)
-    for name in CHECKS:
+    for name in _checks.known(manifest.config):
         for entry in (entry for entry in entries if entry.check == name):
             yield Coverage(**entry._asdict(), nodes=host_list(tuple(sorted(entries[entry]))))
         if name not in manifest.checks:
@@ -157,7 +159,7 @@ def _folded(entries: dict[_Entry, list[str]], manifest: Manifest, everyone: Sequ
                 stage=None,
                 state="owed" if name in manifest.config.require else "left-out",
                 nodes=host_list(tuple(sorted(everyone))),
-                parts=(_parts.NODE,),
+                parts=(part_names.NODE,),
                 code=NOT_PLANNED.name,
                 reason=NOT_PLANNED.meaning,
             )

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from gpu_probe._conclusions import Report
-from gpu_probe._formats.host_names import respelt
-from gpu_probe._records import Finding
+from gpu_probe._model.records import Finding
+from gpu_probe._model.report import Report
+from gpu_probe._parsers.host_names import respelt
 
 
 def renamed(report: Report, known: Iterable[str]) -> Report:

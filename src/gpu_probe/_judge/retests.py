@@ -7,16 +7,19 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from gpu_probe import _parts
-from gpu_probe._checks import CHECKS, burn, inventory, links, of_stage, telemetry, training
-from gpu_probe._conclusions import Machine, Report, Retest
-from gpu_probe._config import LEVELS, Config
-from gpu_probe._judge import catalogue, coverage, shared, standing
+from gpu_probe import _checks
+from gpu_probe._checks.fabric.across_nodes import MetPairs
+from gpu_probe._checks.tools import site_commands
+from gpu_probe._judge import catalogue, coverage, shared, verdicts
 from gpu_probe._judge.node import FEWER_RANKS
 from gpu_probe._judge.renaming import renamed
-from gpu_probe._records import STAGES, Finding, Gpu, Manifest, Stage, Transport
+from gpu_probe._model import part_names
+from gpu_probe._model.check import GpuCheck, Monitor, PairCheck
+from gpu_probe._model.config import LEVELS, Config
+from gpu_probe._model.records import INVENTORY, STAGES, Finding, Gpu, Manifest, Stage, Transport
+from gpu_probe._model.report import Machine, Report, Retest
 
-_NAMED_IN_A_PASS: tuple[_parts.Kind, ...] = ("gpu-pair", "rail", "port")
+_NAMED_IN_A_PASS: tuple[part_names.Kind, ...] = ("gpu-pair", "rail", "port")
 _STILL_COUNT = "still count: it did not test the same part, over the same transport, against as strict a reference."
 
 
@@ -24,8 +27,9 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
     """`report` is of the `first` run and the retests so far. `retest` and `manifest` are the next one's."""
     retest = renamed(retest, report.nodes)
     known, answers = set(report.nodes), _Answers(first, report, manifest, retest)
+    known_checks = _checks.known(manifest.config)
     newcomers = [node for node in retest.nodes if node not in known]
-    owed = [standing.LEFT_OUT("skip", check=s, stage=s, node=node) for s in first.stages for node in newcomers]
+    owed = [verdicts.LEFT_OUT("skip", check=s, stage=s, node=node) for s in first.stages for node in newcomers]
     kept, cleared = list[Finding](), list[Finding]()
     for finding in (*report.findings, *owed):
         (cleared if answers.settle(finding) else kept).append(finding)
@@ -34,8 +38,8 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
 
     def is_news(finding: Finding) -> bool:
         if not finding.named:  # What the retest left out is no gap in the run.
-            return finding.is_alarm and (finding.check in manifest.checks or finding.check not in CHECKS)
-        if finding.is_alarm or finding.waived or finding.code == standing.LEFT_OUT.name:
+            return finding.is_alarm and (finding.check in manifest.checks or finding.check not in known_checks)
+        if finding.is_alarm or finding.waived or finding.code == verdicts.LEFT_OUT.name:
             return True
         return (finding.node, finding.check) not in told or (finding.status == "pass" and answers.settle(finding))
 
@@ -63,19 +67,26 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
 
 def weight(config: Config) -> tuple[int, float]:
     """A run that has less of either can miss what another has found."""
-    return LEVELS.index(config.level), burn.seconds(config)
+    return LEVELS.index(config.level), config.burn_in_seconds
 
 
 def loads_behind(finding: Finding, planned: Collection[str]) -> list[str]:
-    """What has to run for a watcher's problem to show again."""
-    if finding.check != telemetry.CHECK.name or not finding.is_alarm:
+    """Returns the checks that must run for a monitor's problem to show again. By default that is the burn-in."""
+    if not _is_a(Monitor, finding.check) or not finding.is_alarm:
         return []
-    return [load for load in [finding.during or burn.CHECK.name] if load in planned]
+    if finding.during:
+        return [finding.during] if finding.during in planned else []
+    return [name for name in planned if isinstance(check := _checks.find(name), GpuCheck) and check.duration][:1]
 
 
-def pair_behind(finding: Finding) -> frozenset[str] | None:
-    """The two that have to meet for a problem to show again. Each may do well with any other."""
-    return frozenset(finding.suspects) if finding.check == links.CHECK.name and len(finding.suspects) == 2 else None
+def pair_behind(finding: Finding) -> tuple[str, str] | None:
+    """Returns the two nodes that must meet for a problem to show again. Each may do well with any other node."""
+    is_of_a_pair = len(finding.suspects) == 2 and _is_a(PairCheck, finding.check)
+    return (finding.suspects[0], finding.suspects[1]) if is_of_a_pair else None
+
+
+def _is_a(kind: type, name: str) -> bool:
+    return isinstance(_checks.find(name), kind)
 
 
 class _Answers:
@@ -101,7 +112,7 @@ class _Answers:
             self._codes.add((finding.node, finding.check, finding.code))
             for node in finding.named:
                 self._stages.add((node, finding.stage))
-                if finding.status == "error" or standing.is_unfinished(finding):
+                if finding.status == "error" or verdicts.is_unfinished(finding):
                     self._unsettled |= {(node, finding.check), (node, finding.stage)}
                 elif finding.status != "skip" or finding.waived:
                     for speed in {None, finding.speed}:
@@ -115,15 +126,17 @@ class _Answers:
 
         hidden = _unseen(retest.findings) - _unseen(f for f in report.findings if f.node in self.machines)
         self._sees_less = {(node, check) for node, check, _ in hidden}
-        self._met = {frozenset(link.nodes) for link in retest.links}
+        self._met = MetPairs.of(retest)
+        self._checks = {check.name: check for check in _checks.planned(first)}
         self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
-        self._trains_less = any(map(operator.lt, training.sizes(manifest.config), training.sizes(first.config)))
+        self._trains_less = any(map(operator.lt, manifest.config.training_size, first.config.training_size))
         transports = Counter(f.transport for f in report.findings if f.transport and f.transport != "nvlink")
         self._usual_transport = max(transports, key=transports.__getitem__, default=None)
         ranks, ranks_before = manifest.config.ranks or 0, first.config.ranks or math.inf
         idle = ((node, check) for node, check, code in self._codes if code == FEWER_RANKS.name)
         self._has_fewer_ranks = set(idle if ranks < ranks_before else ())
         self._has_other_backend = manifest.config.backend != first.config.backend
+        self._other_commands = site_commands.changed(first.config, manifest.config) & set(manifest.checks)
         self.note = ""
         if self._is_lighter:
             self.note = "Its level or duration is under the run's, so it counts for passive checks only."
@@ -133,6 +146,8 @@ class _Answers:
             self.note = "It had fewer ranks than the run, so it does not count for the fabric or for training."
         elif self._has_other_backend and "fabric" in manifest.stages:
             self.note = f"It used {manifest.config.backend}, unlike the run, so it does not count for the collectives."
+        elif self._other_commands:
+            self.note = f"It ran another command for {', '.join(sorted(self._other_commands))}, which does not count."
         elif not all(map(self.is_whole, self.machines)):
             self.note = "Where it had fewer of a node's GPUs than the run, it does not count."
 
@@ -142,7 +157,7 @@ class _Answers:
     def settle(self, finding: Finding) -> bool:
         if finding.named and finding.named[0] not in self.machines:
             return False
-        if (pair := pair_behind(finding)) and pair not in self._met:
+        if (pair := pair_behind(finding)) and not self._met.includes(finding.check, pair):
             return False
         nodes = finding.named or (self._nodes if finding.is_alarm else ())
         return bool(nodes) and all(self.is_whole(node) and self._settle_for(node, finding) for node in nodes)
@@ -150,7 +165,7 @@ class _Answers:
     def _settle_for(self, node: str, finding: Finding) -> bool:
         if not self._could_show_it(node, finding):
             return False
-        is_gap = finding.check in (*STAGES, "run") and (finding.status == "error" or standing.is_unfinished(finding))
+        is_gap = finding.check in (*STAGES, "run") and (finding.status == "error" or verdicts.is_unfinished(finding))
         if is_gap and finding.stage:
             return self._went_through(node, finding.stage)
         if not self._counts_for(node, finding.check) or (node, finding.check) in self._unsettled:
@@ -158,18 +173,18 @@ class _Answers:
         loads = loads_behind(finding, self._first.checks)
         if not all((node, load, None) in self._measured and self._counts_for(node, load) for load in loads):
             return False
-        if standing.is_unfinished(finding) and self._does_not_apply(node, finding.check):
+        if verdicts.is_unfinished(finding) and self._does_not_apply(node, finding.check):
             return True
         if (node, finding.check) in self._sees_less:
             return False
         present = self.machines[node].gpus
-        if finding.check == inventory.CHECK.name and len(present) < (finding.limit or 0):
+        if finding.check == INVENTORY and len(present) < (finding.limit or 0):
             return False
         answers = self._over_the_same_transport(node, finding.check, finding.speed, finding.transport)
         if finding.speed and finding.is_alarm:
             unjudged = self._unjudged.get((node, finding.check, finding.speed), ())
             answers += (each for each in unjudged if each.transport == finding.transport and finding.limit)
-        if finding.check == telemetry.CHECK.name:  # It has a result of its own in each stage.
+        if _is_a(Monitor, finding.check):  # It has a result of its own in each stage.
             answers = [each for each in answers if each.stage == finding.stage]
         if gpu := finding.gpu:
             places = [(each, own) for each in answers for own in ([each.gpu] if each.gpu else present)]
@@ -187,30 +202,30 @@ class _Answers:
 
     def _has_the_parts(self, node: str, finding: Finding) -> bool:
         """The telemetry names no port in its pass, so for its findings the run's other checks show that one is up."""
-        if finding.status == "skip" and not finding.waived and not standing.is_unfinished(finding):
+        if finding.status == "skip" and not finding.waived and not verdicts.is_unfinished(finding):
             return True
-        if finding.check == telemetry.CHECK.name:
-            kinds = {CHECKS[name].part_kind for name in self._first.checks if name in CHECKS}
-            due = (part for part in finding.parts if any(_parts.is_a(kind, part) for kind in kinds))
+        if _is_a(Monitor, finding.check):
+            kinds = {check.part_kind for check in self._checks.values()}
+            due = (part for part in finding.parts if any(part_names.is_a(kind, part) for kind in kinds))
             return self._parts[node, None].issuperset(due)
-        due = (part for part in finding.parts if any(_parts.is_a(kind, part) for kind in _NAMED_IN_A_PASS))
+        due = (part for part in finding.parts if any(part_names.is_a(kind, part) for kind in _NAMED_IN_A_PASS))
         return self._parts[node, finding.check].issuperset(due)
 
     def _over_the_same_transport(
         self, node: str, check: str, speed: str | None = None, transport: Transport | None = None
     ) -> list[Finding]:
         """A gap in the links must be filled over the transport that the run's other nodes used."""
-        if not transport and check == links.CHECK.name:
+        if not transport and _is_a(PairCheck, check):
             transport = self._usual_transport
         return [each for each in self._measured.get((node, check, speed), ()) if transport in (None, each.transport)]
 
     def _does_not_apply(self, node: str, check: str) -> bool:
         """That a retest had no other node is no reason."""
-        needs_others = check in CHECKS and CHECKS[check].meets_other_nodes and len(self._first.nodes) > 1
+        needs_others = check in self._checks and self._checks[check].meets_other_nodes and len(self._first.nodes) > 1
         return (node, check) in self._not_applicable and not needs_others
 
     def _went_through(self, node: str, stage: Stage) -> bool:
-        checks = of_stage(self._first.checks, stage)
+        checks = _checks.planned(self._first, stage)
         meetings = (check for check in checks if check.meets_other_nodes and len(self._first.nodes) > 1)
         return (
             (node, stage) in self._stages
@@ -220,7 +235,9 @@ class _Answers:
         )
 
     def _counts_for(self, node: str, name: str) -> bool:
-        if not (check := CHECKS.get(name)):
+        if name in self._other_commands:
+            return False
+        if not (check := self._checks.get(name) or _checks.find(name)):
             return not self._is_lighter
         if (node, name) in self._has_fewer_ranks or (self._trains_less and check.stage == "train"):
             return False

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import CHECKS, inventory, validity
-from gpu_probe._checks.causes import ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE
-from gpu_probe._codes import Code
-from gpu_probe._conclusions import Machine
+from gpu_probe import _checks
 from gpu_probe._judge import catalogue
-from gpu_probe._limits import is_most
-from gpu_probe._records import Finding, Gpu, Stage
+from gpu_probe._model.check import TrainingCheck
+from gpu_probe._model.codes import Code
+from gpu_probe._model.records import INVENTORY, Finding, Gpu, Stage
+from gpu_probe._model.report import Machine
+from gpu_probe._rules import validity
+from gpu_probe._rules.error_causes import ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE
+from gpu_probe._rules.votes import is_most
 
 _SAME_UUID = Code(
     "inventory.uuid-repeated",
@@ -41,7 +43,8 @@ def with_suspects(findings: Sequence[Finding], nodes: int, ranks: int) -> list[F
 
 def _folded(same: Sequence[Finding], nodes: int, ranks: int) -> Finding | None:
     first, reporting = same[0], tuple(dict.fromkeys(node for finding in same for node in finding.named))
-    together = CHECKS[first.check].meets_other_nodes or CHECKS[first.check].scope == "rank"
+    check = _checks.find(first.check)
+    together = check is not None and (check.meets_other_nodes or isinstance(check, TrainingCheck))
     if first.code == NVLINK_UNCORRECTABLE.name:
         has_spread = together or is_most(len(reporting), nodes)
     else:
@@ -63,7 +66,7 @@ def repeated_uuids(machines: Iterable[Machine], stage: Stage) -> Iterator[Findin
     for suspects, uuids in alike.items():
         more = f", as do {len(uuids) - 1} more" * (len(uuids) > 1)
         message = f"{uuids[0]} appears {len(owners[uuids[0]]):,} times{more}."
-        yield _SAME_UUID("error", message, check=inventory.CHECK.name, stage=stage, suspects=suspects)
+        yield _SAME_UUID("error", message, check=INVENTORY, stage=stage, suspects=suspects)
 
 
 def moved_gpus(before: Iterable[Machine], retested: Mapping[str, Machine], stage: Stage) -> Iterator[Finding]:
@@ -72,7 +75,7 @@ def moved_gpus(before: Iterable[Machine], retested: Mapping[str, Machine], stage
     for machine in (machine for machine in before if machine.node not in retested):
         for gpu in (gpu for gpu in machine.gpus if gpu.uuid in homes):
             message = f"A retest found this GPU in {homes[gpu.uuid or '']}."
-            yield _MOVED("error", message, check=inventory.CHECK.name, stage=stage, node=machine.node, gpu=gpu)
+            yield _MOVED("error", message, check=INVENTORY, stage=stage, node=machine.node, gpu=gpu)
 
 
 def with_missing_readings(findings: list[Finding], machines: Mapping[str, Machine]) -> list[Finding]:

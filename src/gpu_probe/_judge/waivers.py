@@ -6,25 +6,30 @@ from datetime import date, datetime, timezone
 
 from msgspec.structs import asdict, replace
 
-from gpu_probe._checks import BASELINE, CHECKS
-from gpu_probe._conclusions import WaiverUse
-from gpu_probe._config import Config, Waiver
-from gpu_probe._errors import UsageError, unknown_name
-from gpu_probe._formats.host_names import in_terms_of
-from gpu_probe._formats.slurm import expand_hosts
-from gpu_probe._gpu_state import pci_address
+from gpu_probe import _checks
 from gpu_probe._judge import catalogue
-from gpu_probe._records import Finding
+from gpu_probe._model.config import Config, Waiver
+from gpu_probe._model.errors import UsageError, unknown_name
+from gpu_probe._model.gpu_state import pci_address
+from gpu_probe._model.records import BASELINE, Finding
+from gpu_probe._model.report import WaiverUse
+from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._slurm.hostlists import expand_hosts
 
 
-def refuse_senseless(config: Config) -> None:
-    """Raises UsageError before a run, rather than when it is judged. It also checks the expected nodes."""
+def refuse_senseless(config: Config, also_known: Sequence[str] = ()) -> None:
+    """Raises UsageError before a run, rather than when it is judged. It also checks the expected nodes.
+
+    `also_known` are the checks of a stored run, which may come from another config or from a missing plug-in.
+    """
+    names = [*_checks.known(config), *also_known, BASELINE] if config.waivers else []
     for waiver in config.waivers:
         if not waiver.check and not waiver.code:
             raise UsageError("a waiver must name a `check`, a `code` or both")
-        if waiver.check and waiver.check not in (*CHECKS, BASELINE):
-            raise unknown_name("check in a waiver", waiver.check, [*CHECKS, BASELINE])
-        if waiver.code and waiver.code not in catalogue.of_a_run():
+        if waiver.check and waiver.check not in names:
+            raise unknown_name("check in a waiver", waiver.check, names)
+        is_of_a_missing_plugin = waiver.check in also_known and waiver.check not in _checks.known(config)
+        if waiver.code and waiver.code not in catalogue.of_a_run() and not is_of_a_missing_plugin:
             close = difflib.get_close_matches(waiver.code[:100], catalogue.of_a_run(), n=1)
             hint = f"did you mean {close[0]!r}?" if close else "`gpu-probe checks --codes` lists them"
             raise UsageError(f"unknown code in a waiver {waiver.code[:100]!r}: {hint}")

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu_probe._conclusions import Report
-from gpu_probe._engine.run_folder import RunFolder
-from gpu_probe._errors import UsageError
-from gpu_probe._system.files import draft_for, write_new
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.report import Report
+from gpu_probe._platform.files import draft_for, write_new
+from gpu_probe._store.run_folder import RunFolder
 
 _RENDERERS = {
     "text": ("as_text", "render"),

@@ -1,7 +1,7 @@
 """Slurm host lists. Suspects, and nodes that were not wholly tested, are in neither."""
 
-from gpu_probe._conclusions import Report
-from gpu_probe._judge.standing import nodes_that_are
+from gpu_probe._judge.verdicts import nodes_that_are
+from gpu_probe._model.report import Report
 from gpu_probe._report.words import folded
 
 

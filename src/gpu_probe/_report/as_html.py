@@ -7,13 +7,13 @@ from pathlib import Path
 import jinja2
 
 from gpu_probe import __version__
-from gpu_probe._checks import BASELINE
-from gpu_probe._conclusions import Report
-from gpu_probe._engine.run_folder import RunFolder
-from gpu_probe._errors import UsageError
-from gpu_probe._judge.standing import STANDINGS, standings
-from gpu_probe._report import charts, exhibits, repeat, tables, words
+from gpu_probe._judge.verdicts import NODE_STATES, node_states
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.records import BASELINE
+from gpu_probe._model.report import Report
+from gpu_probe._report import charts, figures, repeat, tables, words
 from gpu_probe._report.problems import problems, to_exclude, without_plain_passes
+from gpu_probe._store.run_folder import RunFolder
 
 _MOST_PROBLEMS, _MOST_ROWS = 100, 2000
 
@@ -29,7 +29,7 @@ def render(report: Report) -> str:
         raise UsageError(f"another run has started in {report.run_folder}")
     brief = without_plain_passes(report)
     found, (bad, doubted) = problems(brief.findings), to_exclude(brief)
-    counts = Counter(standings(brief).values())
+    counts = Counter(node_states(brief).values())
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -43,7 +43,7 @@ def render(report: Report) -> str:
         words=words,
         frame=charts,
         signs=tables.CELLS,
-        counts={standing: counts[standing] for standing in STANDINGS if counts[standing]},
+        counts={standing: counts[standing] for standing in NODE_STATES if counts[standing]},
         problems=found[:_MOST_PROBLEMS],
         more_problems=len(found[_MOST_PROBLEMS:]),
         rows_each=_MOST_ROWS // max(1, len(found[:_MOST_PROBLEMS])),
@@ -54,7 +54,7 @@ def render(report: Report) -> str:
         heat_map=tables.heat_map(report),
         distributions=sorted(tables.distributions(report), key=lambda each: not each.outliers),
         link_matrices=list(tables.link_matrices(report)),
-        exhibits=exhibits.gather(brief, attempts),
+        figures=figures.gather(brief, attempts),
         not_checked=list(_not_checked(brief))[:_MOST_PROBLEMS],
         builds=list(_builds(report))[:_MOST_PROBLEMS],
         serials={uuid: serial for machine in report.machines for uuid, serial in machine.serials.items()},

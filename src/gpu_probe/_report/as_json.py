@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpu_probe._conclusions import Report
+from gpu_probe._model.report import Report
 
 _LONG_LISTS = ("coverage", "findings", "machines", "links")
 _AT_ONCE = 16384  # Its thread waits for its turn after each piece.

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from gpu_probe._conclusions import Report
-from gpu_probe._records import Finding
+from gpu_probe._model.records import Finding
+from gpu_probe._model.report import Report
 from gpu_probe._report import words
 from gpu_probe._report.words import printable
 

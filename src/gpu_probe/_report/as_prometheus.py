@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-from gpu_probe._conclusions import Report, Verdict
-from gpu_probe._judge.standing import standings
+from gpu_probe._judge.verdicts import node_states
+from gpu_probe._model.report import Report, Verdict
 from gpu_probe._report.words import printable
 
 
@@ -36,7 +36,7 @@ def render(report: Report) -> list[bytes]:
     expiries = {
         (u.check or u.code or "", u.nodes or "", u.gpu or "", u.reason): end.timestamp() for u, end in ends.items()
     }
-    states = dict.fromkeys(standings(report).items(), 1)
+    states = dict.fromkeys(node_states(report).items(), 1)
     metrics = [
         Metric("verdict", "1 for the run's verdict.", ["verdict"], verdicts),
         Metric("run_timestamp_seconds", "When the run began.", ["kind"], began),

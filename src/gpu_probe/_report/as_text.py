@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from gpu_probe._checks import BASELINE
-from gpu_probe._conclusions import Explanation, Report
-from gpu_probe._records import Finding
+from gpu_probe._model.records import BASELINE, Finding
+from gpu_probe._model.report import Explanation, Report
 from gpu_probe._report import words
 from gpu_probe._report.problems import Problem, problems, to_exclude, without_plain_passes
 from gpu_probe._report.words import count, in_short, printable
@@ -87,7 +86,7 @@ def _page(
 ) -> str:
     alarms = [finding for problem in found for finding in (*problem.findings, *problem.effects)]
     alarms += filter(attrgetter("waived"), findings)
-    troubled, named = {f.check for f in alarms}, {(f.check, f.node, f.gpu) for f in alarms if f.gpu}
+    failed_nodes, named = {f.check for f in alarms}, {(f.check, f.node, f.gpu) for f in alarms if f.gpu}
     passes: dict[tuple[str, bool | str], list[Finding]] = defaultdict(list)
     timed, skips = defaultdict(list), []
     for f in findings:
@@ -95,12 +94,12 @@ def _page(
             timed[f.check, f.speed, f.status, f.source].append(f)
         elif f.status == "skip" and not f.waived:
             skips.append(f)
-        elif f.status == "pass" and not (f.check in troubled and (f.check, f.node, f.gpu) in named):
+        elif f.status == "pass" and not (f.check in failed_nodes and (f.check, f.node, f.gpu) in named):
             # What holds between GPUs is told apart from each GPU's own, and a run's figures from each other.
             passes[f.check, f.node is None and f.code].append(f)
     passes = {key: group for key, group in passes.items() if key[0] != BASELINE or key[1] is False}
     passed = [
-        (check + " (in part)" * (check in troubled), _passed(group, check in troubled))
+        (check + " (in part)" * (check in failed_nodes), _passed(group, check in failed_nodes))
         for (check, _), group in passes.items()
     ]
     skipped = list(_not_checked(skips, nodes, {check for check, _ in passes}))

@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_probe._checks import BASELINE
-from gpu_probe._conclusions import Report
 from gpu_probe._judge import catalogue
-from gpu_probe._judge.node import troubled
-from gpu_probe._judge.standing import standings
-from gpu_probe._records import Finding, Gpu
+from gpu_probe._judge.verdicts import node_states
+from gpu_probe._model.records import BASELINE, Finding, Gpu
+from gpu_probe._model.report import Report
 from gpu_probe._report.words import severity
+from gpu_probe._rules.outcomes import failed_nodes
 
 
 class Problem(NamedTuple):
@@ -50,8 +49,8 @@ def without_plain_passes(report: Report) -> Report:
 
 def to_exclude(report: Report) -> tuple[list[str], list[str]]:
     """The bad nodes, and others that a job should stay off. None of those if that would be all."""
-    in_trouble = troubled(report.findings)
-    stand = standings(report) if in_trouble else {}
+    in_trouble = failed_nodes(report.findings)
+    stand = node_states(report) if in_trouble else {}
     bad = [node for node, standing in stand.items() if standing == "bad"]
     doubted = [node for node, standing in stand.items() if standing != "bad" and node in in_trouble]
     return bad, doubted if len(bad) + len(doubted) < len(report.nodes) else []

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from gpu_probe._config import Config
-from gpu_probe._records import Manifest
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import Manifest
 from gpu_probe._report import words
 
 _FLAGS = ("level", "duration", "only", "skip", "device", "ranks")
@@ -20,7 +20,7 @@ def commands(manifest: Manifest) -> str:
     flags = [f"--{name}={_plain(changed.pop(name))}" for name in _FLAGS if name in changed]
     lines = []
     if changed:
-        settings = (f"{name} = {json.dumps(value)}" for name, value in changed.items())
+        settings = (f"{name} = {_as_toml(value)}" for name, value in changed.items())
         lines += ["cat >site.toml <<'END'", *settings, "END"]
         flags.append("--config=site.toml")
     nodes = f"--nodes={len(manifest.nodes)} --nodelist={shlex.quote(words.folded(manifest.nodes))}"
@@ -39,10 +39,22 @@ def commands(manifest: Manifest) -> str:
 
 def _changes(given: dict[str, Any], usual: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
-        if isinstance(value, dict):
+        if name == "checks":
+            yield from (
+                (f"checks.{check}.{json.dumps(key)}", section[key])
+                for check, section in value.items()
+                for key in section
+            )
+        elif isinstance(value, dict):
             yield from _changes(value, usual[name], f"{name}.")
         elif value != usual[name] and name not in _NOT_OF_THE_TEST:
             yield prefix + name, value
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(item)}" for key, item in value.items()) + "}"
+    return "[" + ", ".join(map(_as_toml, value)) + "]" if isinstance(value, list | tuple) else json.dumps(value)
 
 
 def _plain(value: Any) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpu_probe._checks import CHECKS
-from gpu_probe._conclusions import Report, speeds_by_kind
-from gpu_probe._judge.speeds import rounded
-from gpu_probe._records import Finding
+from gpu_probe._model.records import Finding
+from gpu_probe._model.report import Report, speeds_by_kind
 from gpu_probe._report import charts, words
+from gpu_probe._rules.speeds import rounded
 
 CELLS = {"fail": "X", "suspect": "S", "error": "?", "warn": "!", "waived": "W", "pass": "\u2713", "skip": "\u2013"}
 """The worst first, each with the sign that stands for it."""

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpu_probe._conclusions import Report, Verdict, WaiverUse
-from gpu_probe._formats.slurm import fold_hosts
-from gpu_probe._records import CONTROL, Finding, Gpu
+from gpu_probe._model.records import CONTROL, Finding, Gpu
+from gpu_probe._model.report import Report, Verdict, WaiverUse
+from gpu_probe._slurm.hostlists import fold_hosts
 
 _LONGEST_NODE_LIST = 60
 _MOST_GPUS_NAMED = 6

@@ -1,0 +1,1 @@
+"""Checks that load each GPU, and verify its results and its speed."""

@@ -1,0 +1,125 @@
+"""Nearly all of the GPU's free memory holds every pattern, and copies at its usual speed."""
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks.compute import throughput
+from gpu_probe._model.check import GpuCheck
+from gpu_probe._model.codes import RETEST, Code, with_limit
+from gpu_probe._model.comparisons import Speed, Speeds
+from gpu_probe._model.quantities import Size, Tally
+from gpu_probe._model.records import Finding
+from gpu_probe._model.task import Evidence, Task
+from gpu_probe._rules import tables
+from gpu_probe._rules.tables import speeds as normal
+
+_LEAST_PERCENT = 95
+
+_WRONG_VALUES = Code("memory.wrong-values", "The GPU's memory does not hold what is written to it.", RETEST)
+_NOTHING_READ = Code("memory.nothing-read", "No pattern was read back.", "Run again.")
+_OK = Code("memory.ok", "Nearly all free memory held every pattern.")
+_TOO_LITTLE_TESTED = Code(
+    "memory.too-little-tested",
+    "Too little of the free memory could be tested.",
+    "End other work on the GPU; run again.",
+)
+
+
+class Fault(msgspec.Struct, frozen=True):
+    pattern: str
+    words: int
+    offset: int
+    """Of the first wrong word, in bytes from the start of the tested memory."""
+    bits: str
+    written_to: int | None = None
+    """The offset whose value it holds."""
+
+
+class Coverage(msgspec.Struct, frozen=True):
+    tested: Size
+    free: Size
+    patterns: Tally
+    unfused: str | None = None
+    """Why the slower, plain torch code was used."""
+
+    def __post_init__(self) -> None:
+        if self.tested > 2 * self.free:
+            raise ValueError("more memory tested than was free")
+
+
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+    gbps: float | None = None
+    setting: throughput.Setting | None = None
+    fault: Fault | None = None
+    coverage: Coverage | None = None
+
+
+def prepare(task: Task) -> None:
+    from gpu_probe._checks.compute.workloads import memory
+    from gpu_probe._checks.workloads import devices
+
+    memory.sweeper(devices.open_device(task.config.device, None))
+
+
+def measure(task: Task) -> Iterator[Part]:
+    from gpu_probe._checks.compute.workloads import memory
+    from gpu_probe._checks.workloads import devices
+
+    device = devices.open_for_checking(task.config.device, task.gpus)
+    sweeper, unfused = memory.sweeper(device)
+    yield Part(round(memory.copy_gbps(device), 1), throughput.setting(task, devices.facts(device)))
+    if task.again:
+        return
+    patterns = list(memory.all_patterns(thorough=task.config.level == "deep" and not unfused))
+    with memory.nearly_all(device) as (words, free):
+        for pattern in patterns:
+            swept = memory.sweep(words, pattern, sweeper)
+            if wrong := swept.mismatch:
+                source = None if swept.written_to is None else 8 * swept.written_to
+                yield Part(fault=Fault(pattern.name, wrong.words, 8 * wrong.first, f"{wrong.bits:#018x}", source))
+        yield Part(coverage=Coverage(words.nbytes, free, len(patterns), unfused))
+
+
+def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
+    faults = [part.fault for part in evidence.readings if part.fault]
+    coverage = next((part.coverage for part in evidence.readings if part.coverage), None)
+    if faults:
+        fault = next((fault for fault in faults if fault.written_to is not None), faults[0])
+        if fault.written_to is None:
+            what = f"at offset {fault.offset:#x}, bits {fault.bits} are wrong"
+        else:
+            what = f"offset {fault.offset:#x} holds what was written to {fault.written_to:#x}, so the two are aliased"
+        names = ", ".join(dict.fromkeys(fault.pattern for fault in faults))
+        finding = _WRONG_VALUES("fail", f"Memory does not hold what is written: {what}. Patterns that fail: {names}.")
+        yield with_limit(finding, max(fault.words for fault in faults), "wrong words", 0, "what was written")
+    elif not coverage or not coverage.patterns:
+        yield _NOTHING_READ("error")
+    else:
+        percent = 100 * coverage.tested / coverage.free
+        told = f"{coverage.patterns} patterns held in {coverage.tested >> 20:,} MiB, {percent:.0f}% of what was free"
+        finding = _OK("pass", f"{told}.")
+        if percent < _LEAST_PERCENT:
+            finding = _TOO_LITTLE_TESTED("error", f"{told}: the rest could not be had.")
+        yield with_limit(finding, round(percent, 1), "%", _LEAST_PERCENT, tables.OURS)
+
+
+def speeds(evidence: Evidence[Part]) -> Iterator[Speed]:
+    timed = [part for part in evidence.readings if part.gbps is not None or part.setting]
+    if measured := [throughput.figure(part.gbps, part.setting) for part in timed]:
+        card = measured[-1][1].card
+        reference, ceiling = normal.memory(card, evidence.config.limits), normal.most_memory_gbps(card)
+        yield replace(throughput.speed(evidence, "Copy", "GB/s", measured, reference, ceiling), depends_on_host=False)
+
+
+CHECK = GpuCheck(
+    name="memory",
+    proves="At least 95% of the free memory holds fixed, walking, address and random patterns, at its usual speed.",
+    level="quick",
+    reading=Part,
+    measure=measure,
+    judge=judge,
+    prepare=prepare,
+    rules=[Speeds(speeds, is_steady=True)],
+)

@@ -1,0 +1,1 @@
+"""The torch code of the compute checks. Only workers import it."""

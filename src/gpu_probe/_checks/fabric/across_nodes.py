@@ -1,0 +1,170 @@
+"""Judges the checks in which nodes meet. That takes all their records."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks.fabric import all_nodes, grading, groups, links
+from gpu_probe._checks.fabric.pair_findings import ALL_PAIRS_TRIED, judge_pairs
+from gpu_probe._checks.fabric.pair_results import PairResults
+from gpu_probe._checks.fabric.rounds import Rounds
+from gpu_probe._model.check import Check, GroupCheck, PairCheck
+from gpu_probe._model.codes import Code
+from gpu_probe._model.records import Finding, Manifest, Round, RoundDone
+from gpu_probe._model.report import Link, Report
+from gpu_probe._model.traffic import timing_of
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._rules.outcomes import (
+    LEFT_OUT_OF_FABRIC,
+    SECONDARY_FAILURE,
+    as_required,
+    failed_nodes,
+    judge_outcome,
+    unless_required,
+)
+from gpu_probe._rules.speeds import rounded
+from gpu_probe._slurm.hostlists import fold_hosts
+
+_LEAST_SHARE = 0.25
+_LEAST_BYTES_A_RANK = 2**20  # With less, latency decides.
+_SHARE_THE_FOLDER = "Look in the job's log for tasks that did not start, and check that all nodes share the run folder."
+
+_NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _SHARE_THE_FOLDER)
+_ONE_NODE = Code("fabric.one-node", "The check needs two nodes, and the run has one.", gap="not-applicable")
+_MET_NOBODY = Code("fabric.met-nobody", "The node met no other.", _SHARE_THE_FOLDER)
+_NO_FAULT = Code("fabric.no-fault-found", "No fault was found with the node; `gpu-probe report` has the figures.")
+_TOOK_NO_PART = Code("fabric.took-no-part", "The node took no part.", gap="owed")
+
+
+class MetPairs(msgspec.Struct, frozen=True):
+    """The pairs of nodes that a run's pair checks have tried."""
+
+    of_links: list[tuple[str, str]]
+    checks_with_all: list[str]
+    """The report lists no pairs for other checks, so these count only if they tried all pairs."""
+
+    @classmethod
+    def of(cls, report: Report) -> "MetPairs":
+        complete = [finding.check for finding in report.findings if finding.code == ALL_PAIRS_TRIED.name]
+        return cls([link.nodes for link in report.links], complete)
+
+    def includes(self, check: str, pair: tuple[str, str]) -> bool:
+        if check == links.CHECK.name:
+            return pair in self.of_links or pair[::-1] in self.of_links
+        return check in self.checks_with_all
+
+
+def judge_across(
+    manifest: Manifest, planned: Sequence[Check[Any]], nodes: Sequence[NodeRecords]
+) -> tuple[list[Finding], list[Link]]:
+    """Returns the findings of all checks in which nodes meet, and the links for the report."""
+    rounds, checks = Rounds(manifest.config, nodes), [check for check in planned if check.meets_other_nodes]
+    by_pairs = {check.name: PairResults(rounds, check) for check in checks if isinstance(check, PairCheck)}
+    findings = list[Finding]()
+    for results in by_pairs.values():
+        findings += _unless_required_anywhere(manifest, results, judge_pairs(results))
+    failed_in_pairs, of_links = failed_nodes(findings), by_pairs.get(links.CHECK.name)
+    for check in checks:
+        if isinstance(check, GroupCheck):
+            findings += _judge_all_ranks(manifest, check, rounds, of_links, failed_in_pairs)
+    left_out = failed_nodes(findings) | {records.node for records in nodes if not _saw_it_through(records, checks)}
+    unfit = left_out - rounds.fit
+    for check in checks:
+        covered = {node for f in findings if f.check == check.name for node in f.named}
+        for records in nodes:
+            own = _own_ending(check, records)
+            if not own and records.node not in covered and records.is_done(check, None):
+                own = [_why_untested(check, records.node, left_out, len(nodes), len(manifest.nodes))]
+            own = unless_required(manifest, check, own) if records.node not in unfit else own
+            findings += (replace(finding, check=check.name, node=records.node) for finding in own)
+    return findings, list(of_links.links()) if of_links else []
+
+
+def _unless_required_anywhere(manifest: Manifest, results: PairResults, findings: list[Finding]) -> list[Finding]:
+    skipped = results.not_applicable if results.check.name in manifest.config.require else ()
+    return [as_required(f) if f.status == "skip" and f.node in skipped else f for f in findings]
+
+
+def own_share(
+    manifest: Manifest, last: Round | None, checks: Sequence[Check[Any]], records: NodeRecords
+) -> Iterator[Finding]:
+    """For a node's own exit code: it does not read the others' records, but is told their problems at the end."""
+    node, rounds_done = records.node, records.all(RoundDone)
+    for check in checks:
+        told = [f for f in (last.problems if last else ()) if f.check == check.name and node in (f.named or [node])]
+        found = told + _own_ending(check, records)
+        if not found and last and last.gone and not any(round_done.nodes > 1 for round_done in rounds_done):
+            message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or fell silent."
+            found = [_NOBODY_ARRIVED("error", message)]
+        elif all(finding.status == "warn" for finding in found):
+            ran = any(reading.check == check.name for readings in records.readings.values() for reading in readings)
+            own = _NO_FAULT("pass", parts=groups.parts_used(check, records)) if ran else _TOOK_NO_PART("skip")
+            found += unless_required(manifest, check, [own])
+        yield from (replace(f, check=check.name, node=None if f in told and not f.node else node) for f in found)
+
+
+def _saw_it_through(records: NodeRecords, checks: Sequence[Check[Any]]) -> bool:
+    return all(records.is_done(check, None) for check in checks)
+
+
+def _own_ending(check: Check[Any], records: NodeRecords) -> list[Finding]:
+    outcome = records.outcomes.get((check.name, None))
+    return [judge_outcome(outcome)] if outcome and outcome.state != "done" else []
+
+
+def _why_untested(check: Check[Any], node: str, left_out: set[str], present: int, planned: int) -> Finding:
+    if planned == 1 and isinstance(check, PairCheck):
+        return _ONE_NODE("skip", "It needs two nodes.")
+    if left_out or present < planned:
+        return (LEFT_OUT_OF_FABRIC if node in left_out else SECONDARY_FAILURE)("skip")
+    return _MET_NOBODY("error")
+
+
+def _judge_all_ranks(
+    manifest: Manifest, check: GroupCheck[Any], rounds: Rounds, of_links: PairResults | None, failed_in_pairs: Set[str]
+) -> Iterator[Finding]:
+    tries = rounds.tries()
+    for number in tries:
+        group, is_whole = rounds.group(number, check)
+        if number != tries[-1]:
+            yield from groups.judge_causes(check, group)
+            continue
+        # A stall that the pairs have since explained is not blamed on all nodes.
+        explained = not rounds.all_finished(number) and any(r.records.node in failed_in_pairs for r in group.values())
+        for finding in groups.judge_group(manifest, check, group, is_whole and not explained):
+            unjudged = check is all_nodes.CHECK and finding.speed and finding.status == "skip"
+            if not unjudged:
+                yield finding
+            elif finding.node == group[0].records.node:
+                speed = replace(finding, node=None)
+                yield _against_the_links(of_links, group, speed) if of_links else speed
+
+
+def _against_the_links(results: PairResults, group: groups.Group, speed: Finding) -> Finding:
+    """No table has a figure for all nodes together. Their rails, and the links within a node, set a ceiling."""
+    timed, by_rail = timing_of(group[0].seen), defaultdict[int, list[float]](list)
+    for trial in results.trials["adapters"]:
+        by_rail[trial.rail] += [trial.gbps] if trial.gbps else []
+    if results.thresholds != grading.JUDGED or not timed or not all(by_rail.values()) or not by_rail:
+        return speed
+    if timed.timings[-1].size_bytes < _LEAST_BYTES_A_RANK * timed.ranks and timed.timings[-1].size_bytes >= 2**30:
+        return speed
+    within = results.rounds.within(group[0].records.node)
+    local_size = min(part.records.devices.local_size for part in group.values())
+    if local_size > 1 and not within:
+        return speed
+    rails = sum(statistics.median(rates) for rail, rates in by_rail.items() if rail < local_size)
+    ceiling = min(rails, within or rails)
+    told = f"{speed.speed} at {rounded(speed.value or 0)} GB/s; its links allow {rounded(ceiling)}."
+    speed = replace(
+        speed, status="pass", code=all_nodes.FAST_ENOUGH.name, message=told, source="derived from its links"
+    )
+    speed = replace(speed, expected=round(ceiling, 2), limit=round(_LEAST_SHARE * ceiling, 2))
+    if (speed.value or 0) >= _LEAST_SHARE * ceiling:
+        return speed
+    nodes = tuple(dict.fromkeys(part.records.node for part in group.values()))
+    return replace(speed, status="warn", code=all_nodes.SLOW.name, action=all_nodes.SLOW.action, suspects=nodes)

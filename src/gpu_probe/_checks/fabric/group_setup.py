@@ -1,0 +1,64 @@
+"""What the checks that a group of ranks runs have in common."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from gpu_probe._model.errors import NotApplicable
+from gpu_probe._model.task import Task
+from gpu_probe._model.traffic import RankInfo, Traffic
+from gpu_probe._rules.validity import MISSING
+
+if TYPE_CHECKING:
+    from gpu_probe._checks.fabric.workloads.rendezvous import RankGroup
+
+GIB = 2**30
+NO_TIMING = MISSING("error", "No timing is recorded.")
+
+_SMALL_BYTES = 4 * 2**20
+
+
+def rank_info(task: Task, needs_two: bool = False) -> RankInfo:
+    assert task.rank_info
+    if needs_two and task.rank_info.size < 2:
+        raise NotApplicable(f"it needs two {'ranks' if task.config.rehearsal else 'GPUs'}")
+    return task.rank_info
+
+
+@contextlib.contextmanager
+def group(task: Task, needs_two: bool = False) -> Iterator["RankGroup"]:
+    from gpu_probe._checks.fabric.workloads import rendezvous
+
+    with rendezvous.met(rank_info(task, needs_two), task.config, task.gpus, task.local_rank or 0, task.check) as met:
+        yield met
+
+
+def large(task: Task) -> int:
+    """The elements of a large case."""
+    return 2**24 if rank_info(task).timed else 2**18
+
+
+def largest(task: Task, size: int) -> int:
+    """The bytes up to which to time."""
+    return size if rank_info(task).timed else _SMALL_BYTES
+
+
+def verified(readings: Sequence[Traffic]) -> list[int]:
+    """The size of the group, for each reading in which the rank has verified some results."""
+    return [each.ranks for each in readings if each.results and each.ranks]
+
+
+def results(readings: Sequence[Traffic]) -> str:
+    return f"{sum(each.results for each in readings):,} results a rank are right"
+
+
+def amount(size: int) -> str:
+    return next(
+        f"{size // unit:,} {name}"
+        for unit, name in ((GIB, "GiB"), (2**20, "MiB"), (1024, "KiB"), (1, "B"))
+        if size >= unit
+    )
+
+
+def latency(timed: Traffic) -> str:
+    return f"latency {timed.timings[0].seconds * 1e6:,.0f} us"

@@ -1,0 +1,105 @@
+"""All-reduce among a node's GPUs, by size: as fast as the table and the other nodes say."""
+
+from collections.abc import Iterator
+
+from gpu_probe._checks.fabric import group_setup
+from gpu_probe._checks.tools.nccl_tests import CHECK_LINKS
+from gpu_probe._model.check import GroupCheck
+from gpu_probe._model.codes import Code
+from gpu_probe._model.comparisons import Reference, Speed, Speeds
+from gpu_probe._model.records import Finding
+from gpu_probe._model.task import Evidence, Task
+from gpu_probe._model.traffic import TOO_SLOW_TO_GROW, Route, Traffic, timing_of
+from gpu_probe._rules import tables
+from gpu_probe._rules.tables import speeds as normal
+
+_LARGEST = 4 * group_setup.GIB
+_LINKS_OF_NVLS_MODELS = 18
+_LEAST_WITHOUT_NVLS = 0.7  # H200 keeps 77% and B200 81%.
+_NO_PEER_ACCESS = (
+    "The cause is that NCCL copied through the host, for want of peer access.",
+    "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, and check `nvidia-smi topo -p2p r`, ACS and the IOMMU.",
+)
+_NO_NVLS = (
+    "The cause is that NCCL did not use NVLS.",
+    "Unset NCCL_NVLS_ENABLE and NCCL_ALGO, and check the fabric manager and NCCL's version (2.17 or later).",
+)
+
+_OK = Code("node-bandwidth.ok", "All-reduce among the node's ranks gave right sums at every size.")
+
+
+def measure(task: Task) -> Iterator[Traffic]:
+    from gpu_probe._checks.fabric.workloads import bandwidth
+
+    with group_setup.group(task, needs_two=True) as group:
+        seen = bandwidth.by_size(group, group_setup.largest(task, _LARGEST))
+        seen.timings = seen.timings if group.position == 0 else []  # All ranks' are the same.
+        yield seen
+
+
+def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
+    if not (timed := timing_of(evidence.readings)):
+        yield group_setup.NO_TIMING
+        return
+    yield _OK(
+        "pass", f"Right sums up to {group_setup.amount(timed.timings[-1].size_bytes)}; {group_setup.latency(timed)}."
+    )
+
+
+def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
+    timed, gpus = timing_of(evidence.readings), evidence.gpus
+    if not timed:
+        return
+    model, size = str(gpus[0].name) if gpus else "", timed.timings[-1].size_bytes
+    size, reference = normal.all_reduce(model, timed.ranks, {each.size_bytes for each in timed.timings}) or (size, None)
+    if (
+        not reference and timed.timings[-1].seconds > TOO_SLOW_TO_GROW
+    ):  # Far too slow to have reached the table's sizes.
+        _, reference = normal.all_reduce(model, timed.ranks, [_LARGEST]) or (size, None)
+    values = [float(f"{each.bus_gbps(timed.ranks):.6g}") for each in timed.timings if each.size_bytes == size]
+    route = next((each.route for each in evidence.readings if each.route), Route())
+    fallback = _NO_PEER_ACCESS if route.through_host else None
+    has_nvls = tables.model(model).nvlinks == _LINKS_OF_NVLS_MODELS and reference and timed.ranks > 4
+    if has_nvls and reference and route.nvls is False and max(values) >= _LEAST_WITHOUT_NVLS * reference.value:
+        fallback = fallback or _NO_NVLS
+    reference = reference or _without_the_table(evidence, timed, model, max(values))
+    yield Speed(
+        name=f"All-reduce on {timed.ranks} ranks",
+        unit="GB/s",
+        values=values,
+        reference=reference,
+        # Other GPUs of the same node may be joined by other links. A size that was cut short stays among its peers.
+        peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
+        ceiling=normal.most_all_reduce_gbps(model),
+        depends_on_host=not tables.is_whole_board(model, timed.ranks),
+        action=CHECK_LINKS,
+        confounders=[evidence.tool_confounder(*gpus)] * len(values),
+        unjudged="with gloo"
+        if evidence.config.backend == "gloo"
+        else "as ranks share a GPU" * (timed.ranks > len(gpus)),
+        fallback=fallback,
+    )
+
+
+def _without_the_table(evidence: Evidence[Traffic], timed: Traffic, model: str, gbps: float) -> Reference | None:
+    limits, last = evidence.config.limits, timed.timings[-1]
+    if not (reference := normal.over_nvlink(model, timed.ranks, last.size_bytes, limits)):
+        return None
+    if site := normal.sites_all_reduce(limits):
+        # The site's figure is for all of the node's GPUs, and for large messages.
+        is_large = last.size_bytes >= group_setup.GIB or last.seconds > TOO_SLOW_TO_GROW
+        return site if is_large and timed.ranks == len(evidence.gpus) else None
+    # The floor is too loose to vouch for a small message.
+    return reference if last.size_bytes >= normal.BANDWIDTH_BOUND_BYTES or gbps < reference.warn else None
+
+
+CHECK = GroupCheck(
+    name="node-bandwidth",
+    proves="All-reduce among a node's GPUs is right at every size, at the usual bus bandwidth.",
+    level="quick",
+    reading=Traffic,
+    measure=measure,
+    judge=judge,
+    is_complete=lambda seen, local_rank, local_size: group_setup.verified(seen) == [local_size],
+    rules=[Speeds(speeds)],
+)

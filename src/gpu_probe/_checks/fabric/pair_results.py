@@ -1,0 +1,180 @@
+"""Works out what one pair check measured in its rounds: each end of each rail, the trials, and their diagnosis."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from gpu_probe._checks.fabric import grading
+from gpu_probe._checks.fabric.grading import Trial
+from gpu_probe._checks.fabric.pair_diagnosis import Diagnosis, diagnose
+from gpu_probe._checks.fabric.rounds import PATHS, RDMA_KINDS, Rounds
+from gpu_probe._model import part_names
+from gpu_probe._model.check import PairCheck
+from gpu_probe._model.quantities import MOST_RAIL_GBPS
+from gpu_probe._model.records import Finding, Outcome, Purpose, Status
+from gpu_probe._model.report import Link
+from gpu_probe._model.task import Evidence
+from gpu_probe._model.traffic import Route, Traffic
+from gpu_probe._rules import validity
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._rules.outcomes import is_secondary_failure, judge_outcome
+
+_MOST_OF_A_PORTS_RATE = 2
+_UNMEASURED_GBPS = 1.0
+"""For a check that measures no bandwidth, all trials that finish count as equally fast."""
+_NO_ROUTE = Route()
+
+
+class End(NamedTuple):
+    """One node's end of one rail in one round."""
+
+    outcome: Outcome | None
+    findings: tuple[Finding, ...]
+    """What the check's own `judge` says, and an error if a reading is impossible or missing."""
+    gbps: float | None
+    route: Route
+
+    @property
+    def is_done(self) -> bool:
+        return self.outcome is not None and self.outcome.state == "done"
+
+    def first(self, status: Status) -> Finding | None:
+        return next((finding for finding in self.findings if finding.status == status), None)
+
+
+class PairResults:
+    def __init__(self, rounds: Rounds, check: PairCheck[Any]) -> None:
+        self.rounds, self.check = rounds, check
+        self.config, self.nodes, self.places = rounds.config, rounds.nodes, rounds.places
+        self.thresholds = rounds.thresholds
+        self._rounds_done = {
+            key: done for key, done in rounds.rounds_done.items() if done.check == check.name and done.partner
+        }
+        self._ends: dict[tuple[str, int, int], End] = {}
+
+    @functools.cached_property
+    def trials(self) -> dict[Purpose, list[Trial]]:
+        trials: dict[Purpose, list[Trial]] = {path: [] for path in PATHS}
+        for (number, node), done in sorted(self._rounds_done.items()):
+            if not done.partner or done.partner not in self.places.get(done.purpose, ()):
+                continue
+            if node < done.partner or (number, done.partner) not in self._rounds_done:
+                first, second = sorted((node, done.partner))
+                trials[done.purpose] += self._trials(number, (first, second))
+        return trials
+
+    @functools.cached_property
+    def diagnoses(self) -> dict[Purpose, Diagnosis]:
+        return {path: diagnose(self.places[path], self.trials[path], self.thresholds) for path in PATHS}
+
+    @functools.cached_property
+    def best(self) -> dict[Purpose, dict[str, dict[int, Trial]]]:
+        """The fastest trial that finished, by path, node and rail."""
+        best: dict[Purpose, dict[str, dict[int, Trial]]] = {path: {} for path in PATHS}
+        for path, trials in self.trials.items():
+            for trial in trials:
+                for by_rail in (best[path].setdefault(node, {}) for node in trial.pair if trial.gbps):
+                    by_rail[trial.rail] = max(trial, by_rail.get(trial.rail, trial), key=lambda other: other.gbps or 0)
+        return best
+
+    @property
+    def not_applicable(self) -> set[str]:
+        """The nodes on which the check said that it does not apply."""
+        return {node for (node, _, _), problem in self._end_problems.items() if problem.status == "skip"}
+
+    def end(self, node: str, trial: Trial) -> End:
+        return self._end(node, trial.round, trial.rail)
+
+    def route(self, node: str, trial: Trial) -> Route:
+        return self.end(node, trial).route
+
+    def rails_by_port(self, node: str, number: int) -> Counter[str]:
+        """Counts how many of the node's rails went through each port in that round."""
+        rails = range(self.nodes[node].devices.local_size)
+        return Counter([port for rail in rails for port in self._end(node, number, rail).route.ports])
+
+    def end_problems(self) -> Iterator[Finding]:
+        """Yields what went wrong at one end of a rail, and says nothing about the link."""
+        for (_, _, rail), problem in self._end_problems.items():
+            yield replace(problem, parts=part_names.rails([rail]))
+
+    def links(self) -> Iterator[Link]:
+        for path in PATHS:
+            latest = {trial.pair: trial.round for trial in self.trials[path]}
+            rates = defaultdict(list)
+            for trial in (trial for trial in self.trials[path] if trial.round == latest[trial.pair]):
+                rates[trial.pair].append(0 if trial.wrong else trial.gbps or 0)
+            for pair, by_rail in rates.items():
+                yield Link(nodes=pair, path=path, gbps=float(f"{min(by_rail):.4g}") or None)
+
+    def _trials(self, number: int, pair: tuple[str, str]) -> Iterator[Trial]:
+        for rail in range(min(self.nodes[node].devices.local_size for node in pair)):
+            ends = [self._end(node, number, rail) for node in pair]
+            gbps = min(end.gbps or 0 for end in ends) or None
+            wrong = any(end.first("fail") for end in ends)
+            # With a node that died or had a problem of its own, a stall says nothing about the link.
+            is_cut_short = any((number, node) not in self._rounds_done for node in pair)
+            if any((node, number, rail) in self._end_problems for node in pair):
+                gbps, is_cut_short = None, True
+            if gbps or wrong or not is_cut_short:
+                yield Trial(number, pair, rail, gbps, wrong)
+
+    def _end(self, node: str, number: int, rail: int) -> End:
+        if (node, number, rail) not in self._ends:
+            self._ends[node, number, rail] = self._judge_end(self.nodes[node], number, rail)
+        return self._ends[node, number, rail]
+
+    def _judge_end(self, records: NodeRecords, number: int, rail: int) -> End:
+        check, key = self.check, (records.node, number, self.check.name, rail)
+        outcome = self.rounds.outcomes.get(key)
+        readings, flaw = validity.decoded_or_salvaged(self.rounds.readings.get(key, ()), check.reading)
+        evidence = Evidence(readings, self.config, records.devices.gpus, gpu=records.gpu(rail), check=check.name)
+        findings = tuple(check.judge(evidence)) if readings else ()
+        route = next((seen.route for seen in readings if isinstance(seen, Traffic) and seen.route), _NO_ROUTE)
+        if flaw or not outcome or outcome.state != "done":  # Such readings can fail a link, but not pass it.
+            failures = [finding for finding in findings if finding.status == "fail"]
+            return End(outcome, (*failures, *filter(None, [flaw])), None, route)
+        if all(finding.status == "skip" for finding in findings):
+            return End(outcome, (validity.MISSING("error", "The check ended with no result."),), None, route)
+        gbps = check.bandwidth(evidence) if check.bandwidth else _UNMEASURED_GBPS
+        if not (gbps and 0 < gbps < math.inf):
+            return End(outcome, (*findings, validity.impossible_speed(f"Rail {rail}", gbps, "GB/s")), None, route)
+        return End(outcome, findings, gbps, route)
+
+    @functools.cached_property
+    def _end_problems(self) -> dict[tuple[str, int, int], Finding]:
+        """By node, round and rail. A node that has finished a round owes a result for each rail of the pair."""
+        ends = [(node, number, rail) for node, number, check, rail in self.rounds.outcomes if check == self.check.name]
+        for (number, node), done in self._rounds_done.items():
+            if done.partner in self.nodes:
+                rails = min(self.nodes[member].devices.local_size for member in (node, done.partner))
+                ends += ((node, number, rail) for rail in range(rails))
+        return {
+            (node, number, rail): replace(problem, node=node, gpu=self.nodes[node].gpu(rail))
+            for node, number, rail in dict.fromkeys(ends)
+            if (problem := self._end_problem(node, number, rail))
+        }
+
+    def _end_problem(self, node: str, number: int, rail: int) -> Finding | None:
+        end, done = self._end(node, number, rail), self._rounds_done.get((number, node))
+        if end.outcome and not end.is_done and not is_secondary_failure(end.outcome):
+            return judge_outcome(end.outcome)
+        if (error := end.first("error")) or not done:
+            return error
+        if not end.outcome:
+            return validity.MISSING("error", f"There is no record of how rail {rail} ended in round {number}.")
+        is_rated = done.purpose == "adapters" and self.thresholds == grading.JUDGED
+        if is_rated and end.gbps and end.gbps > self._ceiling(node, end.route):
+            return validity.impossible_speed(f"Rail {rail}", end.gbps, "GB/s")
+        return None
+
+    def _ceiling(self, node: str, route: Route) -> float:
+        """A rail that is far faster than the ports that NCCL names has not gone through them."""
+        nics = self.rounds.ready_nodes[node].adapters
+        rate_of = {nic.name: nic.gbps for nic in nics if nic.kind in RDMA_KINDS}
+        rates = [rate_of.get(port) or 0 for port in route.ports]
+        return _MOST_OF_A_PORTS_RATE * sum(rates) / 8 if rates and all(rates) else MOST_RAIL_GBPS

@@ -1,0 +1,151 @@
+"""Reads the fabric stage's rounds back out of the nodes' records."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from gpu_probe._checks.fabric import collectives, grading, node_bandwidth
+from gpu_probe._checks.fabric.grading import Place
+from gpu_probe._checks.fabric.groups import Group, RankResult, has_wrong_collectives, own_group
+from gpu_probe._checks.fabric.peer_classes import Build, kinds
+from gpu_probe._checks.health.ports import is_named
+from gpu_probe._model.check import GroupCheck
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import (
+    INVENTORY,
+    Alive,
+    Nic,
+    NodeReady,
+    Outcome,
+    Purpose,
+    Reading,
+    Record,
+    Result,
+    RoundDone,
+    Transport,
+)
+from gpu_probe._model.traffic import timing_of
+from gpu_probe._rules.node_records import NodeRecords
+
+PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
+RDMA_KINDS = ("InfiniBand", "RoCE", "EFA")
+
+_Key = tuple[str, int, str, int]
+"""Node, round, check and slot."""
+
+
+class Rounds:
+    def __init__(self, config: Config, nodes: Sequence[NodeRecords]) -> None:
+        self.config = config
+        self.ready_nodes = {records.node: ready for records in nodes for ready in records.all(NodeReady)}
+        self.nodes = {records.node: records for records in nodes if records.node in self.ready_nodes}
+        self.rounds_done = {
+            (round_done.round, node): round_done
+            for node, records in self.nodes.items()
+            for round_done in records.all(RoundDone)
+        }
+        self.readings: dict[_Key, list[Reading]] = defaultdict(list)
+        self.outcomes: dict[_Key, Outcome] = {}
+        for node, records in self.nodes.items():
+            for result in (*records.all(Reading), *records.all(Outcome)):
+                if result.round is not None and result.local_rank is not None:
+                    key = node, result.round, result.check, result.local_rank
+                    if isinstance(result, Reading):
+                        self.readings[key].append(result)
+                    elif isinstance(result, Outcome):
+                        self.outcomes[key] = result
+
+    @functools.cached_property
+    def fit(self) -> set[str]:
+        """Those with no problem of their own."""
+        unfit = {node for (_, node), round_done in self.rounds_done.items() if not round_done.fit}
+        return {node for node, ready in self.ready_nodes.items() if ready.fit} - unfit
+
+    @functools.cached_property
+    def thresholds(self) -> grading.Thresholds:
+        if self.config.backend == "gloo":
+            return grading.REHEARSED
+        return grading.JUDGED if all(each.timed for each in self.ready_nodes.values() if each.fit) else grading.UNTIMED
+
+    @functools.cached_property
+    def places(self) -> dict[Purpose, dict[str, Place]]:
+        ready_nodes = {node: ready for node, ready in self.ready_nodes.items() if ready.fit}
+        joined = Counter(ready.nvlink_domain for ready in ready_nodes.values() if self.config.backend == "nccl")
+        kind = kinds({node: self._build(node) for node in ready_nodes})
+        places = {node: Place(kind[node], rails=self.nodes[node].devices.local_size) for node in ready_nodes}
+        return {
+            "adapters": {node: places[node]._replace(switch=ready.switch) for node, ready in ready_nodes.items()},
+            "nvlink": {
+                node: places[node]._replace(domain=ready.nvlink_domain)
+                for node, ready in ready_nodes.items()
+                if ready.nvlink_domain and joined[ready.nvlink_domain] > 1
+            },
+        }
+
+    def rdma(self, node: str) -> list[Nic]:
+        """Where the site names its ports, the others may serve storage or the NVSwitches."""
+        named, adapters = self.config.limits.ports, self.ready_nodes[node].adapters
+        return [each for each in adapters if each.kind in RDMA_KINDS and (not named or is_named(each.name, named))]
+
+    def transport(self, node: str, path: Purpose) -> Transport:
+        """What the node's rails should go over. It is an error of its own if NCCL took a slower way."""
+        if self.config.backend == "gloo":
+            return "gloo"
+        return "nvlink" if path == "nvlink" else "rdma" if self.rdma(node) else "socket"
+
+    def is_alone_with_its_gpus(self, node: str) -> bool:
+        models = self._build(node).gpu_models
+        return all(self._build(other).gpu_models != models for other in self.ready_nodes if other != node)
+
+    def _build(self, node: str) -> Build:
+        ready, devices = self.ready_nodes[node], self.nodes[node].devices
+        models = frozenset(gpu.name for gpu in devices.gpus)
+        return Build(ready.hardware, models, devices.local_size, self.rdma(node) or ready.adapters)
+
+    def within(self, node: str) -> float | None:
+        """The bus bandwidth among the node's own GPUs."""
+        timed = timing_of(own_group(node_bandwidth.CHECK, self.nodes[node])[0].seen)
+        return max(timed.top_gbps) if timed else None
+
+    def tries(self) -> list[int]:
+        """The rounds in which all nodes were one group."""
+        return sorted({number for (number, _), round_done in self.rounds_done.items() if round_done.purpose == "all"})
+
+    def group(self, number: int, check: GroupCheck[Any]) -> tuple[Group, bool]:
+        """Returns the round's group of all nodes, and whether every node of it finished the round."""
+        rounds_done = {
+            node: self.rounds_done[number, node] for node in self.nodes if (number, node) in self.rounds_done
+        }
+        group = {
+            round_done.first_rank + local_rank: self._rank_result(node, number, check, local_rank)
+            for node, round_done in rounds_done.items()
+            for local_rank in range(self.nodes[node].devices.local_size)
+        }
+        return group, all(round_done.nodes == len(rounds_done) for round_done in rounds_done.values())
+
+    def _rank_result(self, node: str, number: int, check: GroupCheck[Any], local_rank: int) -> RankResult:
+        key = node, number, check.name, local_rank
+        return RankResult.of(self.nodes[node], check, local_rank, self.readings.get(key, ()), self.outcomes.get(key))
+
+    def all_finished(self, number: int) -> bool:
+        rounds_done = [round_done for (each, _), round_done in self.rounds_done.items() if each == number]
+        states = {outcome.state for (_, each, _, _), outcome in self.outcomes.items() if each == number}
+        return bool(rounds_done) and rounds_done[0].nodes == len(rounds_done) and states <= {"done", "skipped"}
+
+
+def records_for_rounds(stored: Iterable[Record], records: NodeRecords) -> Iterator[Record]:
+    """Yields those of a node's records that `Rounds` reads. The records of all nodes must fit into memory."""
+    # Wrong values in the node's own collectives can tell which of its ranks spoils a later group.
+    whole = (INVENTORY, collectives.CHECK.name) if has_wrong_collectives(records) else (INVENTORY,)
+    for record in stored:
+        if not isinstance(record, Result):
+            if not isinstance(record, Alive):
+                yield record
+        elif (
+            record.round is not None
+            or record.check in whole
+            or (record.local_rank == 0 and record.check == node_bandwidth.CHECK.name)
+            or (record.local_rank is None and isinstance(record, Outcome))
+        ):
+            yield record

@@ -1,0 +1,99 @@
+"""What the nodes do next in the fabric stage, given all records so far. Pure, so any node comes to the same."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence, Set
+from typing import Any
+
+from gpu_probe._checks.fabric import across_nodes, pairing, port_rates
+from gpu_probe._checks.fabric.grading import Pair
+from gpu_probe._checks.fabric.pair_findings import judge_pairs
+from gpu_probe._checks.fabric.pair_results import PairResults
+from gpu_probe._checks.fabric.port_rates import PortRates
+from gpu_probe._checks.fabric.rounds import PATHS, Rounds
+from gpu_probe._model.check import Check, GroupCheck, PairCheck
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import Manifest, Purpose, Rendezvous, Round
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._rules.outcomes import failed_nodes
+
+MOST_FOLLOW_UPS = 10
+MOST_TRIES = 3
+
+_Pairs = tuple[Purpose, list[Pair]]
+
+
+def next_round(
+    manifest: Manifest,
+    checks: Sequence[Check[Any]],
+    config: Config,
+    nodes: Sequence[NodeRecords],
+    earlier: Sequence[Round],
+    gone: Set[str],
+    may_sweep: bool,
+) -> Round:
+    """Plans each pair check's rounds in turn, then one group of all nodes, then the end of the stage."""
+    rounds = Rounds(config, nodes)
+    tries = [past for past in earlier if past.purpose == "all"]
+    stalled = bool(tries) and not rounds.all_finished(tries[-1].number)
+
+    def round_of(purpose: Purpose | None, groups: Sequence[Sequence[str]], **fields: Any) -> Round:
+        meetings = tuple(_rendezvous(rounds, members) for members in groups)
+        return Round(number=len(earlier) + 1, purpose=purpose, meetings=meetings, gone=tuple(sorted(gone)), **fields)
+
+    present, sweeps = rounds.fit - gone, list[Round]()
+    for check in (check for check in checks if isinstance(check, PairCheck)):
+        results = PairResults(rounds, check)
+        candidates = present - results.not_applicable
+        past = [past for past in earlier if past.check in (check.name, None)]
+        if due := _pairs_to_settle(results, candidates, past):
+            return round_of(*due, check=check.name)
+        if may_sweep and (stalled or rounds.config.level == "deep") and (unmet := _unmet_pairs(results, candidates)):
+            sweeps.append(round_of(*unmet, check=check.name, sweep=True))
+            if rounds.config.level == "deep":
+                return sweeps[-1]
+        present -= failed_nodes(judge_pairs(results))
+
+    members = tuple(node for node in rounds.nodes if node in present)
+    is_same_group = bool(tries) and members == tries[-1].meetings[0].nodes
+    if sweeps and is_same_group:  # If all nodes stall for no known reason, a pair that has not met yet may be why.
+        return sweeps[0]
+    is_due = not tries or (stalled and not is_same_group and len(tries) < MOST_TRIES)
+    if members and is_due and any(isinstance(check, GroupCheck) and check.meets_other_nodes for check in checks):
+        return round_of("all", [members])
+    findings = across_nodes.judge_across(manifest, checks, nodes)[0]
+    return round_of(None, [], problems=tuple(finding for finding in findings if finding.is_alarm))
+
+
+def _pairs_to_settle(results: PairResults, present: Set[str], past: Sequence[Round]) -> _Pairs | None:
+    """Returns the next pairs that could settle which nodes are good."""
+    for path in PATHS:
+        if _follow_ups(past, path) < MOST_FOLLOW_UPS and (
+            pairs := pairing.next_pairs(results.places[path], results.trials[path], results.diagnoses[path], present)
+        ):
+            return path, pairs
+    purposes = Counter(round_.purpose for round_ in past)
+    is_second_round = not purposes["all"] and purposes["adapters"] == 1
+    if is_second_round and results.check.has_rule(PortRates) and port_rates.could_be_faster(results):
+        pairs = pairing.neighbours(results.places["adapters"], results.trials["adapters"], present)
+        return ("adapters", pairs) if pairs else None
+    return None
+
+
+def _unmet_pairs(results: PairResults, present: Set[str]) -> _Pairs | None:
+    for path in PATHS:
+        known_good = present & results.diagnoses[path].known_good
+        if pairs := pairing.unmet_pairs(results.places[path], results.trials[path], known_good):
+            return path, pairs
+    return None
+
+
+def _rendezvous(rounds: Rounds, members: Sequence[str]) -> Rendezvous:
+    first, timed = rounds.ready_nodes[members[0]], all(rounds.ready_nodes[node].timed for node in members)
+    local_sizes = tuple(rounds.nodes[node].devices.local_size for node in members)
+    return Rendezvous(tuple(members), local_sizes, first.hosts, first.port, timed)
+
+
+def _follow_ups(earlier: Sequence[Round], path: Purpose) -> int:
+    latest = itertools.takewhile(lambda each: not each.sweep and each.purpose != "all", reversed(earlier))
+    return sum(each.purpose == path for each in latest)

@@ -1,0 +1,192 @@
+"""Each collective, over types and shapes, with every value held against what the rank can work out by itself."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from gpu_probe._checks.fabric.workloads import payloads
+from gpu_probe._checks.fabric.workloads.rendezvous import RankGroup
+from gpu_probe._checks.workloads import fault_hook
+from gpu_probe._model.traffic import Traffic
+
+Shape = tuple[int, ...]
+
+_SHAPES: tuple[Shape, ...] = ((), (37, 11), (2, 3, 1, 2, 3, 2, 5))
+_LARGE_TYPES = torch.int64, torch.float32, torch.bfloat16
+_MOST_PARTNERS = 256  # Of a rank in an all-to-all: NCCL keeps buffers for each.
+_MANY_RANKS = 1 << 20
+# Later versions of torch have renamed these.
+_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class _Data(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    number: int
+
+    def sent(self, group: RankGroup, senders: Sequence[int], receiver: int = 0) -> torch.Tensor:
+        return self.rows(group, [sender * _MANY_RANKS + receiver for sender in senders])
+
+    def rows(self, group: RankGroup, keys: Sequence[int]) -> torch.Tensor:
+        unique = [key + self.number * _MANY_RANKS**2 for key in keys]
+        return payloads.rows(unique, math.prod(self.shape), self.dtype, group.device).view(len(keys), *self.shape)
+
+    def joined(self, parts: torch.Tensor) -> torch.Tensor:
+        return parts.flatten(0, 1) if self.shape else parts
+
+
+class _Case(NamedTuple):
+    name: str
+    sending: torch.Tensor
+    exchange: Callable[[torch.Tensor, torch.Tensor], object]
+    """Takes what is sent, and where to receive."""
+    right: torch.Tensor
+    senders: Sequence[int] = ()
+    """By position."""
+    in_place: bool = False
+
+
+def _all_reduce(group: RankGroup, data: _Data) -> _Case:
+    count = math.prod(data.shape)
+    share, total = payloads.addend_and_sum(data.number, count, data.dtype, group.device, group.position, group.size)
+
+    def exchange(sent: torch.Tensor, _: torch.Tensor) -> None:
+        dist.all_reduce(sent, group=group.handle)
+
+    return _Case("all-reduce", share.view(data.shape), exchange, total.view(data.shape), in_place=True)
+
+
+def _reduce_scatter(group: RankGroup, data: _Data) -> _Case:
+    count, shape = group.size * math.prod(data.shape), (group.size, *data.shape)
+    share, total = payloads.addend_and_sum(data.number, count, data.dtype, group.device, group.position, group.size)
+    own = data.joined(total.view(shape)[group.position : group.position + 1])
+    sending = data.joined(share.view(shape))
+    return _Case("reduce-scatter", sending, lambda sent, into: _scatter_flat(into, sent, group=group.handle), own)
+
+
+def _all_gather(group: RankGroup, data: _Data) -> _Case:
+    everyone = range(group.size)
+    sending, right = data.joined(data.sent(group, [group.position])), data.joined(data.sent(group, everyone))
+    return _Case(
+        "all-gather", sending, lambda sent, into: _gather_flat(into, sent, group=group.handle), right, everyone
+    )
+
+
+def _broadcast(group: RankGroup, data: _Data) -> _Case:
+    root = data.number % group.size
+    right = data.sent(group, [root])[0]
+
+    def exchange(sent: torch.Tensor, _: torch.Tensor) -> None:
+        dist.broadcast(sent, group.members[root], group=group.handle)
+
+    sending = right if group.position == root else torch.zeros_like(right)
+    return _Case("broadcast", sending, exchange, right, [root], in_place=True)
+
+
+def _all_to_all(group: RankGroup, data: _Data) -> _Case:
+    stride = math.ceil(group.size / _MOST_PARTNERS)
+    partners = range(group.position % stride, group.size, stride)
+    sending = data.rows(group, [group.position * _MANY_RANKS + partner for partner in partners])
+
+    def exchange(sent: torch.Tensor, into: torch.Tensor) -> None:
+        if stride == 1:
+            dist.all_to_all_single(into, sent, group=group.handle)
+            return
+        # Empty parts would not do: NCCL connects for those too.
+        own = partners.index(group.position)
+        into[own] = sent[own]
+        others = [(slice(at, at + 1), partner) for at, partner in enumerate(partners) if at != own]
+        _swap(
+            group,
+            [(sent[part], partner) for part, partner in others],
+            [(into[part], partner) for part, partner in others],
+        )
+
+    return _Case("all-to-all", sending, exchange, data.sent(group, partners, group.position), partners)
+
+
+def _send_and_receive(group: RankGroup, data: _Data) -> _Case:
+    before, after = (group.position - 1) % group.size, (group.position + 1) % group.size
+
+    def exchange(sent: torch.Tensor, into: torch.Tensor) -> None:
+        _swap(group, [(sent, after)], [(into, before)])
+
+    return _Case(
+        "send/receive", data.sent(group, [group.position])[0], exchange, data.sent(group, [before])[0], [before]
+    )
+
+
+def _swap(
+    group: RankGroup, sends: Sequence[tuple[torch.Tensor, int]], receipts: Sequence[tuple[torch.Tensor, int]]
+) -> None:
+    ways = ((dist.isend, sends), (dist.irecv, receipts))
+    orders = [dist.P2POp(op, tensor, group.members[at], group.handle) for op, parts in ways for tensor, at in parts]
+    for work in dist.batch_isend_irecv(orders):
+        work.wait()
+
+
+def _run(group: RankGroup, case: _Case, seen: Traffic) -> None:
+    sent = fault_hook.tap("sent", case.sending.clone())
+    got = sent if case.in_place else torch.zeros_like(case.right)
+    case.exchange(sent, got)
+    what = f"{case.name} of {str(sent.dtype).removeprefix('torch.')} {list(sent.shape)}"
+    payloads.verify(seen, what, got, case.right, [group.members[position] for position in case.senders])
+
+
+def _large(group: RankGroup, elements: int) -> Shape:
+    return (max(1, elements // group.size) | 1,)
+
+
+def check_all(group: RankGroup, elements: int, small_too: bool = True) -> Traffic:
+    """`elements` is the size of the large cases, over all ranks."""
+    small = itertools.product(payloads.TYPES, _SHAPES) if small_too else ()
+    large = ((dtype, _large(group, elements)) for dtype in _LARGE_TYPES)
+    kinds = _all_reduce, _reduce_scatter, _all_gather, _broadcast, _all_to_all, _send_and_receive
+    seen = Traffic(ranks=group.size)
+    for number, (dtype, shape) in enumerate((*small, *large)):
+        for kind in kinds if group.size > 1 else kinds[:-1]:
+            _run(group, kind(group, _Data(dtype, shape, number)), seen)
+    return seen
+
+
+def check_sums(group: RankGroup, elements: int, seen: Traffic) -> None:
+    for number, dtype in enumerate(_LARGE_TYPES, group.members[0] * len(_LARGE_TYPES)):
+        _run(group, _all_reduce(group, _Data(dtype, (elements + 1,), number)), seen)
+    _run(group, _all_gather(group, _Data(torch.int64, _SHAPES[1], group.members[0])), seen)  # It shows who sent what.
+
+
+def check_pipeline(group: RankGroup, elements: int, seen: Traffic) -> None:
+    """Each stage waits for the one before it, forward and then backward."""
+    for number, (name, step) in enumerate((("a forward pass", 1), ("a backward pass", -1))):
+        data = _Data(torch.bfloat16, (elements + 1,), number)
+        if 0 <= group.position - step < group.size:
+            sender = group.members[group.position - step]
+            right = data.sent(group, [sender])[0]
+            dist.recv(got := torch.zeros_like(right), sender, group.handle)
+            payloads.verify(seen, name, got, right, [sender])
+        if 0 <= group.position + step < group.size:
+            sent = fault_hook.tap("sent", data.sent(group, [group.members[group.position]])[0])
+            dist.send(sent, group.members[group.position + step], group.handle)
+
+
+def hold(group: RankGroup, elements: int, seconds: float, longest_window: float) -> Iterator[Traffic]:
+    """All-reduce and all-to-all in turn, with fresh data in each window."""
+    for number in itertools.count():
+        seen, opened = Traffic(ranks=group.size), time.monotonic()
+        cases = (
+            _all_reduce(group, _Data(torch.float32, (elements,), number)),
+            _all_to_all(group, _Data(torch.int64, _large(group, elements // 2), number)),
+        )
+        while seen.seconds < min(longest_window, seconds):
+            for case in cases:
+                _run(group, case, seen)
+            seen.seconds = group.highest(time.monotonic() - opened)  # So that all stop after the same turn.
+        yield seen
+        if (seconds := seconds - seen.seconds) <= 0:
+            return

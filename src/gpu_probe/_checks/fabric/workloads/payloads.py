@@ -1,0 +1,58 @@
+"""Data that any rank can work out for any other, and the count of what arrived otherwise."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gpu_probe._checks.workloads import repeatable
+from gpu_probe._model.traffic import Traffic
+
+ADDENDS = 8
+"""Of any element of a sum. With more, 16-bit sums would round."""
+# Each type holds whole numbers exactly up to 2 to this power.
+_EXACT_BITS = {
+    torch.int64: 62,
+    torch.int32: 30,
+    torch.uint8: 8,
+    torch.float64: 53,
+    torch.float32: 24,
+    torch.float16: 11,
+    torch.bfloat16: 8,
+}
+TYPES = tuple(_EXACT_BITS)
+_MIXERS = 0x1D8E4E27C47D124F, 0x2545F4914F6CDD1D, 0x3C79AC492BA7B653
+_MOST_SENDERS = 64
+
+
+def rows(keys: Sequence[int], count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A row of its own for each key. No value is 0, so an untouched buffer never passes."""
+    mixed = torch.tensor(keys, device=device).unsqueeze(1) * _MIXERS[0] + torch.arange(count, device=device)
+    for mixer in _MIXERS[1:]:
+        mixed *= mixer
+        mixed ^= mixed >> 29
+    return mixed.remainder_(2 ** _EXACT_BITS[dtype] // ADDENDS - ADDENDS).add_(1).to(dtype)
+
+
+def addend_and_sum(
+    key: int, count: int, dtype: torch.dtype, device: torch.device, position: int, size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's share of a sum, and the sum: exact in any order, and no more work however many ranks there are."""
+    base, addends = rows([key], count, dtype, device)[0].to(torch.int64), min(size, ADDENDS)
+    turn = (torch.arange(count, device=device) + position) % size
+    return ((base + turn) * (turn < addends)).to(dtype), (base * addends + sum(range(addends))).to(dtype)
+
+
+def verify(seen: Traffic, what: str, got: torch.Tensor, right: torch.Tensor, senders: Sequence[int] = ()) -> None:
+    """With `senders`, the result is made of as many equal parts, one from each."""
+    seen.results += 1
+    differs = got != right
+    if not differs.any():
+        return
+    seen.wrong += 1
+    if senders:
+        bad = differs.reshape(len(senders), -1).any(1).nonzero().flatten().tolist()
+        seen.senders = sorted({*seen.senders, *(senders[part] for part in bad)})[:_MOST_SENDERS]
+    if not seen.example:
+        at = repeatable.first_position(differs.cpu().numpy()) if got.dim() else ()
+        found, expected = got[at].item(), right.expand_as(got)[at].item()
+        seen.example = f"in {what}, {list(at)} is {found}, not {expected}"

@@ -1,0 +1,93 @@
+"""Forms a group of ranks for the fabric stage, at a store that one of their nodes keeps."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gpu_probe._checks.workloads import group
+from gpu_probe._checks.workloads.devices import open_device
+from gpu_probe._model.config import Backend, Config
+from gpu_probe._model.errors import SetupError
+from gpu_probe._model.records import Gpu
+from gpu_probe._model.traffic import RankInfo
+from gpu_probe._platform import addresses, host
+
+_A_DAY = timedelta(days=1)  # The supervisor's deadline comes first, so that it sees who is waiting.
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    members: Sequence[int]
+    """By their ranks in the whole group."""
+    position: int
+    device: torch.device
+    handle: dist.ProcessGroup | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def highest(self, value: float) -> float:
+        """For decisions that all must take alike."""
+        tensor = torch.tensor([value], dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.handle)
+        return float(tensor.item())
+
+    def split(self, parts: Sequence[Sequence[int]]) -> "RankGroup | None":
+        """This rank's own part of the whole group. All ranks must ask, with the same parts."""
+        own = None
+        for members in parts:
+            handle: Any = None if len(members) == self.size else dist.new_group(list(members), timeout=_A_DAY)
+            if self.position in members:
+                own = RankGroup(members, members.index(self.position), self.device, handle)
+        return own
+
+
+def open_store() -> dist.TCPStore:
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=_A_DAY, wait_for_workers=False)
+
+
+@contextlib.contextmanager
+def met(rank_info: RankInfo, config: Config, gpus: tuple[Gpu, ...], local_rank: int, check: str) -> Iterator[RankGroup]:
+    """The group outlasts the check. No rank ends before all are done, or it would take their data with it."""
+    store, team = _meet(rank_info, config.backend, gpus, local_rank)
+    yield team
+    team.wait()
+    if store.add(f"{check}/done", 1) == rank_info.size:
+        store.set(f"{check}/over", "")
+    store.wait([f"{check}/over"])
+
+
+@functools.cache
+def _meet(
+    rank_info: RankInfo, backend: Backend, gpus: tuple[Gpu, ...], local_rank: int
+) -> tuple[dist.Store, RankGroup]:
+    if backend == "nccl":
+        group.show_gpus(gpus, host.node_name(), local_rank, rank_info.local_size, one_node=rank_info.nodes == 1)
+        device = open_device("cuda", gpus[local_rank % len(gpus)], local_rank % len(gpus))
+    else:
+        device = torch.device("cpu")  # gloo has only some collectives for CUDA, and none for mps.
+    address = _address(rank_info.hosts) if rank_info.nodes > 1 else "127.0.0.1"
+    store = dist.PrefixStore(
+        rank_info.key, dist.TCPStore(address, rank_info.port, timeout=_A_DAY, wait_for_workers=False)
+    )
+    dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=_A_DAY)
+    return store, RankGroup(range(rank_info.size), rank_info.rank, device)
+
+
+def _address(names: Sequence[str]) -> str:
+    """A loopback address comes last: it is right only where several nodes share one machine."""
+    found = [address for name in names if (address := addresses.resolve(name))]
+    if not found:
+        raise SetupError(f"the name {names[0]} cannot be resolved here", "Add the nodes to DNS or to /etc/hosts.")
+    return min(found, key=addresses.is_loopback)

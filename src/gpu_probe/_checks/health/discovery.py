@@ -1,0 +1,130 @@
+"""Which GPUs are on the bus, which answer NVML, which this process may use, and who else is using them."""
+
+import os
+
+from msgspec.structs import replace
+
+from gpu_probe._model.gpu_inventory import BusyGpu, GpuInventory, SilentGpu
+from gpu_probe._model.gpu_state import pci_address
+from gpu_probe._model.records import Gpu
+from gpu_probe._platform import gpu_readings, nvml, sysfs
+from gpu_probe._slurm import slurm_env
+
+_UNEXPLAINED_MIB = 256  # Less than any CUDA context takes.
+
+
+def gpu_inventory() -> GpuInventory:
+    selection, bus = os.environ.get("CUDA_VISIBLE_DEVICES"), sysfs.gpus_on_bus()
+    try:
+        nvml.start()
+        total, driver = nvml.call("DeviceGetCount"), nvml.call("SystemGetDriverVersion")
+    except nvml.NvmlError as error:
+        confined = _is_fenced(len(bus))
+        return GpuInventory(selection=selection, error=str(error), bus=bus, unseen=bus, confined=confined)
+    # NVML counts in bus order, which gives the address of a GPU that can no longer say it.
+    addresses: list[str | None] = [gpu.address for gpu in bus] if len(bus) == total else [None] * total
+    answers = [answer for index in range(total) if (answer := _identify(index, addresses[index]))]
+    shown = {_gpu(answer).pci_address for answer in answers} - {None}
+    if not shown <= {gpu.address for gpu in bus}:
+        bus = ()
+
+    slices = {answer: found for answer in answers if isinstance(answer, Gpu) and (found := _slices(answer)) is not None}
+    everything = [device for answer in answers for device in _devices(answer, slices)]
+    chosen, unmatched = (everything, []) if selection is None else _select(answers, slices, selection)
+    gpus = [answer for answer in chosen if isinstance(answer, Gpu)]
+    usable = tuple(gpu for gpu in gpus if gpu not in slices)
+    return GpuInventory(
+        gpus=usable,
+        silent=tuple(answer for answer in chosen if isinstance(answer, SilentGpu)),
+        total=total,
+        selection=selection,
+        unmatched=tuple(unmatched),
+        driver=driver,
+        mig_cards=tuple(card for card in slices if any(gpu.index == card.index for gpu in gpus)),
+        busy=busy_gpus(usable),
+        bus=bus,
+        unseen=tuple(gpu for gpu in bus if gpu.address not in shown),
+        confined=len(chosen) < len(everything)
+        or len(answers) < total
+        or (len(bus) != total and _is_fenced(max(len(bus), total))),
+    )
+
+
+def busy_gpus(gpus: tuple[Gpu, ...]) -> tuple[BusyGpu, ...]:
+    """Not by utilisation, which lingers after the work is gone, and not for a display server alone."""
+    busy = []
+    for gpu in gpus:
+        device = nvml.Device.of(gpu)
+        computing = device.first_known("ComputeRunningProcesses", "ComputeRunningProcesses_v2")
+        pids = tuple(process.pid for process in computing or ())
+        used, _ = gpu_readings.memory_mib(device)
+        displays = device.get("GraphicsRunningProcesses") or ()
+        # On Grace the kernel keeps its page cache in the GPU's memory.
+        unexplained = (used or 0) > _UNEXPLAINED_MIB and not displays and not gpu_readings.has_c2c(device)
+        if pids or unexplained:
+            busy.append(BusyGpu(gpu, pids, used))
+    return tuple(busy)
+
+
+def _is_fenced(on_node: int) -> bool:
+    """Whether something may be hiding GPUs from NVML. Other schedulers show only in CUDA_VISIBLE_DEVICES."""
+    granted = slurm_env.granted_gpus()
+    if granted is not None:
+        return granted != on_node
+    in_a_job = slurm_env.job_id() or "CUDA_VISIBLE_DEVICES" in os.environ
+    return bool(in_a_job) or os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all"
+
+
+def _identify(index: int, address: str | None) -> Gpu | SilentGpu | None:
+    """None for a GPU that this process is kept away from, as another job's is."""
+    uuid = None
+    try:
+        handle = nvml.call("DeviceGetHandleByIndex", index)
+        uuid = nvml.call("DeviceGetUUID", handle)
+        try:
+            address = pci_address(nvml.text(nvml.call("DeviceGetPciInfo", handle).busId))
+        except nvml.NvmlError as error:
+            if error.code not in nvml.UNAVAILABLE:
+                raise
+        return Gpu(index, uuid, address, nvml.call("DeviceGetName", handle))
+    except nvml.NvmlError as error:
+        if error.code == nvml.NO_PERMISSION and not uuid:
+            return None
+        return SilentGpu(Gpu(index, uuid, address), str(error), error.lost)
+
+
+def _slices(card: Gpu) -> list[Gpu] | None:
+    """None unless MIG is on."""
+    device = nvml.Device.of(card)
+    if not (device.get("MigMode") or [0])[0]:
+        return None
+    positions = range(device.get("MaxMigDeviceCount") or 0)
+    handles = (device.get("MigDeviceHandleByIndex", position, absent=[nvml.NOT_FOUND]) for position in positions)
+    found = [replace(card, uuid=part.get("UUID"), name=part.get("Name")) for part in map(nvml.Device, handles)]
+    return [gpu for gpu in found if gpu.is_slice]
+
+
+def _devices(answer: Gpu | SilentGpu, slices: dict[Gpu, list[Gpu]]) -> list[Gpu | SilentGpu]:
+    return [*slices[answer]] if isinstance(answer, Gpu) and slices.get(answer) else [answer]
+
+
+def _select(
+    answers: list[Gpu | SilentGpu], slices: dict[Gpu, list[Gpu]], selection: str
+) -> tuple[list[Gpu | SilentGpu], list[str]]:
+    """NVML ignores CUDA_VISIBLE_DEVICES. Its numbers are taken in PCI order, as Slurm means them."""
+    candidates = [*answers, *(part for parts in slices.values() for part in parts)]
+    chosen: list[Gpu | SilentGpu] = []
+    unmatched = []
+    for entry in filter(None, (entry.strip() for entry in selection.split(","))):
+        matches = [answer for at, answer in enumerate(answers) if entry == str(at)]
+        if entry.startswith(("GPU-", "MIG-")):
+            matches = [answer for answer in candidates if (_gpu(answer).uuid or "").startswith(entry)]
+        if len(matches) == 1:
+            chosen += _devices(matches[0], slices)
+        else:
+            unmatched.append(entry)
+    return list(dict.fromkeys(chosen)), unmatched
+
+
+def _gpu(answer: Gpu | SilentGpu) -> Gpu:
+    return answer if isinstance(answer, Gpu) else answer.gpu

@@ -1,0 +1,175 @@
+"""The kernel log's events. A repair leaves no line in the log, so an event from before the run mostly only warns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks.health import kernel_faults, xids
+from gpu_probe._checks.health.state import REBOOT
+from gpu_probe._model.check import NodeCheck
+from gpu_probe._model.codes import Code
+from gpu_probe._model.errors import NotApplicable
+from gpu_probe._model.gpu_inventory import GpuInventory
+from gpu_probe._model.quantities import Size
+from gpu_probe._model.records import Finding, Gpu
+from gpu_probe._model.task import Evidence, Task
+from gpu_probe._parsers import kernel_log
+from gpu_probe._parsers.kernel_log import Event
+from gpu_probe._platform import kernel
+
+_GET_ACCESS = "Run as root or with kernel.dmesg_restrict=0; in a container, add /dev/kmsg and CAP_SYSLOG."
+
+_GPU_OFF_BUS = Code(
+    "kernel-log.gpu-off-bus", "The GPU fell off the bus: it no longer answers the driver.", REBOOT, gpu_is_gone=True
+)
+_GPU_NO_POWER = Code("kernel-log.gpu-no-power", "The GPU's power cables are not all connected.", xids.CABLES)
+_GPU_NOT_STARTED = Code(
+    "kernel-log.gpu-not-started",
+    "The driver could not start a GPU.",
+    "Read the NVRM lines before this one, and reboot. If it comes back, check the BIOS, the driver, then the GPU.",
+)
+_DRIVER_MISMATCH = Code(
+    "kernel-log.driver-mismatch",
+    "The driver's library and its kernel module differ in version.",
+    "The driver was upgraded under the running kernel: reboot the node.",
+)
+_CUT_SHORT = Code(
+    "kernel-log.cut-short", "An Xid cannot be read: its line is missing or cut short.", "Get the whole log."
+)
+_OK = Code("kernel-log.ok", "The kernel log has no event that counts against the node.")
+_WITHOUT_A_CODE = {
+    "off the bus": _GPU_OFF_BUS("fail"),
+    "no power": _GPU_NO_POWER("fail"),
+    "not started": _GPU_NOT_STARTED("error"),
+    "mismatch": _DRIVER_MISMATCH("error"),
+    "cut short": _CUT_SHORT("error"),
+}
+
+
+class History(msgspec.Struct, frozen=True):
+    events: list[Event]
+    lines: Size
+    uptime: float
+    """When the log was read."""
+    first_uptime: float | None = None
+    only_xids: bool = True
+    """Older versions looked for nothing but the NVIDIA driver's events."""
+
+
+def measure(task: Task) -> Iterator[History]:
+    task.need_gpus()
+    try:
+        with kernel.KernelLog() as log:
+            parser = kernel_log.parse(log.lines())
+    except OSError as error:
+        raise NotApplicable(f"the kernel log cannot be read ({error.strerror})", _GET_ACCESS) from None
+    if not parser.lines:
+        raise NotApplicable("the kernel log shows as empty, as it does in a sandbox", _GET_ACCESS)
+    yield History(parser.events(), parser.lines, kernel.uptime(), parser.first_uptime, only_xids=False)
+
+
+def judge(evidence: Evidence[History]) -> Iterator[Finding]:
+    log, gpu_inventory = evidence.readings[0], evidence.gpu_inventory or GpuInventory()
+    history = evidence.config.limits.xid_history
+    findings = (
+        _in_hindsight(event, finding, 0 if event.uptime is None else log.uptime - event.uptime, history, gpu_inventory)
+        for event, finding in judge_events(log.events, gpu_inventory)
+    )
+    if problems := [finding for finding in findings if finding.status != "pass"]:
+        yield from problems
+    else:
+        yield clean(log.lines, log.events, log.uptime - (log.first_uptime or 0), log.only_xids)
+
+
+def clean(lines: int, harmless: Sequence[Event], seconds: float | None = None, only_xids: bool = False) -> Finding:
+    reach = f"{lines:,} line{'s' * (lines != 1)}" + ("" if seconds is None else f" from the last {_span(seconds)}")
+    if not harmless:
+        return _OK("pass", f"No Xid{'' if only_xids else ' or other known error'} in {reach}.")
+    names = ", ".join(dict.fromkeys(map(_name, harmless)))
+    return _OK("pass", f"No event that counts against the node in {reach} (set aside: {names}).")
+
+
+def _name(event: Event) -> str:
+    if event.kind == "signature":
+        return kernel_faults.name(event)
+    return xids.name(event) if event.code else event.kind
+
+
+def judge_events(events: Iterable[Event], gpu_inventory: GpuInventory) -> Iterator[tuple[Event, Finding]]:
+    """Judges each event as if it had just happened. Those of GPUs that may be another job's are left out."""
+    events = kernel_faults.without_repeats(list(events))
+    ours = {gpu.pci_address: gpu for gpu in (*gpu_inventory.cards, *(silent.gpu for silent in gpu_inventory.silent))}
+    on_the_node = {*ours, *(gpu.address for gpu in gpu_inventory.bus)}
+    logged = {(event.host, event.address, event.code) for event in events if event.kind == "Xid"}
+    fell = {(host, place) for host, address, code in logged if code == 79 for place in (address, None)}
+    for event in events:
+        if event.kind == "off the bus" and (event.host, event.address) in fell:
+            continue
+        if event.kind == "Xid named as a cause" and (event.host, event.address, event.code) in logged:
+            continue
+        finding = replace(_judge_event(event, gpu_inventory), node=event.host)
+        if event.address and _is_about_a_gpu(event, event.address in on_the_node):
+            if event.address in ours or not gpu_inventory.confined:
+                gpu = ours.get(event.address) or Gpu(None, event.uuid, event.address)
+                yield event, replace(finding, gpu=gpu)
+            continue
+        if part := f"pci:{event.address}" if event.address else event.device:
+            finding = replace(finding, parts=(part,))
+        # A switch, a NIC or a drive serves every job on the node, and the line does not say whose work it hit.
+        yield (
+            event,
+            _softened(finding) if gpu_inventory.confined and kernel_faults.affects(event) != "node" else finding,
+        )
+
+
+def _is_about_a_gpu(event: Event, is_in_the_survey: bool) -> bool:
+    if event.kind == "signature":
+        return is_in_the_survey or event.is_gpu or kernel_faults.affects(event) == "gpu"
+    return event.kind != "SXid"
+
+
+def _softened(finding: Finding) -> Finding:
+    return replace(finding, status="warn") if finding.status == "fail" else finding
+
+
+def _judge_event(event: Event, gpu_inventory: GpuInventory) -> Finding:
+    if event.kind == "signature":
+        # A saved log comes with no survey.
+        return kernel_faults.judge(event, is_live=gpu_inventory != GpuInventory())
+    return _WITHOUT_A_CODE.get(event.kind) or xids.judge(event)
+
+
+def _in_hindsight(event: Event, finding: Finding, age: float, history: float, gpu_inventory: GpuInventory) -> Finding:
+    """An old event stands in full only against a GPU that does not answer now."""
+    finding = replace(finding, message=f"{finding.message} That was {_span(age)} before this run.")
+    gone = finding.gpu and finding.gpu not in gpu_inventory.cards and finding.status in ("fail", "error")
+    # Only a reboot, which empties the log, brings back a GPU that fell off the bus.
+    fell = event.kind == "off the bus" or (event.kind != "SXid" and event.code == 79)
+    if gone and (fell or (age <= history and not gpu_inventory.error)):
+        return finding
+    worst = kernel_faults.worst_before_the_run(event)
+    # A container with the wrong library leaves a mismatch behind. The inventory tells of one that matters.
+    if xids.is_a_programs_fault(event) or age > history or event.kind == "mismatch" or worst == "pass":
+        return replace(finding, status="pass")
+    if finding.status in ("pass", "warn", worst):
+        return finding
+    return replace(finding, status="warn", action=f"Unless that was dealt with: {finding.action}")
+
+
+def _span(seconds: float) -> str:
+    size, unit = next(
+        (pair for pair in ((86400, "days"), (3600, "h"), (60, "min")) if seconds >= 2 * pair[0]), (1, "s")
+    )
+    return f"{max(0, seconds) / size:.0f} {unit}"
+
+
+CHECK = NodeCheck(
+    name="kernel-log",
+    proves="The kernel log has no recent Xid, SXid or other error that points at the node.",
+    level="passive",
+    reading=History,
+    measure=measure,
+    judge=judge,
+    needs_driver=False,
+)

@@ -1,0 +1,76 @@
+"""InfiniBand, RoCE and EFA ports. Many nodes have unused ones, so the config or the peers say which must be up."""
+
+from collections.abc import Iterator
+
+from gpu_probe._checks.health import port_peers
+from gpu_probe._checks.health import ports as rules
+from gpu_probe._checks.health.ports import Ports
+from gpu_probe._model import part_names
+from gpu_probe._model.check import NodeCheck
+from gpu_probe._model.codes import Code
+from gpu_probe._model.comparisons import AcrossNodes
+from gpu_probe._model.records import Finding
+from gpu_probe._model.task import Evidence, Task
+from gpu_probe._platform import sysfs
+
+_OK = Code("network.ok", "These RDMA ports are active.")
+_NO_PORTS = Code("network.no-ports", "There is no InfiniBand, RoCE or EFA port.", gap="not-applicable")
+_PORTS_UNUSED = Code(
+    "network.ports-unused",
+    "Ports are down, and nothing says that they should be up.",
+    "Name the ports that must be up in limits.ports.",
+    gap="not-applicable",
+)
+_PORTS_NOT_NAMED = Code(
+    "network.ports-not-named", "Ports are down, and limits.ports does not name them.", gap="left-out"
+)
+_ALL_DOWN = Code(
+    "network.all-ports-down",
+    "The node has RDMA ports, but none of them is active.",
+    "Check the cables, the switches and the subnet manager. If the node uses no RDMA, waive this code.",
+)
+
+
+def measure(task: Task) -> Iterator[Ports]:
+    yield Ports(sysfs.ports())
+
+
+def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
+    ports, limits = evidence.readings[0].ports, evidence.config.limits
+    problems = [finding for port in ports for finding in rules.problems(port, ports, limits)]
+    for name in limits.ports:
+        if not any(rules.is_named(port.name, [name]) for port in ports):
+            problems.append(rules.PORT_MISSING("error", f"There is no port {name}, which limits.ports names."))
+    yield from problems
+
+    warned = {part for finding in problems for part in finding.parts}
+    failed = {part for finding in problems if finding.status != "warn" for part in finding.parts}
+    active = [port for port in ports if port.active and failed.isdisjoint(part_names.ports([port.name]))]
+    idle = [port.name for port in ports if not port.active and warned.isdisjoint(part_names.ports([port.name]))]
+    if active:
+        kinds = sorted({port.kind + (f" at {port.gbps:g} Gb/s" if port.gbps else "") for port in active})
+        message = f"{len(active)} of {len(ports)} ports active: {', '.join(kinds)}."
+        yield _OK("pass", message, parts=part_names.ports(port.name for port in active))
+    elif not ports and not problems:
+        yield _NO_PORTS("skip")
+    names, parts = ", ".join(idle), part_names.ports(idle)
+    if idle and limits.ports:
+        yield _PORTS_NOT_NAMED("skip", f"Down, and not in limits.ports: {names}.", parts=parts)
+    elif idle and len(idle) == len(ports):
+        yield _ALL_DOWN("warn", f"No RDMA port is active: {names}.", parts=parts)
+    elif idle:
+        yield _PORTS_UNUSED(
+            "skip", f"Down, which is a fault only if the node's peers have them up: {names}.", parts=parts
+        )
+
+
+CHECK = NodeCheck(
+    name="network",
+    proves="The InfiniBand, RoCE or EFA ports that should be up are, at full rate and with few errors.",
+    level="passive",
+    per="port",
+    reading=Ports,
+    measure=measure,
+    judge=judge,
+    rules=[AcrossNodes(port_peers.compare, port_peers.are_alike)],
+)

@@ -1,0 +1,96 @@
+"""The rules for one InfiniBand, RoCE or EFA port. The network check and the telemetry share them."""
+
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._checks.health import state
+from gpu_probe._model import part_names
+from gpu_probe._model.codes import Code, with_limit
+from gpu_probe._model.config import Limits
+from gpu_probe._model.records import Finding
+from gpu_probe._platform.sysfs import Port
+from gpu_probe._rules import tables, validity
+
+# Since boot. Those that are left out are judged only by their growth under load.
+_MOST_ERRORS = {"link_downed": 10, "link_error_recovery": 10, "symbol_error": 10_000, "port_rcv_errors": 10_000}
+_MOST_A_MINUTE = {"symbol_error": 2, "port_rcv_errors": 2, "rx_drops": 600}
+CABLE = "Exclude the node, and check the port's cable, its transceivers and the switch port."
+_ADAPTER = "Check `ibstat` on the host: the adapter may be missing, named otherwise, or hidden from the container."
+
+PORT_MISSING = Code("network.port-missing", "A port that should be up does not exist.", _ADAPTER)
+_PORT_WENT_DOWN = Code("network.port-went-down", "A port went down under load.", CABLE)
+_ERRORS_HIGH = Code("network.errors-high", "A port counted many errors.", CABLE)
+_PORT_DOWN = Code("network.port-down", "A port that should be up is down.", CABLE)
+_PORT_NOT_ACTIVE = Code(
+    "network.port-not-active",
+    "A port is neither down nor active.",
+    "The link is up but not configured: check that the subnet manager runs and reaches this port.",
+)
+_RATE_LOW = Code("network.rate-low", "A port runs at a lower rate than limits.port_gbps.", CABLE)
+_SINGLE_LANE = Code("network.single-lane", "An InfiniBand port runs on a single lane.", CABLE)
+
+
+class Ports(msgspec.Struct, frozen=True):
+    ports: list[Port]
+
+
+def is_named(port: str, names: Sequence[str]) -> bool:
+    return port in names or port.partition(":")[0] in names
+
+
+def problems(port: Port, others: Sequence[Port], limits: Limits) -> Iterator[Finding]:
+    named = is_named(port.name, limits.ports)
+    if named and not port.active:
+        yield down(port, "limits.ports names it")
+    if limits.ports and not named:
+        return
+    if not named and port.state in ("INIT", "ARMED"):
+        yield _of(port, _PORT_NOT_ACTIVE("warn", f"Port {port.name} is {port.state}, not ACTIVE."))
+    elif not named and not port.state and any(other.state for other in others):
+        yield _of(port, validity.MISSING("error", f"Port {port.name} shows no state.", _ADAPTER))
+    if not port.active:
+        return
+    rated = (other for other in others if other.gbps and (other.kind, other.adapter) == (port.kind, port.adapter))
+    if port.gbps == 0 or (port.gbps is None and any(rated)):
+        yield _of(port, validity.impossible_speed(f"The rate of the active port {port.name}", port.gbps, "Gb/s"))
+    elif limits.port_gbps:
+        yield from slow(_RATE_LOW, port, limits.port_gbps, "limits.port_gbps")
+    elif port.kind == "InfiniBand" and port.lanes == 1:
+        yield _of(port, _SINGLE_LANE("warn", f"Port {port.name} runs on a single lane."))
+    for name, most in _MOST_ERRORS.items():
+        if port.counts.get(name, 0) > most:
+            finding = _ERRORS_HIGH("warn", f"Port {port.name} has counted many errors ({name}).")
+            yield _of(port, with_limit(finding, port.counts[name], "errors", most, tables.OURS))
+
+
+def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> Iterator[Finding]:
+    now = {port.name: port for port in after}
+    for old in (port for port in before if port.active):
+        new = now.get(old.name)
+        grown = {name: state.growth(old.counts.get(name), count) for name, count in new.counts.items()} if new else {}
+        if not new or new.state == "DOWN" or grown.get("link_downed"):
+            yield _of(old, _PORT_WENT_DOWN("fail", f"Port {old.name} went down."))
+            continue
+        for name, errors in grown.items():
+            if errors > (allowed := state.allowance(_MOST_A_MINUTE.get(name, 0), seconds)):
+                finding = _ERRORS_HIGH("warn", f"Port {old.name} counted errors ({name}).")
+                yield _of(old, with_limit(finding, errors, "errors", allowed, tables.OURS))
+
+
+def down(port: Port, why: str) -> Finding:
+    message = f"Port {port.name} is {port.state or 'unreadable'} ({port.physical_state}), but {why}."
+    if port.state == "DOWN":
+        return _of(port, _PORT_DOWN("fail", message))
+    return _of(port, _PORT_NOT_ACTIVE("error", message, None if port.state else _ADAPTER))
+
+
+def slow(code: Code, port: Port, floor: float, source: str) -> Iterator[Finding]:
+    if port.active and port.gbps and port.gbps < floor:
+        finding = code("fail", f"Port {port.name} runs at a low rate.")
+        yield _of(port, with_limit(finding, port.gbps, "Gb/s", floor, source))
+
+
+def _of(port: Port, finding: Finding) -> Finding:
+    return replace(finding, parts=part_names.ports([port.name]))

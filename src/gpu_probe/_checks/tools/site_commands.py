@@ -1,0 +1,158 @@
+"""Makes a check of each command that a site's config names in a `[checks.NAME]` section."""
+
+import contextlib
+import functools
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._model.check import Check, NodeCheck
+from gpu_probe._model.codes import Code
+from gpu_probe._model.config import Config, SiteCommand
+from gpu_probe._model.records import Finding, Gpu
+from gpu_probe._model.task import Evidence, Task
+from gpu_probe._platform import host, processes
+
+_MARGIN_SECONDS = 20  # For ending a command that overruns.
+_POLL_SECONDS = 0.02
+_TAIL_LINES, _TAIL_CHARACTERS = 5, 500
+_SHELL_CANNOT_START = (126, 127)
+_SHELL_SIGNAL_BASE = 128
+
+_OK = Code("command.ok", "The site's command passed.")
+_WARNING = Code("command.warning", "The site's command gave a warning.", "Read the command's output in the run folder.")
+_FAILED = Code("command.failed", "The site's command failed.", "Exclude the node, and fix what the command reports.")
+_UNKNOWN = Code(
+    "command.unknown",
+    "The site's command could not tell whether the node is healthy.",
+    "Read the command's output in the run folder, and run again.",
+)
+_NOT_STARTED = Code(
+    "command.not-started",
+    "The site's command could not be started.",
+    "Check that the program exists and can be executed on this node, and inside the container if there is one.",
+)
+_KILLED = Code("command.killed", "The site's command was killed by a signal.", "Run again, and see what kills it.")
+_TIMEOUT = Code(
+    "command.timeout", "The site's command did not end in time.", "See what it waits for, or raise its `timeout`."
+)
+
+
+class CommandRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one run of the command ended."""
+
+    gpu: Gpu | None = None
+    exit_code: int | None
+    """Negative for a signal. None if the command did not start, or did not end in time."""
+    started: bool = True
+    output_tail: str = ""
+
+
+def checks(config: Config) -> dict[str, Check[Any]]:
+    return {name: _check(name, command) for name, command in _commands(config).items()}
+
+
+def changed(before: Config, after: Config) -> set[str]:
+    """Returns the names of the checks of `before` for which `after` runs another command, or reads it differently."""
+    old, new = (
+        {name: (site.command, site.per, site.exit_codes) for name, site in _commands(config).items()}
+        for config in (before, after)
+    )
+    return {name for name in old if old[name] != new.get(name)}
+
+
+def _commands(config: Config) -> dict[str, SiteCommand]:
+    """A section that a later release stored may not fit. Its check is then reported as unknown."""
+    commands = {}
+    for name in (name for name, section in config.checks.items() if "command" in section):
+        with contextlib.suppress(msgspec.ValidationError):
+            commands[name] = config.settings_of(name, SiteCommand)
+    return commands
+
+
+@functools.cache  # Checks are compared by identity.
+def _check(name: str, site: SiteCommand) -> Check[CommandRun]:
+    return NodeCheck(
+        name=name,
+        proves="The site's own command passes" + (" for each GPU." if site.per == "gpu" else "."),
+        level=site.level,
+        reading=CommandRun,
+        measure=measure,
+        judge=judge,
+        timeout=lambda config: _allowed_seconds(site, config) + _MARGIN_SECONDS,
+        per=site.per,
+        loads_gpus=site.level != "passive",
+        runs_on_slices=True,
+    )
+
+
+def _allowed_seconds(site: SiteCommand, config: Config) -> float:
+    return site.timeout or config.timeouts.check
+
+
+def measure(task: Task) -> Iterator[CommandRun]:
+    """Runs the command once, or for all GPUs at the same time."""
+    site = task.settings(SiteCommand)
+    command = ["/bin/sh", "-c", site.command] if isinstance(site.command, str) else site.command
+    gpus: Sequence[Gpu | None] = task.need_gpus() if site.per == "gpu" else [None]
+    deadline = time.monotonic() + _allowed_seconds(site, task.config)
+    running: dict[Gpu | None, processes.Child] = {}
+    for gpu in gpus:
+        log = Path(task.log).with_suffix(f".gpu{len(running)}.log") if gpu else Path(task.log)
+        try:
+            running[gpu] = processes.Child(command, _variables(task, gpu), log)
+        except OSError as error:
+            yield CommandRun(gpu=gpu, exit_code=None, started=False, output_tail=f"{command[0]}: {error.strerror}")
+    try:
+        while any(child.exit_code() is None for child in running.values()) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        for gpu, child in running.items():
+            yield CommandRun(gpu=gpu, exit_code=child.exit_code(), output_tail=_last_lines(child.output_tail()))
+    finally:
+        processes.stop(running.values())  # Also what a command has left running in the background.
+
+
+def _variables(task: Task, gpu: Gpu | None) -> Mapping[str, str | None]:
+    # PYTHONSAFEPATH is the worker's own, and would keep a site's script from importing the modules beside it.
+    variables = {"GPU_PROBE_NODE": host.node_name(), "PYTHONSAFEPATH": None}
+    if gpu:
+        identity = {"INDEX": str(gpu.index), "UUID": gpu.uuid, "PCI_ADDRESS": gpu.pci_address}
+        variables |= {f"GPU_PROBE_GPU_{name}": value for name, value in identity.items()}
+    if visible := [gpu] if gpu else task.gpus:
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid or "" for card in visible)
+    return variables
+
+
+def _last_lines(output: str) -> str:
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    return " / ".join(lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
+
+
+def judge(evidence: Evidence[CommandRun]) -> Iterator[Finding]:
+    site = evidence.settings(SiteCommand)
+    for run in evidence.readings:
+        yield replace(_judge_run(run, site, _allowed_seconds(site, evidence.config)), gpu=run.gpu)
+
+
+def _judge_run(run: CommandRun, site: SiteCommand, allowed: float) -> Finding:
+    code, output = run.exit_code, f" Its output ends with: {run.output_tail}" if run.output_tail else ""
+    if not run.started or code in _SHELL_CANNOT_START:
+        return _NOT_STARTED("error", f"The command could not be started: {run.output_tail or f'exit code {code}'}")
+    if code is None:
+        return _TIMEOUT("error", f"The command did not end within {allowed:g} s.{output}")
+    # A shell reports a child that was killed by adding 128 to the signal's number.
+    if code < 0 or _SHELL_SIGNAL_BASE < code < _SHELL_SIGNAL_BASE + signal.NSIG:
+        return _KILLED("error", f"The command was killed by signal {abs(code) % _SHELL_SIGNAL_BASE}.{output}")
+    message = run.output_tail or f"The command exited with code {code}, and printed nothing."
+    if code == 0:
+        return _OK("pass", message)
+    if site.exit_codes == "nagios" and code == 1:
+        return _WARNING("warn", message, site.action or None)
+    if site.exit_codes == "nagios" and code != 2:
+        return _UNKNOWN("error", message)
+    return _FAILED("fail", message, site.action or None)

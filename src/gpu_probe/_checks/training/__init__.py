@@ -1,0 +1,1 @@
+"""Checks that run in the ranks of one torchrun job."""

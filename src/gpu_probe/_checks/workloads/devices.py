@@ -1,0 +1,42 @@
+"""Opens the device that a worker or rank was given, and no other."""
+
+from collections.abc import Sequence
+
+import torch
+
+from gpu_probe._checks.workloads import repeatable
+from gpu_probe._model.errors import SetupError
+from gpu_probe._model.records import Gpu
+from gpu_probe.device import get_device_from_env
+
+
+def open_device(kind: str, gpu: Gpu | None, position: int | None = 0) -> torch.device:
+    """`position` is the GPU's place in this process's CUDA_VISIBLE_DEVICES. None takes it from LOCAL_RANK."""
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise SetupError("this torch has no mps device", "Use --device cpu.")
+    if kind != "cuda":
+        return torch.device(kind)
+    if torch.version.cuda is None:
+        raise SetupError(f"torch {torch.__version__} was built without CUDA", "Install a CUDA build of torch.")
+    torch.cuda.init()  # Unlike is_available(), this raises the driver's reason.
+    device = get_device_from_env() if position is None else torch.device("cuda", position)
+    torch.cuda.set_device(device)
+    opened = str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))  # torch 2.5 and later
+    if gpu and gpu.uuid and not gpu.is_slice and not gpu.uuid.endswith(opened):
+        raise SetupError(f"CUDA opened device {opened} in place of {gpu.uuid}", "Check CUDA_VISIBLE_DEVICES.")
+    return device
+
+
+def open_for_checking(kind: str, gpus: Sequence[Gpu]) -> torch.device:
+    """A worker's own device, set to give the same bits every time."""
+    repeatable.insist()
+    return open_device(kind, gpus[0] if gpus else None)
+
+
+def facts(device: torch.device) -> tuple[int | None, str | None, int]:
+    """The SMs, the compute capability, and the MiB in use that are not torch's."""
+    if device.type != "cuda":
+        return None, None, 0
+    properties, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
+    outside = total - free - torch.cuda.memory_reserved(device)
+    return properties.multi_processor_count, f"{properties.major}.{properties.minor}", outside >> 20

@@ -1,0 +1,87 @@
+"""The ranks of one torchrun job."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from gpu_probe._checks.workloads.devices import open_device
+from gpu_probe._model.records import Gpu
+from gpu_probe._platform import progress_marker
+
+_TEXT_BYTES = 1024
+_open_stores: list[dist.Store] = []  # Rank 0 may be the server, which ends with its last reference.
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int
+    size: int
+    device: torch.device
+
+    @contextlib.contextmanager
+    def waiting(self, collective: str) -> Iterator[None]:
+        """Ends when the device too is through with the collective."""
+        with progress_marker.waiting(collective):
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+
+    def gather_text(self, text: str, about: str) -> list[str]:
+        """Every rank's `text`, by rank. Plain bytes: torch's object collectives would unpickle what a peer sent."""
+        padded = bytearray(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
+        everyones = [torch.empty_like(mine) for _ in range(self.size)]
+        with self.waiting(f"the all-gather about {about}"):
+            dist.all_gather(everyones, mine)
+        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in torch.stack(everyones).cpu().numpy()]
+
+
+def leave() -> None:
+    """Lets what this rank has sent reach the others before it ends."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) -> Group:
+    """Must come before any other use of CUDA in this process."""
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    progress_marker.working("the opening of its device")
+    if kind == "cuda":
+        show_gpus(gpus, node, local_rank, local_size, one_node=local_size == int(os.environ["WORLD_SIZE"]))
+        # The device comes first: otherwise every rank's first collective runs on GPU 0.
+        device = open_device(
+            kind, gpus[local_rank % len(gpus)], None if local_rank < len(gpus) else local_rank % len(gpus)
+        )
+    else:
+        open_device(kind, None)
+        device = torch.device("cpu")  # gloo has no collectives for mps.
+    with progress_marker.waiting("the forming of the group"):
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
+    return Group(dist.get_rank(), dist.get_world_size(), device)
+
+
+def show_gpus(gpus: tuple[Gpu, ...], node: str, local_rank: int, local_size: int, one_node: bool) -> None:
+    """To CUDA and NCCL. The latter refuses two ranks on one GPU, unless it takes them for two hosts."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or "" for gpu in gpus)
+    if local_size > len(gpus):
+        os.environ["NCCL_HOSTID"] = f"{node}-{local_rank}"
+        if one_node:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def ask_first_rank(text: str, answer: Callable[[list[str]], bytes], timeout_seconds: float) -> bytes:
+    """Rank 0 gets every rank's `text`, and all get its answer. Through torchrun's store, so before any group exists."""
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
+    store = dist.PrefixStore(f"gpu-probe/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    _open_stores.append(store)
+    store.set(str(rank), text)
+    if rank == 0:
+        store.set("answer", answer([store.get(str(other)).decode() for other in range(size)]).decode())
+    return bytes(store.get("answer"))

@@ -1,0 +1,82 @@
+"""Put known faults into real runs on this machine, and score what the probe makes of them."""
+
+import argparse
+import re
+import signal
+from pathlib import Path
+
+from gpu_probe._cli import options, output
+from gpu_probe._drill import spec
+from gpu_probe._engine import planning
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.report import exit_code
+from gpu_probe._platform import host
+from gpu_probe._platform.files import write_whole
+from gpu_probe._report import BRIEF_FORMATS, as_json
+from gpu_probe._store.results_folder import default_folder
+
+_MOST_CONTROLS = 1000
+_STORED_AS = {"text": "scorecard.txt", "json": "scorecard.json"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    about = f"faults, areas or `{spec.CONTROLS}`, separated by commas"
+    parser.add_argument("--only", dest="faults", action="append", metavar="FAULTS", help=about)
+    parser.add_argument("--list", action="store_true", help="list the faults, and run none")
+    parser.add_argument("--controls", type=int, default=1, metavar="N", help="healthy runs of each kind (default 1)")
+    parser.add_argument("--skip", action="append", metavar="CHECKS", help="turn these off, to see what is then missed")
+    parser.add_argument("--device", metavar="cuda|cpu", help="default cuda; cpu is a rehearsal")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the scorecard and a run folder for each fault")
+    options.add_config(parser)
+    parser.add_argument("--format", choices=BRIEF_FORMATS, default="text", type=str.lower)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from gpu_probe._drill import runner, scorecard
+
+    names = re.findall(r"[^,\s]+", ",".join(arguments.faults or ()).lower().replace("_", "-"))
+    if arguments.faults and not names:
+        raise UsageError("--only names no fault: `gpu-probe drill --list` has them")
+    if not 1 <= arguments.controls <= _MOST_CONTROLS:
+        raise UsageError(f"--controls must be 1 to {_MOST_CONTROLS}")
+    faults, site = spec.select(names), options.config(arguments)
+    if arguments.list:
+        output.show([_listed(faults, arguments.format)])
+        return 0
+    folder = _folder(arguments.out)
+    drill = runner.Drill(site, folder)
+    _remove_scorecards(folder)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the run under way is ended in order.
+    card = drill.run(faults, not names or spec.CONTROLS in names, arguments.controls)
+    rendered = {"text": scorecard.as_text(card).encode(errors="replace"), "json": as_json.pretty(card)}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for form, name in _STORED_AS.items():
+            write_whole(folder / name, rendered[form])
+    finally:
+        output.show([rendered[arguments.format]])
+    return exit_code(card.verdict, strict=False)
+
+
+def _folder(out: Path | None) -> Path:
+    """Under srun every node drills by itself."""
+    launch = planning.this_launch()
+    folder = (out or default_folder(f"drill-{launch.attempt}")).absolute()
+    return folder / host.node_name() if launch.nodes[1:] else folder
+
+
+def _remove_scorecards(folder: Path) -> None:
+    """An earlier one must not stand in for a drill that is cut short."""
+    try:
+        for name in _STORED_AS.values():
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write into {folder}: {error.strerror}") from None
+
+
+def _listed(faults: list[spec.Fault], form: str) -> bytes:
+    rows = [{"name": fault.name, "area": fault.area, "enters": fault.enters, "what": fault.what} for fault in faults]
+    if form == "json":
+        return as_json.pretty({"faults": rows})
+    header = {"name": "FAULT", "area": "AREA", "enters": "ENTERS", "what": "WHAT"}
+    return "".join("{name:<24}{area:<12}{enters:<10}{what}\n".format(**row) for row in (header, *rows)).encode()

@@ -1,0 +1,13 @@
+"""Run this node's checks. Under srun, start one task a node."""
+
+import argparse
+
+from gpu_probe._cli import options, stage
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_common(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return stage.run_alone("node", arguments)

@@ -1,0 +1,31 @@
+"""Where results go."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpu_probe._cli import progress
+from gpu_probe._model.errors import UsageError
+from gpu_probe._platform.files import write_whole
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write here, not to stdout")
+
+
+def show(content: Iterable[bytes], path: Path | None = None) -> None:
+    progress.pause()
+    if not path:
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(content)
+        sys.stdout.buffer.flush()
+        return
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
+            with path.open("wb") as file:
+                file.writelines(content)
+        else:
+            write_whole(path, content)  # A collector of metrics may read it at any moment.
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,45 @@
+"""Judge a stored run, with any retests. Needs no GPU and no torch."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from gpu_probe import _library, _report
+from gpu_probe._cli import options, output
+from gpu_probe._engine import judging
+from gpu_probe._judge import baseline, waivers
+from gpu_probe._model.errors import UsageError
+from gpu_probe._model.report import exit_code
+from gpu_probe._store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run_folders(parser)
+    parser.add_argument("--baseline", type=Path, metavar="RUN_DIR", help="compare speeds with this accepted run")
+    parser.add_argument("--store", action="store_true", help="also leave text, JSON and HTML in the first run folder")
+    output.add_option(parser)
+    options.add_judging(parser, _report.FORMATS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    accepted = RunFolder(arguments.baseline).current() if arguments.baseline else None
+    if accepted and accepted.manifest.drill:
+        raise UsageError(f"{arguments.baseline} is a drill, which cannot be a baseline")
+    if accepted and accepted.folder.path.resolve() == arguments.run_dirs[0].resolve():
+        raise UsageError(f"{arguments.baseline} cannot be its own baseline")
+    report, config = _library.judge_stored(arguments.run_dirs, *options.settings(arguments))
+    if accepted:
+        report = baseline.compared(report, judging.judge(accepted), config, waivers.today())
+    if arguments.format.endswith("-nodes") and (report.rehearsal or report.drill):
+        log.warning("these nodes are from a %s", "drill" if report.drill else "rehearsal, which tests no GPU")
+    shown = _report.render(report, arguments.format)
+    try:
+        if arguments.store:
+            _report.store(report, text=shown if arguments.format == "text" else ())
+    except OSError as error:
+        raise UsageError(f"cannot write into {report.run_folder}: {error.strerror}") from None
+    finally:
+        output.show(shown, arguments.output)
+    return exit_code(report.verdict, report.strict)

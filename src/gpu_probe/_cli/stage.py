@@ -1,0 +1,49 @@
+"""Prints the result of a stage or a run, and works out the exit code."""
+
+import argparse
+import logging
+
+from gpu_probe import _library, _report
+from gpu_probe._cli import options, output
+from gpu_probe._engine import judging
+from gpu_probe._model.errors import StorageError
+from gpu_probe._model.records import Stage
+from gpu_probe._model.report import Report, exit_code
+from gpu_probe._store.run_folder import Attempt
+
+log = logging.getLogger(__name__)
+
+
+def run_alone(stage: Stage, arguments: argparse.Namespace) -> int:
+    """Runs this node's part of one stage. The exit code follows from this node's own records."""
+    attempt, report, storage_error = _library.run_stage(stage, *options.settings(arguments), out=arguments.out)
+    if not report:
+        log.error(
+            "%s: this node is left out, as it has not passed the earlier stages in %s", stage, attempt.folder.path
+        )
+        return exit_code("incomplete", strict=False)
+    return unless_stopped_early(show_node_report(report, arguments), storage_error)
+
+
+def show_node_report(report: Report, arguments: argparse.Namespace) -> int:
+    output.show(_report.render(report, arguments.format))
+    return exit_code(report.verdict, report.strict or bool(arguments.strict))
+
+
+def unless_stopped_early(code: int, storage_error: StorageError | None) -> int:
+    """A run that stopped early cannot pass, but a failure that was stored before that stands."""
+    if not storage_error:
+        return code
+    log.error("stopped early: %s. %s", storage_error, storage_error.action)
+    return code or exit_code("incomplete", strict=False)
+
+
+def conclude_run(attempt: Attempt, form: str) -> Report:
+    """Judges the whole run, prints its report, and leaves the reports in its folder."""
+    report = judging.judge(attempt)
+    shown = _report.render(report, form)
+    try:
+        _library.try_to_store(report, text=shown if form == "text" else ())
+    finally:
+        output.show(shown)
+    return report

@@ -1,0 +1,99 @@
+"""Plans the drill's runs: the site's own settings, at sizes that are enough to show a fault."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpu_probe import _checks
+from gpu_probe._checks import CHECKS
+from gpu_probe._checks.compute import packages
+from gpu_probe._checks.health import host, telemetry
+from gpu_probe._checks.training import train
+from gpu_probe._drill.spec import Fault, Scenario
+from gpu_probe._engine import planning
+from gpu_probe._model.config import Config, Fabric, Train, Waiver
+from gpu_probe._model.overrides import overlay
+from gpu_probe._model.records import CONTROL, Manifest
+from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._platform.host import node_name
+from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._slurm.hostlists import expand_hosts
+
+NODES = ("drill1", "drill2", "drill3", "drill4")
+"""Names for several nodes on this one machine."""
+
+_ON_A_NODE = [
+    name
+    for name, check in CHECKS.items()
+    if check.stage == "node" and check.level != "standard" and check not in (host.CHECK, packages.CHECK)
+]
+_CHECKS: dict[Scenario, list[str]] = {
+    "node": _ON_A_NODE,
+    "copies": _ON_A_NODE,
+    "collectives": ["collectives"],
+    "links": ["links"],
+    "training": [name for name, check in CHECKS.items() if check.stage == "train"],
+}
+_BURN_SECONDS = 2
+_LEAST_DEADLINE = 10
+
+
+class Planner:
+    def __init__(self, site: Config, gpus: int) -> None:
+        """What the site has turned off stays off, so that the drill tests its config too."""
+        self._on = {check.name for check in _checks.select(site)}
+        self._gpus = gpus
+        own: dict[str, Any] = {"only": (), "skip": (), "require": (), "expected_nodes": None, "duration": None}
+        self._site = replace(site, **own, level="quick", ranks=None, fabric=Fabric(), train=Train(data="synthetic"))
+
+    def plan(self, scenario: Scenario, fault: Fault | None, control_seconds: float = 0) -> Manifest | None:
+        """None if every check of the arena is off."""
+        checks = [name for name in _CHECKS[scenario] if name in self._on and name != telemetry.CHECK.name]
+        if fault and scenario != "copies":  # Where its own checks are off, the others get their chance.
+            checks = [name for name in checks if name in fault.checks] or checks
+        if not checks:
+            return None
+        config, nodes = self._setting(scenario)
+        config = replace(config, waivers=tuple(_this_nodes(config.waivers)))
+        if fault and scenario == "node" and not config.rehearsal:
+            config = replace(config, duration=_BURN_SECONDS)
+        if fault and fault.enters == "process":
+            config = _impatient(config, control_seconds)
+        watched = [telemetry.CHECK.name] * (telemetry.CHECK.name in self._on and not config.rehearsal)
+        config = _with_only(config, [*checks, *watched * any(CHECKS[name].loads_gpus for name in checks)])
+        manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes)
+        return replace(manifest, drill=fault.name if fault else CONTROL)
+
+    def _setting(self, scenario: Scenario) -> tuple[Config, tuple[str, ...]]:
+        site, here = self._site, (node_name(),)
+        if scenario == "copies":  # A rehearsal's are of an H100, which the site's limits are not about.
+            return Config(level="quick", waivers=site.waivers) if site.rehearsal else site, NODES
+        if scenario == "links":
+            return replace(site, device="cpu", ranks=1), NODES
+        if scenario == "node":  # A rehearsal's findings name no GPU, so each worker is a node.
+            return (replace(site, ranks=1), NODES[:FEWEST_PEERS]) if site.rehearsal else (site, here)
+        is_timed = self._gpus >= FEWEST_PEERS
+        sizes = {"epochs": 1, "batches_per_epoch": 50 if is_timed else 4, "batch_size": 4 if site.rehearsal else None}
+        return overlay(site, {"ranks": max(FEWEST_PEERS, self._gpus), "train": sizes}), here
+
+
+def _this_nodes(waivers: Iterable[Waiver]) -> Iterator[Waiver]:
+    """Under whatever names it goes in the drill."""
+    here = node_name()
+    for waiver in waivers:
+        if not waiver.nodes or here in in_terms_of(expand_hosts(waiver.nodes), [here]):
+            yield replace(waiver, nodes=None)
+
+
+def _with_only(config: Config, checks: Collection[str]) -> Config:
+    """`train` stands for its whole stage, and telemetry comes by itself."""
+    implied = [telemetry.CHECK.name, *(_CHECKS["training"] if train.CHECK.name in checks else ())]
+    return replace(config, only=tuple(checks), skip=tuple(name for name in implied if name not in checks))
+
+
+def _impatient(config: Config, control_seconds: float) -> Config:
+    """The usual deadlines take minutes. These follow from the control, so that a slow machine meets them too."""
+    whole, half, quarter = (max(_LEAST_DEADLINE, round(control_seconds / part)) for part in (1, 2, 4))
+    timeouts = replace(config.timeouts, check=whole, step=quarter)
+    return replace(config, timeouts=timeouts, fabric=Fabric(distributed_timeout_minutes=half / 60))

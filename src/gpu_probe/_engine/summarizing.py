@@ -1,0 +1,75 @@
+"""Reads a stored run for the judge: node by node, and a large one in several processes."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from pathlib import Path
+
+from gpu_probe import _judge
+from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
+from gpu_probe._model.records import Stage
+from gpu_probe._platform import host, processes
+from gpu_probe._platform.files import read_ahead
+from gpu_probe._store.run_folder import Attempt
+
+_NODES_A_BATCH = 64
+_MOST_PROCESSES = 16
+
+_Batch = Sequence[tuple[str, list[Path]]]
+
+
+@contextlib.contextmanager
+def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[SummarizedRun]:
+    """Each stage's digests can be had once, so that they need not all be in memory. `stages` are those to come."""
+    files, wanted = attempt.record_files(), attempt.manifest.stages if stages is None else stages
+    batches: dict[Stage, list[_Batch]] = {}
+    for stage in wanted:
+        own = [(node, files[stage, node]) for node in attempt.manifest.nodes if (stage, node) in files]
+        batches[stage] = [own[first : first + _NODES_A_BATCH] for first in range(0, len(own), _NODES_A_BATCH)]
+    helpers = min(int(host.usable_cpus()), _MOST_PROCESSES, max(map(len, batches.values()), default=0))
+    with contextlib.ExitStack() as cleanup:
+        if gc.isenabled():  # Judging makes no cycles, and the collector would go over its objects again and again.
+            gc.disable()
+            cleanup.callback(gc.enable)
+        under_way: dict[Stage, list[Future[list[NodeSummary]]]] = {}
+        if helpers > 1:
+            with contextlib.suppress(OSError, BrokenExecutor):  # A container may have no shared memory for its locks.
+                pool = ProcessPoolExecutor(helpers, multiprocessing.get_context("fork"), _end_with, (os.getpid(),))
+                cleanup.callback(pool.shutdown, cancel_futures=True)
+                under_way = {s: [pool.submit(_summarize, attempt, s, batch) for batch in batches[s]] for s in wanted}
+
+        def of(stage: Stage) -> Mapping[str, NodeSummary]:
+            if stage in under_way:
+                with contextlib.suppress(BrokenExecutor):  # A helper was killed, perhaps for its memory.
+                    return {summary.node: summary for future in under_way.pop(stage) for summary in future.result()}
+            done = (_summarize(attempt, stage, batch) for batch in batches.get(stage, ()))
+            return {summary.node: summary for batch in done for summary in batch}
+
+        yield SummarizedRun(attempt.manifest, of)
+
+
+def _end_with(parent: int) -> None:
+    """A pool's process would wait for ever for a parent that was killed."""
+
+    def watch() -> None:
+        processes.wait_until_orphaned(parent)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _summarize(attempt: Attempt, stage: Stage, batch: _Batch) -> list[NodeSummary]:
+    summarizer = Summarizer(attempt.manifest, stage)
+    for _, files in batch:
+        read_ahead(files)
+    return [summarizer.summarize(node, attempt.read(stage, node, files)) for node, files in batch]
+
+
+def survivors(attempt: Attempt, stage: Stage) -> tuple[str, ...]:
+    stages = attempt.manifest.stages
+    with load(attempt, stages[: stages.index(stage)]) as run:
+        return _judge.survivors(run, stage)

@@ -1,0 +1,148 @@
+"""Boils one node's records of one stage down to its own findings, and what is to be held against other nodes.
+
+A large run's records do not fit into memory. Its digests do, and can be made side by side.
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe import _checks
+from gpu_probe._checks.fabric import groups
+from gpu_probe._checks.fabric.rounds import records_for_rounds
+from gpu_probe._judge.node import Judged, judge_node
+from gpu_probe._model.check import Check, GroupCheck
+from gpu_probe._model.comparisons import AcrossNodes, AcrossRanks, Fingerprints, MachineDetails, Rank, Speeds, Symptom
+from gpu_probe._model.records import Finding, Manifest, Outcome, Reading, Record, Run, Stage
+from gpu_probe._model.report import Machine
+from gpu_probe._model.task import Evidence
+from gpu_probe._rules import fingerprints, speeds
+from gpu_probe._rules.fingerprints import Marks, Voter
+from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._rules.speeds import Timed
+
+
+class CheckSummary(msgspec.Struct):
+    """Of one check."""
+
+    findings: list[Finding] = []
+    """That are told with those between nodes."""
+    has_wrong_values: bool | None = None
+    """None if no group of the node's ranks ran the check."""
+    symptoms: list[tuple[int | None, str | None, Hashable]] = []
+    """Slot, GPU model, and what it showed."""
+    speeds: list[Timed] = []
+    marks: list[tuple[Voter, Marks]] = []
+    evidence: Evidence[Any] | None = None
+    ranks: list[Rank[Any]] = []
+
+
+class NodeSummary(msgspec.Struct, kw_only=True):
+    node: str
+    judged: Judged
+    secondary_failures: list[Outcome] = []
+    hardware: tuple[str, frozenset[str | None] | None]
+    """The machine's model, and its GPUs'."""
+    machine: Machine
+    parts: dict[str, CheckSummary]
+    round_records: list[Record] = []
+    """The records that tell of the fabric's rounds."""
+
+
+@dataclass(frozen=True)
+class SummarizedRun:
+    """A run, with each stage's digests of the nodes that left records."""
+
+    manifest: Manifest
+    of: Callable[[Stage], Mapping[str, NodeSummary]]
+
+    @classmethod
+    def from_run(cls, run: Run) -> "SummarizedRun":
+        def of(stage: Stage) -> dict[str, NodeSummary]:
+            summarizer = Summarizer(run.manifest, stage)
+            return {node: summarizer.summarize(node, own) for (each, node), own in run.records.items() if each == stage}
+
+        return cls(run.manifest, of)
+
+
+class Summarizer:
+    def __init__(self, manifest: Manifest, stage: Stage) -> None:
+        self._manifest, self._stage, self._checks = manifest, stage, _checks.planned(manifest, stage)
+
+    def summarize(self, node: str, stored: Sequence[Record]) -> NodeSummary:
+        records = NodeRecords(node, stored, self._checks)
+        judged, secondary_failures = judge_node(self._manifest, self._stage, self._checks, records)
+        summary = self.of_checks(records, self._checks, judged)
+        summary.secondary_failures = secondary_failures
+        if any(check.meets_other_nodes for check in self._checks):
+            summary.round_records = list(map(_compact, records_for_rounds(stored, records)))
+        return summary
+
+    def of_checks(self, records: NodeRecords, checks: Sequence[Check[Any]], judged: Judged) -> NodeSummary:
+        inventory, parts = records.inventory, {check.name: self._part(check, records) for check in checks}
+        driver = inventory and inventory.gpu_inventory.driver
+        versions, serials = {"driver": driver} if driver else {}, dict[str, str]()
+        for check in checks:
+            if rule := check.rule(MachineDetails):
+                for _, evidence in records.each_evidence(self._manifest, check):
+                    more_versions, more_serials = rule.of(evidence)
+                    versions, serials = versions | more_versions, serials | more_serials
+        machine = Machine(
+            node=records.node,
+            tested=self._manifest.created,
+            model=inventory.machine if inventory else "",
+            gpus=records.devices.gpus,
+            serials=serials,
+            versions=versions,
+        )
+        return NodeSummary(
+            node=records.node,
+            judged={key: findings for key, findings in judged.items() if findings},
+            hardware=(
+                machine.model,
+                frozenset(gpu.name for gpu in inventory.gpu_inventory.cards) if inventory else None,
+            ),
+            machine=machine,
+            parts={name: part for name, part in parts.items() if part != CheckSummary()},
+        )
+
+    def _part(self, check: Check[Any], records: NodeRecords) -> CheckSummary:
+        manifest, part = self._manifest, CheckSummary()
+        if (
+            isinstance(check, GroupCheck)
+            and not check.meets_other_nodes
+            and (group := groups.own_group(check, records))
+        ):
+            part.has_wrong_values = groups.has_wrong_values(group)
+            findings = groups.judge_group(manifest, check, group, is_whole=True)
+            part.findings += (replace(f, message=sys.intern(f.message), stage=self._stage) for f in findings)
+        for local_rank, evidence in records.each_evidence(manifest, check) if check.rules else ():
+            gpu, rank = records.gpu(local_rank), records.rank(check, local_rank)
+            for rule in check.rules:
+                match rule:
+                    case Speeds():
+                        part.speeds += (timed := speeds.timed(check, records, local_rank, evidence))
+                        part.findings += () if timed else speeds.untimed(manifest, check, records, local_rank)
+                    case Fingerprints():
+                        voter = Voter(records.node, local_rank or 0, gpu, rank)
+                        part.marks.append((voter, fingerprints.marks(rule, evidence)))
+                    case Symptom():
+                        part.symptoms.append((local_rank, gpu.name if gpu else None, rule.of(evidence)))
+                    case AcrossNodes():
+                        part.evidence = replace(evidence, cards={})
+                    case AcrossRanks():
+                        is_done = records.is_done(check, local_rank)
+                        part.ranks.append(Rank(records.node, rank, gpu, is_done, rule.summarize(evidence)))
+        return part
+
+
+def _compact(record: Record) -> Record:
+    """Drops what no rule reads. A reading's data is copied, or it would keep its whole file in memory."""
+    record = replace(record, attempt="", node="", stage="", time=0)
+    if isinstance(record, Reading):
+        return replace(record, check=sys.intern(record.check), data=record.data.copy())
+    return replace(record, check=sys.intern(record.check), seconds=None) if isinstance(record, Outcome) else record

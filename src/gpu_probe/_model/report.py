@@ -1,0 +1,132 @@
+"""What a report holds. Its fields are public, as the JSON report's: they may be added to, and never changed."""
+
+from collections.abc import Iterable
+from datetime import date
+from typing import Literal
+
+import msgspec
+
+from gpu_probe._model.config import Level
+from gpu_probe._model.records import SCHEMA, Finding, Gpu, Purpose, Stage
+
+Verdict = Literal["pass", "warn", "fail", "incomplete"]
+CoverageState = Literal["covered", "not-applicable", "left-out", "owed"]
+
+
+class Machine(msgspec.Struct, frozen=True, kw_only=True):
+    """What a node is made of, as far as the run saw."""
+
+    node: str
+    tested: str
+    """When the run that saw it began."""
+    model: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    serials: dict[str, str] = {}
+    """By the GPU's UUID."""
+    versions: dict[str, str] = {}
+
+
+class Link(msgspec.Struct, frozen=True, kw_only=True):
+    """Two nodes, when they last met."""
+
+    nodes: tuple[str, str]
+    path: Purpose
+    gbps: float | None
+    """Of the slowest rail. Null if one did not get through, or carried wrong values."""
+
+
+class WaiverUse(msgspec.Struct, frozen=True, kw_only=True):
+    check: str
+    """Empty for a waiver that names only a code."""
+    code: str | None = None
+    nodes: str | None
+    gpu: str | None
+    reason: str
+    expires: date
+    expired: bool
+    findings: int = 0
+    """How many it waived."""
+
+
+class Retest(msgspec.Struct, frozen=True, kw_only=True):
+    run_folder: str
+    created: str
+    nodes: tuple[str, ...]
+    cleared: tuple[Finding, ...]
+    """The earlier problems that no longer count."""
+    note: str = ""
+    """Why it could not clear more."""
+
+
+class Coverage(msgspec.Struct, frozen=True, kw_only=True):
+    """One check's state on the same parts of some nodes."""
+
+    check: str
+    stage: Stage | None
+    """Null for a check that is not part of the run."""
+    state: CoverageState
+    nodes: str
+    """A Slurm host list."""
+    parts: tuple[str, ...]
+    """Of each of these nodes."""
+    code: str | None = None
+    """Of the finding that says why the parts are not covered."""
+    reason: str = ""
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    verdict: Verdict
+    rehearsal: bool
+    drill: str | None = None
+    attempt: str
+    created: str
+    level: Level
+    strict: bool
+    stages: dict[Stage, Verdict]
+    nodes: tuple[str, ...]
+    gpus: int
+    run_folder: str = ""
+    waivers: tuple[WaiverUse, ...] = ()
+    retests: tuple[Retest, ...] = ()
+    findings: tuple[Finding, ...]
+    machines: tuple[Machine, ...] = ()
+    links: tuple[Link, ...] = ()
+    coverage: tuple[Coverage, ...] = ()
+
+
+class Explanation(msgspec.Struct, frozen=True, kw_only=True):
+    """What saved output of other tools says."""
+
+    schema: int = SCHEMA
+    verdict: Verdict
+    rehearsal: bool = False
+    strict: bool
+    files: tuple[str, ...]
+    findings: tuple[Finding, ...]
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    statuses = {finding.status for finding in findings}
+    if "fail" in statuses:
+        return "fail"
+    if "error" in statuses:
+        return "incomplete"
+    return "warn" if "warn" in statuses else "pass"
+
+
+def exit_code(verdict: Verdict, strict: bool) -> int:
+    return {"pass": 0, "warn": int(strict), "fail": 1, "incomplete": 3}[verdict]
+
+
+SpeedKind = tuple[str, str, str | None]
+"""Check, speed, and GPU model."""
+
+
+def speeds_by_kind(report: Report) -> dict[SpeedKind, list[Finding]]:
+    models = {machine.node: machine.gpus[0].name for machine in report.machines if machine.gpus}
+    alike: dict[SpeedKind, list[Finding]] = {}
+    for f in report.findings:
+        if f.speed and f.value:
+            alike.setdefault((f.check, f.speed, f.gpu.name if f.gpu else models.get(f.node or "")), []).append(f)
+    return alike

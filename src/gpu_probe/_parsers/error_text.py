@@ -1,0 +1,122 @@
+"""Reads the error texts of CUDA, NCCL and torch into fields. Nothing else looks at their wording."""
+
+import re
+from typing import Literal
+
+from msgspec.structs import replace
+
+from gpu_probe._model.records import Outcome
+
+Cause = Literal[
+    "ecc-uncorrectable",
+    "nvlink-uncorrectable",
+    "out-of-memory",
+    "gpu-busy",
+    "no-fabric-manager",
+    "nvls-bind",
+    "image-unsuited",
+    "driver-mismatch",
+    "shm-full",
+    "memlock-low",
+    "port-in-use",
+    "library-missing",
+    "peer-memory",
+    "cuda-error",
+    "nccl-usage",
+    "nccl-internal",
+    "peer-lost",
+    "node-left-out",
+    "unknown",
+]
+
+# The first that matches applies, so a specific cause comes before the general error that carries it.
+_SIGNATURES: tuple[tuple[Cause, str], ...] = (
+    ("ecc-uncorrectable", r"uncorrectable ECC error|cudaErrorECCUncorrectable"),
+    ("nvlink-uncorrectable", r"uncorrectable NVLink error|cudaErrorNvlinkUncorrectable"),
+    ("out-of-memory", r"out of memory|Low mem|ALLOC_FAILED"),
+    ("gpu-busy", r"busy or unavailable"),
+    ("no-fabric-manager", r"system not yet initialized"),
+    ("nvls-bind", r"Failed to bind NVLink SHARP"),
+    ("image-unsuited", r"no kernel image|unsupported toolchain|driver.{0,200}(?:too old|insufficient)"),
+    ("driver-mismatch", r"version mismatch"),
+    ("shm-full", r"shared memory segment|/dev/shm"),
+    ("memlock-low", r"ibv_(?:reg_mr|create_[cq][qp]).{0,200}Cannot allocate"),
+    ("port-in-use", r"address already in use"),
+    ("library-missing", r"error while loading shared libraries"),
+    ("peer-memory", r"Invalid access of peer GPU memory"),
+    ("cuda-error", r"CUDA error: |Cuda failure|ncclUnhandledCudaError|unhandled cuda error|CU(?:BLAS|DNN)_STATUS_"),
+    ("nccl-usage", r"ncclInvalid(?:Usage|Argument)|NCCL error.{0,200}invalid (?:usage|argument)"),
+)
+_CUDA_ERRORS = {
+    "out of memory": "cudaErrorMemoryAllocation",
+    "busy or unavailable": "cudaErrorDevicesUnavailable",
+    "no kernel image": "cudaErrorNoKernelImageForDevice",
+    "uncorrectable ECC error": "cudaErrorECCUncorrectable",
+    "uncorrectable NVLink error": "cudaErrorNvlinkUncorrectable",
+    "Invalid access of peer GPU memory": "cudaErrorContained",
+    "illegal memory access": "cudaErrorIllegalAddress",
+    "launch timed out": "cudaErrorLaunchTimeout",
+    "device-side assert": "cudaErrorAssert",
+    "illegal instruction was": "cudaErrorIllegalInstruction",
+    "misaligned address": "cudaErrorMisalignedAddress",
+    "unspecified launch failure": "cudaErrorLaunchFailure",
+    "system not yet initialized": "cudaErrorSystemNotReady",
+}
+_CUDA_NAME = re.compile(r"\bcudaError[A-Z]\w+")
+_NCCL_RESULT = re.compile(r"\bnccl(?:(?:UnhandledCuda|System|Internal|Remote)Error|Invalid(?:Argument|Usage))\b")
+_EXCEPTION = re.compile(r"(?:^|: )((?:\w+\.){0,8}[A-Z]\w{0,60}(?:Error|Exception)): ")
+_CONNECTION_LOST = re.compile(r"by (?:remote )?peer|Broken pipe|timed? ?out|Socket recv failed", re.IGNORECASE)
+_FROM_A_COLLECTIVE = re.compile(r"Dist\w*Error|Rendezvous\w*Error|gloo|NCCL", re.IGNORECASE)
+_GPU_LOST = re.compile(r"is lost|requires (?:reset|restart)|fallen off", re.IGNORECASE)
+
+# Records of gpu-probe 0.1 have these in `detail`, and no fields for them.
+_OLD_NCCL_WARNING = ". NCCL said: "
+_OLD_LEFT_OUT = "left out, because of an earlier problem on the node"
+
+
+def cause_of(text: str) -> Cause:
+    return next((cause for cause, words in _SIGNATURES if re.search(words, text, re.IGNORECASE)), "unknown")
+
+
+def says_gpu_is_lost(nvml_error: str) -> bool:
+    return bool(_GPU_LOST.search(nvml_error))
+
+
+def classified(outcome: Outcome) -> Outcome:
+    """Fills in the cause and the error's fields, once: as the outcome is stored, or as an older record is read."""
+    if outcome.cause or outcome.state == "done":
+        return outcome
+    if outcome.state in ("skipped", "blocked", "interrupted"):
+        return replace(outcome, cause="node-left-out" if outcome.detail == _OLD_LEFT_OUT else "unknown")
+    error, _, warning = outcome.detail.partition(_OLD_NCCL_WARNING)
+    warning = outcome.nccl_warning or warning
+    everything = f"{error}\n{warning}\n{outcome.trace}"
+    exception = _EXCEPTION.search(error) if outcome.state == "raised" else None
+    nccl_result = match[0] if (match := _NCCL_RESULT.search(everything)) else None
+    cause = cause_of(everything)
+    if cause == "unknown" and outcome.state == "raised":
+        cause = _cause_in_a_group(error, warning, nccl_result)
+    return replace(
+        outcome,
+        detail=error,
+        cause=cause,
+        exception=outcome.exception or (exception[1] if exception else None),
+        cuda_error=_cuda_error(everything),
+        nccl_result=nccl_result,
+        nccl_warning=warning or None,
+    )
+
+
+def _cause_in_a_group(error: str, warning: str, nccl_result: str | None) -> Cause:
+    """That NCCL has also logged a warning does not make an error a network's."""
+    if nccl_result == "ncclInternalError" and not _CONNECTION_LOST.search(f"{error}\n{warning}"):
+        return "nccl-internal"
+    return "peer-lost" if _CONNECTION_LOST.search(error) or _FROM_A_COLLECTIVE.search(error) else "unknown"
+
+
+def _cuda_error(text: str) -> str | None:
+    if named := _CUDA_NAME.search(text):
+        return named[0]
+    if "cuda" not in text.lower():
+        return None
+    return next((name for words, name in _CUDA_ERRORS.items() if words in text), None)

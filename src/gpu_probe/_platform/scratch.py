@@ -1,0 +1,46 @@
+"""A stage's local folder, through which its processes also take turns."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpu_probe._model.errors import SetupError
+
+_MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
+
+
+def make_scratch() -> Path:
+    """A new private folder on local storage. A read-only container may have only /dev/shm."""
+    for root in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
+        if root and root.isprintable() and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
+            with contextlib.suppress(OSError):
+                return Path(tempfile.mkdtemp(prefix="gpu-probe-", dir=Path(root).absolute()))
+    raise SetupError("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
+
+
+@contextlib.contextmanager
+def turn(name: str, timeout_seconds: float) -> Iterator[bool]:
+    """One worker of a stage at a time. Goes on regardless, with False, if another keeps its turn too long."""
+    deadline, mine = time.monotonic() + timeout_seconds, False
+    with Path(tempfile.gettempdir(), f"{name}.turn").open("w") as lock:
+        while not mine and time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                mine = True
+            except BlockingIOError:
+                time.sleep(0.01)
+            except OSError:  # A file system without locks.
+                break
+        yield mine
+
+
+def wait_for_siblings(name: str, local_rank: int, count: int, timeout_seconds: float) -> None:
+    """Until `count` of a stage's processes have got here. Goes on regardless if one does not."""
+    folder, deadline = Path(tempfile.gettempdir(), name), time.monotonic() + timeout_seconds
+    (folder / str(local_rank)).mkdir(parents=True)
+    while len(list(folder.iterdir())) < count and time.monotonic() < deadline:
+        time.sleep(0.002)

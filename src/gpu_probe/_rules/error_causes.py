@@ -1,0 +1,86 @@
+"""What to do about each known cause of an error from CUDA, NCCL or torch."""
+
+from gpu_probe._model.codes import RETEST, Code
+from gpu_probe._model.records import Finding
+from gpu_probe._parsers.error_text import cause_of
+
+ECC_UNCORRECTABLE = Code("cuda.ecc-uncorrectable", "CUDA reported an uncorrectable ECC error.", RETEST)
+NVLINK_UNCORRECTABLE = Code("cuda.nvlink-uncorrectable", "CUDA reported an uncorrectable NVLink error.", RETEST)
+
+BY_CAUSE = {
+    "ecc-uncorrectable": ECC_UNCORRECTABLE,
+    "nvlink-uncorrectable": NVLINK_UNCORRECTABLE,
+    "out-of-memory": Code(
+        "cuda.out-of-memory",
+        "The GPU had too little free memory.",
+        "End other work on the GPU, or for training lower --batch_size.",
+    ),
+    "gpu-busy": Code(
+        "cuda.gpu-busy", "CUDA could not open the GPU.", "Another process holds the GPU: end it and run again."
+    ),
+    "no-fabric-manager": Code(
+        "cuda.system-not-ready", "The NVSwitch fabric is not set up.", "Start nvidia-fabricmanager on the node."
+    ),
+    "nvls-bind": Code(
+        "nccl.nvls-bind-failed",
+        "NCCL could not set up NVLink SHARP (NVLS).",
+        "Start nvidia-fabricmanager on the node. If it runs, reboot the node.",
+    ),
+    "image-unsuited": Code(
+        "cuda.image-unsuited",
+        "The CUDA build does not suit the GPU or the driver.",
+        "Use a base image whose CUDA suits this GPU and this driver.",
+    ),
+    "driver-mismatch": Code(
+        "cuda.driver-mismatch",
+        "The driver's library and its kernel module differ in version.",
+        "The driver was upgraded under the running kernel: reboot the node.",
+    ),
+    "shm-full": Code(
+        "nccl.shm-full", "Shared memory could not be allocated.", "Enlarge /dev/shm; for Docker, add --ipc=host."
+    ),
+    "memlock-low": Code(
+        "nccl.memlock-low",
+        "Memory could not be registered for RDMA.",
+        "Lift the limit on locked memory (ulimit -l) in the job.",
+    ),
+    "port-in-use": Code("train.port-in-use", "The rendezvous port is taken.", "Choose another --master_port."),
+    "library-missing": Code(
+        "tool.library-missing",
+        "A program could not load a shared library.",
+        "Put the missing library on LD_LIBRARY_PATH, or rebuild.",
+    ),
+    "peer-memory": Code(
+        "cuda.peer-memory-error",
+        "An access to another GPU's memory over NVLink failed.",
+        "Read the kernel logs of all nodes in the NVLink domain for Xid and SXid events, and run again.",
+    ),
+    "cuda-error": Code(
+        "cuda.error",
+        "A CUDA call failed, as with an illegal memory access. Software or the GPU can be the cause.",
+        "Run again. If this repeats on one GPU only, exclude the node, and read its kernel log. "
+        "If it repeats on many, try another build of torch.",
+    ),
+    "nccl-usage": Code(
+        "nccl.invalid-usage",
+        "NCCL refused a call as invalid.",
+        "Check the NCCL_* variables, that each rank has a GPU of its own, and that all nodes use the same image.",
+    ),
+    "nccl-internal": Code(
+        "nccl.internal-error",
+        "NCCL reported an internal error.",
+        "Check the NCCL_* variables and NCCL's network plug-in, and that all nodes use the same image.",
+    ),
+}
+
+
+def by_cause(cause: str | None, message: str) -> Finding | None:
+    """Returns None for an unknown cause. It is a `fail` only where the driver itself blames the hardware."""
+    if not (code := BY_CAUSE.get(cause or "")):
+        return None
+    return code("fail" if code in (ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE) else "error", message)
+
+
+def from_error(error: str, otherwise: Finding) -> Finding:
+    """`error` is another program's text. A cause that it shows replaces the code and the action of `otherwise`."""
+    return by_cause(cause_of(error), otherwise.message) or otherwise

@@ -1,0 +1,162 @@
+"""Compares results bit for bit between all of a run's GPUs that worked them out under equal conditions."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from gpu_probe._model.check import Check
+from gpu_probe._model.codes import RETEST, Code, with_limit
+from gpu_probe._model.comparisons import Fingerprint, Fingerprints
+from gpu_probe._model.records import Finding, Gpu
+from gpu_probe._model.task import Evidence
+from gpu_probe._rules.outcomes import blamed_on_software
+from gpu_probe._rules.votes import is_most, majority
+
+_MAJORITY = "the majority"
+_MOST_NAMED = 4
+
+_AGREE = Code("bits.agree", "GPUs of the same model give the same bits.")
+_ONLY_IN_NODE = Code(
+    "bits.only-in-node",
+    "No other node has the same GPUs, software and data, so bits were compared only within this one.",
+)
+_ALONE = Code(
+    "bits.alone", "No other GPU has the same model and software, so its bits were not compared with another's."
+)
+_OUTVOTED = Code(
+    "bits.outvoted",
+    "The GPU's bits differ from those that most others agree on.",
+    RETEST,
+    not_cleared_with=(_ALONE, _ONLY_IN_NODE),
+)
+_TIE = Code(
+    "bits.tie",
+    "GPUs give different bits, and there is no majority.",
+    "Test these again together with more GPUs of the same model, so that a majority can decide.",
+    not_cleared_with=(_ALONE, _ONLY_IN_NODE),
+)
+_BEYOND_BOUNDS = Code("bits.beyond-bounds", "A result is wrong by more than rounding can explain.", RETEST)
+
+
+class Voter(NamedTuple):
+    node: str
+    local_rank: int
+    gpu: Gpu | None
+    rank: int | None = None
+
+    def own(self, finding: Finding) -> Finding:
+        return replace(finding, node=self.node, gpu=self.gpu, rank=self.rank)
+
+    def __str__(self) -> str:
+        if self.rank is not None:
+            return f"{self.node} rank {self.rank}" + (f" (GPU {self.gpu.label}, {self.gpu.uuid})" if self.gpu else "")
+        return (
+            f"{self.node} GPU {self.gpu.label} ({self.gpu.uuid})"
+            if self.gpu
+            else f"{self.node} worker {self.local_rank}"
+        )
+
+
+Marks = tuple[Fingerprint, ...]
+Ballot = dict[Fingerprint, list[Voter]]
+"""Of one case under one set of conditions."""
+
+
+def marks(rule: Fingerprints, evidence: Evidence[Any]) -> Marks:
+    """Returns the latest fingerprint of each case."""
+    return tuple({(mark.case, mark.conditions): mark for mark in rule.of(evidence)}.values())
+
+
+def judge_fingerprints(check: Check[Any], cast: Iterable[tuple[Voter, Marks]]) -> Iterator[Finding]:
+    alike = defaultdict(list)  # Nearly all GPUs agree in everything, and are counted as one.
+    for voter, own in cast:
+        alike[own].append(voter)
+    ballots: dict[tuple[str, str], Ballot] = defaultdict(lambda: defaultdict(list))
+    for own, voters in alike.items():
+        for mark in own:
+            ballots[mark.case, mark.conditions][mark] += voters
+    shared = {key for key, ballot in ballots.items() if _turnout(ballot) > 1}
+    compared, alone = list[Voter](), list[Voter]()
+    for own, voters in alike.items():
+        if own:
+            (compared if any((mark.case, mark.conditions) in shared for mark in own) else alone).extend(voters)
+    found = (*_count(list(ballots.values()), compared, alone), *_islands(alike, compared))
+    return (replace(finding, check=check.name) for finding in found)
+
+
+def _islands(alike: dict[Marks, list[Voter]], compared: Sequence[Voter]) -> Iterator[Finding]:
+    """Nodes whose GPUs could all be wrong alike, with no other node to show it."""
+    nodes: dict[str, set[str]] = defaultdict(set)
+    for own, voters in alike.items():
+        for conditions in {mark.conditions for mark in own}:
+            nodes[conditions].update(voter.node for voter in voters)
+    if len(set().union(*nodes.values())) > 1:
+        met = set().union(*(each for each in nodes.values() if len(each) > 1))
+        for node in sorted({voter.node for voter in compared} - met):
+            yield _ONLY_IN_NODE("skip", node=node)
+
+
+def _turnout(ballot: Ballot) -> int:
+    return sum(map(len, ballot.values()))
+
+
+def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence[Voter]) -> Iterator[Finding]:
+    wrong: dict[Voter, list[Fingerprint]] = defaultdict(list)
+    all_wrong: dict[Voter, list[Fingerprint]] = defaultdict(list)
+    outvoted: dict[Voter, list[tuple[str, int]]] = defaultdict(list)
+    for ballot in ballots:
+        votes = Counter[str]()
+        for mark, voters in ballot.items():
+            votes[mark.digest] += len(voters)
+        for mark, voters in ballot.items():
+            for voter in voters if mark.wrong else ():
+                (all_wrong if is_most(votes[mark.digest], votes.total()) else wrong)[voter].append(mark)
+        right = {mark: voters for mark, voters in ballot.items() if not mark.wrong}
+        if len(right) > 1 and (winner := majority(mark.digest for mark, voters in right.items() for _ in voters)):
+            for mark, voters in right.items():
+                for voter in voters if mark.digest != winner else ():
+                    outvoted[voter].append((mark.case, votes[winner]))
+
+    yield from (_beyond_bounds(voter, own) for voter, own in wrong.items())
+    yield from (blamed_on_software(_beyond_bounds(voter, own)) for voter, own in all_wrong.items())
+    for voter, lost in outvoted.items():
+        who = "Its" if voter.gpu or voter.rank is not None else f"Worker {voter.local_rank}'s"
+        message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
+        finding = voter.own(_OUTVOTED("fail", message))
+        yield with_limit(finding, len(lost), "results", 0, _MAJORITY)
+
+    convicted = wrong.keys() | outvoted.keys()
+    ties = _ties(ballots, convicted)
+    for tied, cases in ties.items():
+        message = f"{_some(list(map(str, tied)))} give different bits in {_some(cases)}, and there is no majority."
+        yield _TIE("fail", message, suspects=tuple(dict.fromkeys(voter.node for voter in tied)))
+    if len(agreeing := set(compared) - {*convicted, *all_wrong, *itertools.chain(*ties)}) > 1:
+        first = min(agreeing)
+        who = "ranks" if first.rank is not None else "GPUs" if first.gpu else "workers"
+        yield _AGREE("pass", f"{len(agreeing):,} {who} agree bit for bit.")
+    for voter in alone:
+        yield voter.own(_ALONE("skip"))
+
+
+def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
+    """A GPU that is known to be wrong makes no suspect of one that differs from it."""
+    ties = defaultdict(list)
+    for ballot in (ballot for ballot in ballots if len(ballot) > 1):
+        left = {v: mark for mark, voters in ballot.items() if not mark.wrong for v in voters if v not in convicted}
+        if len(set(left.values())) > 1:
+            ties[tuple(sorted(left))].append(next(iter(left.values())).case)
+    return ties
+
+
+def _beyond_bounds(voter: Voter, wrong: Sequence[Fingerprint]) -> Finding:
+    message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in wrong])}: {wrong[0].wrong}."
+    finding = voter.own(_BEYOND_BOUNDS("fail", message))
+    return with_limit(finding, len(wrong), "results", 0, "the host's answer")
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")

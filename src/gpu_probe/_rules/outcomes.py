@@ -1,0 +1,97 @@
+"""Turns the way that a check ended into a finding, and keeps secondary failures from being blamed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_probe._model.check import Check
+from gpu_probe._model.codes import Code
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import Finding, Manifest, Outcome, Status
+from gpu_probe._rules.error_causes import by_cause
+
+SECONDARY_FAILURE = Code("run.held-up", "Could not finish, because of a problem elsewhere.", gap="owed")
+_DISTURBED = Code(
+    "speed.disturbed",
+    "A speed is low, but another process or a lack of CPUs may be the cause.",
+    "Run again with the GPU to itself and --cpus-per-gpu=4.",
+)
+
+
+def disturbed(slow: Finding, confounder: str, config: Config) -> Finding:
+    """Turns the finding of a low speed into one that blames no hardware."""
+    message = f"{slow.message} Not judged, because of {confounder}."
+    status: Status = "skip" if config.share_gpus else "error"
+    return msgspec.structs.replace(slow, status=status, message=message, action=_DISTURBED.action, code=_DISTURBED.name)
+
+
+_READ_TRACE = "Run again. If this repeats, exclude the node, and read its kernel log and the `trace` in its records."
+LEFT_OUT_OF_FABRIC = Code("fabric.left-out", "Left out, because of an earlier problem on the node.", gap="owed")
+_REQUIRED = Code(
+    "run.required-not-run",
+    "A required check could not be run.",
+    "Run it on a node where it applies, or do not require it.",
+)
+_BY_STATE = {
+    "skipped": Code(
+        "check.not-applicable",
+        "The check does not apply here, or its optional source is absent.",
+        gap="not-applicable",
+        is_unseen=True,
+    ),
+    "blocked": Code(
+        "check.blocked", "Something other than the hardware kept the check from running.", "Fix what the finding names."
+    ),
+    "raised": Code("check.raised", "The check ended with an exception whose cause is not known.", _READ_TRACE),
+    "crashed": Code("check.crashed", "The check's process died or froze.", _READ_TRACE),
+    "timeout": Code("check.timeout", "The check did not end in time.", _READ_TRACE),
+    "hung": Code("check.hung", "A rank made no progress, although it was waiting for no other.", _READ_TRACE),
+    "interrupted": Code("check.interrupted", "The probe was interrupted by a signal.", "Run again."),
+    "cancelled": Code("check.cancelled", "A rank was ended because another had failed.", _READ_TRACE),
+}
+
+
+def failed_nodes(findings: Iterable[Finding]) -> set[str]:
+    """The nodes that do not go on."""
+    problems = (finding for finding in findings if finding.status in ("fail", "error"))
+    return {node for finding in problems for node in finding.named}
+
+
+def blamed_on_software(fail: Finding) -> Finding:
+    """Hardware does not go wrong in the very same way on most GPUs."""
+    if fail.status != "fail":
+        return fail
+    message = f"{fail.message} Most GPUs show the very same, which points to the software."
+    action = "Try another build of torch or CUDA, and tell gpu-probe's maintainers."
+    return replace(fail, status="error", message=message, action=action)
+
+
+def unless_required(manifest: Manifest, check: Check[Any], findings: list[Finding]) -> list[Finding]:
+    if check.name in manifest.config.require and all(finding.status == "skip" for finding in findings):
+        return [as_required(finding) for finding in findings]
+    return findings
+
+
+def as_required(skip: Finding) -> Finding:
+    message, action = f"Required, but not run: {skip.message}", skip.action or _REQUIRED.action
+    return replace(skip, status="error", code=_REQUIRED.name, message=message, action=action)
+
+
+def judge_outcome(outcome: Outcome) -> Finding:
+    if outcome.cause == "node-left-out":
+        return LEFT_OUT_OF_FABRIC("skip")
+    message = f"{outcome.description}."
+    if not message.startswith((outcome.check, "torch")):  # Names keep their case.
+        message = message[0].upper() + message[1:]
+    status: Status = "skip" if outcome.state == "skipped" else "error"
+    return by_cause(outcome.cause, message) or _BY_STATE[outcome.state](status, message, outcome.action or None)
+
+
+def is_secondary_failure(outcome: Outcome) -> bool:
+    """Whether the rank shows only that it lost, or waited for, some other rank."""
+    return outcome.cause == "peer-lost" or outcome.state in ("timeout", "cancelled")
+
+
+ON_CPU = Code("collectives.on-cpu", "gloo ran on the CPU, so no collective used a GPU or its links.", "Use nccl.")

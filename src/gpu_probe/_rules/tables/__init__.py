@@ -1,0 +1,66 @@
+"""What is normal: tables of Xid codes and GPU models, and the rule for comparing peers."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+OURS = "gpu-probe's default"
+"""The source of a limit that nobody has published."""
+GPUS_A_BOARD = 8
+
+
+class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    kind: Literal["application", "harmless", "watch", "reset", "reboot", "inspect", "heat", "message"]
+    means: str
+
+
+class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str = ""
+    nvlinks: int | None = None
+    nvlink_gbps: int | None = None
+    may_be_a_card: bool = False
+    mesh: bool = False
+    pcie_width: int | None = None
+    grace: bool = False
+    ecc_optional: bool = False
+
+    @property
+    def is_module(self) -> bool:
+        """Whether it is surely built into an NVLink board."""
+        return bool(self.nvlinks or self.nvlink_gbps) and not self.may_be_a_card
+
+
+def xid(code: int) -> Xid:
+    return _xids()["xid"].get(str(code), Xid("watch", "a code that is not in gpu-probe's table"))
+
+
+def known_xids(family: str) -> dict[str, Xid]:
+    """Returns the table of "xid" or of "sxid", by number."""
+    return _xids()[family]
+
+
+def sxid(code: int) -> Xid:
+    return _xids()["sxid"].get(str(code), Xid("message", "an error"))
+
+
+@functools.lru_cache(maxsize=256)
+def model(name: str | None) -> Model:
+    return next((entry for entry in _models() if re.search(entry.name, name or "")), Model())
+
+
+def is_whole_board(name: str | None, gpus: int) -> bool:
+    """Whether the GPUs are all those of an NVLink board, whose links are the same in every host."""
+    return model(name).is_module and gpus >= GPUS_A_BOARD
+
+
+@functools.cache
+def _xids() -> dict[str, dict[str, Xid]]:
+    return msgspec.toml.decode(Path(__file__).with_name("xids.toml").read_bytes(), type=dict[str, dict[str, Xid]])
+
+
+@functools.cache
+def _models() -> list[Model]:
+    return msgspec.toml.decode(Path(__file__).with_name("gpus.toml").read_bytes(), type=dict[str, list[Model]])["model"]

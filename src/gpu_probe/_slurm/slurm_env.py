@@ -1,0 +1,79 @@
+"""What Slurm's variables say about this process. Its client programs are not in the image, so none is needed."""
+
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+
+from gpu_probe._model.errors import UsageError
+from gpu_probe._slurm.hostlists import expand_hosts
+from gpu_probe._slurm.job import parse_span
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps on one node only.
+_SQUEUE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    """The same in all tasks of one srun, and in no other. It extends the job's id."""
+    nodes: tuple[str, ...]
+
+
+def job_id() -> str | None:
+    """Unlike Slurm's own number, this changes when the job is requeued."""
+    number = _number("SLURM_JOB_ID")
+    return None if number is None else f"job{number}-{_number('SLURM_RESTART_COUNT') or 0}"
+
+
+def step() -> Step | None:
+    """The srun that started this process, if one did."""
+    number, nodes = _number("SLURM_STEP_ID"), os.environ.get("SLURM_STEP_NODELIST")
+    if number is None or number >= _FIRST_SPECIAL_STEP or not nodes:
+        return None
+    # srun's port tells apart two clusters' jobs of one number.
+    found = Step(f"{job_id()}.{number}-{_number('SLURM_STEP_LAUNCHER_PORT') or 0}", expand_hosts(nodes))
+    if (_number("SLURM_STEP_NUM_TASKS") or 0) > len(found.nodes):
+        raise UsageError("gpu-probe starts its own process for each GPU: give srun --ntasks-per-node=1")
+    return found
+
+
+def job_nodes() -> tuple[str, ...]:
+    nodes = os.environ.get("SLURM_JOB_NODELIST")
+    return expand_hosts(nodes) if nodes else ()
+
+
+def granted_gpus() -> int | None:
+    return _number("SLURM_GPUS_ON_NODE")
+
+
+def seconds_left() -> float | None:
+    """Until the job's time limit. Before Slurm 23.02 only squeue can say."""
+    start, end = _number("SLURM_JOB_START_TIME") or 0, _number("SLURM_JOB_END_TIME") or 0
+    if start <= (now := time.time()) < end:  # Otherwise this node's clock is not the controller's.
+        return end - now
+    if (job := _number("SLURM_JOB_ID")) is None:
+        return None
+    try:
+        command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+        return parse_span(
+            subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=_SQUEUE_SECONDS)
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def leaf_switch() -> str | None:
+    """The switch that this node is cabled to, where the site has told Slurm its topology."""
+    names, kinds = (os.environ.get(f"SLURM_TOPOLOGY_ADDR{part}", "").split(".") for part in ("", "_PATTERN"))
+    return next((name for name, kind in reversed(list(zip(names, kinds, strict=False))) if kind == "switch"), None)
+
+
+def job_port() -> int:
+    """A port for this job, below the range from which the kernel picks its own."""
+    return 20000 + (_number("SLURM_JOB_ID") or 0) % 10000
+
+
+def _number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None

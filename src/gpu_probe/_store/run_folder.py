@@ -1,0 +1,254 @@
+"""The run folder. Every file has one writer, and appears whole or grows by whole lines."""
+
+import contextlib
+import io
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from gpu_probe._model.errors import StorageError, UsageError
+from gpu_probe._model.records import (
+    SCHEMA,
+    Damaged,
+    Ended,
+    Manifest,
+    NodeList,
+    Outcome,
+    Record,
+    Round,
+    Run,
+    Stage,
+    StoredRecord,
+)
+from gpu_probe._parsers import error_text
+from gpu_probe._platform.files import read_plain, write_whole
+from gpu_probe._store import later_settings
+
+T = TypeVar("T")
+
+MANIFEST = "manifest.json"
+_CALLED_OFF = "train.called-off"
+_MOST_MANIFEST_BYTES, _MOST_RECORD_BYTES = 64 << 20, 4 << 30
+_MOST_BAD_LINES = 1000
+_RECORD = msgspec.json.Decoder(StoredRecord)
+
+
+class _Versioned(msgspec.Struct):
+    schema: int
+
+
+class RunFolder:
+    """Holds the current attempt's manifest and reports, and a folder for each attempt."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    def manifest(self) -> Manifest | None:
+        path = self.path / MANIFEST
+        stamp = _read(path, _Versioned)
+        if stamp and stamp.schema != SCHEMA:
+            raise UsageError(f"{path} has schema {stamp.schema}, and this version reads {SCHEMA}: upgrade gpu-probe")
+        manifest = _read(path, Manifest)
+        stored = _read(path, later_settings.StoredSettings)
+        return later_settings.noted(manifest, stored) if manifest and stored else None
+
+    def current(self) -> "Attempt":
+        if manifest := self.manifest():
+            return Attempt(self, manifest)
+        problem = f"it has no {MANIFEST}" if self.path.is_dir() else "there is no such folder"
+        if any(self.path.glob("attempt-*")):
+            problem += ", as the last run there could not start"
+        raise UsageError(f"{self.path} is not a run folder: {problem}")
+
+    def publish(self, manifest: Manifest) -> "Attempt":
+        """Makes `manifest` the current one. Many nodes may do this at once for the same attempt."""
+        _refuse_unless_utf8(self.path, manifest.nodes)
+        attempt, earlier = Attempt(self, manifest), self.manifest()
+        try:
+            if earlier:
+                self._put_away_reports(Attempt(self, earlier))
+            (attempt.path / "logs").mkdir(parents=True, exist_ok=True)
+            for folder in (attempt.path, self.path):
+                write_whole(folder / MANIFEST, _pretty(manifest))
+        except OSError as error:
+            if earlier and earlier.attempt != manifest.attempt and self.holds(earlier.attempt):
+                with contextlib.suppress(OSError):  # Or `report` would take the old run for this one.
+                    (self.path / MANIFEST).replace(Attempt(self, earlier).path / MANIFEST)
+            raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
+        return attempt
+
+    def holds(self, attempt: str) -> bool:
+        """As its current one."""
+        with contextlib.suppress(UsageError):
+            return self.current().manifest.attempt == attempt
+        return False
+
+    def _put_away_reports(self, earlier: "Attempt") -> None:
+        """An old report must not stand in for a run that then says nothing."""
+        earlier.path.mkdir(exist_ok=True)
+        for report in self.path.glob("report.*"):
+            with contextlib.suppress(FileNotFoundError):  # Another node was quicker.
+                report.replace(earlier.path / report.name)
+
+
+class Attempt:
+    """One attempt's files. No other attempt's records are ever read."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.path = folder.path / f"attempt-{_safe(manifest.attempt)}"
+
+    def record_path(self, stage: Stage, node: str, writer: str = "") -> Path:
+        """`writer` sets apart a file about `node` that is not its supervisor's."""
+        return self.path / f"{stage}.{_safe(node)}{writer and '+' + writer}.jsonl"
+
+    def log_path(self, check: str, node: str) -> Path:
+        return self.path / "logs" / f"{check}.{_safe(node)}.log"
+
+    def has_begun(self, stage: Stage, node: str) -> bool:
+        return any(self.record_path(stage, node, writer).exists() for writer in ("", "rank0"))
+
+    def node_list(self, stage: Stage) -> NodeList | None:
+        return _read(self.path / f"{stage}.roster.json", NodeList)
+
+    def agree_on_node_list(self, stage: Stage, proposal: NodeList) -> NodeList:
+        """The first proposal stands."""
+        with self._writing():
+            write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
+        return self.node_list(stage) or proposal
+
+    def round(self, number: int) -> Round | None:
+        _look_again(self.path / "rounds")
+        return _read(self.path / "rounds" / f"{number}.json", Round)
+
+    def agree_on_round(self, proposal: Round) -> Round:
+        """The first proposal stands."""
+        with self._writing():
+            (self.path / "rounds").mkdir(exist_ok=True)
+            path = self.path / "rounds" / f"{proposal.number}.json"
+            write_whole(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
+            agreed = self.round(proposal.number) or proposal
+            if not agreed.purpose:
+                (self.path / "fabric.over").touch()  # The batch file need not wait long for a task that is stopped.
+        return agreed
+
+    def call_off_training(self) -> None:
+        """For a node that has the cause on record, so that the others need not wait for their deadline."""
+        with self._writing():
+            (self.path / _CALLED_OFF).touch()
+
+    def training_is_called_off(self) -> bool:
+        _look_again(self.path)
+        return (self.path / _CALLED_OFF).exists()
+
+    def read_on(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
+        """What a node has written since `offset`, and the offset for next time."""
+        try:
+            with self.record_path(stage, node).open("rb") as file:
+                file.seek(offset)
+                whole = file.read().rpartition(b"\n")[0]
+            return [*map(_current, _RECORD.decode_lines(whole))], offset + len(whole) + bool(whole)
+        except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
+            return [], offset
+
+    def record_files(self, *nodes: str) -> dict[tuple[str, str], list[Path]]:
+        """By stage and node: all nodes', or those named."""
+        found = defaultdict(list)
+        names = os.listdir(self.path) if self.path.is_dir() else ()  # noqa: PTH208 (A Path for each would be slow.)
+        for name in sorted(name for name in names if name.endswith(".jsonl")):
+            stage, _, rest = name.removesuffix(".jsonl").partition(".")
+            if (owner := unquote(rest.partition("+")[0])) in nodes or not nodes:
+                found[stage, owner].append(self.path / name)
+        return found
+
+    def read(self, stage: str, node: str, files: Iterable[Path]) -> list[Record]:
+        return [record for path in files for record in self._read_records(path, stage, node)]
+
+    def load(self, *nodes: str) -> Run:
+        """Reads the records of all nodes, or of those named. `digests.load` serves for a run of any size."""
+        return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(*nodes).items()})
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(self.folder.path, error) from None
+
+    def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
+        try:
+            content = read_plain(path, _MOST_RECORD_BYTES)
+        except OSError as error:
+            yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
+            return
+        counted, attempt = 0, self.manifest.attempt
+        for record in _decode(content, path.name):
+            if record.node == node and record.stage == stage and record.attempt == attempt:
+                if type(record) is Ended and record.lines != counted:
+                    yield Damaged(reason=f"{path.name} has {counted} lines of {record.lines}")
+                counted += 1
+                yield _current(record) if type(record) is Outcome else record
+            elif isinstance(record, Damaged):
+                yield record
+
+
+def _current(record: Record) -> Record:
+    """Outcomes that gpu-probe 0.1 stored have no cause."""
+    return error_text.classified(record) if type(record) is Outcome else record
+
+
+def _refuse_unless_utf8(path: Path, nodes: Iterable[str]) -> None:
+    """Workers are told these in JSON."""
+    for name in (str(path), *nodes):
+        if re.search(r"[\ud800-\udfff]", name):
+            raise UsageError(f"the name {os.fsencode(name)!r} is not text in this locale: rename it, or use UTF-8")
+
+
+def _look_again(folder: Path) -> None:
+    """NFS remembers that a file was missing until its folder is opened again."""
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(folder, os.O_RDONLY))
+
+
+def _decode(content: bytes, name: str) -> Sequence[Record]:
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return _RECORD.decode_lines(content)
+    records: list[Record] = []
+    bad_lines = 0
+    for number, line in enumerate(io.BytesIO(content), 1):
+        try:
+            records.append(_RECORD.decode(line))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            # A last line cut short is what a kill leaves, and the missing end already tells of that.
+            if line.endswith(b"\n") and line.strip():
+                later = ", or is from a later gpu-probe" * isinstance(error, msgspec.ValidationError)
+                records.append(Damaged(reason=f"line {number} of {name} cannot be read{later}"))
+            if (bad_lines := bad_lines + 1) == _MOST_BAD_LINES:
+                return [*records, Damaged(reason=f"{name} holds something other than records")]
+    return records
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(read_plain(path, _MOST_MANIFEST_BYTES), type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UsageError(f"{path} is damaged, or not from this or an earlier gpu-probe: {error}") from None
+
+
+def _pretty(value: Manifest | NodeList) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _safe(name: str) -> str:
+    return quote(name, safe="")

@@ -1,0 +1,318 @@
+"""What the rounds and the judge make of made-up fabrics: rails, paths, switches, ports and NCCL's fallbacks."""
+
+import pytest
+from simulated_fabric import WRONG, Fabric, by_infiniband, timed
+
+from gpu_probe._model.records import Nic
+from gpu_probe._model.traffic import Route
+from gpu_probe._parsers import nccl_log
+
+
+def healthy(ends, rail, purpose):
+    return 48
+
+
+def with_bad(bad, result):
+    return lambda ends, rail, purpose: result if bad <= ends else 48
+
+
+def purposes(fabric):
+    return [each.purpose for each in fabric.rounds]
+
+
+def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
+    fabric = Fabric(64, healthy).run()
+    assert (fabric.report.verdict, purposes(fabric)) == ("pass", ["adapters", "all"])
+    assert [each.limit for each in fabric.having(speed="Slowest rail", status="pass")] == [43.2] * 64
+    assert fabric.having(unit="% of pairs")[0].message == "32 of 2,016 pairs of nodes were tried by adapters (1.5%)."
+    assert "through mlx5_0:1, reaches 96% of its port's rate" in fabric.having(speed="Rail by its port")[0].message
+
+
+@pytest.mark.parametrize("nodes", [3, 4, 5, 64])
+@pytest.mark.parametrize(("result", "says"), [(20, "58% slow"), (None, "did not get through"), (WRONG, "wrong values")])
+def test_a_bad_node_is_named_and_left_out_of_the_group_of_all(nodes, result, says):
+    fabric = Fabric(nodes, with_bad({"n1"}, result)).run()
+    assert (fabric.named, says in fabric.alarms[0].message, fabric.alarms[0].gpu) == ([("fail", "n1")], True, None)
+    assert purposes(fabric).count("adapters") <= 3
+    assert {*fabric.rounds[-1].meetings[0].nodes} == {*fabric.records} - {"n1"}
+
+
+def test_two_bad_nodes_of_four_do_not_pass_by_meeting_a_good_one_each():
+    fabric = Fabric(4, lambda ends, rail, purpose: 40 if ends & {"n0", "n1"} else 48).run()
+    assert fabric.named == [("fail", "n0"), ("fail", "n1")]
+
+
+def test_a_node_a_little_under_its_peers_warns():
+    assert Fabric(16, with_bad({"n3"}, 44.5)).run().named == [("warn", "n3")]
+
+
+def test_one_bad_rail_names_its_gpu_and_port():
+    fabric = Fabric(8, lambda ends, rail, purpose: 24 if rail == 2 and "n5" in ends else 48, rails=4).run()
+    [alarm] = fabric.alarms
+    assert (alarm.node, alarm.gpu.index, alarm.value, alarm.limit) == ("n5", 2, 24, 43.2)
+    assert "its link on rail 2 (mlx5_2:1) ran at 24 GB/s" in alarm.message
+
+
+@pytest.mark.parametrize(("result", "status"), [(None, "fail"), (WRONG, "fail"), (10, "fail"), (40, "warn")])
+def test_deep_finds_a_bad_path_between_two_good_nodes(result, status):
+    fabric = Fabric(10, with_bad({"n2", "n9"}, result), level="deep").run()
+    assert (fabric.named, fabric.having(unit="% of pairs")[0].value) == ([(status, ["n2", "n9"])], 100)
+
+
+def test_a_sweep_that_runs_out_of_time_says_what_it_covered():
+    [coverage] = Fabric(16, healthy, level="deep").run(sweeps=2).having(unit="% of pairs")
+    assert (coverage.status, 15 < coverage.value <= 20, "pairs_budget" in coverage.action) == ("skip", True, True)
+
+
+def test_when_all_together_stall_the_pair_is_looked_for_and_the_others_try_again():
+    fabric = Fabric(10, with_bad({"n2", "n9"}, None)).run()
+    assert (fabric.named, purposes(fabric).count("all")) == ([("fail", ["n2", "n9"])], 2)
+    assert len(fabric.having(check="all-nodes", status="pass", speed=None)) == 8
+
+
+def test_a_stall_of_all_that_stays_unexplained_is_no_pass():
+    fabric = Fabric(10, with_bad({"n2", "n9"}, None)).run(sweeps=0)
+    assert (fabric.report.verdict, len(fabric.alarms[0].suspects)) == ("incomplete", 10)
+
+
+@pytest.mark.parametrize(
+    ("once", "named"), [(20, []), (None, [("warn", ["n0", "n4"])]), (WRONG, [("fail", ["n0", "n4"])])]
+)
+def test_what_happens_once_is_forgiven_only_if_it_was_slowness(once, named):
+    results = [once]
+    link = lambda ends, rail, purpose: results.pop() if results and ends == {"n0", "n4"} else 48  # noqa: E731
+    assert Fabric(8, link).run().named == named
+
+
+@pytest.mark.parametrize(("result", "status"), [(None, "error"), (WRONG, "fail"), (20, "error")])
+def test_two_nodes_give_suspects(result, status):
+    fabric = Fabric(2, with_bad({"n1"}, result), rails=1).run()
+    assert fabric.named == [(status, ["n0", "n1"])]
+
+
+def leaf(node):
+    return f"leaf{int(node[1:]) // 4}"
+
+
+@pytest.mark.parametrize("leaves", [3, 8])
+@pytest.mark.parametrize("only_uplinks", [False, True])
+def test_a_bad_switch_is_named_and_its_nodes_are_suspects(leaves, only_uplinks):
+    def link(ends, rail, purpose):
+        switches = {*map(leaf, ends)}
+        return 20 if "leaf1" in switches and (len(switches) > 1 or not only_uplinks) else 48
+
+    fabric = Fabric(4 * leaves, link, about=lambda node: {"switch": leaf(node)}).run()
+    assert (fabric.named, fabric.alarms[0].message[:12]) == ([("fail", ["n4", "n5", "n6", "n7"])], "Switch leaf1")
+
+
+def test_a_bad_node_under_a_good_switch_is_still_the_node():
+    fabric = Fabric(16, with_bad({"n5"}, 20), about=lambda node: {"switch": leaf(node)}).run()
+    assert fabric.named == [("fail", "n5")]
+
+
+def test_nodes_of_another_kind_are_held_against_their_own():
+    old = {"n0", "n1", "n2", "n9"}
+
+    def about(node):
+        kind = "EFA" if node == "n9" else "RoCE" if node in old else "InfiniBand"
+        return {"hardware": kind, "adapters": tuple(Nic(f"mlx5_{rail}:1", kind, 400) for rail in range(2))}
+
+    assert Fabric(10, lambda ends, rail, purpose: 38 if ends & old else 48, about=about).run().named == []
+
+
+@pytest.mark.parametrize(("gbps", "verdict"), [(24, "incomplete"), (30, "warn"), (36, "pass")])
+def test_a_fabric_that_is_slow_everywhere_does_not_pass_by_its_peers(gbps, verdict):
+    fabric = Fabric(8, lambda ends, rail, purpose: gbps).run()
+    assert fabric.report.verdict == verdict
+    assert [f"mlx5_{rail}:1" in alarm.message for rail, alarm in enumerate(fabric.alarms)] == [True, True] * (gbps < 36)
+
+
+def test_the_sites_floor_takes_the_ports_place():
+    def verdict(floor):
+        return Fabric(8, lambda ends, rail, purpose: 20, limits={"rail_min_gbps": floor}).run().report.verdict
+
+    assert (verdict(19), verdict(21)) == ("pass", "fail")
+
+
+@pytest.mark.parametrize(("ports", "verdict"), [(1, "pass"), (4, "warn")])
+def test_rails_that_share_a_port_are_held_against_their_share_but_idle_ports_are_told(ports, verdict):
+    fabric = Fabric(
+        4,
+        lambda ends, rail, purpose: 12,
+        rails=4,
+        about=lambda node: {"adapters": tuple(Nic(f"mlx5_{n}:1", "InfiniBand", 400) for n in range(ports))},
+        route=lambda node, rail, purpose: by_infiniband(node, 0, purpose),
+    )
+    assert fabric.run().report.verdict == verdict
+
+
+def test_a_port_whose_name_sysfs_lacks_is_still_held_against_a_rate():
+    unknown = Route(network="IB", ports=("other:1",), gpudirect=True)
+    assert Fabric(4, lambda *_: 5, route=lambda *_: unknown).run().report.verdict == "incomplete"
+
+
+def test_a_warning_about_a_path_does_not_excuse_rails_under_half():
+    slower = [{"n0", "n1"}, {"n2", "n3"}]
+    assert Fabric(4, lambda ends, *_: 18 if ends in slower else 22).run().report.verdict == "incomplete"
+
+
+def in_tiers(beyond):
+    return lambda ends, rail, purpose: 48 if len({*map(leaf, ends)}) == 1 else beyond
+
+
+@pytest.mark.parametrize("level", ["standard", "deep"])
+@pytest.mark.parametrize("nodes", [5, 6, 7, 8, 16])
+def test_a_network_that_is_slower_across_switches_passes_where_slurm_gives_them(nodes, level):
+    assert Fabric(nodes, in_tiers(42), about=lambda node: {"switch": leaf(node)}, level=level).run().named == []
+
+
+@pytest.mark.parametrize("level", ["standard", "deep"])
+@pytest.mark.parametrize("nodes", [7, 8, 16])
+@pytest.mark.parametrize(("beyond", "limits"), [(42, {}), (23, {"rail_min_gbps": 20})])
+def test_and_at_most_warns_where_it_does_not(nodes, level, beyond, limits):
+    assert Fabric(nodes, in_tiers(beyond), level=level, limits=limits).run().report.verdict in ("pass", "warn")
+
+
+def test_a_bad_node_is_still_named_in_such_a_network():
+    link = lambda ends, *more: 15 if "n5" in ends else in_tiers(42)(ends, *more)  # noqa: E731
+    assert [named for named in Fabric(16, link, level="deep").run().named if named[0] != "warn"] == [("fail", "n5")]
+
+
+def test_wrong_values_between_all_nodes_point_to_the_software():
+    [alarm] = Fabric(8, lambda *_: WRONG).run().alarms
+    assert (alarm.status, "software" in alarm.message) == ("error", True)
+
+
+def test_nvlink_between_nodes_that_is_slow_everywhere_warns():
+    fabric = Fabric(4, healthy, about=racks)
+    for node in fabric.records:
+        fabric.read(node, "node-bandwidth", 0, None, timed(600))
+    assert {(alarm.status, alarm.speed) for alarm in fabric.run().alarms} == {("warn", "NVLink between nodes")}
+
+
+@pytest.mark.parametrize(("gbps", "verdict"), [(45, "pass"), (20, "incomplete")])
+def test_efa_ports_that_nccl_does_not_name_add_up(gbps, verdict):
+    adapters = tuple(Nic(f"rdmap{number}:1", "EFA", 100) for number in range(8))
+    fabric = Fabric(
+        4,
+        lambda ends, rail, purpose: gbps,
+        about=lambda node: {"adapters": adapters},
+        route=lambda node, rail, purpose: Route(network="AWS Libfabric", gpudirect=True),
+    )
+    assert fabric.run().report.verdict == verdict
+
+
+def falling_back(nodes, route):
+    return lambda node, rail, purpose: route if node in nodes else by_infiniband(node, rail, purpose)
+
+
+def test_sockets_beside_an_active_port_are_an_error_with_the_cure():
+    sockets = falling_back({"n0", "n1", "n2", "n3"}, Route(network="Socket", ports=("eth0",), gpudirect=False))
+    fabric = Fabric(4, healthy, route=sockets).run()
+    assert fabric.named == [("error", f"n{number}") for number in range(4)]
+    assert fabric.alarms[0].message == "NCCL used TCP sockets beside the active InfiniBand port mlx5_0:1."
+    assert "NCCL_IB_DISABLE" in fabric.alarms[0].action
+
+
+@pytest.mark.parametrize(("named", "verdict"), [([], "warn"), (["mlx5_0"], "pass")])
+def test_an_idle_port_that_the_site_does_not_name_is_not_the_fabrics(named, verdict):
+    def by_one_port(node, rail, purpose):
+        return by_infiniband(node, 0, purpose)
+
+    fabric = Fabric(4, lambda *_: 12, rails=4, route=by_one_port, limits={"ports": named})
+    assert fabric.run().report.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("route", "result", "says"),
+    [(Route(network="Socket"), None, "TCP sockets"), (Route(network="IB", gpudirect=False), 15, "GPUDirect")],
+)
+def test_a_node_on_which_nccl_fell_back_is_named_with_the_cause_and_its_hardware_is_not_blamed(route, result, says):
+    fabric = Fabric(8, with_bad({"n3"}, result), route=falling_back({"n3"}, route)).run()
+    assert (fabric.named, says in fabric.alarms[0].message) == ([("error", "n3")], True)
+
+
+def racks(node):
+    return {"nvlink_domain": f"rack{int(node[1:]) // 4}"}
+
+
+@pytest.mark.parametrize(("path", "says"), [("adapters", "its link"), ("nvlink", "its NVLink")])
+def test_an_nvlink_domain_is_a_class_of_its_own(path, says):
+    def link(ends, rail, purpose):
+        assert purpose == "adapters" or len({racks(node)["nvlink_domain"] for node in ends}) == 1
+        return (48 if purpose == "adapters" else 600) / (2 if "n6" in ends and purpose == path else 1)
+
+    fabric = Fabric(8, link, about=racks).run()
+    assert (fabric.named, says in fabric.alarms[0].message) == ([("fail", "n6")], True)
+
+
+def test_an_nvlink_domain_that_nccl_does_not_use_is_told():
+    fabric = Fabric(4, healthy, about=racks, route=lambda node, rail, _: by_infiniband(node, rail, "adapters")).run()
+    assert (fabric.report.verdict, "nvidia-imex" in fabric.alarms[0].action) == ("incomplete", True)
+
+
+@pytest.mark.parametrize(("settings", "about"), [({"device": "cpu"}, {"timed": False}), ({}, {"timed": False})])
+def test_with_gloo_only_a_quarter_fails_and_on_shared_gpus_no_speed_does(settings, about):
+    def named(gbps):
+        return Fabric(4, with_bad({"n1"}, gbps), about=lambda node: about, **settings).run().named
+
+    assert (named(13), named(11)) == ([], [("fail", "n1")] * bool(settings))
+
+
+def test_all_together_far_under_their_links_warn_and_under_the_sites_floor_fail():
+    assert Fabric(4, healthy, rails=1, across=10).run().report.verdict == "warn"
+    assert Fabric(4, healthy, across=80, limits={"all_nodes_min_busbw": 90}).run().report.verdict == "fail"
+
+
+def log(*lines):
+    return "".join(f"n1:7:9 [0] NCCL INFO {line}\n" for line in lines)
+
+
+TWO_PORTS = "NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_3:1/IB [RO]; OOB ib0:10.0.0.1<0>"
+SENT = "Channel 00/0 : 0[0] -> 1[0] [send] via NET/"
+
+
+@pytest.mark.parametrize(
+    ("lines", "route"),
+    [
+        (
+            [TWO_PORTS, "Using network IB", f"{SENT}IB/1/GDRDMA"],
+            Route(network="IB", ports=("mlx5_3:1",), gpudirect=True),
+        ),
+        (
+            ["NET/IB : Using [0]mlx5_0_dma:1/IB", f"{SENT}IB/0"],
+            Route(network="IB", ports=("mlx5_0:1",), gpudirect=False),
+        ),
+        ([TWO_PORTS, f"{SENT}IBext_v8/0"], Route(network="IBext_v8", ports=("mlx5_0:1",), gpudirect=False)),
+        (
+            [
+                "NET/IB : Using [0]={[0] a:1/RoCE, [1] a:2/RoCE} [1]={[2] b:1/RoCE, [3] b:2/RoCE}",
+                f"{SENT}IB/1(3)/GDRDMA",
+            ],
+            Route(network="IB", ports=("b:1", "b:2"), gpudirect=True),
+        ),
+        (
+            [
+                TWO_PORTS,
+                "NET/IB : Made virtual device [2] name=mlx5_0+mlx5_3 speed=4 ndevs=2",
+                f"{SENT}IB/2/GDRDMA(PCI)",
+            ],
+            Route(network="IB", ports=("mlx5_0:1", "mlx5_3:1"), gpudirect=True),
+        ),
+        (
+            [TWO_PORTS, "NET/Socket : Using [0]eth0:10.0.0.1<0>", f"{SENT}Socket/0"],
+            Route(network="Socket", ports=("eth0",), gpudirect=False),
+        ),
+        (
+            ["Using network AWS Libfabric", f"{SENT}AWS Libfabric/3/GDRDMA"],
+            Route(network="AWS Libfabric", gpudirect=True),
+        ),
+        (
+            ["Channel 00 : 0[0] -> 1[1] via SHM/direct/direct", "2 coll channels, 0 nvls channels, 2 p2p channels"],
+            Route(through_host=True, nvls=False),
+        ),
+        (["2 coll channels, 0 nvls channels", "24 coll channels, 16 nvls channels"], Route(nvls=True)),
+    ],
+)
+def test_the_route_in_nccls_log(lines, route):
+    assert nccl_log.route(log(*lines)) == route
