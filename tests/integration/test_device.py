@@ -16,7 +16,7 @@ from gpu_probe.device import copy_data_to_device, get_cpu_stats, get_device_from
 Pair = namedtuple("Pair", "left right")
 
 
-@dataclasses.dataclass(frozen=True, local_size=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Batch:
     images: torch.Tensor
     scale: dataclasses.InitVar[int]

@@ -167,7 +167,7 @@ def test_the_fused_kernel_agrees_with_torch_in_tritons_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     program = """
 import torch
-from gpu_probe._workloads import fused_patterns as fused, memory, patterns
+from gpu_probe._checks.compute.workloads import fused_patterns as fused, memory, patterns
 held = torch.empty(3 * fused.BLOCK, dtype=torch.int64)
 for pattern in memory.all_patterns(False):
     fused.write(held, pattern)
@@ -199,7 +199,8 @@ def test_a_worker_that_keeps_its_turn_does_not_hold_up_the_others(monkeypatch, t
 def test_every_type_and_shape_of_a_deep_burn_is_right_on_a_healthy_gpu(gpu):
     program = """
 import torch
-from gpu_probe._workloads import burn, devices, number_types
+from gpu_probe._checks.workloads import devices
+from gpu_probe._checks.compute.workloads import burn, number_types
 device = devices.open_for_checking("cuda", [])
 kinds, refused = number_types.available(device)
 assert not refused
@@ -217,7 +218,8 @@ for turn in range(4 * len(kinds)):
 def test_plain_torch_has_room_to_test_the_memory_of_a_small_slice(gpu):
     program = """
 import torch
-from gpu_probe._workloads import burn, devices, memory, patterns
+from gpu_probe._checks.workloads import devices
+from gpu_probe._checks.compute.workloads import burn, memory, patterns
 device = devices.open_for_checking("cuda", [])
 taken = torch.empty(torch.cuda.mem_get_info()[0] - 4 * 2**30, dtype=torch.uint8, device=device)
 with memory.nearly_all(device) as (words, free):

@@ -94,12 +94,12 @@ def on_all_gpus(check, at, **fields):
     return change
 
 
-def raising(check, detail, *nodes, local_size=range(8), state="raised"):
+def raising(check, detail, *nodes, slots=range(8), state="raised"):
     """The outcome is as gpu-probe 0.1 stored it, with nothing but a `detail`."""
 
     @on(*nodes)
     def change(lines):
-        own = [line for line in lines if line.get("check") == check and line.get("slot") in local_size]
+        own = [line for line in lines if line.get("check") == check and line.get("slot") in slots]
         lines[:] = [line for line in lines if line not in own or line["kind"] == "outcome"]
         for outcome in kind(own, "outcome"):
             outcome.update(state=state, detail=detail)
@@ -116,7 +116,7 @@ def stalled_alone(at):
         stall(node, lines)
         for check in later:
             reason = "left out, because of an earlier problem on the node"
-            raising(check, reason, at, local_size=(None, *range(8)), state="skipped")(node, lines)
+            raising(check, reason, at, slots=(None, *range(8)), state="skipped")(node, lines)
         for arrival in kind(lines, "arrival") if node == at else ():
             arrival["fit"] = False
 

@@ -10,7 +10,7 @@ from gpu_probe._platform import host
 from gpu_probe._slurm import slurm_env
 
 REHEARSAL_RANKS = 2
-_COUNT_GPUS = "from gpu_probe._checks.health.discovery import survey; print(len(survey().gpus), flush=True)"
+_COUNT_GPUS = "from gpu_probe._checks.health import discovery; print(len(discovery.gpu_inventory().gpus), flush=True)"
 
 
 def refuse_misfit(manifest: Manifest, nodes: Sequence[str]) -> None:

@@ -153,7 +153,7 @@ def _problem(problem: Problem) -> Iterator[str]:
     title = _title(group)
     is_list = len({node for finding in group for node in finding.named}) > 1
     yield from [printable(title)] if is_list else _wrap(title, "", 2)  # A node list is kept whole, to be copied.
-    message = words.with_limit(first)
+    message = words.message_and_limit(first)
     if any(finding.message != first.message for finding in group):
         message = f"{'The slowest' if first.speed else 'For one'},{words.where([first]).removeprefix(',')}: {message}"
     yield from _wrap(f"{first.code}: {message}" if first.code else message, "  ", 5)

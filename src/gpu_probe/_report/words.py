@@ -99,7 +99,7 @@ def in_full(gpu: Gpu) -> str:
     return f"GPU {gpu.label}" + (f" ({others})" if others else "")
 
 
-def with_limit(finding: Finding) -> str:
+def message_and_limit(finding: Finding) -> str:
     if finding.value is None or finding.limit is None:
         return finding.message
     limit = f"limit {finding.limit:,.10g}, from {finding.source}"
@@ -108,7 +108,7 @@ def with_limit(finding: Finding) -> str:
 
 def in_a_line(finding: Finding) -> str:
     status = f"WAIVED {finding.waived}" if finding.waived else finding.status.upper()
-    return f"{status} {finding.check}{where([finding])}: {with_limit(finding)} {finding.action}".rstrip()
+    return f"{status} {finding.check}{where([finding])}: {message_and_limit(finding)} {finding.action}".rstrip()
 
 
 def waiver(use: WaiverUse) -> str:

@@ -167,7 +167,7 @@ def test_nccls_warning_does_not_turn_a_ranks_own_error_into_a_bad_cable(detail, 
     assert (outcome.exception, outcome.cuda_error, outcome.nccl_result) == fields
     assert (outcome.detail, outcome.nccl_warning) == (detail, NCCL_WARNING)
 
-    result = report(store("run", raising("links", old, B, local_size=[3]), only="links"))
+    result = report(store("run", raising("links", old, B, slots=[3]), only="links"))
     assert codes(result) == {("error", code)}
     assert NCCL_WARNING in result.alarms[0]["message"]
     assert hosts("run") == ("", "gpu[0001,0003-0004]")
@@ -176,7 +176,7 @@ def test_nccls_warning_does_not_turn_a_ranks_own_error_into_a_bad_cable(detail, 
 def test_a_link_on_which_only_the_peer_is_lost_is_still_blamed():
     def cut(node, lines):
         if B in (node, *(line.get("partner") for line in lines)):
-            raising("links", f"{LOST_PEER}. NCCL said: {NCCL_WARNING}", local_size=[3])(node, lines)
+            raising("links", f"{LOST_PEER}. NCCL said: {NCCL_WARNING}", slots=[3])(node, lines)
 
     assert codes(report(store("run", cut, only="links"))) == {("fail", "links.node-faulty")}
 

@@ -89,7 +89,7 @@ def test_a_gpu_that_a_later_stage_does_not_use_is_owed():
         if any(line.get("check") == "train" for line in lines):
             lines[:] = [line for line in lines if line.get("slot") != 7]
             for devices in (line for line in lines if line["kind"] == "devices"):
-                devices.update(gpus=devices["gpus"][:7], local_size=7)
+                devices.update(gpus=devices["gpus"][:7], slots=7)
 
     result = report(store("run", lose_the_last, only="pcie,train"))
     assert ("owed", B, "gpu:7", 1) in coverage(result, "train")
@@ -206,7 +206,7 @@ def test_stages_that_a_node_missed_are_not_made_up_for_by_less(settings):
 def test_a_rank_that_raised_is_not_cleared_by_a_retest_without_it():
     store(
         "run",
-        raising("collectives", "RuntimeError: CUDA error: misaligned address", B, local_size=[6]),
+        raising("collectives", "RuntimeError: CUDA error: misaligned address", B, slots=[6]),
         days_ago=1,
         **FABRIC,
     )

@@ -176,7 +176,7 @@ def test_pairs_that_differ_by_design_pass(model):
 
 @pytest.mark.parametrize("check", ["train", "all-nodes", "collectives"])
 def test_an_nvlink_error_that_nearly_all_ranks_report_makes_suspects(check):
-    result = report(store("run", raising(check, NVLINK_ERROR, local_size=range(7)), only=check))
+    result = report(store("run", raising(check, NVLINK_ERROR, slots=range(7)), only=check))
     [alarm] = result.having(code="cuda.nvlink-uncorrectable")
     assert (alarm["node"], alarm["suspects"]) == (None, list(FOUR))
     assert hosts("run") == ("", "")
@@ -188,7 +188,7 @@ def test_an_nvlink_error_on_one_node_is_that_nodes():
 
 
 def test_ecc_errors_on_two_nodes_are_two_faults():
-    ecc = raising("train", "RuntimeError: CUDA error: uncorrectable ECC error encountered", A, B, local_size=[2])
+    ecc = raising("train", "RuntimeError: CUDA error: uncorrectable ECC error encountered", A, B, slots=[2])
     assert hosts(store("run", ecc, only="train"))[0] == "gpu[0001-0002]"
 
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import BUILT_IN, probe
 
 from gpu_probe import _checks
-from gpu_probe._model.config import Config, Fabric, Limits, Timeouts, Train, Waiver
+from gpu_probe._model.config import Config, Fabric, Limits, SiteCommand, Timeouts, Train, Waiver
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay, read_file
 
@@ -88,13 +88,13 @@ def test_a_relative_data_path_starts_from_the_file(tmp_path):
 def test_the_template_changes_nothing_and_names_every_setting():
     template = probe("template", "config").stdout
     assert load(template) == Config()
-    assert load(re.sub(r"^# (\w+ = |\[\[)", r"\1", template, flags=re.MULTILINE)).waivers
+    assert load(re.sub(r"^# (\w+ = |\[)", r"\1", template, flags=re.MULTILINE)).waivers
     fields = {
         field.name
-        for kind in (Config, Fabric, Limits, Timeouts, Train, Waiver)
+        for kind in (Config, Fabric, Limits, Timeouts, Train, Waiver, SiteCommand)
         for field in msgspec.structs.fields(kind)
     }
-    assert set(re.findall(r"^(?:# \[\[|# |\[)(\w+)(?: = |\])", template, re.MULTILINE)) == fields
+    assert set(re.findall(r"^(?:# \[\[?|# |\[)(\w+)(?: = |\]|\.)", template, re.MULTILINE)) == fields
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,8 @@ def test_a_host_link_fails_only_against_peers_that_are_placed_alike(near, status
 
 
 @pytest.mark.parametrize(
-    ("limit", "check"), [("burn_min_tflops", "burn"), ("memory_min_gbps", "memory"), ("transfer_min_gbps", "transfer")]
+    ("limit", "check"),
+    [("burn_min_tflops", "burn"), ("memory_min_gbytes_per_s", "memory"), ("transfer_min_gbytes_per_s", "transfer")],
 )
 def test_the_sites_floor_takes_the_tables_place(limit, check):
     assert named(fleet(slowed(0.1, 0.1, check=check, who=everyone), limits=Limits(**{limit: 1}))) == []

@@ -161,6 +161,10 @@ def judge(ranks: Sequence[Rank[tuple[End, End] | None]]) -> Iterator[Finding]:
         if all(rank.is_done for rank in ranks):
             yield _NOT_RECORDED("error")
         return
+    for rank in (rank for rank in ranks if rank.summary and rank.summary != ends):
+        yield validity.IMPOSSIBLE(
+            "error", "The node's record of the checkpoint differs from the others'.", node=rank.node
+        )
     written, read = ends
     way = f"written on {written.node} and read {'there' if read.node == written.node else f'on {read.node}'}"
     if written.free_bytes is not None:

@@ -29,7 +29,7 @@ def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
 
 
 @pytest.mark.parametrize("nodes", [3, 4, 5, 64])
-@pytest.mark.parametrize(("result", "says"), [(20, "58% slow"), (None, "did not get through"), (WRONG, "wrong values")])
+@pytest.mark.parametrize(("result", "says"), [(20, "58% slow"), (None, "did not get through"), (WRONG, "Wrong values")])
 def test_a_bad_node_is_named_and_left_out_of_the_group_of_all(nodes, result, says):
     fabric = Fabric(nodes, with_bad({"n1"}, result)).run()
     assert (fabric.named, says in fabric.alarms[0].message, fabric.alarms[0].gpu) == ([("fail", "n1")], True, None)

@@ -9,6 +9,7 @@ from saved import alarms, each_line, findings, problems, smi
 
 from gpu_probe._checks.fabric import node_bandwidth
 from gpu_probe._checks.tools import nccl_tests
+from gpu_probe._model.comparisons import Speeds
 from gpu_probe._model.config import Config, Limits
 from gpu_probe._model.records import Gpu
 from gpu_probe._model.task import Evidence
@@ -34,7 +35,10 @@ def event(text, host="wren2"):
 def live(check, reading, model=H100, gpus=8, **limits):
     config = Config(limits=Limits(**limits))
     evidence = Evidence([reading], config, tuple(Gpu(index, name=model) for index in range(gpus)), cpus=64)
-    found = [*check.judge(evidence), *judge_speeds(config, check, None, [*map(Timed.of, check.speeds(evidence))])]
+    found = [
+        *check.judge(evidence),
+        *judge_speeds(config, check, None, [*map(Timed.of, check.rule(Speeds).of(evidence))]),
+    ]
     return [(finding.status, finding.code) for finding in found if finding.is_alarm]
 
 
