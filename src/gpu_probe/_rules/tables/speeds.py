@@ -88,7 +88,7 @@ def burn(card: Card, limits: Limits) -> Reference | None:
 def memory(card: Card, limits: Limits) -> Reference | None:
     model = _model(card)
     if limits.memory_min_gbytes_per_s and not card.is_slice:
-        return _floor(limits.memory_min_gbytes_per_s, "memory_min_gbps")
+        return _floor(limits.memory_min_gbytes_per_s, "memory_min_gbytes_per_s")
     if model.memory:
         return _held_back(_measured(model.memory), card, limits, in_step=False)
     share = min(m.memory.value / m.datasheet_gbps for m in _table().model if m.memory and m.datasheet_gbps)
@@ -102,7 +102,7 @@ def memory(card: Card, limits: Limits) -> Reference | None:
 def host_link(card: Card, limits: Limits) -> Reference | None:
     """It depends on the host as much as on the GPU, so no figure but the site's can fail it."""
     if limits.transfer_min_gbytes_per_s:
-        return _floor(limits.transfer_min_gbytes_per_s, "transfer_min_gbps")
+        return _floor(limits.transfer_min_gbytes_per_s, "transfer_min_gbytes_per_s")
     if figure := _model(card).host_link:
         return _warning_only(figure)
     if card.c2c or tables.model(card.model).grace or not card.pcie_generation or not card.pcie_width:
