@@ -6,7 +6,7 @@ OLDEST_BIN := .venv-oldest/bin
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadgroup
 SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run src/gpu_probe/_assets/acceptance.sh src/gpu_probe/_assets/hook.sh src/gpu_probe/_assets/preflight.sh tests/tools/*.sh tests/tools/*/*.sh tests/support/stand_ins/pyxis/*)
 
-.PHONY: probe test test-long test-oldest lint compiled
+.PHONY: probe test test-fast test-long test-oldest lint compiled
 
 # With no NVIDIA GPU or driver on the machine this rehearses. With a broken one it must not.
 probe: .venv/installed
@@ -18,6 +18,10 @@ probe: .venv/installed
 
 test: compiled
 	$(BIN)/pytest $(SIDE_BY_SIDE) -m "not long" $(ARGS)
+
+# The rules alone: no processes, and no waiting.
+test-fast: compiled
+	$(BIN)/pytest --numprocesses=auto -m "not long" tests/unit $(ARGS)
 
 test-long: compiled
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(ARGS)

@@ -1,5 +1,6 @@
 """Loads the checks that other packages offer through the entry-point group `gpu_probe.checks`."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -20,6 +21,7 @@ from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence
 
 _GROUP = "gpu_probe.checks"
+_PLUGIN_ERRORS = (Exception, SystemExit)  # A plug-in's sys.exit(0) must not become gpu-probe's exit code.
 
 _JUDGE_FAILED = Code(
     "plugin.judge-failed",
@@ -55,8 +57,9 @@ def _load() -> _Loaded:
         try:
             if entry.name in loaded.checks or entry.name in loaded.failures:
                 raise ValueError("two packages have a check of this name")
-            check = _validated(entry.name, entry.load())
-        except (Exception, SystemExit) as error:
+            with contextlib.redirect_stdout(sys.stderr):
+                check = _validated(entry.name, entry.load())
+        except _PLUGIN_ERRORS as error:
             loaded.checks.pop(entry.name, None)
             loaded.failures[entry.name] = (
                 f"the plug-in {entry.name} ({entry.value}) cannot be loaded: {in_one_line(error)}"
@@ -87,9 +90,10 @@ def _guarded(check: Check[Any]) -> Check[Any]:
     def judge(evidence: Evidence[Any]) -> list[Finding]:
         findings = []
         try:
-            for finding in check.judge(evidence):
-                findings.append(_as_stored(finding))
-        except Exception as error:
+            with contextlib.redirect_stdout(sys.stderr):  # stdout carries the report.
+                for finding in check.judge(evidence):
+                    findings.append(_as_stored(finding))
+        except _PLUGIN_ERRORS as error:
             failed = _JUDGE_FAILED("error", f"The plug-in's judge failed: {in_one_line(error)}.")
             return [*(finding for finding in findings if finding.status == "fail"), failed]
         return findings
@@ -110,6 +114,7 @@ def _as_stored(finding: object) -> Finding:
 def _or_none(bandwidth: Callable[[Evidence[Any]], float | None], evidence: Evidence[Any]) -> float | None:
     """A missing bandwidth is reported as an error."""
     try:
-        return float(bandwidth(evidence) or 0)
-    except Exception:
+        with contextlib.redirect_stdout(sys.stderr):
+            return float(bandwidth(evidence) or 0)
+    except _PLUGIN_ERRORS:
         return None

@@ -15,63 +15,63 @@ from gpu_probe._model.traffic import RankInfo
 R = TypeVar("R", covariant=True)
 S = TypeVar("S")
 
-OTHER_PROCESS = "a neighbour: another process was using the GPU"
+OTHER_PROCESS = "a neighbour process that was using the GPU"
 CPUS_PER_GPU = 2
 
 
 class Task(msgspec.Struct, frozen=True, kw_only=True):
-    """All that `measure` is told."""
+    """What a check's `measure` function is given."""
 
     check: str
     config: Config
-    """With no limits in it."""
+    """The run's config. Its limits are removed, because measuring must not depend on them."""
     gpus: tuple[Gpu, ...] = ()
-    """The worker's own GPU, or all of the node's. A check that loads none gets busy ones too, and no MIG slices."""
+    """The worker's GPU, or all of the node's GPUs. A check that loads none also gets busy GPUs, and no MIG slices."""
     local_rank: int | None = None
     log: str = ""
-    """A file in the run folder for raw output."""
+    """The path of a file in the run folder, for raw output."""
     folder: str = ""
-    """The attempt's own, in the run folder."""
+    """The path of the attempt's folder, inside the run folder."""
     phase_file: str = ""
-    """For a watcher: a file that names the load under way, and is removed when the last has ended."""
+    """For a monitor: the path of a file that names the current load. It is removed after the last load."""
     again: bool = False
-    """The check has run, and only its speeds are to be measured once more."""
+    """True if the check has already run, and only its speeds are to be measured again."""
     rank_info: RankInfo | None = None
-    """For a rank of the fabric stage."""
+    """In the fabric stage: this rank's place in its process group."""
     among: tuple[int, ...] = ()
-    """For a check between a node's GPUs: the slots of those to take."""
+    """For a check between a node's GPUs: the local ranks of the GPUs to use."""
 
     def settings(self, layout: type[S]) -> S:
         """Returns the check's own `[checks.NAME]` section."""
         return self.config.settings_of(self.check, layout)
 
     def need_gpus(self) -> tuple[Gpu, ...]:
-        """`gpus`, for a check that has nothing to measure in a rehearsal."""
+        """Returns `gpus`. Raises NotApplicable in a rehearsal, which has none."""
         if self.config.rehearsal:
             raise NotApplicable("a rehearsal uses no NVIDIA GPU")
         return self.gpus
 
 
 class Evidence(msgspec.Struct, Generic[R], frozen=True):
-    """All that `judge` is told about one node, worker or rank."""
+    """What a check's `judge` function is given about one node, worker or rank."""
 
     readings: Sequence[R]
-    """At least one. If the check was cut short, they may not be all."""
+    """There is at least one reading. Some may be missing if the check was cut short."""
     config: Config
     gpus: tuple[Gpu, ...] = ()
-    """All of the node's."""
+    """All of the node's GPUs."""
     granted_gpus: int | None = None
     cpus: float | None = None
     gpu_inventory: GpuInventory | None = None
-    """The inventory's. None in a rehearsal, and for saved output."""
+    """What the inventory found. It is None in a rehearsal, and for saved output."""
     loading: bool = False
     """Whether the stage has a check that loads the GPUs."""
     gpu: Gpu | None = None
-    """The worker's or rank's own."""
+    """The GPU of the worker or rank."""
     cards: Mapping[str, Card] = {}
-    """By UUID."""
+    """The state of each GPU, by its UUID."""
     local_size: int = 0
-    """The node's workers or ranks."""
+    """The number of workers or ranks on the node."""
     loaded_seconds: float = 0
     """How long the stage's loads took on the node."""
 
@@ -92,5 +92,5 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
         )
 
     def tool_confounder(self, *gpus: Gpu) -> str:
-        """Why a low speed of another program would say nothing about these GPUs. Empty if it would."""
+        """Returns why a tool's low speed would not be these GPUs' fault, or an empty string."""
         return OTHER_PROCESS if self.was_busy(*gpus) else "too few CPUs to feed the GPUs" if self.starved else ""

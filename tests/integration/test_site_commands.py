@@ -1,0 +1,86 @@
+"""A site's own commands as checks, through the real command line on a node of stand-in GPUs."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import alive, config, judged, probe, uuid
+from stored_runs import codes, command, hosts, report
+
+pytestmark = pytest.mark.usefixtures("node")
+
+MOUNTED = '[checks.mounted]\ncommand = "touch ran; test -e mounted || { echo no lustre >&2; exit 1; }"\n'
+
+
+def run_only(names, text, out="run"):
+    return judged("run", config(text), "--level=passive", f"--only={names}", f"--out={out}")
+
+
+def test_each_way_of_ending_gives_its_code_and_nothing_is_left_running():
+    sections = {
+        "good": 'command = ["true"]',
+        "bad": 'command = "seq 100; echo \'<b>[/x] gone</b>\'; exit 7"\naction = "Mount it."',
+        "binary": r'''command = "printf '\\377\\376 noise'; exit 1"''',
+        "nagios": 'command = "exit 1"\nexit_codes = "nagios"',
+        "absent": 'command = ["no-such-program"]',
+        "absent-in-a-shell": 'command = "no-such-program"',
+        "killed": 'command = "kill -9 $$"',
+        "hung": 'command = "trap \'\' TERM; sleep 600 & echo $! $$ > hung.pids; wait"\ntimeout = "1s"',
+        "forks": 'command = "sleep 600 & echo $! > forks.pids"',
+        "reads": 'command = "cat"\ntimeout = 30',
+    }
+    result = run_only(",".join(sections), "".join(f"[checks.{name}]\n{text}\n" for name, text in sections.items()))
+    assert {f["check"]: (f["status"], f["code"]) for f in result.findings if f["check"] in sections} == {
+        "good": ("pass", "command.ok"),
+        "bad": ("fail", "command.failed"),
+        "binary": ("fail", "command.failed"),
+        "nagios": ("warn", "command.warning"),
+        "absent": ("error", "command.not-started"),
+        "absent-in-a-shell": ("error", "command.not-started"),
+        "killed": ("error", "command.killed"),
+        "hung": ("error", "command.timeout"),
+        "forks": ("pass", "command.ok"),
+        "reads": ("pass", "command.ok"),
+    }
+    [bad] = result.having(check="bad")
+    assert bad["message"].endswith("100 / <b>[/x] gone</b>")
+    assert bad["action"] == "Mount it."
+    assert result.code == 1
+    assert alive(int(pid) for path in Path().glob("*.pids") for pid in path.read_text().split()) == []
+    assert "<b>" not in command("report", "run", "--format=html").stdout
+
+
+def test_per_gpu_names_the_gpu_that_failed():
+    script = 'test "$CUDA_VISIBLE_DEVICES" = "$GPU_PROBE_GPU_UUID" && test "$GPU_PROBE_GPU_INDEX" != 5'
+    result = run_only("each", f"[checks.each]\nper = 'gpu'\ncommand = '{script}'")
+    assert [(f["code"], f["gpu"]["uuid"]) for f in result.alarms] == [("command.failed", uuid(5))]
+    assert len(result.having(check="each", status="pass")) == 7
+
+
+def test_a_failure_can_be_waived_retested_and_followed_in_the_history_and_is_never_run_by_a_report():
+    first = run_only("mounted", MOUNTED, "results/1")
+    assert codes(first) == {("fail", "command.failed")}
+    Path("ran").unlink()
+    [node] = first.report["nodes"]
+    assert hosts("results/1") == (node, "")
+    waiver = '[[waivers]]\ncheck = "mounted"\nreason = "known"\nexpires = 2999-01-01'
+    assert report("results/1", config(waiver)).code == 0
+    assert report("results/1", config(MOUNTED)).code == 1
+    assert not Path("ran").exists()
+
+    run_only("mounted", '[checks.mounted]\ncommand = "true"', "another-command")
+    assert report("results/1", "another-command").code == 1
+
+    Path("mounted").touch()
+    run_only("mounted", MOUNTED, "results/2")
+    assert report("results/1", "results/2").code == 0
+    changes = json.loads(command("history", "results", "--format=json").stdout)["changes"]
+    assert [(change["state"], change["check"]) for change in changes] == [("recovered", "mounted")]
+
+
+def test_a_command_that_only_the_run_folder_names_is_never_run():
+    assert probe("plan", config(MOUNTED), "--level=passive", "--only=mounted", "--out=run").returncode == 0
+    assert probe("node", "--out=run").returncode == 2
+    assert not Path("ran").exists()
+    assert probe("node", "--out=run", config(MOUNTED)).returncode == 1
+    assert Path("ran").exists()
