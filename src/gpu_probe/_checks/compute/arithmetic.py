@@ -1,4 +1,4 @@
-"""On random numbers the device stays within derived bounds of the host, and gives the same bits every time."""
+"""Checks that results on random numbers stay within derived bounds of the host's, and repeat bit for bit."""
 
 from collections.abc import Iterator
 
@@ -14,12 +14,12 @@ from gpu_probe._model.task import Evidence, Task
 _SEED = 1
 
 _UNSTEADY = Code("arithmetic.unsteady", "Repeats of the same calculation give different bits.", RETEST)
-_NO_CASES = Code("arithmetic.no-cases", "No case was tried.", "Run again.")
+_NO_CASES = Code("arithmetic.no-cases", "No test case was run.", "Run again.")
 _OK = Code("arithmetic.ok", "Every case is within its bounds, and repeats bit for bit.")
 
 
 class Trials(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """The keys are groups of cases, such as "bf16 attention"."""
+    """The results of the test cases. Each dict is keyed by a group of cases, such as "bf16 attention"."""
 
     conditions: str
     cases: Tally = 0
@@ -29,29 +29,29 @@ class Trials(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 def measure(task: Task) -> Iterator[Trials]:
-    """A reading for each type with a fault, so that it is on record if the GPU then fails altogether."""
+    """Yields a reading after each number type with a fault, so that the fault is stored even if the GPU then dies."""
     from gpu_probe._checks.compute.workloads import arithmetic, cases, number_types
     from gpu_probe._checks.workloads import devices, repeatable
 
     device = devices.open_for_checking(task.config.device, task.gpus)
     normal, small = cases.Normal(_SEED), device.type != "cuda"
     by_type = [list(cases.of_type(kind, normal, small)) for kind in number_types.available(device)[0]]
-    found = Trials(conditions=repeatable.conditions(device, normal.fingerprint()))
-    for own in by_type:
-        for case in own:
+    reading = Trials(conditions=repeatable.conditions(device, normal.fingerprint()))
+    for type_cases in by_type:
+        for case in type_cases:
             trial, group = arithmetic.try_case(device, case), f"{case.kind.name} {case.family}"
-            found.cases += 1
-            found.fingerprints[group] = repeatable.fingerprint([trial.result], found.fingerprints.get(group, ""))
-            for faults, example in ((found.wrong, trial.wrong), (found.unsteady, trial.unsteady)):
+            reading.cases += 1
+            reading.fingerprints[group] = repeatable.fingerprint([trial.result], reading.fingerprints.get(group, ""))
+            for faults, example in ((reading.wrong, trial.wrong), (reading.unsteady, trial.unsteady)):
                 if example:
                     faults.setdefault(group, example)
-        if found.wrong or found.unsteady or own is by_type[-1]:
-            yield found
-            found = Trials(conditions=found.conditions)
+        if reading.wrong or reading.unsteady or type_cases is by_type[-1]:
+            yield reading
+            reading = Trials(conditions=reading.conditions)
 
 
 def judge(evidence: Evidence[Trials]) -> Iterator[Finding]:
-    """A result beyond its bound is left to the comparison of fingerprints, which can tell whether the GPU is alone."""
+    """Leaves an out-of-bounds result to the fingerprint comparison, which shows whether other GPUs have it too."""
     readings = evidence.readings
     cases = sum(reading.cases for reading in readings)
     if unsteady := {group: example for reading in readings for group, example in reading.unsteady.items()}:
@@ -73,7 +73,7 @@ def fingerprints(evidence: Evidence[Trials]) -> Iterator[Fingerprint]:
 
 CHECK = GpuCheck(
     name="arithmetic",
-    proves="Products, functions, reductions, convolution, attention and inverses are right, and the same on all GPUs.",
+    proves="Products, functions, reductions, convolution, attention and inverses are correct, and equal on all GPUs.",
     level="quick",
     reading=Trials,
     measure=measure,

@@ -1,4 +1,4 @@
-"""Under sustained tensor-core load every element of every product is right, and the GPU keeps its speed."""
+"""The burn-in: checks every element of every matrix product under sustained tensor-core load, and the GPU's speed."""
 
 import itertools
 import time
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 _ROUND_SECONDS, _REHEARSAL_ROUND_SECONDS = 10, 0.3
 _SHORTEST_TIMED_SHARE = 0.3
 _TIMED_EVERY = 3
-_AGAIN = -1
-_LATE_HOST = "the host, which did not hand it work fast enough"
+_REMEASURE_ROUND = -1
+_LATE_HOST = "the host, which did not submit work to the GPU fast enough"
 
-_WRONG_VALUES = Code("burn.wrong-values", "Products under sustained load are wrong.", RETEST)
-_UNVERIFIED = Code("burn.unverified", "The burn verified no product against a checked reference.", "Run again.")
-_OK = Code("burn.ok", "Every element of every product under sustained load is right.")
+_WRONG_VALUES = Code("burn.wrong-values", "Products under sustained load are wrong (silent data corruption).", RETEST)
+_UNVERIFIED = Code("burn.unverified", "The burn-in verified no product against a checked reference.", "Run again.")
+_OK = Code("burn.ok", "Every element of every product under sustained load is correct.")
 
 
 class Round(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One type, shape and set of data. A round's first fault is stored at once, in a reading of its own."""
+    """One round, with one type, shape and data set. Its first fault is stored at once, in a separate reading."""
 
     number: int
     number_type: str
@@ -57,16 +57,16 @@ def measure(task: Task) -> Iterator[Round]:
     device = devices.open_for_checking(task.config.device, task.gpus)
     kinds = number_types.available(device)[0]
     longest = _REHEARSAL_ROUND_SECONDS if task.config.rehearsal else _ROUND_SECONDS
-    left, turns = task.config.burn_in_seconds, itertools.count()
-    end = time.monotonic() + left
-    for number in [_AGAIN] if task.again else itertools.count():
-        usual = number <= 0 or task.config.level != "deep" or number % _TIMED_EVERY == 0
-        kind, shape = (burn.main_type(device), burn.SHAPE) if usual else burn.rotation(next(turns), kinds)
-        burner = burn.Burner(device, kind, burn.sized_for(device, kind, shape), seed=number - _AGAIN)
-        timed = usual and (number <= 0 or left >= _SHORTEST_TIMED_SHARE * longest)
-        yield from _round(task, burner, number, min(longest, left), timed)
-        del burner  # The next one needs its memory.
-        if (left := min(left - longest, end - time.monotonic())) <= 0:
+    seconds_left, rotations = task.config.burn_in_seconds, itertools.count()
+    end = time.monotonic() + seconds_left
+    for number in [_REMEASURE_ROUND] if task.again else itertools.count():
+        is_main_shape = number <= 0 or task.config.level != "deep" or number % _TIMED_EVERY == 0
+        kind, shape = (burn.main_type(device), burn.SHAPE) if is_main_shape else burn.rotation(next(rotations), kinds)
+        burner = burn.Burner(device, kind, burn.sized_for(device, kind, shape), seed=number - _REMEASURE_ROUND)
+        timed = is_main_shape and (number <= 0 or seconds_left >= _SHORTEST_TIMED_SHARE * longest)
+        yield from _round(task, burner, number, min(longest, seconds_left), timed)
+        del burner  # The next burner needs this one's memory.
+        if (seconds_left := min(seconds_left - longest, end - time.monotonic())) <= 0:
             return
 
 
@@ -74,34 +74,34 @@ def _round(task: Task, burner: "Burner", number: int, length: float, timed: bool
     from gpu_probe._checks.compute.workloads import burn
     from gpu_probe._checks.workloads import devices, repeatable
 
-    def fresh() -> Round:
+    def new_reading() -> Round:
         return Round(number=number, number_type=burner.kind.name, shape=str(burner.shape), began=round(time.time(), 1))
 
-    found, samples = fresh(), []
+    reading, samples = new_reading(), []
     windows: list[burn.Window] = []
     for window in burner.burn(length):
-        found.products, found.wrong = found.products + window.products, found.wrong + window.wrong
-        found.seconds, found.example = round(found.seconds + window.seconds, 3), found.example or window.example
+        reading.products, reading.wrong = reading.products + window.products, reading.wrong + window.wrong
+        reading.seconds, reading.example = round(reading.seconds + window.seconds, 3), reading.example or window.example
         if window.wrong and not any(earlier.wrong for earlier in windows):
-            yield found
-            found = fresh()
+            yield reading
+            reading = new_reading()
         windows.append(window)
-        if timed and not window.is_last:  # By then the GPU is idle.
+        if timed and not window.is_last:  # After the last window the GPU is already idle.
             samples.append(throughput.sample(task))
     if timed:
-        found.tflops, found.ran_dry = burn.sustained_tflops(burner, windows)
-        found.setting = throughput.setting(task, devices.facts(burner.device), samples[1:] or samples)
-    found.fingerprint, found.wrong_reference = burner.host_check.result()
-    found.conditions = repeatable.conditions(burner.device, burner.shape)
-    yield found
+        reading.tflops, reading.ran_dry = burn.sustained_tflops(burner, windows)
+        reading.setting = throughput.setting(task, devices.facts(burner.device), samples[1:] or samples)
+    reading.fingerprint, reading.wrong_reference = burner.host_check.result()
+    reading.conditions = repeatable.conditions(burner.device, burner.shape)
+    yield reading
 
 
 def judge(evidence: Evidence[Round]) -> Iterator[Finding]:
-    """A wrong reference is left to the comparison of fingerprints, which can tell whether the GPU is alone."""
+    """Leaves a wrong reference product to the fingerprint comparison, which shows whether other GPUs have it too."""
     rounds = evidence.readings
-    products, burned = sum(each.products for each in rounds), sum(each.seconds for each in rounds)
-    if faulty := [each for each in rounds if each.wrong or each.example]:
-        first, wrong = faulty[0], sum(each.wrong for each in faulty)
+    products, burned = sum(reading.products for reading in rounds), sum(reading.seconds for reading in rounds)
+    if faulty := [reading for reading in rounds if reading.wrong or reading.example]:
+        first, wrong = faulty[0], sum(reading.wrong for reading in faulty)
         message = (
             f"{wrong:,} of {products:,} products are wrong, in {_types(faulty)}. "
             f"The first was {_when(rounds, first.began + first.seconds)}, in {first.shape}: {first.example}."
@@ -110,26 +110,28 @@ def judge(evidence: Evidence[Round]) -> Iterator[Finding]:
     elif (
         not products
         or not burned
-        or {each.number for each in rounds} != {each.number for each in rounds if each.fingerprint}
+        or {reading.number for reading in rounds} != {reading.number for reading in rounds if reading.fingerprint}
     ):
         yield _UNVERIFIED("error")
-    elif not any(each.wrong_reference for each in rounds):
+    elif not any(reading.wrong_reference for reading in rounds):
         length = f"{burned:.3g}" if burned < 100 else f"{burned:,.0f}"
         finding = _OK("pass", f"Every element of {products:,} products in {length} s of {_types(rounds)} is right.")
         yield with_limit(finding, 0, "wrong products", 0, "the reference product")
 
 
 def fingerprints(evidence: Evidence[Round]) -> Iterator[Fingerprint]:
-    for each in evidence.readings:
-        if each.fingerprint:
-            wrong = each.wrong_reference and f"{each.wrong_reference}, {_when(evidence.readings, each.began)}"
-            name = "the second measurement" if each.number == _AGAIN else f"round {each.number + 1}"
-            yield Fingerprint(f"the {each.number_type} products of {name}", each.conditions, each.fingerprint, wrong)
+    for reading in evidence.readings:
+        if reading.fingerprint:
+            wrong = reading.wrong_reference and f"{reading.wrong_reference}, {_when(evidence.readings, reading.began)}"
+            name = "the second measurement" if reading.number == _REMEASURE_ROUND else f"round {reading.number + 1}"
+            yield Fingerprint(
+                f"the {reading.number_type} products of {name}", reading.conditions, reading.fingerprint, wrong
+            )
 
 
 def speeds(evidence: Evidence[Round]) -> Iterator[Speed]:
-    if timed := [each for each in evidence.readings if each.tflops is not None or each.setting]:
-        measured = [throughput.figure(each.tflops, each.setting) for each in timed]
+    if timed := [reading for reading in evidence.readings if reading.tflops is not None or reading.setting]:
+        measured = [throughput.figure(reading.tflops, reading.setting) for reading in timed]
         card = measured[-1][1].card
         reference, ceiling = normal.burn(card, evidence.config.limits), normal.most_tflops(card)
         speed = throughput.speed(
@@ -138,18 +140,23 @@ def speeds(evidence: Evidence[Round]) -> Iterator[Speed]:
         yield replace(
             speed,
             depends_on_host=False,
-            confounders=[why or _LATE_HOST * each.ran_dry for each, why in zip(timed, speed.confounders, strict=True)],
-            times=[_when(evidence.readings, each.began) for each in timed],
+            confounders=[
+                why or _LATE_HOST * reading.ran_dry for reading, why in zip(timed, speed.confounders, strict=True)
+            ],
+            times=[_when(evidence.readings, reading.began) for reading in timed],
         )
 
 
 def _symptom(evidence: Evidence[Round]) -> str:
-    """A library that does not repeat itself spoils most products. Stray errors on many GPUs are still the machine's."""
-    return _types([each for each in evidence.readings if 2 * each.wrong > each.products])
+    """Returns the types in which most products are wrong.
+
+    A non-deterministic library spoils most products. Rare errors point to the hardware, even on many GPUs.
+    """
+    return _types([reading for reading in evidence.readings if 2 * reading.wrong > reading.products])
 
 
 def _types(rounds: Sequence[Round]) -> str:
-    return ", ".join(dict.fromkeys(each.number_type for each in rounds))
+    return ", ".join(dict.fromkeys(reading.number_type for reading in rounds))
 
 
 def _when(rounds: Sequence[Round], moment: float) -> str:
@@ -158,7 +165,7 @@ def _when(rounds: Sequence[Round], moment: float) -> str:
 
 CHECK = GpuCheck(
     name="burn",
-    proves="Under sustained tensor-core load every element of every product is right, at the GPU's usual speed.",
+    proves="Burn-in: under sustained tensor-core load there is no silent data corruption, and the speed is normal.",
     level="quick",
     reading=Round,
     measure=measure,

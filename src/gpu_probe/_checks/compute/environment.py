@@ -1,4 +1,4 @@
-"""This Python can use the GPU: torch and its libraries are there, have kernels for it, and leak no memory."""
+"""Checks that torch and its libraries are installed, have kernels for the GPU, and leak no memory."""
 
 import re
 from collections.abc import Iterator
@@ -12,14 +12,14 @@ from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 
 _OLDEST_CAPABILITY = (6, 0)
-_MOST_DRIVER_MIB = 64  # The driver's own bookkeeping moves a little.
+_MOST_DRIVER_MIB = 64  # The driver's own memory use varies a little.
 _NGC = "nvcr.io/nvidia/pytorch"
 
 _OK = Code("environment.ok", "torch and its libraries can use the GPU, and memory is freed.")
 _LIBRARY_MISSING = Code(
     "environment.library-missing",
     "torch cannot use CUDA, NCCL or cuDNN.",
-    "Install a CUDA build of torch, take other builds of its libraries off LD_LIBRARY_PATH, or use the image.",
+    "Install a CUDA build of torch, remove other builds of its libraries from LD_LIBRARY_PATH, or use the image.",
 )
 _GPU_TOO_OLD = Code("environment.gpu-too-old", "The GPU's compute capability is too low.", "Use a newer GPU.")
 _NO_KERNELS = Code(
@@ -27,22 +27,22 @@ _NO_KERNELS = Code(
     "This torch has no kernels for the GPU.",
     "Build the image from a base image that supports the GPU.",
 )
-_LEAK_NOT_TESTED = Code("environment.leak-not-tested", "There is no record of the test for leaks.", "Run again.")
+_LEAK_NOT_TESTED = Code("environment.leak-not-tested", "The memory leak test has no recorded result.", "Run again.")
 _MEMORY_LEAK = Code(
     "environment.memory-leak",
-    "Memory that was allocated and freed did not all come back.",
+    "Some GPU memory was still in use after it was freed.",
     "Check that nothing else has started on the GPU. If not, try another build of torch or driver.",
 )
 
 
 class Environment(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str | None]
-    """Of torch and the libraries that this device needs. None for one that is not available."""
+    """The versions of torch and of the libraries that this device needs. None marks one that is not available."""
     model: str | None = None
     capability: tuple[int, int] | None = None
     architectures: list[str] = []
     memory_mib: dict[str, float] = {}
-    """Total, allocated and cached."""
+    """The total, allocated and cached memory."""
 
 
 class Leak(msgspec.Struct, frozen=True):
@@ -51,7 +51,7 @@ class Leak(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The leak comes apart, so that the rest is on record if the first kernel fails."""
+    """One reading. The leak test has its own, so that the environment is stored even if the first kernel fails."""
 
     environment: Environment | None = None
     leak: Leak | None = None
@@ -66,52 +66,57 @@ def measure(task: Task) -> Iterator[Part]:
         yield Part(Environment(versions=versions))
         return
     device = devices.open_device(task.config.device, task.gpus[0])
-    found = Environment(versions=versions, **software.describe(device))
-    yield Part(found)
-    if _has_kernels(found):
+    environment = Environment(versions=versions, **software.describe(device))
+    yield Part(environment)
+    if _has_kernels(environment):
         yield Part(leak=Leak(*software.leaked_mib(device)))
 
 
 def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
-    found = next((part.environment for part in evidence.readings if part.environment), None)
+    environment = next((part.environment for part in evidence.readings if part.environment), None)
     leak = next((part.leak for part in evidence.readings if part.leak), None)
-    if not found:
+    if not environment:
         return
-    if problems := list(_problems(found, leak)):
+    if problems := list(_problems(environment, leak)):
         yield from problems
         return
-    told = ", ".join(name if version == "yes" else f"{name} {version}" for name, version in found.versions.items())
-    if found.capability:
-        sizes = ", ".join(f"{size:,.0f} {name}" for name, size in found.memory_mib.items())
-        told += f"; {found.model}, capability {_dotted(found.capability)}, MiB: {sizes}; no leak"
-    yield _OK("pass", f"{told}.")
+    summary = ", ".join(
+        name if version == "yes" else f"{name} {version}" for name, version in environment.versions.items()
+    )
+    if environment.capability:
+        sizes = ", ".join(f"{size:,.0f} {name}" for name, size in environment.memory_mib.items())
+        summary += f"; {environment.model}, capability {_dotted(environment.capability)}, MiB: {sizes}; no leak"
+    yield _OK("pass", f"{summary}.")
 
 
-def _problems(found: Environment, leak: Leak | None) -> Iterator[Finding]:
-    missing = [name for name, version in found.versions.items() if not version]
-    if missing and (not found.capability or _has_kernels(found)):
-        yield _LIBRARY_MISSING("error", f"torch {found.versions['torch']} has no usable {', '.join(missing)}.")
-    if not found.capability:
+def _problems(environment: Environment, leak: Leak | None) -> Iterator[Finding]:
+    missing = [name for name, version in environment.versions.items() if not version]
+    if missing and (not environment.capability or _has_kernels(environment)):
+        yield _LIBRARY_MISSING("error", f"torch {environment.versions['torch']} has no usable {', '.join(missing)}.")
+    if not environment.capability:
         return
-    has = f"The {found.model} has compute capability {_dotted(found.capability)}"
-    if found.capability < _OLDEST_CAPABILITY:
-        yield _GPU_TOO_OLD("error", f"{has}, and {_dotted(_OLDEST_CAPABILITY)} is the least that works.")
-    elif not _has_kernels(found):
-        message = f"{has}, but this torch has kernels only for {' '.join(found.architectures)}."
-        yield _NO_KERNELS("error", message, f"Build the image with BASE_IMAGE={_image(found.capability)}.")
+    capability_text = f"The {environment.model} has compute capability {_dotted(environment.capability)}"
+    if environment.capability < _OLDEST_CAPABILITY:
+        yield _GPU_TOO_OLD("error", f"{capability_text}, and the minimum is {_dotted(_OLDEST_CAPABILITY)}.")
+    elif not _has_kernels(environment):
+        message = f"{capability_text}, but this torch has kernels only for {' '.join(environment.architectures)}."
+        yield _NO_KERNELS("error", message, f"Build the image with BASE_IMAGE={_image(environment.capability)}.")
     elif leak is None:
         yield _LEAK_NOT_TESTED("error")
     elif leak.torch_mib > 0 or leak.driver_mib > _MOST_DRIVER_MIB:
-        value, limit, whose = (
+        value, limit, counter = (
             (leak.torch_mib, 0, "torch") if leak.torch_mib > 0 else (leak.driver_mib, _MOST_DRIVER_MIB, "the driver")
         )
-        yield _MEMORY_LEAK("error", value=value, unit="MiB", limit=limit, source=f"{whose}'s count before")
+        yield _MEMORY_LEAK("error", value=value, unit="MiB", limit=limit, source=f"{counter}'s count before")
 
 
-def _has_kernels(found: Environment) -> bool:
-    """Machine code serves later minor versions too, unless marked "a". PTX does not count: NCCL and cuDNN need more."""
-    built = (re.fullmatch(r"sm_(\d+)(\d)([a-z]?)", name) for name in found.architectures)
-    major, minor = found.capability or (0, 0)
+def _has_kernels(environment: Environment) -> bool:
+    """Returns whether torch has machine code for the GPU. PTX does not count, because NCCL and cuDNN need more.
+
+    Machine code also runs on later minor versions, unless its name ends in "a".
+    """
+    built = (re.fullmatch(r"sm_(\d+)(\d)([a-z]?)", name) for name in environment.architectures)
+    major, minor = environment.capability or (0, 0)
     return any(
         int(code[1]) == major and (int(code[2]) == minor if code[3] == "a" else int(code[2]) <= minor)
         for code in built
@@ -131,7 +136,7 @@ def _dotted(capability: tuple[int, int]) -> str:
 
 CHECK = GpuCheck(
     name="environment",
-    proves="torch, CUDA, NCCL and cuDNN are there and have kernels for the GPU, and memory is freed.",
+    proves="torch, CUDA, NCCL and cuDNN are installed and have kernels for the GPU, and memory is freed.",
     level="quick",
     reading=Part,
     measure=measure,

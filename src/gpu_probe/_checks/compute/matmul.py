@@ -1,4 +1,4 @@
-"""The device multiplies whole numbers exactly as the host does, in every type that it has."""
+"""Checks that the device multiplies integer matrices exactly as the host does, in every number type that it has."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from gpu_probe._model.quantities import Tally
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 
-_WRONG_VALUES = Code("matmul.wrong-values", "Products of whole numbers differ from the exact answer.", RETEST)
+_WRONG_VALUES = Code("matmul.wrong-values", "Integer matrix products are wrong (silent data corruption).", RETEST)
 _OK = Code("matmul.ok", "Every product equals the host's exact answer.")
 _NOTHING_COMPARED = Code("matmul.nothing-compared", "No element was compared.", "Run again.")
 _TYPE_UNSUPPORTED = Code("matmul.type-unsupported", "torch cannot multiply in one number type on this GPU.")
@@ -23,7 +23,7 @@ class Products(msgspec.Struct, omit_defaults=True):
     example: str | None = None
     number_type: str = "fp32"
     refusal: str | None = None
-    """Why torch would not use the type."""
+    """The reason that torch gave for rejecting the number type."""
 
 
 def measure(task: Task) -> Iterator[Products]:
@@ -36,7 +36,9 @@ def measure(task: Task) -> Iterator[Products]:
     for kind in kinds:
         results = [gemm.verify_product(device, kind, shape) for shape in gemm.shapes(device)]
         example = next((result.example for result in results if result.example), None)
-        yield Products(sum(each.elements for each in results), sum(each.wrong for each in results), example, kind.name)
+        yield Products(
+            sum(result.elements for result in results), sum(result.wrong for result in results), example, kind.name
+        )
 
 
 def judge(evidence: Evidence[Products]) -> Iterator[Finding]:
@@ -61,13 +63,13 @@ def judge(evidence: Evidence[Products]) -> Iterator[Finding]:
 
 CHECK = GpuCheck(
     name="matmul",
-    proves="Matrix products of whole numbers equal the host's exact answer, in every type that the GPU has.",
+    proves="Integer matrix products equal the host's exact answer, in every type that the GPU has.",
     level="quick",
     reading=Products,
     measure=measure,
     judge=judge,
     rules=[
-        Symptom(lambda evidence: tuple((each.number_type, each.example) for each in evidence.readings if each.wrong)),
+        Symptom(lambda evidence: tuple((r.number_type, r.example) for r in evidence.readings if r.wrong)),
         SameReadingCount(),
     ],
 )

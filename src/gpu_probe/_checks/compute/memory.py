@@ -1,4 +1,4 @@
-"""Nearly all of the GPU's free memory holds every pattern, and copies at its usual speed."""
+"""Checks that nearly all of the GPU's free memory holds every test pattern, and is copied at the expected speed."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ _OK = Code("memory.ok", "Nearly all free memory held every pattern.")
 _TOO_LITTLE_TESTED = Code(
     "memory.too-little-tested",
     "Too little of the free memory could be tested.",
-    "End other work on the GPU; run again.",
+    "Stop other processes on the GPU, and run again.",
 )
 
 
@@ -31,10 +31,10 @@ class Fault(msgspec.Struct, frozen=True):
     pattern: str
     words: int
     offset: int
-    """Of the first wrong word, in bytes from the start of the tested memory."""
+    """The position of the first wrong word, in bytes from the start of the tested memory."""
     bits: str
     written_to: int | None = None
-    """The offset whose value it holds."""
+    """The offset that the wrong word's value was written to, if two addresses are aliased."""
 
 
 class Coverage(msgspec.Struct, frozen=True):
@@ -42,7 +42,7 @@ class Coverage(msgspec.Struct, frozen=True):
     free: Size
     patterns: Tally
     unfused: str | None = None
-    """Why the slower, plain torch code was used."""
+    """The reason why the slower, plain torch code was used instead of the fused kernel."""
 
     def __post_init__(self) -> None:
         if self.tested > 2 * self.free:
@@ -88,20 +88,20 @@ def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
     if faults:
         fault = next((fault for fault in faults if fault.written_to is not None), faults[0])
         if fault.written_to is None:
-            what = f"at offset {fault.offset:#x}, bits {fault.bits} are wrong"
+            detail = f"at offset {fault.offset:#x}, bits {fault.bits} are wrong"
         else:
-            what = f"offset {fault.offset:#x} holds what was written to {fault.written_to:#x}, so the two are aliased"
+            detail = f"offset {fault.offset:#x} holds what was written to {fault.written_to:#x}, so the two are aliased"
         names = ", ".join(dict.fromkeys(fault.pattern for fault in faults))
-        finding = _WRONG_VALUES("fail", f"Memory does not hold what is written: {what}. Patterns that fail: {names}.")
+        finding = _WRONG_VALUES("fail", f"Memory does not hold what is written: {detail}. Patterns that fail: {names}.")
         yield with_limit(finding, max(fault.words for fault in faults), "wrong words", 0, "what was written")
     elif not coverage or not coverage.patterns:
         yield _NOTHING_READ("error")
     else:
         percent = 100 * coverage.tested / coverage.free
-        told = f"{coverage.patterns} patterns held in {coverage.tested >> 20:,} MiB, {percent:.0f}% of what was free"
-        finding = _OK("pass", f"{told}.")
+        summary = f"{coverage.patterns} patterns held in {coverage.tested >> 20:,} MiB, {percent:.0f}% of what was free"
+        finding = _OK("pass", f"{summary}.")
         if percent < _LEAST_PERCENT:
-            finding = _TOO_LITTLE_TESTED("error", f"{told}: the rest could not be had.")
+            finding = _TOO_LITTLE_TESTED("error", f"{summary}: the rest could not be allocated.")
         yield with_limit(finding, round(percent, 1), "%", _LEAST_PERCENT, tables.OURS)
 
 
@@ -115,7 +115,7 @@ def speeds(evidence: Evidence[Part]) -> Iterator[Speed]:
 
 CHECK = GpuCheck(
     name="memory",
-    proves="At least 95% of the free memory holds fixed, walking, address and random patterns, at its usual speed.",
+    proves="At least 95% of the free memory holds fixed, walking, address and random patterns, at the expected speed.",
     level="quick",
     reading=Part,
     measure=measure,

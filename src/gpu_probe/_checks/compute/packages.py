@@ -1,4 +1,4 @@
-"""The Python modules that the site's jobs need can be imported."""
+"""Checks that the Python modules that the site's jobs need can be imported."""
 
 import functools
 import threading
@@ -17,7 +17,7 @@ _importing = threading.Lock()
 _failures = functools.cache(imports.failures)
 
 _IMPORT_FAILED = Code(
-    "packages.import-failed", "A required Python module does not import.", "Install it, or take it out of `packages`."
+    "packages.import-failed", "A required Python module does not import.", "Install it, or remove it from `packages`."
 )
 _OK = Code("packages.ok", "Every required Python module imports.")
 
@@ -28,7 +28,7 @@ class Imports(msgspec.Struct, frozen=True):
 
 
 def prepare(task: Task) -> dict[str, str]:
-    """torchvision alone takes seconds, for which no GPU should wait."""
+    """Tries the imports in advance. torchvision alone takes seconds, and no GPU should wait for that."""
     with _importing:
         return _failures(task.config.packages)
 
@@ -40,11 +40,11 @@ def measure(task: Task) -> Iterator[Imports]:
 
 
 def judge(evidence: Evidence[Imports]) -> Iterator[Finding]:
-    found = evidence.readings[0]
-    if failures := [f"{name} does not import ({error})." for name, error in found.failed.items()]:
+    reading = evidence.readings[0]
+    if failures := [f"{name} does not import ({error})." for name, error in reading.failed.items()]:
         yield _IMPORT_FAILED("error", " ".join(failures))
     else:
-        yield _OK("pass", f"Imported {', '.join(found.tried)}.")
+        yield _OK("pass", f"Imported {', '.join(reading.tried)}.")
 
 
 CHECK = NodeCheck(

@@ -1,4 +1,4 @@
-"""Runs a case on the device several times, and holds it against the host's answer and against itself."""
+"""Runs a test case on the device several times, and compares the results with the host's answer and each other."""
 
 from dataclasses import dataclass
 
@@ -18,14 +18,14 @@ REPEATS = 4
 class Trial:
     result: torch.Tensor
     share_of_bound: float
-    """The largest error's."""
+    """The largest error, as a fraction of its bound."""
     wrong: str | None
     unsteady: str | None
 
 
 def try_case(device: torch.device, case: Case) -> Trial:
     inputs = [tensor.to(device) for tensor in case.inputs]
-    # All are kept, so that none is given memory that holds an earlier one's answer.
+    # All results are kept, so that none reuses memory that still holds an earlier answer.
     results = [fault_hook.tap("arithmetic", case.run(*inputs), case.kind.name) for _ in range(REPEATS)]
     first, *repeats = (result.cpu().contiguous() for result in results)
 
@@ -42,7 +42,7 @@ def try_case(device: torch.device, case: Case) -> Trial:
     allowed = rounding * np.abs(truth) + ((1 + rounding) * bound + smallest)
     shares = np.abs(first.double().numpy() - truth) / allowed
     worst, wrong = float(shares.max()), None
-    if not worst <= 1:  # NaN too.
+    if not worst <= 1:  # This is true for NaN too.
         if not np.allclose(truth, case.answer(*exact_inputs)[0], rtol=1e-12, atol=1e-12):
             raise SetupError(f"the host's own answers for {case.name} disagree", CHECK_THE_HOST)
         at = repeatable.first_position(~(shares <= 1))

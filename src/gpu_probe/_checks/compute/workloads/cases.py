@@ -1,4 +1,4 @@
-"""Operations on full-mantissa random numbers, each with the host's answer and how far a right one can be from it.
+"""Test cases on full-mantissa random numbers, each with the host's answer and an error bound.
 
 The host works in fp64 with numpy. docs/compute.md derives the bounds.
 """
@@ -20,10 +20,10 @@ from gpu_probe._checks.workloads import repeatable
 Array = NDArray[np.float64]
 Answer = tuple[Array, Array | float]
 
-# Not cuDNN's, which is compiled at its first use.
+# cuDNN's backend is left out, because it is compiled on first use.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_FUNCTION_ROUNDINGS = 16  # 8 ulps: CUDA documents at most 2 for these functions, and numpy 4.
-_STEPS = 3  # Before the last, each of which some builds of torch round to the result's type.
+_FUNCTION_ROUNDINGS = 16  # This is 8 ulps. CUDA documents at most 2 for these functions, and numpy 4.
+_STEPS = 3  # Some builds of torch round each of these intermediate steps to the result's type.
 _UNARY: dict[str, Callable[[Array], Array]] = {
     "exp": np.exp,
     "sin": np.sin,
@@ -47,11 +47,11 @@ class Case:
     inputs: Sequence[torch.Tensor]
     run: Callable[..., torch.Tensor]
     answer: Callable[..., Answer]
-    """The truth, and the most that a right result differs from it before it is rounded to its type."""
+    """Returns the exact answer, and the largest error of a correct result before it is rounded to its type."""
 
 
 class Normal:
-    """Random numbers from the host, the same for every type."""
+    """Normally distributed random numbers, drawn on the host and shared by all number types."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -63,7 +63,7 @@ class Normal:
         return self._drawn[shape]
 
     def fingerprint(self) -> str:
-        """Another numpy or libm may draw other numbers from the same seed."""
+        """Returns a hash of the numbers drawn, since another numpy or libm may draw others from the same seed."""
         return repeatable.fingerprint(self._drawn.values())
 
 
@@ -80,7 +80,7 @@ def of_type(kind: NumberType, normal: Normal, small: bool) -> Iterator[Case]:
 
 
 def _working_unit(kind: NumberType) -> float:
-    """torch works out 16-bit results in fp32. The host's own rounding counts only beside fp64."""
+    """Returns the unit roundoff. torch computes 16-bit results in fp32. The host's rounding matters only in fp64."""
     return 2 * unit(torch.float64) if kind.name == "fp64" else unit(torch.float32)
 
 
@@ -140,7 +140,7 @@ def _softmax(x: Array) -> Array:
 
 
 def _convolution(kind: NumberType, normal: Normal, small: bool) -> Case:
-    """With a stride, which rules out the Winograd and FFT algorithms and their larger errors."""
+    """Returns a strided convolution. The stride rules out the Winograd and FFT algorithms, whose errors are larger."""
 
     def answer(images: Array, filters: Array) -> Answer:
         patches = np.lib.stride_tricks.sliding_window_view(images, (3, 3), (2, 3))[:, :, ::2, ::2]
@@ -163,13 +163,13 @@ def _attention(kind: NumberType, normal: Normal, small: bool) -> Case:
         tokens, width = keys.shape[2:]
         scores = queries @ keys.swapaxes(2, 3) / np.sqrt(width)
         weights = _softmax(scores)
-        # Scores and weights may be stored in the type, and an error in a score is a relative one in its weight.
+        # Scores and weights may be stored in the narrow type. A score's error becomes a relative error in its weight.
         rounding = unit(kind.result) + (tokens + width) * _working_unit(kind)
         relative = rounding * (4 + 2 * np.abs(scores).max(-1, keepdims=True))
         return weights @ values, relative * (weights @ np.abs(values))
 
     queries, keys, values = normal(3, 1, *((2, 37, 16) if small else (40, 131, 64)))
-    # Values around 0 would average to next to nothing.
+    # Values centred on 0 would average to almost 0.
     inputs = [kind.from_normal(part) for part in (queries, keys, values + 1)]
     return Case("attention", "attention", kind, inputs, run, answer)
 

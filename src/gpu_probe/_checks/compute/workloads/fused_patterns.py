@@ -1,4 +1,4 @@
-"""What `patterns` does, in one Triton kernel that moves nothing but the words themselves."""
+"""Writes and verifies the same patterns as `patterns`, in one Triton kernel with no temporary tensors."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ _SPREAD, _STIR = tl.constexpr(patterns.SPREAD), tl.constexpr(patterns.STIR)
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _sweep(memory, orders, tally, block: tl.constexpr):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    # The pattern comes in a tensor, as Triton would compile anew for different numbers.
+    # The pattern is passed in a tensor, because Triton would recompile for different scalar arguments.
     form, key, flip, verifying = tl.load(orders), tl.load(orders + 1), tl.load(orders + 2), tl.load(orders + 3)
     index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     words = tl.zeros([block], tl.int64)
@@ -39,7 +39,7 @@ def _sweep(memory, orders, tally, block: tl.constexpr):  # type: ignore[no-untyp
             bits = tl.sum(tl.where(index == first, wrong_bits, 0), 0)
             tl.atomic_add(tally, wrong.to(tl.int64))
             tl.atomic_min(tally + 1, first)
-            # With the index in the upper part, the least is the first word's, whichever block gets here first.
+            # The index is in the high bits, so the minimum belongs to the first wrong word, in any order of blocks.
             for part in tl.static_range(4):
                 tl.atomic_min(tally + 2 + part, (first << 16) | ((bits >> (16 * part)) & 0xFFFF))
 

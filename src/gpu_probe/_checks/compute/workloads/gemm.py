@@ -1,4 +1,4 @@
-"""Matrix products whose right answer is known exactly."""
+"""Matrix products whose correct answer is known exactly."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from gpu_probe._model.errors import SetupError
 
 CHECK_THE_HOST = "Check the host's RAM, CPU and numpy build."
 _REPEATS = 2
-# What the operands hold, what fp16 can store as a sum, and what fp8's short sums keep exact.
+# These limits come from the operands' range, the largest sum that fp16 stores, and fp8's short accumulator.
 _LARGEST = {"fp16": 31, "bf16": 255, "tf32": 2047, "fp8": 7, "int8": 127}
 
 
@@ -24,7 +24,7 @@ class Comparison:
 
 
 def shapes(device: torch.device) -> list[Shape]:
-    """The first has a tile for every SM of any GPU. The others leave tiles part empty."""
+    """Returns the shapes to test. The first has a tile for every SM of any GPU, and the others have partial tiles."""
     if device.type == "cuda":
         return [Shape(2304, 2304, 128), Shape(251, 383, 1021), Shape(1, 77, 3)]
     return [Shape(128, 128, 64), Shape(61, 37, 101), Shape(1, 77, 3)]
@@ -51,7 +51,7 @@ def verify_product(device: torch.device, kind: NumberType, shape: Shape) -> Comp
     for _ in range(_REPEATS):
         unwritten = torch.full_like(truth, -1 if kind.operand == torch.int8 else math.nan, device=device)
         result = fault_hook.tap("exact", kind.multiply(operands[0], operands[1], unwritten), kind.name).cpu()
-        differs = (result != truth).numpy()  # True for NaN too.
+        differs = (result != truth).numpy()  # This is true for NaN too.
         wrong += int(np.count_nonzero(differs))
         if wrong and not example:
             at = repeatable.first_position(differs)

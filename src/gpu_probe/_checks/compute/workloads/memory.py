@@ -20,7 +20,7 @@ from gpu_probe._model.errors import NotApplicable, SetupError, in_one_line
 
 _MIB = 2**20
 _REHEARSAL_BYTES = 8 * _MIB
-_SPARE_BYTES = 160 * _MIB  # For the plain path's temporaries.
+_SPARE_BYTES = 160 * _MIB  # The plain torch code needs this much for its temporary tensors.
 _SHARES = (0.99, 0.97, 0.955, 0.8, 0.5)
 _COPY_BYTES = 2048 * _MIB
 _COPIES = 15
@@ -32,23 +32,23 @@ class Sweep:
     seconds: float
     mismatch: Mismatch | None
     written_to: int | None
-    """The word whose value the first wrong one holds."""
+    """The index that the first wrong word's value was written to, if two addresses are aliased."""
 
 
 def all_patterns(thorough: bool) -> Iterator[Pattern]:
-    """Each is followed by its inverse, so every bit holds both values, and no word's last value can pass."""
-    upright = [
+    """Yields each pattern and then its inverse, so that every bit takes both values and no stale value can pass."""
+    originals = [
         Pattern("zeros", FIXED),
         Pattern("alternating bits", FIXED, flip=0x5555555555555555),
         *(Pattern("walking bit", WALKING, shift) for shift in range(64 if thorough else 1)),
         Pattern("addresses", ADDRESS),
         *(Pattern("random", RANDOM, seed << 40) for seed in range(1, 33 if thorough else 2)),
     ]
-    return (each for pattern in upright for each in (pattern, pattern.inverse()))
+    return (variant for pattern in originals for variant in (pattern, pattern.inverse()))
 
 
 def sweeper(device: torch.device) -> tuple[ModuleType, str | None]:
-    """The fused kernel, once it has been seen to agree with plain torch and to find a fault. Else plain, and why."""
+    """Returns the fused kernel if it agrees with torch and finds a planted fault, else plain torch and the reason."""
     with _compiling:
         return _sweeper(device)
 
@@ -57,7 +57,7 @@ def sweeper(device: torch.device) -> tuple[ModuleType, str | None]:
 def _sweeper(device: torch.device) -> tuple[ModuleType, str | None]:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return patterns, "Triton does not support this device"
-    # Its default is in the home folder, which may be read-only, or shared with thousands of others that compile.
+    # The default is in the home folder, which may be read-only, or shared with thousands of compiling processes.
     os.environ.setdefault("TRITON_CACHE_DIR", tempfile.gettempdir() + "/triton")
     try:
         from gpu_probe._checks.compute.workloads import fused_patterns
@@ -65,7 +65,8 @@ def _sweeper(device: torch.device) -> tuple[ModuleType, str | None]:
         if all(_agrees(fused_patterns, pattern, device) for pattern in all_patterns(thorough=False)):
             return fused_patterns, None
         return patterns, "the fused kernel disagrees with torch"
-    except Exception as error:  # No Triton, no C compiler, no Python headers. A GPU's own fault will show again.
+    # Triton, a C compiler or Python's headers may be missing. A GPU fault will show again later.
+    except Exception as error:
         return patterns, in_one_line(error)[:120]
 
 
@@ -78,16 +79,16 @@ def _agrees(fused: ModuleType, pattern: Pattern, device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def nearly_all(device: torch.device) -> Iterator[tuple[torch.Tensor, int]]:
-    """Of the free memory, as one run of words, and how many bytes were free."""
-    words, free = _take(device)
+    """Allocates nearly all free memory as one tensor of words. Yields it, and the number of bytes that were free."""
+    words, free = _allocate(device)
     try:
         yield words, free
     finally:
-        words.untyped_storage().resize_(0)  # Whoever still holds the tensor: libraries need room of their own.
+        words.untyped_storage().resize_(0)  # This frees it even if a reference remains. Libraries need the memory.
         torch.cuda.empty_cache()
 
 
-def _take(device: torch.device) -> tuple[torch.Tensor, int]:
+def _allocate(device: torch.device) -> tuple[torch.Tensor, int]:
     if device.type != "cuda":
         return torch.empty(_REHEARSAL_BYTES // 8, dtype=torch.int64, device=device), _REHEARSAL_BYTES
     if torch.cuda.get_device_properties(device).is_integrated:
@@ -101,24 +102,24 @@ def _take(device: torch.device) -> tuple[torch.Tensor, int]:
             except torch.cuda.OutOfMemoryError:
                 continue
     raise SetupError(
-        f"not even half of the {free // _MIB:,} MiB that are free could be had", "End other work on the GPU."
+        f"could not allocate even half of the {free // _MIB:,} MiB that are free", "Stop other processes on the GPU."
     )
 
 
 def sweep(memory: torch.Tensor, pattern: Pattern, by: ModuleType) -> Sweep:
-    """All is written before any is read, and in the same order, so each word has long left the caches."""
+    """Writes the whole pattern and then reads it in the same order, so that no word is read from a cache."""
     began = Mark(memory.device)
     by.write(memory, pattern)
     mismatch = by.verify(fault_hook.tap("memory", memory), pattern)
     seconds, source = Mark(memory.device).seconds_since(began), None
     if mismatch:
-        right = int(pattern.words(mismatch.first, mismatch.first + 1, torch.device("cpu")))
-        source = pattern.index_of(right ^ mismatch.bits)
+        expected = int(pattern.words(mismatch.first, mismatch.first + 1, torch.device("cpu")))
+        source = pattern.index_of(expected ^ mismatch.bits)
     return Sweep(seconds, mismatch, source if source is not None and source < len(memory) else None)
 
 
 def copy_gbps(device: torch.device) -> float:
-    """Bytes read plus bytes written."""
+    """Returns the bandwidth of a copy within the device, counting both the bytes read and the bytes written."""
     size = _REHEARSAL_BYTES
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""The number types that a device can multiply in, and how far a right product can be from the truth."""
+"""The number types that a device can multiply in, and the error bounds of their products."""
 
 import math
 import re
@@ -27,32 +27,32 @@ class NumberType:
     operand: torch.dtype
     result: torch.dtype
     since: tuple[int, int] = (0, 0)
-    """The first compute capability on which torch has it."""
+    """The lowest compute capability on which torch supports the type."""
     multiple: int = 1
-    """Of which every size must be one."""
+    """Every matrix dimension must be a multiple of this."""
 
     @property
     def variance(self) -> int:
-        """Of what `from_normal` gives."""
+        """Returns the variance of the numbers that `from_normal` produces."""
         return _INT8_SPREAD**2 if self.operand == torch.int8 else 1
 
     def fit(self, shape: Shape) -> Shape:
         return Shape(*(-(-size // self.multiple) * self.multiple for size in shape))
 
     def from_normal(self, normal: torch.Tensor) -> torch.Tensor:
-        """Numbers that the type holds exactly, so that the truth starts from the very same ones."""
+        """Rounds to numbers that the type holds exactly, so that the host's answer starts from the same inputs."""
         if self.operand == torch.int8:
             return (normal * _INT8_SPREAD).round_().clamp_(-127, 127).to(torch.int8)
         held = normal.to(self.operand)
         return (held.view(torch.int32) & -(1 << 13)).view(torch.float32) if self.name == "tf32" else held
 
     def multiply(self, left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """`right` is stored by columns, as a layer's weights are: the only layout that the 8-bit types take."""
+        """Returns `left @ right.T`. A layer's weights have this layout, and 8-bit types accept no other."""
         if self.operand == torch.int8:
             return torch._int_mm(left, right.T, out=out)
         if self.name == "fp8":
             one = torch.ones((), device=left.device)
-            if torch.__version__ < "2.5.0a0":  # It gave the largest element too.
+            if torch.__version__ < "2.5.0a0":  # Older versions also return the largest element.
                 return out.copy_(torch._scaled_mm(left, right.T, scale_a=one, scale_b=one, out_dtype=self.result)[0])
             return torch._scaled_mm(left, right.T, scale_a=one, scale_b=one, out_dtype=self.result, out=out)
         torch.set_float32_matmul_precision("high" if self.name == "tf32" else "highest")
@@ -62,11 +62,11 @@ class NumberType:
             torch.set_float32_matmul_precision("highest")
 
     def sum_error(self, terms: int) -> float:
-        """The most that rounding adds to a sum of so many products of normal numbers, before it is stored."""
+        """Returns the largest rounding error in a sum of `terms` products of normal numbers, before it is stored."""
         if self.operand == torch.int8:
             return 0
         error = _sum_error(terms, unit(torch.float64 if self.operand == torch.float64 else torch.float32))
-        if self.name == "fp8":  # The groups' errors are independent, and as often up as down.
+        if self.name == "fp8":  # The errors of the groups are independent, and have no bias.
             error += _sum_error(_FP8_TERMS, _FP8_UNIT) * math.sqrt(math.ceil(terms / _FP8_TERMS))
         return error
 
@@ -86,28 +86,33 @@ TYPES = {
 
 
 def unit(dtype: torch.dtype) -> float:
-    """The most that rounding to `dtype` changes a number, as a share of it."""
+    """Returns the unit roundoff: the largest relative change from rounding a number to `dtype`."""
     return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0
 
 
 def largest_partial_sum(terms: int) -> float:
-    """Of products of normal numbers: eight standard deviations, and room for the long tails of a few terms."""
+    """Bounds a sum of products of normal numbers: 8 standard deviations, plus room for the long tails of short sums."""
     return 8 * math.sqrt(terms) + 32
 
 
 def _sum_error(terms: int, rounding: float) -> float:
-    """Every addition rounds the same way. Tensor cores cut off, which is twice as bad, but once for four or more."""
+    """Returns the error if every addition rounds the same way.
+
+    Tensor cores truncate, which doubles the error, but they do so only once for four or more terms.
+    """
     return terms * rounding * largest_partial_sum(terms)
 
 
 def available(device: torch.device) -> tuple[list[NumberType], dict[str, str]]:
-    """Those to test and, with torch's reason, those that the device has but this torch cannot use."""
+    """Returns the types to test, and torch's reason for each type that the device has but torch cannot use."""
     if device.type == "cuda":
-        had = [kind for kind in TYPES.values() if torch.cuda.get_device_capability(device) >= kind.since]
+        supported = [kind for kind in TYPES.values() if torch.cuda.get_device_capability(device) >= kind.since]
     else:
-        had = [kind for kind in TYPES.values() if kind.name != "tf32"] if device.type == "cpu" else [TYPES["fp32"]]
-    refused = {kind.name: why for kind in had if kind.multiple > 1 and (why := _refusal(kind, device))}
-    return [kind for kind in had if kind.name not in refused], refused
+        supported = (
+            [kind for kind in TYPES.values() if kind.name != "tf32"] if device.type == "cpu" else [TYPES["fp32"]]
+        )
+    refused = {kind.name: why for kind in supported if kind.multiple > 1 and (why := _refusal(kind, device))}
+    return [kind for kind in supported if kind.name not in refused], refused
 
 
 def _refusal(kind: NumberType, device: torch.device) -> str | None:

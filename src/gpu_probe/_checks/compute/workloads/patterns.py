@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 FIXED, WALKING, ADDRESS, RANDOM = range(4)
-# Odd, so that multiplying by them gives every address a word of its own.
+# Both are odd, so that multiplying by them gives every address a different word.
 SPREAD, STIR = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 WORD = 2**64
 
-_PARTS = 1024  # So that five temporaries fit into what is left free.
+_PARTS = 1024  # With this many parts, five temporary tensors fit into the memory that is left free.
 _SMALLEST_PART = {"cuda": 2**20, "cpu": 2**16, "mps": 2**20}
 
 
@@ -39,7 +39,7 @@ class Pattern(NamedTuple):
         return words.bitwise_xor_(self.flip)
 
     def index_of(self, word: int) -> int | None:
-        """Where an address pattern puts `word`."""
+        """Returns the index at which an address pattern stores `word`, or None for other patterns."""
         return ((word ^ self.flip) * pow(SPREAD, -1, WORD) - self.key) % WORD if self.form == ADDRESS else None
 
 
@@ -48,7 +48,7 @@ class Mismatch(NamedTuple):
     first: int
     """The index of the first wrong word."""
     bits: int
-    """Those that are wrong in it."""
+    """A mask of the wrong bits in that word."""
 
 
 def write(memory: torch.Tensor, pattern: Pattern) -> None:
@@ -57,15 +57,15 @@ def write(memory: torch.Tensor, pattern: Pattern) -> None:
 
 
 def verify(memory: torch.Tensor, pattern: Pattern) -> Mismatch | None:
-    """Reads each word once, so that a misreading counts even if it would not happen again."""
-    found = None
+    """Reads each word only once, so that a transient read error counts too."""
+    mismatch = None
     for start, part in _parts(memory):
         wrong_bits = pattern.words(start, start + len(part), memory.device).bitwise_xor_(part)
         if wrong := int(wrong_bits.count_nonzero()):
             first = int((wrong_bits != 0).view(torch.uint8).argmax())
-            found = found or Mismatch(0, start + first, int(wrong_bits[first]) % WORD)
-            found = found._replace(words=found.words + wrong)
-    return found
+            mismatch = mismatch or Mismatch(0, start + first, int(wrong_bits[first]) % WORD)
+            mismatch = mismatch._replace(words=mismatch.words + wrong)
+    return mismatch
 
 
 def _parts(memory: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:

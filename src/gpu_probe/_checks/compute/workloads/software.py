@@ -1,4 +1,4 @@
-"""What this torch is built with, and what it makes of a GPU."""
+"""Reports the libraries that torch is built with, and what torch sees of a GPU."""
 
 from typing import Any
 
@@ -12,16 +12,16 @@ _ROUNDS = 4
 
 def versions(kind: str) -> dict[str, str | None]:
     distributed = dist.is_available()
-    found = {"torch": str(torch.__version__), "torch.distributed": "yes" if distributed else None}
+    common = {"torch": str(torch.__version__), "torch.distributed": "yes" if distributed else None}
     if kind != "cuda":
-        return {**found, "gloo": "yes" if distributed and dist.is_gloo_available() else None}
+        return {**common, "gloo": "yes" if distributed and dist.is_gloo_available() else None}
     nccl = torch.cuda.nccl.version() if distributed and dist.is_nccl_available() else None
     try:
         cudnn = torch.backends.cudnn.version() if torch.backends.cudnn.is_available() else None
-    except RuntimeError:  # Another cuDNN than torch was built with, or one that has dropped this GPU.
+    except RuntimeError:  # This cuDNN is not the one that torch was built with, or no longer supports this GPU.
         cudnn = None
     return {
-        **found,
+        **common,
         "CUDA": torch.version.cuda,
         "NCCL": ".".join(map(str, nccl)) if nccl else None,
         "cuDNN": _cudnn_version(cudnn) if cudnn else None,
@@ -29,7 +29,7 @@ def versions(kind: str) -> dict[str, str | None]:
 
 
 def _cudnn_version(number: int) -> str:
-    """8902 is 8.9.2, and 91900 is 9.19.0."""
+    """Formats cuDNN's version number: 8902 is 8.9.2, and 91900 is 9.19.0."""
     major, rest = divmod(number, 10_000 if number >= 90_000 else 1000)
     return f"{major}.{rest // 100}.{rest % 100}"
 
@@ -50,7 +50,7 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def leaked_mib(device: torch.device) -> tuple[float, float]:
-    """By torch's count and by the driver's, over several rounds. The first round only loads the kernels."""
+    """Returns the memory leaked over several rounds, as torch and the driver count it. Round 1 only loads kernels."""
 
     def one_round() -> tuple[int, int]:
         for mib in _BLOCKS_MIB:
