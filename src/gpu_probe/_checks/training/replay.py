@@ -1,4 +1,4 @@
-"""Every rank takes the same training steps alone, so that DDP's averaging cannot hide a GPU that computes wrongly."""
+"""Every rank runs the same training steps alone, so that DDP's averaging cannot hide silent data corruption."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _UNSTEADY = Code("replay.unsteady", "Repeats of the same training steps give dif
 _NOT_FINITE = Code(
     "replay.not-finite",
     "The loss or the gradient is not finite, in steps that cannot diverge.",
-    "If other GPUs are not like this, exclude the node. If they are, try another build of torch.",
+    "If only this GPU is affected, exclude the node. If others are too, try another build of torch.",
 )
 _NOT_REPEATED = Code("replay.not-repeated", "The steps were not repeated.", "Run again.")
 _OK = Code("replay.ok", "The same training steps repeat bit for bit.")
@@ -30,15 +30,15 @@ class Repeat(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fingerprint: str
     is_finite: bool = True
     differs_from: int | None = None
-    """The first step at which it is not as the first repeat was."""
+    """The first step at which this repeat differs from the first repeat."""
 
 
 def sizes(config: Config) -> tuple[int, int]:
-    """Repeats, and steps in each."""
+    """Returns the number of repeats, and the number of steps in each."""
     if config.rehearsal:
         return 2, 2
     steps, batch_size = config.training_size
-    # A repeat has to fit into the time-out of one step.
+    # A repeat has to fit into the timeout of one step.
     return 30 if config.level == "deep" else 3, max(2, min(steps, 50, 50 * 1024 // batch_size))
 
 
@@ -46,17 +46,17 @@ def measure(task: Task) -> Iterator[Repeat]:
     replica, (repeats, steps) = train.replica_of(task.config, task.gpus), sizes(task.config)
     conditions, first = replica.replay_conditions(steps), None
     for _ in range(repeats):
-        marks, fingerprint = replica.replay(steps)
-        first = first or marks
-        differing = (step for step, (a, b) in enumerate(zip(marks, first, strict=True), 1) if repr(a) != repr(b))
+        step_results, fingerprint = replica.replay(steps)
+        first = first or step_results
+        differing = (step for step, (a, b) in enumerate(zip(step_results, first, strict=True), 1) if repr(a) != repr(b))
         yield Repeat(
             steps=steps,
             conditions=conditions,
             fingerprint=fingerprint,
-            is_finite=all(math.isfinite(loss) for loss, _ in marks),
+            is_finite=all(math.isfinite(loss) for loss, _ in step_results),
             differs_from=next(differing, None),
         )
-        # Or a fast rank would wait, later, for all that a slow one has left.
+        # Without this barrier, a fast rank would later wait for all of a straggler's remaining repeats at once.
         replica.group.gather_text("", "the replay")
 
 
@@ -75,7 +75,7 @@ def judge(evidence: Evidence[Repeat]) -> Iterator[Finding]:
     elif len(repeats) < 2 or not all(repeat.steps for repeat in repeats):
         yield _NOT_REPEATED("error")
     else:
-        yield _OK("pass", f"{steps} forward and backward steps, taken {len(repeats)} times, repeat bit for bit.")
+        yield _OK("pass", f"{steps} forward and backward steps, run {len(repeats)} times, repeat bit for bit.")
 
 
 def fingerprints(evidence: Evidence[Repeat]) -> Iterator[Fingerprint]:

@@ -1,4 +1,4 @@
-"""When one rank fails, all fail. This keeps the victims from being named with the culprit."""
+"""When one rank fails, all ranks fail. This module keeps the secondary failures from being blamed."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""ResNet50 trains under DDP on all nodes together: it learns, the replicas agree, and no rank holds the others up."""
+"""Trains ResNet50 with DDP on all nodes, and checks that it learns, the replicas agree and there is no straggler."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.compute import throughput
 from gpu_probe._checks.training import training_run
-from gpu_probe._checks.training.training_run import Course, Steps, StepTimes
+from gpu_probe._checks.training.training_run import RankSummary, Steps, StepTimes
 from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.comparisons import AcrossRanks, Speed, Speeds
 from gpu_probe._model.config import Config
@@ -25,15 +25,15 @@ if TYPE_CHECKING:
     from gpu_probe._checks.training.workloads.replica import Replica, Step
 
 _DOWNLOAD_SECONDS = {"auto": 30, "cifar10": 600, "synthetic": 0}
-_SECONDS_A_READING = 0.5
-_MOST_LOSSES = 50
-_PARTS, _FEWEST_STEPS_A_PART = 4, 3
+_READING_INTERVAL_SECONDS = 0.5
+_MAX_LOSSES = 50
+_PARTS, _MIN_STEPS_PER_PART = 4, 3
 
 _replica: "Replica | None" = None
 
 
 def start_deadline(config: Config) -> float:
-    """Up to the first step. From then on `timeouts.step` applies."""
+    """Returns the time allowed until the first step. After that, `timeouts.step` applies."""
     return config.timeouts.start + _DOWNLOAD_SECONDS[config.train.data]
 
 
@@ -53,7 +53,7 @@ def _build_replica(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
 
     settings, node = config.train, host.node_name()
     repeatable.insist()
-    # The supervisor's deadlines come first, so that it sees who is waiting before torch gives up.
+    # The supervisor's deadlines must expire before torch's, so that it can see which ranks are waiting.
     ranks = group.join(config.device, gpus, node, start_deadline(config) + config.timeouts.step)
     root = Path(settings.data_path) if settings.data_path else host.cache_folder() / "data"
     data = images.choose(ranks, node, settings.data, root, _DOWNLOAD_SECONDS[settings.data])
@@ -62,8 +62,8 @@ def _build_replica(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
 
 def measure(task: Task) -> Iterator[Steps]:
     replica, (planned, batch_size) = replica_of(task.config, task.gpus), task.config.training_size
-    stride, steps = math.ceil(planned / _MOST_LOSSES), list["Step"]()
-    with replica.aside():
+    stride, steps = math.ceil(planned / _MAX_LOSSES), list["Step"]()
+    with replica.rolled_back():
         alone = [replica.step_alone(number) for number in range(2 if task.config.rehearsal else min(20, planned + 1))]
     reading = Steps(
         planned=planned,
@@ -72,10 +72,10 @@ def measure(task: Task) -> Iterator[Steps]:
         world=replica.group.size,
         lr=task.config.train.lr,
         device=replica.group.device.type,
-        number_type=replica.own.number_type,
+        number_type=replica.local.number_type,
         data=replica.images.source,
         note=replica.images.note,
-        why_eager=replica.own.why_eager,
+        why_eager=replica.local.why_eager,
     )
     is_finite, stored = True, 0.0
     for number in range(1, planned + 1):
@@ -85,11 +85,11 @@ def measure(task: Task) -> Iterator[Steps]:
         # No later step would show what the last all-reduce has done to the weights.
         if is_finite and not (step.is_finite and (number < planned or replica.has_finite_weights())):
             is_finite, reading.not_finite_from = False, number
-            reading.highest_loss = max((each.loss for each in steps[:-1]), default=None)
+            reading.highest_loss = max((s.loss for s in steps[:-1]), default=None)
         if number % stride == 0 or number == planned:
             latest = steps[-(number % stride or stride) :]
-            reading.losses.append(round(sum(each.loss for each in latest) / len(latest), 4))
-        if time.monotonic() - stored >= _SECONDS_A_READING:
+            reading.losses.append(round(sum(s.loss for s in latest) / len(latest), 4))
+        if time.monotonic() - stored >= _READING_INTERVAL_SECONDS:
             yield reading
             reading, stored = Steps(), time.monotonic()
     times = _times(steps[training_run.WARM_UP - 1 :], alone)
@@ -97,52 +97,56 @@ def measure(task: Task) -> Iterator[Steps]:
 
 
 def _setting(task: Task, replica: "Replica") -> throughput.Setting:
-    """Without the memory that is not torch's: NCCL's buffers would pass for a neighbour's."""
+    """Returns the GPU's state. Non-torch memory counts as 0, since NCCL's buffers would look like another process."""
     from gpu_probe._checks.workloads import devices
 
-    own = replace(task, gpus=(task.gpus[(task.local_rank or 0) % len(task.gpus)],)) if task.gpus else task
-    return throughput.setting(own, (*devices.facts(replica.group.device)[:2], 0), [throughput.sample(own)])
+    rank_task = replace(task, gpus=(task.gpus[(task.local_rank or 0) % len(task.gpus)],)) if task.gpus else task
+    return throughput.setting(rank_task, (*devices.facts(replica.group.device)[:2], 0), [throughput.sample(rank_task)])
 
 
 def _times(steps: Sequence["Step"], alone: Sequence["Step"]) -> StepTimes | None:
-    """The first of each only marks when the next began."""
-    if not (lengths := sorted(_lengths(steps))):
+    """Returns the step times. The first step in each sequence only marks when the second began."""
+    if not (durations := sorted(_durations(steps))):
         return None
-    compute, size = [step.compute_seconds for step in steps[1:]], len(lengths) // _PARTS
-    parts = [compute[at * size : (at + 1) * size] for at in range(_PARTS)] if size >= _FEWEST_STEPS_A_PART else []
-    figures = sum(lengths) / len(lengths), statistics.median(lengths), lengths[math.ceil(0.99 * len(lengths)) - 1]
-    mean, median, p99, lone = (round(figure, 6) for figure in (*figures, statistics.median(_lengths(alone))))
+    compute, size = [step.compute_seconds for step in steps[1:]], len(durations) // _PARTS
+    parts = [compute[at * size : (at + 1) * size] for at in range(_PARTS)] if size >= _MIN_STEPS_PER_PART else []
+    figures = (
+        sum(durations) / len(durations),
+        statistics.median(durations),
+        durations[math.ceil(0.99 * len(durations)) - 1],
+    )
+    mean, median, p99, lone = (round(figure, 6) for figure in (*figures, statistics.median(_durations(alone))))
     return StepTimes(mean, median, p99, lone, [round(statistics.median(part), 6) for part in parts or [compute]])
 
 
-def _lengths(steps: Sequence["Step"]) -> list[float]:
+def _durations(steps: Sequence["Step"]) -> list[float]:
     return [later.ended - step.ended for step, later in itertools.pairwise(steps)]
 
 
 def speeds(evidence: Evidence[Steps]) -> Iterator[Speed]:
-    """Without its waits, which all ranks would share with the slowest."""
+    """Yields the rank's compute speed. It excludes communication, in which every rank waits for the straggler."""
     first, last = evidence.readings[0], evidence.readings[-1]
     if not last.times or not last.setting or any(reading.not_finite_from for reading in evidence.readings):
         return
-    obstacles = {
+    reasons_not_to_judge = {
         "where ranks share a GPU": evidence.local_size > len(evidence.gpus),
-        "without a CUDA graph, where the host sets the pace": bool(first.why_eager),
+        "without a CUDA graph, where the host limits the speed": bool(first.why_eager),
         "in so short a run": len(last.times.compute) < _PARTS,
     }
     measured = [(round(first.batch_size / seconds, 1), last.setting) for seconds in last.times.compute]
     name = f"forward and backward (batch {first.batch_size})"  # History and baselines compare by name.
     speed = throughput.speed(evidence, name, "images/s", measured, None, MOST_IMAGES_A_SECOND)
-    unjudged = next((why for why, holds in obstacles.items() if holds), "")
+    unjudged = next((why for why, holds in reasons_not_to_judge.items() if holds), "")
     yield replace(speed, peers=None, unjudged=unjudged) if unjudged else speed
 
 
 CHECK = TrainingCheck(
     name="train",
-    proves="ResNet50 learns CIFAR10 under DDP across all nodes, the replicas stay identical, and no rank is slow.",
+    proves="ResNet50 learns CIFAR10 under DDP on all nodes, the replicas stay identical, and no rank is a straggler.",
     level="quick",
     reading=Steps,
     measure=measure,
     judge=training_run.judge_first_layout,
     timeout=start_deadline,
-    rules=[Speeds(speeds), AcrossRanks(Course.of, training_run.judge)],
+    rules=[Speeds(speeds), AcrossRanks(RankSummary.of, training_run.judge)],
 )

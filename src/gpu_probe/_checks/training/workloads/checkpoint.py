@@ -1,4 +1,4 @@
-"""Stores a replica's state as its plain bytes, since another node reads it and nothing from a peer is unpickled."""
+"""Stores a replica's state as plain bytes, because another node reads it and data from a peer is never unpickled."""
 
 import contextlib
 import hashlib
@@ -24,22 +24,23 @@ def digest(content: torch.Tensor) -> str:
 
 
 def write(path: Path, content: torch.Tensor) -> float:
-    """The seconds until the storage has it."""
+    """Writes and syncs the file, and returns the seconds that this took."""
     began = time.perf_counter()
     with path.open("wb") as file:
         file.write(content.numpy().data)
         file.flush()
         os.fsync(file.fileno())
         seconds = time.perf_counter() - began
-        with contextlib.suppress(OSError, AttributeError):  # So that a reader on this node goes to the storage too.
+        # Dropping the cache makes a reader on this node use the storage too.
+        with contextlib.suppress(OSError, AttributeError):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return seconds
 
 
 def read(path: Path) -> tuple[torch.Tensor, float]:
-    """And the seconds that it took."""
+    """Returns the file's content, and the seconds that the read took."""
     deadline = time.monotonic() + _SHARED_FILE_LAG_SECONDS
-    # Listing, unlike a look-up, gets past NFS's memory of a name that was missing.
+    # Listing the folder, unlike a lookup, bypasses NFS's cache of missing names.
     while path not in path.parent.iterdir() and time.monotonic() < deadline:
         time.sleep(0.5)
     began = time.perf_counter()
@@ -51,9 +52,9 @@ def read(path: Path) -> tuple[torch.Tensor, float]:
 
 
 def next_losses(replica: Replica, resumed_from: torch.Tensor | None = None) -> tuple[float, ...]:
-    with replica.aside():
+    with replica.rolled_back():
         if resumed_from is not None:
-            replica.start_over()  # So that all that it goes on from has come out of the file.
+            replica.start_over()  # After this reset, the resumed state can only come from the file.
             parts = resumed_from.split([tensor.nbytes for tensor in replica.state])
             for tensor, part in zip(replica.state, parts, strict=True):
                 tensor.reshape(-1).view(torch.uint8).copy_(part)

@@ -28,11 +28,11 @@ _FOLDER = "cifar-10-batches-py"
 _BATCHES = tuple(f"data_batch_{number}" for number in range(1, 6))
 _MAX_BYTES = 400 * 2**20
 _SILENCE_SECONDS = 10
-_CURE = f"Put {_ARCHIVE} in a --data_path that all nodes share, or use --data synthetic."
+_ACTION = f"Put {_ARCHIVE} in a --data_path that all nodes share, or use --data synthetic."
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """The files are pickles, and may come from a mirror: they get to build arrays and nothing else."""
+    """Unpickles only arrays, because the files may come from an untrusted mirror."""
 
     def find_class(self, module: str, name: str) -> Any:
         numpy_part = module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
@@ -43,14 +43,14 @@ class _ArraysOnly(pickle.Unpickler):
 
 def is_unpacked(root: Path) -> bool:
     try:
-        # Listing, unlike a look-up, gets past NFS's memory of a name that was missing.
+        # Listing the folder, unlike a lookup, bypasses NFS's cache of missing names.
         return any(entry.name == _FOLDER for entry in root.iterdir()) or (root / _BATCHES[0]).exists()
     except OSError:
         return False
 
 
 def load(root: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The training images, as (n, 3, 32, 32), and their labels. `root` holds the batches' folder, or is it."""
+    """Returns the training images, as (n, 3, 32, 32), and their labels. `root` is the batch folder or its parent."""
     folder = root if (root / _BATCHES[0]).exists() else root / _FOLDER
     images, labels = zip(*(_read_batch(folder / name) for name in _BATCHES), strict=True)
     return np.concatenate(images), np.concatenate(labels)
@@ -72,40 +72,42 @@ def _read_batch(path: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 def fetch(root: Path, seconds: float) -> None:
-    """Leaves CIFAR10 unpacked under `root`, from an archive there or a download. All or nothing appears."""
+    """Unpacks CIFAR10 under `root`, from an archive there or from a download. The folder appears atomically."""
     if is_unpacked(root):
         return
     try:
         root.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=".download-", dir=root))
     except OSError as error:
-        raise SetupError(f"CIFAR10 is not in {root}, which cannot be written ({error.strerror})", _CURE) from None
+        raise SetupError(f"CIFAR10 is not in {root}, which cannot be written ({error.strerror})", _ACTION) from None
     try:
         _stage(root / _ARCHIVE, staging, seconds)
         (staging / _FOLDER).rename(root / _FOLDER)
     except OSError as error:
         if not is_unpacked(root):  # Otherwise another job got there first.
-            raise SetupError(f"cannot store CIFAR10 in {root} ({error.strerror})", _CURE) from None
+            raise SetupError(f"cannot store CIFAR10 in {root} ({error.strerror})", _ACTION) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _stage(found: Path, staging: Path, seconds: float) -> None:
+def _stage(archive: Path, staging: Path, seconds: float) -> None:
     earlier = ""
-    if found.exists():
+    if archive.exists():
         try:
-            return _unpack(found, staging / _FOLDER)
+            return _unpack(archive, staging / _FOLDER)
         except ValueError as error:
-            earlier = f"{found} is half-finished or damaged ({error}), and "
+            earlier = f"{archive} is half-finished or damaged ({error}), and "
     url = os.environ.get("CIFAR10_URL") or _URL
     try:
-        # No socket time-out covers a name look-up.
+        # A socket timeout does not cover the DNS lookup.
         call_timeout.within(seconds, lambda: _download(url, staging / _ARCHIVE, seconds))
         return _unpack(staging / _ARCHIVE, staging / _FOLDER)
     except (OSError, ValueError, http.client.HTTPException) as error:
         without_secrets = re.sub(r"//[^/]*@|\?.*", lambda part: "//" * part[0].startswith("//"), url)
         reason = getattr(error, "reason", error)
-        raise SetupError(f"{earlier}CIFAR10 could not be downloaded from {without_secrets} ({reason})", _CURE) from None
+        raise SetupError(
+            f"{earlier}CIFAR10 could not be downloaded from {without_secrets} ({reason})", _ACTION
+        ) from None
 
 
 def _download(url: str, target: Path, seconds: float) -> None:
@@ -121,13 +123,13 @@ def _download(url: str, target: Path, seconds: float) -> None:
             if file.tell() > _MAX_BYTES:
                 raise ValueError("it is far larger than CIFAR10")
         if file.tell() < size:
-            raise ValueError(f"it broke off after {file.tell()} of {size} bytes")
+            raise ValueError(f"it stopped after {file.tell()} of {size} bytes")
     if url == _URL and digest.hexdigest() != _MD5:
         raise ValueError("its checksum is wrong")
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """Takes the five batches by name, so that no path in the archive is followed."""
+    """Extracts the five batches by name, so that no path in the archive is followed."""
     folder.mkdir(exist_ok=True)
     missing = set(_BATCHES)
     try:
@@ -142,6 +144,6 @@ def _unpack(archive: Path, folder: Path) -> None:
             while stream.read(2**20):  # gzip checks its CRC only at the end.
                 pass
     except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"not a whole archive: {error}") from None
+        raise ValueError(f"not a complete archive: {error}") from None
     if missing:
         raise ValueError(f"the archive has no {min(missing)}")

@@ -20,11 +20,11 @@ _SHARED_FILE_LAG_SECONDS = 5
 @dataclass(frozen=True)
 class Images:
     pixels: torch.Tensor
-    """uint8, (n, 3, 32, 32)."""
+    """The images as uint8, with the shape (n, 3, 32, 32)."""
     labels: torch.Tensor
     source: str
     note: str = ""
-    """Why `auto` did not take CIFAR10."""
+    """The reason why `--data auto` did not use CIFAR10."""
 
 
 def choose(group: Group, node: str, choice: DataChoice, root: Path, download_seconds: float) -> Images:
@@ -73,7 +73,7 @@ def _raise_if_any(group: Group, own_problem: str) -> None:
 
 
 def _synthetic(note: str = "") -> Images:
-    """Ten patterns of coloured bands under noise. They outlast a crop and a flip, so a few steps learn them."""
+    """Returns ten noisy patterns of coloured bands. They survive a crop and a flip, so a few steps can learn them."""
     generator = torch.Generator().manual_seed(0)
     patterns = torch.randn(10, 3, 4, 1, generator=generator).repeat_interleave(8, 2)
     labels = torch.arange(_SYNTHETIC_COUNT) % 10

@@ -1,4 +1,4 @@
-"""One rank's copy of the model: its steps under DDP, and those that it takes alone."""
+"""One rank's copy of the model, which can take steps under DDP or alone."""
 
 import contextlib
 import math
@@ -23,14 +23,14 @@ _SAFE_LR = 0.01
 class Step(NamedTuple):
     loss: float
     is_finite: bool
-    """The loss and this rank's own gradient, before it is averaged."""
+    """True if the loss and this rank's gradient, before the all-reduce, are finite."""
     compute_seconds: float
-    """Forward and backward by the device's clock, which has no wait for another rank in it."""
+    """The time of the forward and backward pass by the device's clock. It includes no wait for other ranks."""
     ended: float
 
 
 class _Weights(nn.Module):
-    """What DDP is given. The gradient is handed to it afterwards, which keeps NCCL out of the CUDA graph."""
+    """The module that DDP wraps. It is given the finished gradient, which keeps NCCL out of the CUDA graph."""
 
     def __init__(self, weights: Tensor) -> None:
         super().__init__()
@@ -43,47 +43,47 @@ class _Weights(nn.Module):
 class Replica:
     def __init__(self, group: Group, images: Images, batch_size: int, lr: float, seed: int) -> None:
         progress_marker.working("the set-up of its model")
-        self.group, self.images, self.own = group, images, Pass(group.device, images, batch_size, seed)
+        self.group, self.images, self.local = group, images, Pass(group.device, images, batch_size, seed)
         self.steps_taken = 0
-        module = _Weights(self.own.weights)
-        self._weights, self._momentum = module.all, torch.zeros_like(self.own.weights)
+        module = _Weights(self.local.weights)
+        self._weights, self._momentum = module.all, torch.zeros_like(self.local.weights)
         self._optimizer = torch.optim.SGD([self._weights], lr=lr, momentum=0.9)
         self._optimizer.state[self._weights]["momentum_buffer"] = self._momentum
         with group.waiting("DDP's broadcast of the weights"):
-            self._shared = DistributedDataParallel(module, gradient_as_bucket_view=True)
+            self._ddp = DistributedDataParallel(module, gradient_as_bucket_view=True)
 
     @property
     def state(self) -> list[Tensor]:
-        """All that training goes on from. The first two are the same on every rank."""
-        return [self.own.weights, self._momentum, *self.own.model.buffers()]
+        """Returns every tensor needed to resume training. The first two are the same on every rank."""
+        return [self.local.weights, self._momentum, *self.local.model.buffers()]
 
     def step(self) -> Step:
-        """Each rank takes its own slice of the stream, so a world of any size has the same steps."""
-        first = (self.steps_taken * self.group.size + self.group.rank) * self.own.batch_size
+        """Takes one DDP step. Each rank has its own slice of the images, so any world size takes the same steps."""
+        first = (self.steps_taken * self.group.size + self.group.rank) * self.local.batch_size
         self.steps_taken += 1
         progress_marker.working(f"step {self.steps_taken}")
-        began, computed, figures = self._compute("gradient", first)
+        began, computed, loss_and_gradient_sum = self._compute("gradient", first)
         all_reduce = f"the all-reduce of step {self.steps_taken}"
         with progress_marker.waiting(all_reduce, ends=False):
             self._weights.grad = None
-            self._shared().backward(self.own.gradient)
+            self._ddp().backward(self.local.gradient)
             self._optimizer.step()
-            fault_hook.tap("weights", self.own.weights)
-        compute_seconds = computed.seconds_since(began)  # A GPU that hangs in its own work holds the host here.
+            fault_hook.tap("weights", self.local.weights)
+        compute_seconds = computed.seconds_since(began)  # If the GPU hangs in its own work, the host blocks here.
         with progress_marker.waiting(all_reduce):
-            return _ended(figures, compute_seconds)
+            return _finish_step(loss_and_gradient_sum, compute_seconds)
 
     def step_alone(self, number: int, site: fault_hook.Site = "lone gradient") -> Step:
-        """With no communication, and on the same batch whatever the rank."""
+        """Takes one step with no communication, on the same batch on every rank."""
         progress_marker.working("a step of its own")
-        began, computed, figures = self._compute(site, number * self.own.batch_size)
-        self._weights.grad = self.own.gradient
+        began, computed, loss_and_gradient_sum = self._compute(site, number * self.local.batch_size)
+        self._weights.grad = self.local.gradient
         self._optimizer.step()
-        return _ended(figures, computed.seconds_since(began))
+        return _finish_step(loss_and_gradient_sum, computed.seconds_since(began))
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """Undoes the steps taken in it."""
+    def rolled_back(self) -> Iterator[None]:
+        """Undoes all steps that are taken inside the `with` block."""
         kept, lr = [tensor.clone() for tensor in self.state], self._optimizer.param_groups[0]["lr"]
         yield
         self._optimizer.param_groups[0]["lr"] = lr
@@ -91,44 +91,48 @@ class Replica:
             tensor.copy_(before)
 
     def start_over(self) -> None:
-        self.own.weights.copy_(self.own.first_weights)
+        self.local.weights.copy_(self.local.first_weights)
         self._momentum.zero_()
 
     def has_finite_weights(self) -> bool:
-        return bool(self.own.weights.isfinite().all())
+        return bool(self.local.weights.isfinite().all())
 
     def replay(self, steps: int) -> tuple[list[tuple[float, int]], str]:
-        """Steps alone from the seed's weights, at a rate that cannot diverge. Marks each, and fingerprints all.
+        """Takes steps alone from the initial weights, at a learning rate that cannot diverge.
 
-        A mark is the loss and a sum over the gradient's bits, which changes with any one element.
+        Returns each step's loss and gradient checksum, which changes with any one element, and a fingerprint of all.
         """
-        marks = []
-        with self.aside():
+        step_results = []
+        with self.rolled_back():
             self.start_over()
             self._optimizer.param_groups[0]["lr"] = _SAFE_LR
             for number in range(steps):
                 step = self.step_alone(number, "replayed gradient")
-                marks.append((step.loss if step.is_finite else math.nan, repeatable.checksum(self.own.gradient)))
-            return marks, repeatable.fingerprint([self.own.weights], repr(marks))
+                step_results.append(
+                    (step.loss if step.is_finite else math.nan, repeatable.checksum(self.local.gradient))
+                )
+            return step_results, repeatable.fingerprint([self.local.weights], repr(step_results))
 
     def replay_conditions(self, steps: int) -> str:
-        """From the host's copy of the inputs: a GPU that had spoilt them must not escape the comparison."""
-        own = self.own
-        inputs = repeatable.fingerprint([own.first_weights, self.images.pixels, self.images.labels])
-        return repeatable.conditions(own.device, inputs, steps, own.batch_size, own.number_type, bool(own.why_eager))
+        """Hashes the host's copy of the inputs, so that a GPU that corrupted its copy is still compared with others."""
+        local = self.local
+        inputs = repeatable.fingerprint([local.first_weights, self.images.pixels, self.images.labels])
+        return repeatable.conditions(
+            local.device, inputs, steps, local.batch_size, local.number_type, bool(local.why_eager)
+        )
 
     def fingerprint(self) -> tuple[str, str]:
-        """Of the parameters, and the conditions that it may depend on. BatchNorm's buffers are each rank's own."""
-        return repeatable.fingerprint([self.own.weights]), repeatable.conditions(self.own.device)
+        """Returns the parameters' fingerprint and its conditions. It omits BatchNorm's per-rank buffers."""
+        return repeatable.fingerprint([self.local.weights]), repeatable.conditions(self.local.device)
 
     def _compute(self, site: fault_hook.Site, first: int) -> tuple[Mark, Mark, Tensor]:
-        fault_hook.tap("step", self.own.weights)
+        fault_hook.tap("step", self.local.weights)
         began = Mark(self.group.device)
-        self.own.run(first)
-        fault_hook.tap(site, self.own.gradient)
-        return began, Mark(self.group.device), torch.stack([self.own.loss, self.own.gradient.sum()])
+        self.local.run(first)
+        fault_hook.tap(site, self.local.gradient)
+        return began, Mark(self.group.device), torch.stack([self.local.loss, self.local.gradient.sum()])
 
 
-def _ended(figures: Tensor, compute_seconds: float) -> Step:
-    loss, gradient_sum = figures.tolist()
+def _finish_step(loss_and_gradient_sum: Tensor, compute_seconds: float) -> Step:
+    loss, gradient_sum = loss_and_gradient_sum.tolist()
     return Step(loss, math.isfinite(loss + gradient_sum), compute_seconds, time.perf_counter())

@@ -1,4 +1,4 @@
-"""ResNet50's forward and backward pass over a batch that is cropped and flipped on the device. It needs no peer."""
+"""ResNet50's forward and backward pass on one rank, over a batch that is cropped and flipped on the device."""
 
 from collections.abc import Callable
 
@@ -10,8 +10,8 @@ from gpu_probe._platform import imports
 from gpu_probe.device import copy_data_to_device
 
 _SIDE, _MARGIN = 32, 4
-_MOVES = 65_537  # A prime, so that an image is cropped and flipped anew each time that it comes round.
-_FP16_SCALE = 128  # Keeps small gradients from vanishing.
+_MOVES = 65_537  # This is a prime, so that an image gets a new crop and flip in each epoch.
+_FP16_SCALE = 128  # Loss scaling keeps small gradients from underflowing.
 _BRANCH_GAIN = 0.1
 
 
@@ -20,7 +20,7 @@ def network() -> nn.Module:
     import torchvision
 
     model: nn.Module = torchvision.models.resnet50(num_classes=10)
-    # At 1 the loss climbs for the first steps. At 0 most gradients start as zeros, in which no fault shows.
+    # With a gain of 1 the loss rises at first. With 0 most gradients start as zeros, which would hide faults.
     for name, gain in model.named_parameters():
         if name.endswith("bn3.weight"):
             nn.init.constant_(gain, _BRANCH_GAIN)
@@ -34,19 +34,19 @@ def number_type(device: torch.device) -> str:
 
 
 class Pass:
-    """The weights and the gradient are one tensor each, so that the host has next to nothing to do in a step."""
+    """Keeps the weights in one tensor and the gradient in another, so that the host has almost no work in a step."""
 
     def __init__(self, device: torch.device, images: Images, batch_size: int, seed: int) -> None:
         self.device, self.batch_size, self.number_type = device, batch_size, number_type(device)
         torch.manual_seed(seed)
         self.model = network()
         self.first_weights = torch.cat([_flat(parameter.detach()) for parameter in self.model.parameters()])
-        """On the host."""
+        """The initial weights, kept on the host."""
         self.weights = self.first_weights.to(device, copy=True)
         self.gradient, self.loss = torch.zeros_like(self.weights), torch.zeros((), device=device)
         self._parameters = list(self.model.to(device).parameters())
         for parameter, part in zip(
-            self._parameters, self.weights.split([each.numel() for each in self._parameters]), strict=True
+            self._parameters, self.weights.split([p.numel() for p in self._parameters]), strict=True
         ):
             parameter.data = _shaped(part, parameter.shape)
 
@@ -59,18 +59,18 @@ class Pass:
         self.why_eager = self._capture() if device.type == "cuda" else ""
 
     def run(self, first: int) -> None:
-        """Over the batch that starts with image number `first`, of a shuffled stream with no end."""
+        """Runs the batch that starts at image number `first` of an endless shuffled stream."""
         self._first.fill_(first)
         self._compute()
 
     def batch(self) -> tuple[Tensor, Tensor]:
-        each, side = (torch.arange(size, device=self.device) for size in (self.batch_size, _SIDE))
-        stream = self._first + each
+        offsets, side = (torch.arange(size, device=self.device) for size in (self.batch_size, _SIDE))
+        stream = self._first + offsets
         chosen = self._order[stream % len(self._order)]
         top, left, flip = self._moves[:, stream % _MOVES, None]
         rows, columns = top + side, left + torch.where(flip == 1, _SIDE - 1 - side, side)
         padded = nn.functional.pad(self._pixels[chosen], (_MARGIN,) * 4).permute(0, 2, 3, 1)
-        cropped = padded[each[:, None, None], rows[:, :, None], columns[:, None, :]].contiguous().permute(0, 3, 1, 2)
+        cropped = padded[offsets[:, None, None], rows[:, :, None], columns[:, None, :]].contiguous().permute(0, 3, 1, 2)
         return (cropped.float() - 128) / 64, self._labels[chosen]
 
     def _forward_and_backward(self) -> None:
@@ -85,14 +85,14 @@ class Pass:
         self.loss.copy_(loss.detach())
 
     def _capture(self) -> str:
-        """Into a CUDA graph. Returns why that did not work. A fault of the GPU's shows again without the graph."""
-        aside, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        """Captures the pass in a CUDA graph, or returns why it cannot. A GPU fault shows again without the graph."""
+        side_stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
-        with torch.cuda.stream(aside):
-            self._forward_and_backward()  # The libraries set themselves up, which they cannot in a capture.
+        with torch.cuda.stream(side_stream):
+            self._forward_and_backward()  # The libraries must initialize first: they cannot during a capture.
             try:
-                # NCCL's and the telemetry's threads go on calling CUDA meanwhile.
-                with torch.cuda.graph(graph, stream=aside, capture_error_mode="thread_local"):
+                # The NCCL and telemetry threads keep calling CUDA during the capture.
+                with torch.cuda.graph(graph, stream=side_stream, capture_error_mode="thread_local"):
                     self._forward_and_backward()
             except RuntimeError as error:
                 return str(error.__context__ or error).partition("\n")[0][:200] or type(error).__name__
@@ -101,7 +101,7 @@ class Pass:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """Channels last, which tensor cores want."""
+    """Flattens a tensor in channels-last order, which tensor cores need."""
     return (tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor).reshape(-1)
 
 
