@@ -1,4 +1,4 @@
-"""gpu-burn on all GPUs at once. It exits 0 on FAULTY and says OK without having worked, so its text is judged."""
+"""Runs gpu-burn on all GPUs at once, and judges its text: it exits 0 on FAULTY, and prints OK after no work."""
 
 import math
 import os
@@ -25,13 +25,13 @@ _FIND_THE_CAUSE = "Exclude the node, and run `gpu-probe node --level quick` on i
 
 _NO_SPEED = Code(
     "gpu-burn.no-speed",
-    "gpu-burn gave no speed to judge, beyond its first batch's.",
+    "gpu-burn reported a speed only for its first batch, which is not judged.",
     "Run it for longer.",
     is_unseen=True,
 )
 _WRONG_VALUES = Code("gpu-burn.wrong-values", "gpu-burn counted wrong results.", RETEST)
-_FAULTY = Code("gpu-burn.faulty", "gpu-burn calls the GPU FAULTY; the lines that say why are missing.", RETEST)
-_OK = Code("gpu-burn.ok", "gpu-burn worked to its end with no errors.")
+_FAULTY = Code("gpu-burn.faulty", "gpu-burn reports the GPU as FAULTY, but its error counts are missing.", RETEST)
+_OK = Code("gpu-burn.ok", "gpu-burn finished with no errors.")
 
 
 class Burn(upstream.ToolRun[gpu_burn.BurnLog], frozen=True):
@@ -43,7 +43,7 @@ def seconds(config: Config) -> int:
 
 
 def measure(task: Task) -> Iterator[Burn]:
-    # By itself the script allows 10 s, which a cold driver with many GPUs can use up in starting.
+    # The script's default is 10 s, which a cold driver with many GPUs can use up at start-up.
     grace = os.environ.get("GPU_BURN_GRACE") or str(int(min(_GRACE_SECONDS, 10 + task.config.timeouts.check)))
     arguments = [str(seconds(task.config))]
     yield Burn(*upstream.run_script("run_gpu_burn.sh", task, gpu_burn.parse, arguments, {"GPU_BURN_GRACE": grace}))
@@ -54,22 +54,22 @@ def judge(evidence: Evidence[Burn]) -> Iterator[Finding]:
     log, gpus = run.output, evidence.gpus
     stopped = sum(burned.died or not burned.products for burned in log.gpus)
     findings = [_judge_gpu(run, burned, stopped) for burned in log.gpus]
-    named = gpus if len(gpus) == len(log.gpus) else [None] * len(log.gpus)
-    impossible = [_impossible(burned, _card(evidence, gpu)) for gpu, burned in zip(named, log.gpus, strict=True)]
-    yield from (replace(finding, gpu=gpu) for finding, gpu in zip(impossible, named, strict=True) if finding)
+    identified = gpus if len(gpus) == len(log.gpus) else [None] * len(log.gpus)
+    impossible = [_impossible(burned, _card(evidence, gpu)) for gpu, burned in zip(identified, log.gpus, strict=True)]
+    yield from (replace(finding, gpu=gpu) for finding, gpu in zip(impossible, identified, strict=True) if finding)
     if not findings:
         yield upstream.unfinished(run, "gpu-burn tested no GPU", log.complaints)
     elif (expected := len(gpus) or log.tested or len(findings)) != len(findings):
         yield upstream.unfinished(run, f"gpu-burn reported on {len(findings)} GPUs, not {expected}", log.complaints)
-        # Positions no longer say which GPU is meant, but wrong results still fail the node.
+        # The positions no longer identify the GPUs, but wrong results still fail the node.
         yield from (finding for finding in findings if finding.status == "fail")
     elif all(finding.status == "pass" for finding in findings) and (run.exit_code or log.complaints):
-        yield upstream.unfinished(run, "gpu-burn said OK but did not end cleanly", log.complaints)
+        yield upstream.unfinished(run, "gpu-burn reported OK but did not exit cleanly", log.complaints)
     else:
-        kept = [at for at, finding in enumerate(findings) if finding.is_alarm or not impossible[at]]
-        yield from (replace(findings[at], gpu=named[at]) for at in kept)
-        untimed = (at for at in kept if findings[at].status == "pass" and not log.gpus[at].rates)
-        yield from (_NO_SPEED("skip", gpu=gpus[at] if gpus else None) for at in untimed)
+        kept = [index for index, finding in enumerate(findings) if finding.is_alarm or not impossible[index]]
+        yield from (replace(findings[index], gpu=identified[index]) for index in kept)
+        untimed = (index for index in kept if findings[index].status == "pass" and not log.gpus[index].rates)
+        yield from (_NO_SPEED("skip", gpu=gpus[index] if gpus else None) for index in untimed)
 
 
 def _card(evidence: Evidence[Burn], gpu: Gpu | None) -> Card:
@@ -82,7 +82,7 @@ def _ceiling(card: Card) -> float:
 
 
 def _impossible(gpu: gpu_burn.BurnedGpu, card: Card) -> Finding | None:
-    """Looks at every rate, because the median would hide a few. Before its first batch a GPU has no rate."""
+    """Checks every rate, because the median would hide a few impossible ones. Before its first batch a GPU has none."""
     if gpu.impossible_rate:
         return upstream.impossible_figure("gpu-burn", gpu.impossible_rate)
     last = [gpu.gflops] if gpu.products and (gpu.gflops is not None or not gpu.rates) else []
@@ -104,16 +104,16 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
     elif not gpu.products:
         problem = "gpu-burn finished no work on the GPU"
     elif gpu.reported != "OK":
-        problem = "gpu-burn broke off before its verdict"
+        problem = "gpu-burn stopped before its verdict"
     elif log.copies is not None and log.copies < 2:
-        problem = "gpu-burn had room for one result only, so it compared nothing"
+        problem = "gpu-burn had memory for only one result, so it compared nothing"
     elif _stalled(gpu, log.seconds):
         problem = f"gpu-burn finished no work on the GPU after {gpu.last_batch_percent:g}% of the run"
     else:
         value = gpu.usual_gflops or gpu.gflops
         return _OK("pass", f"No errors in {gpu.products} products.", value=value, unit="GFLOP/s")
     finding = upstream.unfinished(run, problem, log.complaints)
-    # A complaint does not say which worker made it, so it convicts only a GPU that is alone in stopping.
+    # An error line does not name its worker, so it fails a GPU only if no other GPU stopped.
     return finding if stopped == 1 and (gpu.died or not gpu.products) else replace(finding, status="error")
 
 
@@ -124,7 +124,7 @@ def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
     mode = log.mode if saved else "fp32"
     for gpu, burned in zip(evidence.gpus, log.gpus, strict=True):
         card = _card(evidence, gpu)
-        # The judge reports an impossible rate. The other rates of that GPU come from the same clock.
+        # The judge reports an impossible rate. That GPU's other rates use the same clock, so they are dropped.
         if (gflops := burned.usual_gflops) and not burned.died and not _impossible(burned, card):
             yield Speed(
                 name=mode or "Products",
@@ -143,17 +143,17 @@ def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
 
 
 def _stalled(gpu: gpu_burn.BurnedGpu, length: int | None) -> bool:
-    """A GPU that hangs after its first batch still ends as OK."""
-    # Start-up is no part of a batch's time.
+    """Returns whether the GPU stopped making progress. gpu-burn reports OK for one that hangs after its first batch."""
+    # The start-up time does not count towards the time of a batch.
     batch_percent = (gpu.last_batch_percent - gpu.first_batch_percent) / max(gpu.batches - 1, 1)
-    if not length:  # Old versions do not print it.
+    if not length:  # Old versions of gpu-burn do not print the duration.
         length, batch_percent = _DEFAULT_SECONDS, batch_percent or gpu.first_batch_percent
     return 100 - gpu.last_batch_percent > max(100 * _STALL_SECONDS / length, 3 * batch_percent)
 
 
 CHECK = NodeCheck(
     name="gpu-burn",
-    proves="Every GPU works through gpu-burn's sustained load with no mismatch between its results.",
+    proves="Every GPU completes gpu-burn's burn-in with no mismatch between its results.",
     level="standard",
     per="gpu",
     reading=Burn,

@@ -1,4 +1,4 @@
-"""What NCCL's own log lines say about a run of nccl-tests: a slow transport, or a port that failed."""
+"""Finds a slow transport or a failed port in the NCCL log lines of an nccl-tests run."""
 
 from gpu_probe._model import part_names
 from gpu_probe._model.codes import Code
@@ -10,7 +10,7 @@ from gpu_probe._rules import tables
 
 _SOCKETS = Code(
     "nccl-tests.sockets",
-    "NCCL used TCP sockets between the nodes, so the run says nothing about an RDMA fabric.",
+    "NCCL used TCP sockets between the nodes, so the run did not test an RDMA fabric.",
     "Check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA, and that the job sees /dev/infiniband and its network plug-in.",
 )
 NO_PEER_ACCESS = Code(
@@ -26,7 +26,7 @@ _PORT_ERROR = Code(
 
 
 def slow_transport(log: NcclLog, limits: Limits) -> Code | None:
-    """Returns the code of a slower way that NCCL took than the hardware should offer."""
+    """Returns a code if NCCL used a slower transport than the hardware should offer."""
     between_nodes = len(set(log.hosts)) > 1
     # In an NVLink domain NCCL chooses a network too, but does not use it.
     has_no_other = "socket-network" in log.ways and "nvlink-between-nodes" not in log.ways
@@ -39,7 +39,7 @@ def slow_transport(log: NcclLog, limits: Limits) -> Code | None:
 
 
 def port_finding(error: PortError) -> Finding:
-    """It is a warning, because NCCL also reports the events of ports that it does not use."""
+    """Returns only a warning, because NCCL also reports the events of ports that it does not use."""
     port = f"port {error.port}" if error.port else "an RDMA port"
     message = f'NCCL reported "{error.event}" on {port}.'
     return _PORT_ERROR("warn", message, node=error.host, parts=part_names.ports(filter(None, [error.port])))

@@ -1,4 +1,4 @@
-"""all_reduce_perf across the node's GPUs: right values, a whole table, and the usual bandwidth."""
+"""Runs all_reduce_perf on the node's GPUs, and checks for correct values, a complete table and normal bandwidth."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from gpu_probe._rules.tables import speeds as normal
 
 CHECK_LINKS = "Exclude the node, and look at `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."
 _MARGIN_SECONDS = 30
-_SHOWS_A_RATE_BYTES = 4096  # Under a millisecond of latency, this size gives at least 0.01 GB/s.
+_NONZERO_RATE_BYTES = 4096  # With a latency under 1 ms, this size gives at least 0.01 GB/s.
 _CLEARLY_MOVING_GBPS = 1
 _ROUNDING_GBPS = 0.005
 _SLOWEST_NETWORK_GBPS = 0.5  # This is under half of what 10 Gb/s Ethernet carries.
@@ -30,7 +30,7 @@ _UNCHECKED = Code(
     "nccl-tests ran with checking off, so its OK says nothing about the values.",
     "Run it with -c 1.",
 )
-_OK = Code("nccl-tests.ok", "nccl-tests ran to its end with right values.")
+_OK = Code("nccl-tests.ok", "nccl-tests finished with correct values.")
 _ONE_GPU = Code("nccl-tests.one-gpu", "With one GPU there is no bandwidth to judge.")
 _ONE_RANK = Code(
     "nccl-tests.one-rank",
@@ -39,7 +39,7 @@ _ONE_RANK = Code(
 )
 _NETWORK_SLOW = Code(
     "nccl-tests.network-slow",
-    "Large messages crossed between the nodes more slowly than on any network for training.",
+    "The bandwidth between the nodes for large messages is lower than on any network used for training.",
     "Run it with NCCL_DEBUG=INFO to see which network NCCL uses. Then run it on pairs of nodes to find a slow link.",
 )
 _TOO_SMALL = Code(
@@ -64,7 +64,7 @@ def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
     yield from findings
     yield from map(nccl_lines.port_finding, log.port_errors)
     cause = nccl_lines.slow_transport(log, evidence.config.limits)
-    # A low speed already names this cause.
+    # The finding for a low speed already names this cause.
     is_low = any(speed.reference and speed.values[0] < speed.reference.warn for speed in speeds(evidence))
     if cause and not is_low and all(finding.code != cause.name for finding in findings):
         yield cause("warn")
@@ -73,10 +73,10 @@ def judge(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
 
 
 def _slow_network(log: nccl_tests.NcclLog) -> Iterator[Finding]:
-    """A log does not show the network's rate, so only a figure that is low for every network counts."""
+    """Warns only of a bandwidth that is low for every network, because a log does not show the link rate."""
     size, gbps = max(((row.size_bytes, row.busbw) for row in log.rows if row.busbw), default=(0, 0))
     if len(set(log.hosts)) > 1 and size >= normal.BANDWIDTH_BOUND_BYTES and gbps < _SLOWEST_NETWORK_GBPS:
-        message = f"The bus bandwidth between the nodes is {gbps:g} GB/s at {_amount(size)}, too low for training."
+        message = f"The bus bandwidth between the nodes is {gbps:g} GB/s at {_format_size(size)}, too low for training."
         yield _NETWORK_SLOW("warn", message, value=gbps, unit="GB/s", limit=_SLOWEST_NETWORK_GBPS, source=tables.OURS)
 
 
@@ -87,13 +87,13 @@ def _judge_table(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
     if log.wrong or log.out_of_bounds:
         value, unit = (log.wrong, "wrong elements") if log.wrong else (log.out_of_bounds, "failed checks")
         yield _WRONG_VALUES("fail", value=value, unit=unit, limit=0, source="nccl-tests")
-    elif problem := _gap(run, len(evidence.gpus)):
+    elif problem := _why_incomplete(run, len(evidence.gpus)):
         yield upstream.unfinished(run, problem, log.complaints)
     elif not log.checked:
-        # A live run asks for checking. Only a saved log may have gone without on purpose.
+        # A live run always turns checking on. Only a saved log may have it off on purpose.
         yield _UNCHECKED("error" if is_live else "warn")
     elif ranks == 1 and not (log.average_too_low and log.peak_busbw):
-        yield _OK("pass", f"Right values at {log.sizes} sizes, on one GPU.")
+        yield _OK("pass", f"Correct values at {log.sizes} sizes, on one GPU.")
         # A live run is known to have used all of the node's GPUs.
         yield _ONE_GPU("skip") if is_live else _ONE_RANK("warn")
     elif not _impossible(log):
@@ -101,16 +101,18 @@ def _judge_table(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
 
 
 def _impossible(log: nccl_tests.NcclLog) -> Finding | None:
-    """With one rank nothing crosses a link, so the bus bandwidth is 0, or NaN where the time is 0 too."""
+    """Returns the error for an impossible bandwidth. With one rank, 0 is normal, and so is NaN where the time is 0."""
     has_links = max(len(log.hosts), log.least_ranks) > 1
     if has_links and log.impossible_cell:
         return upstream.impossible_figure("nccl-tests", log.impossible_cell)
-    never_zero = nccl_tests.NEVER_ZERO_BYTES if log.peak_busbw else _SHOWS_A_RATE_BYTES
+    never_zero = nccl_tests.NEVER_ZERO_BYTES if log.peak_busbw else _NONZERO_RATE_BYTES
     for row in log.rows:
         may_be_zero = not has_links or row.size_bytes < never_zero
         if not validity.is_possible(row.busbw, MOST_NVLINK_GBPS) and not (row.busbw == 0 and may_be_zero):
             if has_links or row.busbw is not None:
-                return validity.impossible_speed(f"The bus bandwidth at {_amount(row.size_bytes)}", row.busbw, "GB/s")
+                return validity.impossible_speed(
+                    f"The bus bandwidth at {_format_size(row.size_bytes)}", row.busbw, "GB/s"
+                )
         elif (row.busbw or 0) >= _CLEARLY_MOVING_GBPS:
             never_zero = min(never_zero, row.size_bytes)
     if log.average_busbw and not validity.is_possible(log.average_busbw, MOST_NVLINK_GBPS):
@@ -118,13 +120,13 @@ def _impossible(log: nccl_tests.NcclLog) -> Finding | None:
     return None
 
 
-def _gap(run: AllReduce, gpus: int) -> str | None:
+def _why_incomplete(run: AllReduce, gpus: int) -> str | None:
     log = run.output
     if not log.rows:
         return "nccl-tests measured nothing"
     ended = log.out_of_bounds is not None and log.average_busbw is not None
     if log.broken_rows or log.sizes < (log.expected_rows or 0) or not ended:
-        return f"nccl-tests' table is not whole: it has {log.sizes} of {log.expected_rows or 'its'} sizes"
+        return f"nccl-tests' table is incomplete: it has {log.sizes} of {log.expected_rows or 'its'} sizes"
     if not log.hosts:
         return "nccl-tests' list of ranks is missing"
     if gpus and len(log.hosts) != gpus:
@@ -132,20 +134,20 @@ def _gap(run: AllReduce, gpus: int) -> str | None:
     if len(log.hosts) < log.least_ranks:
         return f"nccl-tests lists only {len(log.hosts)} of {log.least_ranks} ranks"
     if (run.exit_code and not log.average_too_low) or any(line.startswith("Test ") for line in log.complaints):
-        return "nccl-tests printed its table but did not end cleanly"
+        return "nccl-tests printed its table but did not exit cleanly"
     return None
 
 
 def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> Finding:
     peak, floor = log.peak_busbw or 0, evidence.config.limits.nccl_min_busbw
-    measured = f"Right values on {len(log.hosts)} GPUs, with a peak bus bandwidth of {peak:g} GB/s"
+    measured = f"Correct values on {len(log.hosts)} GPUs, with a peak bus bandwidth of {peak:g} GB/s"
     finding = _OK("pass", f"{measured}.", value=peak, unit="GB/s")
     if floor:
         finding = replace(finding, limit=floor, source="limits.nccl_min_busbw")
     if not log.average_too_low and not (floor and peak < floor):
         return finding
     if evidence.starved:
-        message = f"{measured}: too low, but not judged, as {evidence.cpus:g} CPUs cannot feed these GPUs."
+        message = f"{measured}: too low, but not judged, because {evidence.cpus:g} CPUs are too few for these GPUs."
         return replace(finding, status="error", message=message, action="Run again with --cpus-per-gpu=4.")
     if cause := nccl_lines.slow_transport(log, evidence.config.limits):
         message = f"{measured}: too low. {cause.meaning}"
@@ -155,11 +157,14 @@ def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> 
 
 
 def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
-    """Gives the largest size that the table knows, or else the largest of all. A site's floor replaces both."""
+    """Yields the bandwidth at the largest size that speeds.toml knows.
+
+    If it knows none, or the site has set a floor, the largest measured size is used.
+    """
     log, limits = evidence.readings[0].output, evidence.config.limits
     rates = {row.size_bytes: row.busbw for row in log.rows if row.busbw}
     ranks = len(log.hosts)
-    # The judge reports an impossible figure. The others come from the same clock.
+    # The judge reports an impossible figure. The others use the same clock, so they are dropped.
     if not rates or ranks < max(2, log.least_ranks) or not log.models or _impossible(log):
         return
     one_node = len(set(log.hosts)) == len(log.models) == 1
@@ -172,7 +177,7 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         reference = _derived_reference(log, size, rates[size], limits)
     cause = nccl_lines.slow_transport(log, limits)
     yield Speed(
-        name=f"{'All-reduce' if log.all_reduce else 'Bus bandwidth'} of {_amount(size)} on {ranks} GPUs",
+        name=f"{'All-reduce' if log.all_reduce else 'Bus bandwidth'} of {_format_size(size)} on {ranks} GPUs",
         unit="GB/s",
         values=[rates[size]],
         reference=reference,
@@ -188,19 +193,19 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
 
 
 def _derived_reference(log: nccl_tests.NcclLog, size: int, gbps: float, limits: Limits) -> Reference | None:
-    """The floor is too loose to vouch for a small message or another collective, so there it can only object."""
+    """Returns a loose derived floor. For a small message or another collective it can flag a speed, but not pass it."""
     reference = normal.over_nvlink(log.models[0], len(log.hosts), size, limits, bool(log.all_reduce))
-    can_vouch = log.all_reduce and size >= normal.BANDWIDTH_BOUND_BYTES
-    return reference if reference and (can_vouch or gbps + _ROUNDING_GBPS < reference.warn) else None
+    can_pass = log.all_reduce and size >= normal.BANDWIDTH_BOUND_BYTES
+    return reference if reference and (can_pass or gbps + _ROUNDING_GBPS < reference.warn) else None
 
 
-def _amount(size: int) -> str:
+def _format_size(size: int) -> str:
     return f"{size / 2**20:,.0f} MiB" if size >= 2**20 else f"{size:,} B"
 
 
 CHECK = NodeCheck(
     name="nccl-tests",
-    proves="All-reduce over the node's GPUs gives right values, at the usual bandwidth.",
+    proves="All-reduce over the node's GPUs gives correct values, at the expected bandwidth.",
     level="standard",
     reading=AllReduce,
     measure=measure,

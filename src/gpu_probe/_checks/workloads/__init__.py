@@ -1,1 +1,1 @@
-"""The torch code. It measures and sees no thresholds. Only workers and ranks import it."""
+"""The shared torch code. It only measures, and knows no thresholds. Only workers and ranks import it."""

@@ -21,20 +21,20 @@ def open_device(kind: str, gpu: Gpu | None, position: int | None = 0) -> torch.d
     torch.cuda.init()  # Unlike is_available(), this raises the driver's reason.
     device = get_device_from_env() if position is None else torch.device("cuda", position)
     torch.cuda.set_device(device)
-    opened = str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))  # torch 2.5 and later
+    opened = str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))  # torch has the UUID from version 2.5.
     if gpu and gpu.uuid and not gpu.is_slice and not gpu.uuid.endswith(opened):
         raise SetupError(f"CUDA opened device {opened} in place of {gpu.uuid}", "Check CUDA_VISIBLE_DEVICES.")
     return device
 
 
 def open_for_checking(kind: str, gpus: Sequence[Gpu]) -> torch.device:
-    """A worker's own device, set to give the same bits every time."""
+    """Opens a worker's device, and makes torch deterministic."""
     repeatable.insist()
     return open_device(kind, gpus[0] if gpus else None)
 
 
 def facts(device: torch.device) -> tuple[int | None, str | None, int]:
-    """The SMs, the compute capability, and the MiB in use that are not torch's."""
+    """Returns the SM count, the compute capability, and the MiB that are in use outside torch."""
     if device.type != "cuda":
         return None, None, 0
     properties, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)

@@ -1,4 +1,4 @@
-"""The ranks of one torchrun job."""
+"""The process group of one torchrun job."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from gpu_probe._model.records import Gpu
 from gpu_probe._platform import progress_marker
 
 _TEXT_BYTES = 1024
-_open_stores: list[dist.Store] = []  # Rank 0 may be the server, which ends with its last reference.
+_open_stores: list[dist.Store] = []  # Rank 0 may host the store's server, which stops with its last reference.
 
 
 @dataclass(frozen=True)
@@ -25,30 +25,30 @@ class Group:
 
     @contextlib.contextmanager
     def waiting(self, collective: str) -> Iterator[None]:
-        """Ends when the device too is through with the collective."""
+        """Marks the rank as waiting, until the device has also finished the collective."""
         with progress_marker.waiting(collective):
             yield
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
 
     def gather_text(self, text: str, about: str) -> list[str]:
-        """Every rank's `text`, by rank. Plain bytes: torch's object collectives would unpickle what a peer sent."""
+        """Returns every rank's `text`, by rank. Sends plain bytes: torch's object collectives unpickle peer data."""
         padded = bytearray(text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0"))
-        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
-        everyones = [torch.empty_like(mine) for _ in range(self.size)]
+        local = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
+        gathered = [torch.empty_like(local) for _ in range(self.size)]
         with self.waiting(f"the all-gather about {about}"):
-            dist.all_gather(everyones, mine)
-        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in torch.stack(everyones).cpu().numpy()]
+            dist.all_gather(gathered, local)
+        return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in torch.stack(gathered).cpu().numpy()]
 
 
 def leave() -> None:
-    """Lets what this rank has sent reach the others before it ends."""
+    """Destroys the process group, so that what this rank has sent reaches the others before it exits."""
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) -> Group:
-    """Must come before any other use of CUDA in this process."""
+    """Joins the process group. Call it before any other use of CUDA in this process."""
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     progress_marker.working("the opening of its device")
     if kind == "cuda":
@@ -67,7 +67,7 @@ def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) ->
 
 
 def show_gpus(gpus: tuple[Gpu, ...], node: str, local_rank: int, local_size: int, one_node: bool) -> None:
-    """To CUDA and NCCL. The latter refuses two ranks on one GPU, unless it takes them for two hosts."""
+    """Makes the GPUs visible to CUDA and NCCL. NCCL allows two ranks on one GPU only if their host ids differ."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid or "" for gpu in gpus)
     if local_size > len(gpus):
         os.environ["NCCL_HOSTID"] = f"{node}-{local_rank}"
@@ -77,7 +77,7 @@ def show_gpus(gpus: tuple[Gpu, ...], node: str, local_rank: int, local_size: int
 
 
 def ask_first_rank(text: str, answer: Callable[[list[str]], bytes], timeout_seconds: float) -> bytes:
-    """Rank 0 gets every rank's `text`, and all get its answer. Through torchrun's store, so before any group exists."""
+    """Sends every rank's `text` to rank 0, and returns its answer. It uses torchrun's store, so it needs no group."""
     store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
     store = dist.PrefixStore(f"gpu-probe/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     _open_stores.append(store)

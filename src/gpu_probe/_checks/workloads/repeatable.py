@@ -1,4 +1,4 @@
-"""Makes results repeat bit for bit, says under which conditions they do, and compares them."""
+"""Makes results repeat bit for bit, describes the conditions under which they do, and compares them."""
 
 import hashlib
 import os
@@ -17,8 +17,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def insist() -> None:
-    """Deterministic algorithms, no autotuning, and no rounding but what the bounds allow for."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # For a rank that no supervisor has started.
+    """Turns on deterministic algorithms, and turns off autotuning and any rounding that the error bounds exclude."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # A rank that no supervisor started lacks this.
     # The public switch also imports torch's compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(True)
     torch._C._set_deterministic_fill_uninitialized_memory(False)
@@ -32,7 +32,7 @@ def insist() -> None:
 
 
 def conditions(device: torch.device, *more: object) -> str:
-    """Stands for all that a healthy device's bits depend on. `more` is for the seed and the like."""
+    """Returns a hash of everything that a healthy device's results depend on. `more` adds inputs such as the seed."""
     hardware: tuple[object, ...]
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
@@ -45,7 +45,7 @@ def conditions(device: torch.device, *more: object) -> str:
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """As integers, among which NaN equals itself and 0 differs from -0."""
+    """Views a tensor as integers, so that NaN equals itself and 0 differs from -0."""
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
@@ -57,7 +57,7 @@ def fingerprint(tensors: Iterable[torch.Tensor], earlier: str = "") -> str:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """Worked out on the device, so cheap enough for every step."""
+    """Returns the sum of the tensor's bit patterns. It runs on the device, so it is cheap enough for every step."""
     return int(bits_of(tensor).sum())
 
 
@@ -65,7 +65,7 @@ def first_position(marked: NDArray[np.bool_]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(marked.argmax()), marked.shape)))
 
 
-def contrast(position: Iterable[int], found: float, right: float) -> str:
-    """With enough digits to show the difference."""
-    digits = 9 if f"{found:.9g}" != f"{right:.9g}" else 17
-    return f"{list(position)} is {found:.{digits}g}, not {right:.{digits}g}"
+def contrast(position: Iterable[int], actual: float, expected: float) -> str:
+    """Describes a wrong element, with enough digits to show the difference."""
+    digits = 9 if f"{actual:.9g}" != f"{expected:.9g}" else 17
+    return f"{list(position)} is {actual:.{digits}g}, not {expected:.{digits}g}"

@@ -6,7 +6,7 @@ import torch
 
 
 class Mark:
-    """The moment at which the device has done all that was asked of it so far."""
+    """The moment at which the device finishes all work that has been queued so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event(enable_timing=True, blocking=True) if device.type == "cuda" else None
@@ -17,11 +17,11 @@ class Mark:
         self._time = time.perf_counter()
 
     def ran_dry(self) -> bool:
-        """Whether a device that works from a queue has already got this far."""
+        """Returns whether a GPU has already reached this mark, and so has emptied its queue."""
         return bool(self._event and self._event.query())
 
     def seconds_since(self, earlier: "Mark") -> float:
-        """Waits for the device to get here."""
+        """Waits for the device to reach this mark, and returns the seconds since `earlier`."""
         if not self._event or not earlier._event:
             return self._time - earlier._time
         self._event.synchronize()
