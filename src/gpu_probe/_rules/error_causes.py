@@ -1,4 +1,4 @@
-"""What to do about each known cause of an error from CUDA, NCCL or torch."""
+"""Gives each known cause of a CUDA, NCCL or torch error a code and an action."""
 
 from gpu_probe._model.codes import RETEST, Code
 from gpu_probe._model.records import Finding
@@ -13,7 +13,7 @@ BY_CAUSE = {
     "out-of-memory": Code(
         "cuda.out-of-memory",
         "The GPU had too little free memory.",
-        "End other work on the GPU, or for training lower --batch_size.",
+        "Stop other processes on the GPU. For training, lower --batch_size.",
     ),
     "gpu-busy": Code(
         "cuda.gpu-busy", "CUDA could not open the GPU.", "Another process holds the GPU: end it and run again."
@@ -28,8 +28,8 @@ BY_CAUSE = {
     ),
     "image-unsuited": Code(
         "cuda.image-unsuited",
-        "The CUDA build does not suit the GPU or the driver.",
-        "Use a base image whose CUDA suits this GPU and this driver.",
+        "The CUDA build does not support the GPU or the driver.",
+        "Use a base image whose CUDA supports this GPU and this driver.",
     ),
     "driver-mismatch": Code(
         "cuda.driver-mismatch",
@@ -42,9 +42,9 @@ BY_CAUSE = {
     "memlock-low": Code(
         "nccl.memlock-low",
         "Memory could not be registered for RDMA.",
-        "Lift the limit on locked memory (ulimit -l) in the job.",
+        "Raise the limit on locked memory (ulimit -l) in the job.",
     ),
-    "port-in-use": Code("train.port-in-use", "The rendezvous port is taken.", "Choose another --master_port."),
+    "port-in-use": Code("train.port-in-use", "The rendezvous port is already in use.", "Choose another --master_port."),
     "library-missing": Code(
         "tool.library-missing",
         "A program could not load a shared library.",
@@ -82,5 +82,5 @@ def by_cause(cause: str | None, message: str) -> Finding | None:
 
 
 def from_error(error: str, otherwise: Finding) -> Finding:
-    """`error` is another program's text. A cause that it shows replaces the code and the action of `otherwise`."""
+    """Returns `otherwise`, with the code and action of the cause if another program's `error` text shows one."""
     return by_cause(cause_of(error), otherwise.message) or otherwise

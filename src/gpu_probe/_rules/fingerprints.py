@@ -1,4 +1,4 @@
-"""Compares results bit for bit between all of a run's GPUs that worked them out under equal conditions."""
+"""Compares results bit for bit between all GPUs of a run that computed them under the same conditions."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from gpu_probe._rules.outcomes import blamed_on_software
 from gpu_probe._rules.votes import is_most, majority
 
 _MAJORITY = "the majority"
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 _AGREE = Code("bits.agree", "GPUs of the same model give the same bits.")
 _ONLY_IN_NODE = Code(
@@ -62,7 +62,7 @@ class Voter(NamedTuple):
 
 Marks = tuple[Fingerprint, ...]
 Ballot = dict[Fingerprint, list[Voter]]
-"""Of one case under one set of conditions."""
+"""The voters for each fingerprint of one case, under one set of conditions."""
 
 
 def marks(rule: Fingerprints, evidence: Evidence[Any]) -> Marks:
@@ -70,40 +70,40 @@ def marks(rule: Fingerprints, evidence: Evidence[Any]) -> Marks:
     return tuple({(mark.case, mark.conditions): mark for mark in rule.of(evidence)}.values())
 
 
-def judge_fingerprints(check: Check[Any], cast: Iterable[tuple[Voter, Marks]]) -> Iterator[Finding]:
-    alike = defaultdict(list)  # Nearly all GPUs agree in everything, and are counted as one.
-    for voter, own in cast:
-        alike[own].append(voter)
+def judge_fingerprints(check: Check[Any], submitted: Iterable[tuple[Voter, Marks]]) -> Iterator[Finding]:
+    voters_by_marks = defaultdict(list)  # Nearly all GPUs agree on every case, so they are handled as a group.
+    for voter, fingerprints in submitted:
+        voters_by_marks[fingerprints].append(voter)
     ballots: dict[tuple[str, str], Ballot] = defaultdict(lambda: defaultdict(list))
-    for own, voters in alike.items():
-        for mark in own:
+    for fingerprints, voters in voters_by_marks.items():
+        for mark in fingerprints:
             ballots[mark.case, mark.conditions][mark] += voters
-    shared = {key for key, ballot in ballots.items() if _turnout(ballot) > 1}
+    shared = {key for key, ballot in ballots.items() if _voter_count(ballot) > 1}
     compared, alone = list[Voter](), list[Voter]()
-    for own, voters in alike.items():
-        if own:
-            (compared if any((mark.case, mark.conditions) in shared for mark in own) else alone).extend(voters)
-    found = (*_count(list(ballots.values()), compared, alone), *_islands(alike, compared))
-    return (replace(finding, check=check.name) for finding in found)
+    for fingerprints, voters in voters_by_marks.items():
+        if fingerprints:
+            (compared if any((mark.case, mark.conditions) in shared for mark in fingerprints) else alone).extend(voters)
+    findings = (*_count_votes(list(ballots.values()), compared, alone), *_isolated_nodes(voters_by_marks, compared))
+    return (replace(finding, check=check.name) for finding in findings)
 
 
-def _islands(alike: dict[Marks, list[Voter]], compared: Sequence[Voter]) -> Iterator[Finding]:
-    """Nodes whose GPUs could all be wrong alike, with no other node to show it."""
+def _isolated_nodes(voters_by_marks: dict[Marks, list[Voter]], compared: Sequence[Voter]) -> Iterator[Finding]:
+    """Yields a skip for each node whose GPUs were compared only with each other, and could share the same error."""
     nodes: dict[str, set[str]] = defaultdict(set)
-    for own, voters in alike.items():
-        for conditions in {mark.conditions for mark in own}:
+    for fingerprints, voters in voters_by_marks.items():
+        for conditions in {mark.conditions for mark in fingerprints}:
             nodes[conditions].update(voter.node for voter in voters)
     if len(set().union(*nodes.values())) > 1:
-        met = set().union(*(each for each in nodes.values() if len(each) > 1))
-        for node in sorted({voter.node for voter in compared} - met):
+        with_peers = set().union(*(group for group in nodes.values() if len(group) > 1))
+        for node in sorted({voter.node for voter in compared} - with_peers):
             yield _ONLY_IN_NODE("skip", node=node)
 
 
-def _turnout(ballot: Ballot) -> int:
+def _voter_count(ballot: Ballot) -> int:
     return sum(map(len, ballot.values()))
 
 
-def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence[Voter]) -> Iterator[Finding]:
+def _count_votes(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence[Voter]) -> Iterator[Finding]:
     wrong: dict[Voter, list[Fingerprint]] = defaultdict(list)
     all_wrong: dict[Voter, list[Fingerprint]] = defaultdict(list)
     outvoted: dict[Voter, list[tuple[str, int]]] = defaultdict(list)
@@ -114,26 +114,31 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
         for mark, voters in ballot.items():
             for voter in voters if mark.wrong else ():
                 (all_wrong if is_most(votes[mark.digest], votes.total()) else wrong)[voter].append(mark)
-        right = {mark: voters for mark, voters in ballot.items() if not mark.wrong}
-        if len(right) > 1 and (winner := majority(mark.digest for mark, voters in right.items() for _ in voters)):
-            for mark, voters in right.items():
+        in_bounds = {mark: voters for mark, voters in ballot.items() if not mark.wrong}
+        if len(in_bounds) > 1 and (
+            winner := majority(mark.digest for mark, voters in in_bounds.items() for _ in voters)
+        ):
+            for mark, voters in in_bounds.items():
                 for voter in voters if mark.digest != winner else ():
                     outvoted[voter].append((mark.case, votes[winner]))
 
-    yield from (_beyond_bounds(voter, own) for voter, own in wrong.items())
-    yield from (blamed_on_software(_beyond_bounds(voter, own)) for voter, own in all_wrong.items())
+    yield from (_beyond_bounds(voter, fingerprints) for voter, fingerprints in wrong.items())
+    yield from (blamed_on_software(_beyond_bounds(voter, fingerprints)) for voter, fingerprints in all_wrong.items())
     for voter, lost in outvoted.items():
         who = "Its" if voter.gpu or voter.rank is not None else f"Worker {voter.local_rank}'s"
-        message = f"{who} bits differ from those that {lost[0][1]:,} others agree on, in {_some([c for c, _ in lost])}."
+        message = (
+            f"{who} bits differ from those that {lost[0][1]:,} others agree on, "
+            f"in {_listed([case for case, _ in lost])}."
+        )
         finding = voter.own(_OUTVOTED("fail", message))
         yield with_limit(finding, len(lost), "results", 0, _MAJORITY)
 
-    convicted = wrong.keys() | outvoted.keys()
-    ties = _ties(ballots, convicted)
+    faulty = wrong.keys() | outvoted.keys()
+    ties = _ties(ballots, faulty)
     for tied, cases in ties.items():
-        message = f"{_some(list(map(str, tied)))} give different bits in {_some(cases)}, and there is no majority."
+        message = f"{_listed(list(map(str, tied)))} give different bits in {_listed(cases)}, and there is no majority."
         yield _TIE("fail", message, suspects=tuple(dict.fromkeys(voter.node for voter in tied)))
-    if len(agreeing := set(compared) - {*convicted, *all_wrong, *itertools.chain(*ties)}) > 1:
+    if len(agreeing := set(compared) - {*faulty, *all_wrong, *itertools.chain(*ties)}) > 1:
         first = min(agreeing)
         who = "ranks" if first.rank is not None else "GPUs" if first.gpu else "workers"
         yield _AGREE("pass", f"{len(agreeing):,} {who} agree bit for bit.")
@@ -141,22 +146,22 @@ def _count(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Sequence
         yield voter.own(_ALONE("skip"))
 
 
-def _ties(ballots: Sequence[Ballot], convicted: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
-    """A GPU that is known to be wrong makes no suspect of one that differs from it."""
+def _ties(ballots: Sequence[Ballot], faulty: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
+    """Returns the tied voters and their cases. A GPU that is known to be faulty is left out, so it causes no tie."""
     ties = defaultdict(list)
     for ballot in (ballot for ballot in ballots if len(ballot) > 1):
-        left = {v: mark for mark, voters in ballot.items() if not mark.wrong for v in voters if v not in convicted}
-        if len(set(left.values())) > 1:
-            ties[tuple(sorted(left))].append(next(iter(left.values())).case)
+        remaining = {v: mark for mark, voters in ballot.items() if not mark.wrong for v in voters if v not in faulty}
+        if len(set(remaining.values())) > 1:
+            ties[tuple(sorted(remaining))].append(next(iter(remaining.values())).case)
     return ties
 
 
 def _beyond_bounds(voter: Voter, wrong: Sequence[Fingerprint]) -> Finding:
-    message = f"Wrong by more than rounding can explain, in {_some([mark.case for mark in wrong])}: {wrong[0].wrong}."
+    message = f"Wrong by more than rounding can explain, in {_listed([m.case for m in wrong])}: {wrong[0].wrong}."
     finding = voter.own(_BEYOND_BOUNDS("fail", message))
     return with_limit(finding, len(wrong), "results", 0, "the host's answer")
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""One node's records of one stage, sorted for the judges."""
+"""One node's records of one stage, indexed for the judges."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ R = TypeVar("R", bound=Record)
 
 class NodeRecords:
     def __init__(self, node: str, records: Sequence[Record], checks: Sequence[Check[Any]] = ()) -> None:
-        """`checks` are those planned for the stage. Only `evidence` and `cards` need them."""
+        """Indexes the records. `checks` are the stage's planned checks, which only `evidence` and `cards` need."""
         self.node = node
         self._checks = checks
         self._by_kind: dict[type, list[Any]] = defaultdict(list)
@@ -41,13 +41,13 @@ class NodeRecords:
             self._by_kind[type(record)].append(record)
         for reading in self.all(Reading):
             self.readings[reading.check, reading.local_rank].append(reading)
-        self.outcomes = {(each.check, each.local_rank): each for each in self.all(Outcome) if each.round is None}
+        self.outcomes = {(o.check, o.local_rank): o for o in self.all(Outcome) if o.round is None}
         self.devices = next(iter(self.all(Devices)), Devices(local_size=0))
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
         self._evidence: dict[tuple[str, int | None], Evidence[Any]] = {}
         self._context: Evidence[Any] | None = None
         self.flaws: dict[tuple[str, int | None], str] = {}
-        """By check and slot, why the `evidence` that was asked for lacks some of what is stored."""
+        """For each check and local rank, the reason why some stored values are missing from its `evidence`."""
 
     def all(self, kind: type[R]) -> Sequence[R]:
         return self._by_kind.get(kind, ())
@@ -83,7 +83,7 @@ class NodeRecords:
 
     @functools.cached_property
     def cards(self) -> dict[str, Card]:
-        """By UUID: the inventory's, unless a check has seen the GPU's settings under load."""
+        """Returns each GPU's settings by UUID: as a check saw them under load, or else from the inventory."""
         cards = dict(self.inventory.cards if self.inventory else {})
         for check in self._checks:
             for local_rank, gpu in enumerate(self.devices.gpus) if (rule := check.rule(CardUnderLoad)) else ():
@@ -104,12 +104,12 @@ class NodeRecords:
                 # A GPU that was dropped from the inventory would look lost.
                 if check.name == INVENTORY or not (readings := validity.salvaged(stored, check.reading)):
                     raise
-            context = self._context or self._of_the_node(manifest)
+            context = self._context or self._node_context(manifest)
             self._evidence[key] = replace(context, readings=readings, gpu=self.gpu(local_rank), check=check.name)
         return self._evidence[key]
 
     def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
-        """By slot, where there is some that can be read. The node's own findings tell of the rest."""
+        """Yields each local rank with its evidence, if that is readable. The node's findings report the others."""
         for local_rank in self.local_ranks(check):
             if self.readings.get((check.name, local_rank)):
                 try:
@@ -117,7 +117,7 @@ class NodeRecords:
                 except msgspec.ValidationError:
                     continue
 
-    def _of_the_node(self, manifest: Manifest) -> Evidence[Any]:
+    def _node_context(self, manifest: Manifest) -> Evidence[Any]:
         loads = {check.name for check in self._checks if check.loads_gpus}
         done = (outcome for outcome in self.all(Outcome) if outcome.state == "done" and outcome.check in loads)
         self._context = Evidence(

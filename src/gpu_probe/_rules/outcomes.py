@@ -42,29 +42,29 @@ _BY_STATE = {
         is_unseen=True,
     ),
     "blocked": Code(
-        "check.blocked", "Something other than the hardware kept the check from running.", "Fix what the finding names."
+        "check.blocked", "Something other than the hardware kept the check from running.", "Fix the reported cause."
     ),
     "raised": Code("check.raised", "The check ended with an exception whose cause is not known.", _READ_TRACE),
     "crashed": Code("check.crashed", "The check's process died or froze.", _READ_TRACE),
-    "timeout": Code("check.timeout", "The check did not end in time.", _READ_TRACE),
-    "hung": Code("check.hung", "A rank made no progress, although it was waiting for no other.", _READ_TRACE),
+    "timeout": Code("check.timeout", "The check timed out.", _READ_TRACE),
+    "hung": Code("check.hung", "A rank made no progress, although it was not waiting for another rank.", _READ_TRACE),
     "interrupted": Code("check.interrupted", "The probe was interrupted by a signal.", "Run again."),
-    "cancelled": Code("check.cancelled", "A rank was ended because another had failed.", _READ_TRACE),
+    "cancelled": Code("check.cancelled", "A rank was terminated because another rank had failed.", _READ_TRACE),
 }
 
 
 def failed_nodes(findings: Iterable[Finding]) -> set[str]:
-    """The nodes that do not go on."""
+    """Returns the nodes with a failure or an error, which are left out of later stages."""
     problems = (finding for finding in findings if finding.status in ("fail", "error"))
     return {node for finding in problems for node in finding.named}
 
 
 def blamed_on_software(fail: Finding) -> Finding:
-    """Hardware does not go wrong in the very same way on most GPUs."""
+    """Turns a failure into an error, because hardware does not fail in exactly the same way on most GPUs."""
     if fail.status != "fail":
         return fail
-    message = f"{fail.message} Most GPUs show the very same, which points to the software."
-    action = "Try another build of torch or CUDA, and tell gpu-probe's maintainers."
+    message = f"{fail.message} Most GPUs show the same error, which points to the software."
+    action = "Try another build of torch or CUDA, and report this to gpu-probe's maintainers."
     return replace(fail, status="error", message=message, action=action)
 
 
@@ -90,7 +90,7 @@ def judge_outcome(outcome: Outcome) -> Finding:
 
 
 def is_secondary_failure(outcome: Outcome) -> bool:
-    """Whether the rank shows only that it lost, or waited for, some other rank."""
+    """Returns whether the rank's outcome shows only that it lost, or waited for, another rank."""
     return outcome.cause == "peer-lost" or outcome.state in ("timeout", "cancelled")
 
 

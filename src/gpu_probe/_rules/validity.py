@@ -1,6 +1,6 @@
-"""The rules for readings that cannot be true: null, zero, negative or beyond physics. They hold for every check.
+"""The rules for readings that are null, zero, negative or physically impossible. They apply to every check.
 
-Counts and sensor values have their bounds in their types (`_quantities.py`), and speeds have a ceiling.
+Counts and sensor values have their bounds in their types (`_model/quantities.py`), and speeds have a ceiling.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 IMPOSSIBLE = Code(
     "reading.impossible",
-    "A reading is null, zero, negative or beyond physics.",
+    "A reading is null, zero, negative or physically impossible.",
     "Run again. If this repeats, check the node's clock and driver, and the results storage.",
 )
 MISSING = Code("reading.missing", "The check ended without a reading that it should have given.", "Run again.")
@@ -35,7 +35,7 @@ def impossible_speed(name: str, speed: float | None, unit: str) -> Finding:
 
 
 def out_of_bounds(why: object) -> Finding:
-    return IMPOSSIBLE("error", f"A stored reading makes no sense ({why}).")
+    return IMPOSSIBLE("error", f"A stored reading is invalid ({why}).")
 
 
 def decoded_or_salvaged(readings: Sequence[Reading], layout: type[T]) -> tuple[list[T], Finding | None]:
@@ -71,14 +71,14 @@ def _repaired(value: Any, layout: Any) -> Any:
     if origin in (Annotated, Union, types.UnionType):
         repaired = _repaired(value, arguments[0])
     elif origin is list and isinstance(value, list):
-        repaired = [kept for each in value if (kept := _repaired_item(each, arguments[0])) is not _LOST]
+        repaired = [kept for item in value if (kept := _repaired_item(item, arguments[0])) is not _LOST]
     elif isinstance(value, dict) and hasattr(layout, "__struct_fields__"):
         repaired = _repaired_struct(value, layout)
     return repaired if repaired is not _LOST and _fits(repaired, layout) else _LOST
 
 
 def _repaired_item(value: Any, layout: Any) -> Any:
-    """A list of numbers keeps its length, which can be a reading too: that of the NVLinks that are up."""
+    """Replaces an invalid number with a blank, since a list's length can be a reading too (the active NVLinks)."""
     if (kept := _repaired(value, layout)) is not _LOST:
         return kept
     return next((blank for blank in (0, None) if _fits(blank, layout)), _LOST)
@@ -88,7 +88,8 @@ def _repaired_struct(value: dict[str, Any], layout: Any) -> dict[str, Any]:
     fields = msgspec.structs.fields(layout)
     usable = {f.name: kept for f in fields if (kept := _repaired(value.get(f.name, []), f.type)) is not _LOST}
     struct = {field.name: usable.get(field.name, 0) for field in fields if field.required}
-    for name in (name for name in usable if name in value):  # One by one, as fields can contradict each other.
+    # Fields are added one by one, as they can contradict each other.
+    for name in (name for name in usable if name in value):
         if _fits(struct | {name: usable[name]}, layout):
             struct[name] = usable[name]
     return struct

@@ -9,7 +9,7 @@ FEWEST_PEERS = 3
 
 
 def majority(values: Iterable[T]) -> T | None:
-    """What more than half of three or more peers have in common."""
+    """Returns the value that more than half of the peers have. Returns None if there is none, or under three peers."""
     counts = Counter(values)
     if counts.total() < FEWEST_PEERS:
         return None
@@ -18,5 +18,5 @@ def majority(values: Iterable[T]) -> T | None:
 
 
 def is_most(count: int, total: int) -> bool:
-    """More than half, and more than one."""
+    """Returns whether `count` is more than half of `total`, and more than one."""
     return 2 * count > max(total, 2)

@@ -1,4 +1,4 @@
-"""What is normal: tables of Xid codes and GPU models, and the rule for comparing peers."""
+"""Looks up the tables of Xid codes and GPU models."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 OURS = "gpu-probe's default"
-"""The source of a limit that nobody has published."""
+"""The `source` of a limit that has no published origin."""
 GPUS_A_BOARD = 8
 
 
@@ -29,7 +29,7 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def is_module(self) -> bool:
-        """Whether it is surely built into an NVLink board."""
+        """Returns whether the model is certainly a module on an NVLink board."""
         return bool(self.nvlinks or self.nvlink_gbps) and not self.may_be_a_card
 
 
@@ -52,7 +52,7 @@ def model(name: str | None) -> Model:
 
 
 def is_whole_board(name: str | None, gpus: int) -> bool:
-    """Whether the GPUs are all those of an NVLink board, whose links are the same in every host."""
+    """Returns whether the GPUs make up a whole NVLink board, whose links are the same in every host."""
     return model(name).is_module and gpus >= GPUS_A_BOARD
 
 

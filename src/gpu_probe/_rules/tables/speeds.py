@@ -1,4 +1,4 @@
-"""What speed is normal: the site's floor, else the table's figure for the model, else a derived one."""
+"""Gives the expected speeds: the site's floor, else the model's value in speeds.toml, else a derived value."""
 
 import functools
 import math
@@ -15,19 +15,19 @@ from gpu_probe._model.quantities import MOST_HOST_LINK_GBPS, MOST_MEMORY_GBPS, M
 from gpu_probe._rules import tables
 
 _WARN, _FAIL = 0.85, 0.7
-_WARN_IF_DERIVED = 0.5  # Low-power cards sustain far less of their datasheet than those in the table.
-_NOT_THIS_MODE = 1.3
+_WARN_IF_DERIVED = 0.5  # Low-power cards sustain a far smaller share of their datasheet than the measured ones.
+_MAX_RATIO_IN_MODE = 1.3
 _GEN5_GBPS = 64
-_MOST_GBPS_AN_NVLINK = 100  # Twice what a link of Blackwell carries each way.
-_MOST_OF_THE_DATASHEET = 1.5  # Boost clocks can take a GPU somewhat beyond its datasheet.
+_MAX_GBPS_PER_NVLINK = 100  # This is twice what a Blackwell link carries in each direction.
+_MAX_DATASHEET_RATIO = 1.5  # Boost clocks can take a GPU somewhat beyond its datasheet.
 # A ring all-reduce reaches this on V100, A100 and H200, without NVLS. Blackwell's links are faster.
-_GBPS_AN_NVLINK = 20
-_DATASHEET_GBPS_AN_NVLINK = 50  # A datasheet adds up both directions.
+_GBPS_PER_NVLINK = 20
+_DATASHEET_GBPS_PER_NVLINK = 50  # A datasheet adds up both directions.
 _USUAL_LATENCY_SECONDS, _LONGEST_LATENCY_SECONDS = 35e-6, 200e-6
 _WARN_UNDER_NVLINK, _FAIL_UNDER_NVLINK = 1 / 3, 1 / 5  # A fifth is still more than PCIe carries.
 _NEIGHBOURS_WITHOUT_A_SWITCH = 3
 BANDWIDTH_BOUND_BYTES = 16 * 2**20
-"""From this size the links decide a collective's time. For smaller messages the host's latency counts as much."""
+"""From this size up, the links decide a collective's time. For smaller messages the host's latency matters as much."""
 
 
 class _Figure(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -72,7 +72,7 @@ def burn(card: Card, limits: Limits) -> Reference | None:
     if limits.burn_min_tflops and not card.is_slice:
         return _floor(limits.burn_min_tflops, "burn_min_tflops")
     if model.burn:
-        return _held_back(_measured(model.burn), card, limits)
+        return _adjusted_for_caps(_measured(model.burn), card, limits)
     share = min(m.burn.value / m.datasheet_tflops for m in _table().model if m.burn and m.datasheet_tflops)
     per_clock = _table().flop_per_clock.get(card.capability or "")
     if model.datasheet_tflops:
@@ -81,7 +81,7 @@ def burn(card: Card, limits: Limits) -> Reference | None:
         reference = _derived(share * per_clock * card.sms * card.max_clock_mhz / 1e6, "its SMs and clock")
     else:
         return None
-    return _held_back(reference, card, limits)
+    return _adjusted_for_caps(reference, card, limits)
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,17 +90,17 @@ def memory(card: Card, limits: Limits) -> Reference | None:
     if limits.memory_min_gbytes_per_s and not card.is_slice:
         return _floor(limits.memory_min_gbytes_per_s, "memory_min_gbytes_per_s")
     if model.memory:
-        return _held_back(_measured(model.memory), card, limits, in_step=False)
+        return _adjusted_for_caps(_measured(model.memory), card, limits, proportional=False)
     share = min(m.memory.value / m.datasheet_gbps for m in _table().model if m.memory and m.datasheet_gbps)
     if card.is_slice or not (peak := model.datasheet_gbps or card.memory_peak_gbps):
         return None
     basis = "the datasheet" if model.datasheet_gbps else "its bus width and clock"
-    return _held_back(_derived(share * peak, basis, warn=_FAIL), card, limits, in_step=False)
+    return _adjusted_for_caps(_derived(share * peak, basis, warn=_FAIL), card, limits, proportional=False)
 
 
 @functools.lru_cache(maxsize=256)
 def host_link(card: Card, limits: Limits) -> Reference | None:
-    """It depends on the host as much as on the GPU, so no figure but the site's can fail it."""
+    """Returns the host link's reference. The speed depends on the host too, so only the site's floor can fail it."""
     if limits.transfer_min_gbytes_per_s:
         return _floor(limits.transfer_min_gbytes_per_s, "transfer_min_gbytes_per_s")
     if figure := _model(card).host_link:
@@ -115,38 +115,38 @@ def host_link(card: Card, limits: Limits) -> Reference | None:
 
 
 def most_tflops(card: Card) -> float:
-    return _MOST_OF_THE_DATASHEET * (_model(card).datasheet_tflops or 0) or MOST_TFLOPS
+    return _MAX_DATASHEET_RATIO * (_model(card).datasheet_tflops or 0) or MOST_TFLOPS
 
 
 def most_memory_gbps(card: Card) -> float:
-    return _MOST_OF_THE_DATASHEET * (_model(card).datasheet_gbps or 0) or MOST_MEMORY_GBPS
+    return _MAX_DATASHEET_RATIO * (_model(card).datasheet_gbps or 0) or MOST_MEMORY_GBPS
 
 
 def most_host_link_gbps(card: Card) -> float:
-    """A virtual machine may understate its link, so this allows twice what 16 lanes of Gen5 or later carry."""
+    """Returns the ceiling: twice the rate of x16 at Gen5 or later, since a virtual machine may understate its link."""
     if card.c2c or tables.model(card.model).grace or not card.pcie_generation:
         return MOST_HOST_LINK_GBPS
     return 2 * _GEN5_GBPS * 2.0 ** max(0, card.pcie_generation - 5)
 
 
 def most_all_reduce_gbps(model: str | None) -> float:
-    return _MOST_GBPS_AN_NVLINK * (tables.model(model).nvlinks or 0) or MOST_NVLINK_GBPS
+    return _MAX_GBPS_PER_NVLINK * (tables.model(model).nvlinks or 0) or MOST_NVLINK_GBPS
 
 
 def gpu_burn(card: Card, limits: Limits, mode: str | None, size: int | None, gflops: float) -> Reference | None:
-    """Many logs do not show the mode. It is then the slowest in which a healthy GPU could reach `gflops`."""
+    """Returns gpu-burn's reference. If the log shows no mode, assumes the slowest mode that could reach `gflops`."""
     figures = [figure for figure in _model(card).gpu_burn if figure.size == (size or 8192)]
     if mode:
-        return next((_held_back(_measured(f), card, limits) for f in figures if f.mode == mode), None)
-    possible = [figure for figure in figures if gflops <= _NOT_THIS_MODE * figure.value]
+        return next((_adjusted_for_caps(_measured(f), card, limits) for f in figures if f.mode == mode), None)
+    possible = [figure for figure in figures if gflops <= _MAX_RATIO_IN_MODE * figure.value]
     if not (figure := min(possible, key=lambda figure: figure.value, default=None)):
         return None
     source = f"{_table().sources[figure.source]}, if the mode was {figure.mode}"
-    return _held_back(Reference(figure.value, source, _WARN * figure.value), card, limits)
+    return _adjusted_for_caps(Reference(figure.value, source, _WARN * figure.value), card, limits)
 
 
 def all_reduce(model: str, ranks: int, sizes: Iterable[int]) -> tuple[int, Reference] | None:
-    """The largest of `sizes`, in bytes, that the table has a figure for, and that figure."""
+    """Returns the largest of `sizes`, in bytes, that the table has a value for, and that value as a reference."""
     for size in sorted(sizes, reverse=True):
         for figure in _model(Card(model=model)).all_reduce:
             if figure.ranks == ranks and figure.mib[0] <= size / 2**20 <= figure.mib[1]:
@@ -164,21 +164,21 @@ def over_nvlink(name: str, ranks: int, size: int, limits: Limits, is_all_reduce:
     Only an all-reduce on a whole board can fail: a virtual machine with a part of a board may have no NVLink.
     """
     model = tables.model(name)
-    most = model.nvlinks or (model.nvlink_gbps or 0) // _DATASHEET_GBPS_AN_NVLINK
+    most = model.nvlinks or (model.nvlink_gbps or 0) // _DATASHEET_GBPS_PER_NVLINK
     links = min(most, math.inf if limits.nvlinks is None else limits.nvlinks)
     whole_board = ranks == tables.GPUS_A_BOARD
     # In a mesh some pairs of healthy GPUs have no link between them.
     if not links or ranks < 2 or size <= 0 or (model.mesh and not (whole_board and is_all_reduce)):
         return None
     # A board of four GPUs has no NVSwitch, and divides each GPU's links among the other three.
-    gbps = _GBPS_AN_NVLINK * links * min(1, (ranks - 1) / _NEIGHBOURS_WITHOUT_A_SWITCH)
+    gbps = _GBPS_PER_NVLINK * links * min(1, (ranks - 1) / _NEIGHBOURS_WITHOUT_A_SWITCH)
     gigabytes = size / 1e9 * (ranks - 1) / ranks * (2 if is_all_reduce else 1)
 
     def rate(latency: float, share: float) -> float:
         return gigabytes / (latency + gigabytes / (share * gbps))
 
     can_fail = model.is_module and whole_board and is_all_reduce and size >= BANDWIDTH_BOUND_BYTES
-    basis = f"{links} NVLinks" if model.nvlinks else f"{links * _DATASHEET_GBPS_AN_NVLINK} GB/s of NVLink"
+    basis = f"{links} NVLinks" if model.nvlinks else f"{links * _DATASHEET_GBPS_PER_NVLINK} GB/s of NVLink"
     return Reference(
         rate(_USUAL_LATENCY_SECONDS, 1),
         f"derived from {basis} a GPU",
@@ -209,8 +209,11 @@ def _derived(value: float, basis: str, warn: float = _WARN_IF_DERIVED) -> Refere
     return Reference(value, f"derived from {basis}", warn * value)
 
 
-def _held_back(reference: Reference, card: Card, limits: Limits, in_step: bool = True) -> Reference:
-    """Arithmetic falls at most in step with power or clock, so scaling by them asks too little. Memory falls less."""
+def _adjusted_for_caps(reference: Reference, card: Card, limits: Limits, proportional: bool = True) -> Reference:
+    """Lowers a reference for a power or clock cap.
+
+    Compute speed falls at most in proportion to the cap, so scaling by it is lenient. Memory bandwidth falls less.
+    """
     watts, full_watts = card.power_limit_w or limits.power_limit_w, _model(card).watts or card.default_power_limit_w
     megahertz = card.lowered_clock_mhz or limits.sm_clock_mhz
     shares = {}
@@ -222,7 +225,7 @@ def _held_back(reference: Reference, card: Card, limits: Limits, in_step: bool =
         return reference
     setting, share = min(shares.items(), key=lambda item: item[1])
     fail = _FAIL * share * reference.fail if reference.fail and share < 1 else None
-    if not in_step:
+    if not proportional:
         return Reference(
             reference.value, f"{reference.source}; this GPU is held to {setting}", _FAIL * reference.value, fail
         )
