@@ -1,1 +1,1 @@
-"""What a series of runs shows that no single one does."""
+"""Finds trends across a series of runs."""

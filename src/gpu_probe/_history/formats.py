@@ -1,4 +1,4 @@
-"""A history as text, or as metrics."""
+"""Formats a history as text or as Prometheus metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from gpu_probe._report import words
 from gpu_probe._rules.speeds import rounded
 
 _MOST_LINES = 20
-_TITLES = {"new": "New", "still": "Still there", "recovered": "Recovered", "removed": "Replaced by another GPU"}
+_TITLES = {"new": "New", "still": "Still present", "recovered": "Recovered", "removed": "Replaced by another GPU"}
 
 
 def as_text(history: History) -> list[bytes]:
@@ -20,18 +20,19 @@ def as_text(history: History) -> list[bytes]:
         for state, title in _TITLES.items()
     }
     sections["Repeat offenders"] = [
-        f"{_offender(each)}: failed {each.failed_runs} of "
-        f"{words.count(each.runs, 'run')} ({', '.join(each.checks)}), last on {each.last_failed[:10]}"
-        for each in history.repeat_offenders
+        f"{_offender(entry)}: failed {entry.failed_runs} of "
+        f"{words.count(entry.runs, 'run')} ({', '.join(entry.checks)}), last on {entry.last_failed[:10]}"
+        for entry in history.repeat_offenders
     ]
-    sections["Slowing against their own past"] = [
-        f"{_who(each)}, {each.check}: {each.speed} from {rounded(each.before)} to {rounded(each.now)} {each.unit} "
-        f"({each.now / each.before - 1:.1%}) over {each.runs} runs"
-        for each in history.declines
+    sections["Slower than in earlier runs"] = [
+        f"{_format_location(entry)}, {entry.check}: {entry.speed} "
+        f"from {rounded(entry.before)} to {rounded(entry.now)} {entry.unit} "
+        f"({entry.now / entry.before - 1:.1%}) over {entry.runs} runs"
+        for entry in history.declines
     ]
     if not any(sections.values()):
-        lines += ["", "Nothing is new, has recovered, has failed twice or is slowing."]
-    sections |= {"Last tested, the longest ago first": list(_last_tested(history)), "Left out": history.left_out}
+        lines += ["", "No new problems, recoveries, repeated failures or slowdowns."]
+    sections |= {"Last tested, oldest first": list(_last_tested(history)), "Left out": history.left_out}
     for title, entries in (section for section in sections.items() if section[1]):
         more = [f"... and {len(entries) - _MOST_LINES:,} more: `--format json` lists all."] * (
             len(entries) > _MOST_LINES
@@ -52,38 +53,41 @@ def as_prometheus(history: History) -> list[bytes]:
     slowing = {(d.node, d.uuid or "", d.check, d.speed): d.now / d.before for d in reversed(history.declines)}
     return exposed(
         [
-            Metric("node_last_tested_timestamp_seconds", "0 for never.", ["node", "level"], tested),
-            Metric("failed_runs", "Of a node or GPU that has failed more than once.", ["node", "uuid"], failed),
+            Metric("node_last_tested_timestamp_seconds", "When it was tested, or 0.", ["node", "level"], tested),
+            Metric("failed_runs", "Failed runs of a node or GPU that failed more than once.", ["node", "uuid"], failed),
             Metric(
-                "decline_ratio", "A slowing speed, against its own past.", ["node", "uuid", "check", "speed"], slowing
+                "decline_ratio",
+                "A declining speed, divided by its earlier value.",
+                ["node", "uuid", "check", "speed"],
+                slowing,
             ),
         ]
     )
 
 
-def _offender(each: Offender) -> str:
-    if each.suspects:
-        return f"suspects {words.folded(each.nodes)}"
-    return (f"{each.uuid} in " if each.uuid else "") + " and then ".join(each.nodes)
+def _offender(offender: Offender) -> str:
+    if offender.suspects:
+        return f"suspects {words.folded(offender.nodes)}"
+    return (f"{offender.uuid} in " if offender.uuid else "") + " and then ".join(offender.nodes)
 
 
-def _who(each: Change | Decline) -> str:
-    return each.node + (f" GPU {each.gpu}" if each.gpu else "") + (f" ({each.uuid})" if each.uuid else "")
+def _format_location(entry: Change | Decline) -> str:
+    return entry.node + (f" GPU {entry.gpu}" if entry.gpu else "") + (f" ({entry.uuid})" if entry.uuid else "")
 
 
 def _changes(changes: Sequence[Change]) -> Iterator[str]:
-    alike = defaultdict(list)
+    groups = defaultdict(list)
     for change in sorted(changes, key=lambda change: change.status):
-        alike[change.status, change.check, change.message, change.suspects and change.node].append(change)
-    for (status, check, message, suspects), group in alike.items():
-        who = _who(group[0]) if len(group) == 1 else words.folded(change.node for change in group)
-        who = f"suspects {who}" if suspects else who
-        first, last = min(each.first_seen for each in group)[:10], max(each.last_seen for each in group)[:10]
-        yield f"{status.upper()} {check} on {who}, {first if first == last else f'{first} to {last}'}: {message}"
+        groups[change.status, change.check, change.message, change.suspects and change.node].append(change)
+    for (status, check, message, suspects), group in groups.items():
+        location = _format_location(group[0]) if len(group) == 1 else words.folded(change.node for change in group)
+        location = f"suspects {location}" if suspects else location
+        first, last = min(c.first_seen for c in group)[:10], max(c.last_seen for c in group)[:10]
+        yield f"{status.upper()} {check} on {location}, {first if first == last else f'{first} to {last}'}: {message}"
 
 
 def _last_tested(history: History) -> Iterator[str]:
-    """A passive look counts only for a node that has had no other."""
+    """Yields the nodes by the day of their last test. A passive run counts only for a node never tested under load."""
     by_day = defaultdict(list)
     for node, levels in history.last_tested.items():
         under_load = max((when for level, when in levels.items() if level != "passive"), default="")

@@ -1,4 +1,4 @@
-"""Each run in brief. Kept beside the runs so that they need not be judged again, and rebuilt whenever it is off."""
+"""Summarizes each run. Summaries are cached beside the runs to avoid judging again, and rebuilt when stale."""
 
 import contextlib
 import hashlib
@@ -37,68 +37,68 @@ class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Series(msgspec.Struct, frozen=True, array_like=True):
-    """One judged speed of one run."""
+    """The values of one judged speed in one run."""
 
     check: str
     speed: str
     unit: str
-    whose: list[str]
-    """A GPU's UUID or a node's name."""
+    owners: list[str]
+    """For each value, the GPU's UUID or the node's name."""
     values: list[float]
 
 
-class Brief(msgspec.Struct, frozen=True, kw_only=True):
+class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     stamp: str
     created: str
     level: Level
-    """Passive for any run that loaded no GPU."""
+    """The run's level, or "passive" for any run that loaded no GPU."""
     weight: tuple[int, float]
     checks: list[str]
     verdict: str
     nodes: list[str]
-    """All that were expected."""
+    """All nodes that were expected."""
     tested: list[str]
-    """Those that got a verdict of their own."""
+    """The nodes that were judged, which are those whose state is not "incomplete"."""
     measured: dict[str, list[int]]
-    """For each check, the positions in `nodes` where it gave an answer."""
+    """For each check, the indices in `nodes` of the nodes on which it gave a result."""
     met: MetPairs
     passive_checks: list[str]
     gpus: list[Place]
     causes: list[Finding]
-    """Failures and warnings that name someone, waived or not. `effects` came with a root cause."""
+    """The failures and warnings that name a node, waived or not. Those that follow from another are in `effects`."""
     effects: list[Finding]
     speeds: list[Series]
 
 
-def brief(attempt: Attempt) -> Brief:
+def brief(attempt: Attempt) -> RunSummary:
     stamp, path = _stamp(attempt), attempt.folder.path.parent / _FOLDER / attempt.folder.path.name
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
-        if (kept := msgspec.msgpack.decode(path.read_bytes(), type=Brief)).stamp == stamp:
-            return kept
+        if (cached := msgspec.msgpack.decode(path.read_bytes(), type=RunSummary)).stamp == stamp:
+            return cached
     log.info("reading %s", attempt.folder.path, extra={"activity": True})
-    made = _in_brief(attempt, stamp)
-    with contextlib.suppress(OSError):  # Without the right to write, it is only slower.
+    summary = _summarize(attempt, stamp)
+    with contextlib.suppress(OSError):  # Without write permission this still works, only more slowly.
         path.parent.mkdir(exist_ok=True)
-        write_whole(path, msgspec.msgpack.encode(made))
-    return made
+        write_whole(path, msgspec.msgpack.encode(summary))
+    return summary
 
 
-def renamed(run: Brief, forms: Mapping[str, str]) -> Brief:
-    if forms.keys().isdisjoint(run.nodes):
+def renamed(run: RunSummary, new_names: Mapping[str, str]) -> RunSummary:
+    if new_names.keys().isdisjoint(run.nodes):
         return run
 
-    def each(names: list[str]) -> list[str]:
-        return [forms.get(name, name) for name in names]
+    def rename_all(names: list[str]) -> list[str]:
+        return [new_names.get(name, name) for name in names]
 
     return replace(
         run,
-        nodes=each(run.nodes),
-        tested=each(run.tested),
-        met=replace(run.met, of_links=[renamed_pair(pair, forms) for pair in run.met.of_links]),
-        gpus=[replace(place, node=forms.get(place.node, place.node)) for place in run.gpus],
-        causes=[renamed_finding(finding, forms) for finding in run.causes],
-        effects=[renamed_finding(finding, forms) for finding in run.effects],
-        speeds=[replace(series, whose=each(series.whose)) for series in run.speeds],
+        nodes=rename_all(run.nodes),
+        tested=rename_all(run.tested),
+        met=replace(run.met, of_links=[renamed_pair(pair, new_names) for pair in run.met.of_links]),
+        gpus=[replace(place, node=new_names.get(place.node, place.node)) for place in run.gpus],
+        causes=[renamed_finding(finding, new_names) for finding in run.causes],
+        effects=[renamed_finding(finding, new_names) for finding in run.effects],
+        speeds=[replace(series, owners=rename_all(series.owners)) for series in run.speeds],
     )
 
 
@@ -110,7 +110,7 @@ def forget_removed_runs(results: Path) -> None:
 
 
 def _stamp(attempt: Attempt) -> str:
-    """Changes with the records, the manifest, and the rules by which they are judged."""
+    """Returns a cache key that changes with the records, the manifest, and the rules by which they are judged."""
     files = []
     with contextlib.suppress(OSError), os.scandir(attempt.path) as entries:
         for entry in (entry for entry in entries if entry.name.endswith(".jsonl")):
@@ -121,24 +121,24 @@ def _stamp(attempt: Attempt) -> str:
     ).hexdigest()
 
 
-def _in_brief(attempt: Attempt, stamp: str) -> Brief:
+def _summarize(attempt: Attempt, stamp: str) -> RunSummary:
     manifest = attempt.manifest
     report = judging.judge(attempt, today=datetime.fromisoformat(manifest.created).date())
     has_load = any(check.loads_gpus for check in _checks.planned(manifest))
-    positions = {node: at for at, node in enumerate(report.nodes)}
-    measured, unsure, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
-    found = [replace(f, status=f.waived) if f.waived else f for f in report.findings]
-    for f in (f for f in found if f.status != "skip"):
+    positions = {node: index for index, node in enumerate(report.nodes)}
+    measured, inconclusive, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
+    findings = [replace(f, status=f.waived) if f.waived else f for f in report.findings]
+    for f in (f for f in findings if f.status != "skip"):
         if f.status == "error" or f.suspects:
-            unsure |= {(f.check, node) for node in f.named}
+            inconclusive |= {(f.check, node) for node in f.named}
         elif f.node:
             measured[f.check].add(f.node)
             if f.speed and f.value:
-                own = series.setdefault((f.check, f.speed), Series(f.check, f.speed, f.unit or "", [], []))
-                own.whose.append((f.gpu and f.gpu.uuid) or f.node)
-                own.values.append(f.value)
-    folded = problems(f for f in found if f.named and f.status in ("fail", "warn"))
-    return Brief(
+                entry = series.setdefault((f.check, f.speed), Series(f.check, f.speed, f.unit or "", [], []))
+                entry.owners.append((f.gpu and f.gpu.uuid) or f.node)
+                entry.values.append(f.value)
+    folded = problems(f for f in findings if f.named and f.status in ("fail", "warn"))
+    return RunSummary(
         stamp=stamp,
         created=report.created,
         level=report.level if has_load else "passive",
@@ -146,8 +146,10 @@ def _in_brief(attempt: Attempt, stamp: str) -> Brief:
         checks=list(manifest.checks),
         verdict=report.verdict,
         nodes=list(report.nodes),
-        tested=[node for node, standing in node_states(report).items() if standing != "incomplete"],
-        measured={c: [positions[node] for node in nodes if (c, node) not in unsure] for c, nodes in measured.items()},
+        tested=[node for node, state in node_states(report).items() if state != "incomplete"],
+        measured={
+            c: [positions[node] for node in nodes if (c, node) not in inconclusive] for c, nodes in measured.items()
+        },
         met=MetPairs.of(report),
         passive_checks=[check.name for check in _checks.planned(manifest) if check.level == "passive"],
         gpus=[Place(g.uuid, m.node, g.label, g.pci_address) for m in report.machines for g in m.gpus if g.uuid],
