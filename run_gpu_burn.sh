@@ -2,7 +2,7 @@
 # usage: run_gpu_burn.sh [SECONDS]     burn all visible GPUs (default 30 s; it ends at most 10 s later)
 #        run_gpu_burn.sh --build-only  find or build gpu-burn, and print its path
 #
-# Exit: 0 healthy, 1 fault, 2 wrong usage, 3 could not tell, 4 the tool cannot be had.
+# Exit: 0 healthy, 1 fault, 2 wrong usage, 3 incomplete, 4 the tool is not available.
 # Settings: GPU_BURN_BIN, GPU_BURN_SOURCE, GPU_BURN_URL, GPU_BURN_COMMIT, GPU_BURN_MEMORY (MB or N%),
 # GPU_BURN_GRACE (the 10 s), CUDA_HOME, CUDA_ARCHITECTURES, GPU_PROBE_CACHE.
 set -u
@@ -22,7 +22,7 @@ build() {
         { cp "$1/compare.fatbin" "$2" 2>/dev/null || cp "$1/compare.ptx" "$2"; }
 }
 
-# gpu-burn exits 0 on FAULTY, says OK when no work was done, and zeroes its error counters as it goes.
+# gpu-burn exits 0 on FAULTY, prints OK when no work was done, and zeroes its error counters as it goes.
 read_verdict() {
     tr '\r' '\n' <"$1" | awk -v seconds="$2" -v expected="$GPUS" '
         /proc.d:.*errors:/ {
@@ -39,16 +39,16 @@ read_verdict() {
                 if (!batches[i]++) first[i] = last[i]
             }
         }
-        /GPU [0-9]+: (OK|FAULTY) *$/ { i = $(NF - 1) + 1; said[i] = $NF; if (i > gpus) gpus = i }
-        /thus performing [01] iterations/ { problem = "there was room for one result only, so nothing was compared" }
+        /GPU [0-9]+: (OK|FAULTY) *$/ { i = $(NF - 1) + 1; verdict[i] = $NF; if (i > gpus) gpus = i }
+        /thus performing [01] iterations/ { problem = "there was memory for only one result, so nothing was compared" }
         /Couldn.t init|Failure during|No clients are alive/ { problem = "a worker could not start, or died" }
         END {
             for (i = 1; i <= gpus; i++) {
                 idle = seconds - last[i]; batch = batches[i] > 1 ? (last[i] - first[i]) / (batches[i] - 1) : 0
-                if (faulty[i] || (said[i] == "FAULTY" && done[i] && !died[i])) bad = bad " " (i - 1)
+                if (faulty[i] || (verdict[i] == "FAULTY" && done[i] && !died[i])) bad = bad " " (i - 1)
                 else if (died[i]) problem = "the worker of GPU " (i - 1) " died"
                 else if (!done[i]) problem = "GPU " (i - 1) " finished no work"
-                else if (said[i] != "OK") problem = "the output broke off before the verdict"
+                else if (verdict[i] != "OK") problem = "the output stopped before the verdict"
                 else if (idle > 5 && idle > 3 * batch) problem = "GPU " (i - 1) " stalled"
             }
             if (bad != "") print "fault wrong results on visible GPU" bad
@@ -69,10 +69,10 @@ esac
 obtain
 count_gpus
 check_architectures
-# Work is reported, and the clock looked at, once a batch. A batch that fills a large GPU takes over 10 s.
+# gpu-burn reports work and checks the clock only once per batch. A batch that fills a large GPU takes over 10 s.
 # -stts is a plain sleep, 30 s by default.
 arguments=(-m "${GPU_BURN_MEMORY:-4096}" -stts 1)
-# It looks for its flags inside every argument, so a path with "-h" or "-l" in it must not be one.
+# gpu-burn looks for its flags inside every argument, so no argument may be a path, which could contain "-h" or "-l".
 cd "${BINARY%/*}" || finish $INCOMPLETE "cannot enter ${BINARY%/*}"
 for kernel in compare.fatbin compare.ptx; do
     [[ ! -f $kernel ]] || { arguments+=(-c "$kernel"); break; }

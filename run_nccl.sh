@@ -3,7 +3,7 @@
 #        run_nccl.sh --build-only   find or build it, and print its path
 #
 # The output is printed, and saved in NCCL_TESTS_OUTPUT (default /tmp/nccl.txt).
-# Exit: 0 healthy, 1 fault, 2 wrong usage, 3 could not tell, 4 the tool cannot be had.
+# Exit: 0 healthy, 1 fault, 2 wrong usage, 3 incomplete, 4 the tool is not available.
 # Settings: NCCL_TESTS_BIN, NCCL_TESTS_SOURCE, NCCL_TESTS_URL, NCCL_TESTS_COMMIT, NCCL_TESTS_TIMEOUT (300 s),
 # NCCL_HOME, CUDA_HOME, CUDA_ARCHITECTURES, GPU_PROBE_CACHE.
 set -u
@@ -15,7 +15,7 @@ COMMIT=2535da805b34e96d1dc08be66289be1a6d57f5ad
 # shellcheck source=upstream_tool.sh
 source "$(dirname "$(readlink -f "$0")")/upstream_tool.sh" || exit 3
 
-# The NCCL to build and run with, where the system has none of its own: torch's wheel brings one.
+# Prints the NCCL folder to build and run with. If the system has no NCCL, uses the one from torch's wheel.
 nccl_home() {
     if [[ -n ${NCCL_HOME:-} ]]; then
         echo "$NCCL_HOME"
@@ -43,7 +43,7 @@ open_saved_copy() {
     draft=$(mktemp "$1.XXXXXX") || finish $USAGE "cannot write $1: set NCCL_TESTS_OUTPUT"
     exec 3>"$draft"
     chmod +r "$draft"
-    mv -fT "$draft" "$1" 2>/dev/null || say "$1 is not ours to replace, so the output goes to $draft"
+    mv -fT "$draft" "$1" 2>/dev/null || say "$1 cannot be replaced, so the output goes to $draft"
 }
 
 # An unknown flag prints the usage and exits 0, and the footer says "0 OK" when nothing was checked.
@@ -75,9 +75,9 @@ read_verdict() {
             if (wrong) print "fault NCCL returned wrong values"
             else if (slow) print "fault the average bandwidth is under NCCL_TESTS_MIN_BW"
             else if (!rows || !ranks || (ranks > 1 && !peak)) print "incomplete nothing was measured"
-            else if (broken || footer < 2) print "incomplete the table is not whole"
+            else if (broken || footer < 2) print "incomplete the table is incomplete"
             else if (unchecked && !unchecked_wanted) print "incomplete the values were not checked"
-            else print "ok " (unchecked ? "values NOT checked" : "right values") "; " speed
+            else print "ok " (unchecked ? "values NOT checked" : "correct values") "; " speed
         }' "$1"
 }
 
@@ -90,7 +90,7 @@ seconds=${NCCL_TESTS_TIMEOUT:-300}
 unchecked_wanted=0
 [[ ! " $* " =~ \ (-c\ ?|--check[\ =])0\  ]] || unchecked_wanted=1
 
-open_saved_copy "${NCCL_TESTS_OUTPUT:-/tmp/nccl.txt}" # First, so that an old pass does not outlast a new failure.
+open_saved_copy "${NCCL_TESTS_OUTPUT:-/tmp/nccl.txt}" # This comes first, so that an old pass cannot hide a new failure.
 obtain
 count_gpus
 check_architectures

@@ -33,7 +33,7 @@ mount_path() {
     [[ ! -e $1 || ,$mounts, == *",$1:$1,"* ]] || mounts+=${mounts:+,}$1:$1
 }
 
-# split ARRAY TEXT: honours quotes and runs nothing. Paths become absolute, as the container starts elsewhere.
+# split ARRAY TEXT: splits TEXT into words, honouring quotes. Paths become absolute, as the container starts elsewhere.
 split() {
     local -n words=$1
     local i parsed
@@ -45,7 +45,7 @@ split() {
     done
 }
 
-# step SECONDS COUNT PLACE ARGUMENT...: one task on each of COUNT nodes, which the srun options in PLACE choose.
+# step SECONDS COUNT PLACE ARGUMENT...: runs one task on each of COUNT nodes, chosen by the srun options in PLACE.
 # A lost node must neither end nor block the others. Steps would inherit an --export given to sbatch, and lose PATH.
 step() {
     local place
@@ -54,7 +54,7 @@ step() {
         --nodes="$2" --ntasks="$2" --ntasks-per-node=1 "${place[@]}" "${srun_args[@]}" "${@:4}"
 }
 
-# probe SECONDS COUNT PLACE COMMAND ARGUMENT...: a step that runs gpu-probe.
+# probe SECONDS COUNT PLACE COMMAND ARGUMENT...: runs gpu-probe in a job step.
 probe() {
     local start=(/usr/bin/env)
     case $CONTAINER_RUNTIME in
@@ -65,15 +65,15 @@ probe() {
     step "${@:1:3}" "${start[@]}" gpu-probe "$4" "${probe_args[@]}" "${@:5}" --out "$run"
 }
 
-# on_every_node COMMAND...: on the nodes that the job still holds, outside the container.
+# on_every_node COMMAND...: runs COMMAND on the nodes that the job still holds, outside the container.
 on_every_node() {
     local nodes
     nodes=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N)
     (step 60 "$(scontrol show hostnames "$nodes" | wc -l)" "--gres=none --nodelist=$nodes" "$@" </dev/null)
 }
 
-# roll_call TRIES: the nodes on which a task starts. One that is still in its Prolog needs more than one try.
-roll_call() {
+# reachable_nodes TRIES: prints the nodes on which a task starts. A node still in its Prolog needs several tries.
+reachable_nodes() {
     local try heard=''
     for ((try = 0; try < $1; try++)); do
         heard+=$'\n'$(on_every_node printenv SLURMD_NODENAME) && break
@@ -83,7 +83,7 @@ roll_call() {
 
 is_ending() { [[ -n $last && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != RUNNING ]]; }
 
-# A job that is cancelled or out of time can start no step, and has KillWait left. So it reports from this host.
+# A cancelled or timed-out job can start no step, and has only KillWait left. So the report is made on this host.
 ask_here() {
     local start=() name source target flags
     case $CONTAINER_RUNTIME in
@@ -100,10 +100,10 @@ ask_here() {
     answer=$("${start[@]}" gpu-probe batch "${probe_args[@]}" "${after[@]}" --last --out "$run" </dev/null)
 }
 
-# Asks gpu-probe what comes next: on the node that answered last time, else on any where its container starts.
+# Asks gpu-probe what to run next: on the node that answered last time, or else on any node where its container starts.
 ask() {
     local job node reachable=''
-    is_ending || reachable=$(roll_call $((${#helper} ? 1 : 3)))
+    is_ending || reachable=$(reachable_nodes $((${#helper} ? 1 : 3)))
     job=$(scontrol --details show job "$SLURM_JOB_ID"; echo "Reachable=${reachable//$'\n'/,}")
     for node in $(grep -Fx "$helper" <<<"$reachable") $(grep -Fxv -m 3 "$helper" <<<"${reachable:-$SLURMD_NODENAME}"); do
         is_ending && break
@@ -123,18 +123,18 @@ finish() {
     exit "$1"
 }
 
-# watch_stage NAME FOLDER SILENCE: srun waits for ever on a stopped task, but a live node keeps writing.
+# watch_stage NAME FOLDER SILENCE: ends a stage whose records stop growing, as srun waits for ever on a stopped task.
 watch_stage() {
-    local files sizes seen='' changed=$SECONDS patience=$START_SECONDS
-    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= patience)); do
+    local files sizes seen='' changed=$SECONDS idle_limit=$START_SECONDS
+    while [[ -n $(jobs -pr) && -z $last ]] && ((SECONDS - changed <= idle_limit)); do
         sleep 1
         files=("$run/$2/$1".*.jsonl)
         sizes=$(stat -c %s / "${files[@]}" | tail -n +2)
         [[ $sizes == "$seen" ]] || seen=$sizes changed=$SECONDS
-        ((${#files[@]} < tasks)) || patience=$3
-        [[ ! -e $run/$2/$1.over ]] || patience=$(($3 < 15 ? $3 : 15)) # The nodes have done the waiting already.
+        ((${#files[@]} < tasks)) || idle_limit=$3
+        [[ ! -e $run/$2/$1.over ]] || idle_limit=$(($3 < 15 ? $3 : 15)) # The nodes have already waited.
     done
-    is_ending && return # Slurm has told the tasks already, and there is no time to wait for them.
+    is_ending && return # Slurm has already signalled the tasks, and there is no time to wait for them.
     jobs -pr | xargs -r kill
     wait
 }
@@ -161,19 +161,19 @@ if [[ -n $SWEEP_DIR ]]; then
     (probe 0 1 "--gres=gpu:${SLURM_GPUS_ON_NODE:-0} --nodelist=$SLURMD_NODENAME" node </dev/null)
     finish $?
 fi
-# Job ids come round again. An old run must not stand in for one that does not start.
+# Slurm reuses job ids. An old run must not be reported in place of one that does not start.
 if [[ -e $run/manifest.json ]]; then
     earlier=$run/attempt-$(sed -nE 's/^  "attempt": "([^/]*)",$/\1/p' "$run/manifest.json")
     { mkdir -p "$earlier" && mv -f "$run"/report.* "$run/manifest.json" "$earlier"; } || give_up 2 "cannot write $run"
 fi
-trap 'last=--last' TERM # On scancel, or shortly before the time limit: report what there is.
+trap 'last=--last' TERM # On scancel, or shortly before the time limit, report the results so far.
 
-# gpu-probe answers with orders, which start with "@", and at last with the report.
+# gpu-probe answers with instructions, which start with "@", and finally with the report.
 while :; do
     ask
     tasks=0
     while IFS= read -r line; do
-        read -ra order <<<"${line#"${line%%@*}"}" # Past the label that SRUN_ARGS may have asked for.
+        read -ra order <<<"${line#"${line%%@*}"}" # This skips the label that srun adds if SRUN_ARGS has --label.
         case ${order[0]} in
         @mount) mkdir -p "${line#*@mount }" 2>/dev/null; mount_path "${line#*@mount }" ;;
         @srun)
@@ -186,5 +186,5 @@ while :; do
         *) printf '%s\n' "$line" ;;
         esac
     done <<<"$answer"
-    ((tasks > 0)) || give_up 3 "INCOMPLETE: the image's gpu-probe gave no orders. No hardware is blamed."
+    ((tasks > 0)) || give_up 3 "INCOMPLETE: the image's gpu-probe gave no instructions. No hardware is blamed."
 done

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034,SC2153 # variables are shared with the caller
-# What run_nccl.sh and run_gpu_burn.sh share: finding or building a tool, and running it under a deadline.
+# Functions that run_nccl.sh and run_gpu_burn.sh share, to find or build a tool and to run it with a deadline.
 #
 # The script sets CALLERS_VARIABLES (first), TOOL (its name), PREFIX (of its variables), PROGRAMS (its installed
 # names), URL and COMMIT, and defines `build SOURCE_DIR OUT_DIR`, which leaves ${PROGRAMS[0]} and what it needs there.
@@ -11,7 +11,7 @@ export LC_ALL=C
 
 say() { echo "${0##*/}: $*" >&2; }
 finish() { say "${@:2}"; exit "$1"; }
-unavailable() { finish $UNAVAILABLE "$TOOL cannot be had: $1. Cure: $2."; }
+unavailable() { finish $UNAVAILABLE "$TOOL is not available: $1. Cure: $2."; }
 setting() { local name=${PREFIX}_$1; echo "${!name:-${2:-}}"; }
 print_help() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
 
@@ -24,7 +24,7 @@ WORK=$(mktemp -d 2>/dev/null || mktemp -d -p /dev/shm) || finish $INCOMPLETE "no
 trap 'end_group; rm -rf "$WORK" "$STAGING"' EXIT
 trap 'finish $INCOMPLETE interrupted' INT TERM HUP
 
-# Never waits for the end: a process stuck in the driver outlives KILL.
+# Kills the process group without waiting, because a process that is stuck in the driver survives SIGKILL.
 end_group() {
     if [[ -n $GROUP ]] && kill -TERM -- "-$GROUP" 2>/dev/null; then
         sleep 0.3
@@ -36,17 +36,17 @@ end_group() {
 # bounded SECONDS OUTPUT_FILE CMD...: prints CMD's output and saves it. Returns its status, or 124 at the deadline.
 bounded() {
     local deadline=$((SECONDS + $1)) output=$2 status=$WORK/status.$RANDOM
-    # A dead gpu-burn worker makes it print without end.
+    # If one of its workers dies, gpu-burn prints endlessly.
     local most_bytes=$((16 * 1024 * 1024 + $1 * 64 * 1024))
     shift 2
-    set -m # A process group of its own, so that its children can be ended too.
+    set -m # The command gets its own process group, so that its children can be killed too.
     ({ "$@" </dev/null 2>&1; echo $? >"$status"; } | stdbuf -o0 head -c $most_bytes | tee "$output") &
     GROUP=$!
     disown
     set +m
     while kill -0 "$GROUP" 2>/dev/null && ((SECONDS < deadline)); do
         sleep 0.05
-        # Once it has ended, only a stray child can be holding the pipe.
+        # Once the command has exited, only a leftover child can be holding the pipe open.
         [[ ! -s $status ]] || ((deadline <= SECONDS + 2)) || deadline=$((SECONDS + 2))
     done
     local code=124
@@ -57,7 +57,7 @@ bounded() {
     return "$code"
 }
 
-# One line for each GPU that CUDA will see, with its compute capability as in "90".
+# Prints one line for each GPU that CUDA will see, with its compute capability as in "90".
 visible_gpus() {
     [[ -e $WORK/gpus ]] ||
         bounded 20 "$WORK/gpus" nvidia-smi --query-gpu=index,uuid,compute_cap --format=csv,noheader >/dev/null
@@ -73,7 +73,7 @@ visible_gpus() {
         }' "$WORK/gpus"
 }
 
-# Sets GPUS. A lost GPU must not just drop out of the count; under CUDA_VISIBLE_DEVICES it may be another job's.
+# Sets GPUS. A lost GPU is reported, except under CUDA_VISIBLE_DEVICES, where it may belong to another job.
 count_gpus() {
     local silent
     if [[ -n ${CUDA_VISIBLE_DEVICES+set} ]]; then
@@ -102,12 +102,12 @@ find_cuda() {
         "Use the gpu-probe image, install the CUDA toolkit, or name a binary in ${PREFIX}_BIN"
 }
 
-# Sets ARCHITECTURES and GENCODE. Real code for each GPU: PTX fails on a driver older than the toolkit.
+# Sets ARCHITECTURES and GENCODE. Each GPU gets machine code, because PTX fails on a driver older than the toolkit.
 choose_architectures() {
     local known architecture
     known=" $("$CUDA/bin/nvcc" --list-gpu-code | sed 's/^sm_//' | sort -n | xargs) "
     ARCHITECTURES=$(tr -d . <<<"${CUDA_ARCHITECTURES:-$(visible_architectures)}" | tr ',;' '  ')
-    if [[ -z $ARCHITECTURES ]]; then # No GPU here, as when an image is built.
+    if [[ -z $ARCHITECTURES ]]; then # There is no GPU here, as when an image is built.
         for architecture in $known; do
             [[ $DATACENTRE_ARCHITECTURES != *" $architecture "* ]] || ARCHITECTURES+=${ARCHITECTURES:+ }$architecture
         done
@@ -120,7 +120,7 @@ choose_architectures() {
     done
 }
 
-# We run what is in the cache, so nobody else may be able to write there.
+# Sets CACHE. Programs are run from it, so no other user may be able to write there.
 find_cache() {
     local candidate
     for candidate in "${GPU_PROBE_CACHE:-${XDG_CACHE_HOME:-${HOME:-/nonexistent}/.cache}/gpu-probe}" \
@@ -155,7 +155,7 @@ fetch_source() {
             "Use the gpu-probe image, or name a copy of the source in ${PREFIX}_SOURCE or a binary in ${PREFIX}_BIN"
 }
 
-# Builds apart and renames the result into place. Nodes that share the cache need no lock, which NFS and Lustre
+# Builds in a separate folder and renames the result into place. Nodes that share the cache need no lock, which NFS and Lustre
 # may not offer and a killed node would keep, and none ever sees half a build.
 build_into() {
     command -v make >/dev/null || unavailable "it is not installed, and there is no make" "Install make and g++"
@@ -172,7 +172,7 @@ build_into() {
     [[ -x $1/${PROGRAMS[0]} ]] || unavailable "$1 is damaged" "Delete it"
 }
 
-# Sets BINARY: the one that is named, else an installed one, else one from the cache, built now if need be.
+# Sets BINARY to the configured program, else an installed one, else one from the cache, which is built if necessary.
 obtain() {
     local program source origin folder
     BINARY=$(setting BIN)
@@ -209,7 +209,7 @@ check_architectures() {
         for have in $built; do
             ((have / 10 == needed / 10 && have <= needed)) && continue 2
         done
-        unavailable "$BINARY has no code for this GPU (sm_$needed)" "Rebuild it, or the image, with a CUDA that has"
+        unavailable "$BINARY has no code for this GPU (sm_$needed)" "Rebuild it, or the image, with a CUDA that supports this GPU"
     done
 }
 
@@ -217,9 +217,9 @@ check_architectures() {
 conclude() {
     echo >&2 # The tool may have stopped in mid-line.
     [[ $2 != fault* ]] || finish $FAULT "FAULT: ${2#* }"
-    [[ -z $FLOODED ]] || finish $INCOMPLETE "$TOOL printed without end, and was cut off at $FLOODED MiB"
+    [[ -z $FLOODED ]] || finish $INCOMPLETE "$TOOL printed too much output, and was cut off at $FLOODED MiB"
     case $1:$2 in
-    124:*) finish $INCOMPLETE "$TOOL did not end in time and was killed" ;;
+    124:*) finish $INCOMPLETE "$TOOL timed out and was killed" ;;
     0:ok*) finish 0 "OK: ${2#* }" ;;
     0:*) finish $INCOMPLETE "${2#* }" ;;
     *) finish $INCOMPLETE "$TOOL exited with code $1" ;;

@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 
 def get_device_from_env() -> "torch.device":
-    """cuda:LOCAL_RANK, which also becomes the current CUDA device; else mps; else cpu.
+    """Returns cuda:LOCAL_RANK and makes it the current CUDA device. Without CUDA, returns mps or else cpu.
 
     Raises RuntimeError if LOCAL_RANK is not the number of a visible GPU.
     """
@@ -50,22 +50,22 @@ def get_device_from_env() -> "torch.device":
 
 
 def copy_data_to_device(data: _T, device: "torch.device | str | int", *args: Any, **kwargs: Any) -> _T:
-    """`data` with `.to(device, *args, **kwargs)` applied to all in it that has a `to`.
+    """Returns `data` with `.to(device, *args, **kwargs)` applied to everything in it that has a `to` method.
 
-    Lists, tuples, named tuples, mappings and dataclasses are copied, and keep their types. All else is left as it is.
+    Lists, tuples, named tuples, mappings and dataclasses are copied, and keep their types. Other objects are unchanged.
     """
 
     def move(item: Any) -> Any:
         if isinstance(item, type):
             return item
-        # On the type: a mapping that gives its keys as attributes may have a key "to", or raise KeyError.
+        # Ask the type: a mapping that exposes its keys as attributes may have a key "to", or raise KeyError.
         if callable(getattr(type(item), "to", None)):
             return item.to(device, *args, **kwargs)
         if isinstance(item, tuple):
-            # Past the constructor of a named tuple or other subclass, which may take any arguments.
+            # This bypasses the constructor of a named tuple or other subclass, which may take any arguments.
             try:
                 return tuple.__new__(type(item), map(move, item))
-            except TypeError:  # A type written in C, such as torch.Size.
+            except TypeError:  # The type is written in C, as torch.Size is.
                 return type(item)([move(part) for part in item])
         if isinstance(item, Mapping) and not isinstance(item, dict) and not dataclasses.is_dataclass(item):
             return _rebuilt(item, {key: move(value) for key, value in item.items()})
@@ -78,7 +78,7 @@ def copy_data_to_device(data: _T, device: "torch.device | str | int", *args: Any
 
 
 def _rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """A shallow copy of a mapping that wraps a dict would share that dict with the original."""
+    """Returns a new mapping with `items`. A shallow copy of a dict wrapper would share its dict with the original."""
     if isinstance(mapping, MutableMapping) and hasattr(type(mapping), "__copy__"):
         duplicate = copy.copy(mapping)
         duplicate.update(items)
@@ -87,7 +87,7 @@ def _rebuilt(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
 
 
 def _refilled(item: Any, move: Any) -> Any:
-    """A copy keeps what a constructor would lose: a default factory, or a field that is not an argument."""
+    """Returns a copy with moved contents. A constructor would lose a default factory, or a non-init field."""
     try:
         duplicate = copy.copy(item)
     except (TypeError, KeyError):  # Python 3.10 asks a dict whose keys are attributes for `__getstate__`.
@@ -96,7 +96,7 @@ def _refilled(item: Any, move: Any) -> Any:
     moved: dict[int, Any] = {}
 
     def once(value: Any) -> Any:
-        """Some classes hold each value both as a key and as a field."""
+        """Moves each value only once, since some classes hold it both under a key and in a field."""
         if id(value) not in moved:
             moved[id(value)] = move(value)
         return moved[id(value)]
@@ -113,9 +113,9 @@ def _refilled(item: Any, move: Any) -> Any:
 
 
 def get_gpu_stats(device: "torch.device | str | int") -> dict[str, Any]:
-    """A GPU's readings at this moment, from NVML or else from nvidia-smi. The keys are listed in the manual.
+    """Returns a GPU's current readings, from NVML or else from nvidia-smi. The keys are listed in the manual.
 
-    `device` is a torch device, "cuda:1", 1, or a UUID. "errors" says why a reading that should be known is not.
+    `device` is a torch device, "cuda:1", 1, or a UUID. "errors" gives the reason for each failed reading.
     """
     kind, _, number = ("cuda", "", str(device)) if isinstance(device, int) else str(device).partition(":")
     if kind.startswith(("GPU-", "MIG-")):
@@ -130,7 +130,7 @@ def get_gpu_stats(device: "torch.device | str | int") -> dict[str, Any]:
 
 
 def _identify(position: int | None) -> str:
-    """CUDA and NVML number GPUs differently, so a torch that is using CUDA is asked for the UUID."""
+    """Returns the GPU's UUID or index for NVML. CUDA numbers GPUs differently, so an active torch is asked first."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda and cuda.is_initialized():
         position = cuda.current_device() if position is None else position
@@ -143,5 +143,5 @@ def _identify(position: int | None) -> str:
 
 
 def get_cpu_stats() -> dict[str, float | None]:
-    """The host's "cpu_percent" since the last call, "ram_percent" and "swap_percent"."""
+    """Returns the host's "cpu_percent" since the last call, its "ram_percent" and its "swap_percent"."""
     return usage.sample_host()

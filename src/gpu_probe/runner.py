@@ -1,4 +1,4 @@
-"""`python -m gpu_probe.runner --test`: this node's checks, with nccl-tests and gpu-burn both required.
+"""`python -m gpu_probe.runner --test` runs this node's checks, with nccl-tests and gpu-burn both required.
 
 It takes the options of `gpu-probe node`, and exits 0 or 1 only. Without `--test` it is `gpu-probe`.
 """
@@ -14,7 +14,7 @@ def _main(argv: list[str]) -> int:
     options = [argument for argument in argv if argument != "--test"]
     try:
         return int(_cli.main(["node", "--require", ",".join(_checks.UPSTREAM_TOOLS), *options]) != 0)
-    except SystemExit as stop:  # argparse's
+    except SystemExit as stop:  # argparse exits on a usage error or --help.
         return int(stop.code != 0)
 
 

@@ -1,4 +1,4 @@
-"""One training rank: `torchrun --nproc-per-node 8 -m gpu_probe.train`, or this file's path in place of `-m ...`."""
+"""Runs one training rank: `torchrun --nproc-per-node 8 -m gpu_probe.train`, or this file's path instead of `-m`."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 def _main() -> int:
     if not __package__:
-        # Run by its path, perhaps from a checkout that is not installed.
+        # The file was run by its path, perhaps from a checkout that is not installed.
         sys.path[0] = str(Path(__file__).resolve().parent.parent)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (sys.path[0], os.environ.get("PYTHONPATH"))))
     from gpu_probe._cli import guarded, train

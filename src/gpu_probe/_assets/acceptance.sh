@@ -1,20 +1,20 @@
 #!/bin/bash
-# Submits an acceptance run, unless the last one is still in the queue, and a small job that acts on its verdict.
+# Submits an acceptance run, unless the last one is still queued, and a small follow-up job that acts on its verdict.
 # Start it by hand, from scrontab or from cron: `gpu-probe template scrontab`, `gpu-probe template cron`.
 # This file, the results and gpu-probe's light install must be on storage that the nodes share.
 
 # Edit these, or set them in the environment.
-GPU_PROBE=${GPU_PROBE:-gpu-probe}                    # the light install; cron has no PATH to speak of
+GPU_PROBE=${GPU_PROBE:-gpu-probe}                    # the install without torch; use a full path under cron, whose PATH is minimal
 RESULTS_DIR=${RESULTS_DIR:-$HOME/gpu-probe-results}
 MODE=${MODE:-job}                                    # job: all nodes at once. sweep: one job a node, for a busy cluster
-NODES=${NODES:-}                                     # default: the partition's that have GPUs. Those out of service are left out
-PARTITION=${PARTITION:-}                             # default: Slurm's
+NODES=${NODES:-}                                     # default: the partition's GPU nodes. Nodes out of service are left out
+PARTITION=${PARTITION:-}                             # default: Slurm's default partition
 SBATCH_ARGS=${SBATCH_ARGS:---gpus-per-node=1 --exclusive}  # for the tests; this takes every GPU of each node
-DEADLINE=${DEADLINE:-12hours}                        # a test that cannot end within this is dropped, and its nodes untested
-CONCLUDE_ARGS=${CONCLUDE_ARGS:---cpus-per-task=2 --mem=2G --time=30}  # for the small job
-JOB_NAME=${JOB_NAME:-gpu-probe-acceptance}           # of all these jobs; give each schedule its own
-NOTIFY=${NOTIFY:-}                                   # run when the verdict or the bad nodes change, with the report on stdin
-DRAIN=${DRAIN:-no}                                   # yes: drain failed nodes. no: only say which
+DEADLINE=${DEADLINE:-12hours}                        # a test that cannot finish within this is dropped, and its nodes stay untested
+CONCLUDE_ARGS=${CONCLUDE_ARGS:---cpus-per-task=2 --mem=2G --time=30}  # for the follow-up job
+JOB_NAME=${JOB_NAME:-gpu-probe-acceptance}           # the name of all these jobs; give each schedule its own
+NOTIFY=${NOTIFY:-}                                   # a command to run when the verdict or the bad nodes change; stdin is the report
+DRAIN=${DRAIN:-no}                                   # yes: drain failed nodes. no: only list them
 DRAIN_ARGS=${DRAIN_ARGS:-}                           # such as --max-share=5%
 TEXTFILE_DIR=${TEXTFILE_DIR:-}                       # for Prometheus: a shared folder that one node_exporter reads
 KEEP_DAYS=${KEEP_DAYS:-}                             # remove runs and logs that are older; default: keep all
@@ -25,7 +25,7 @@ set -u -o pipefail
 say() { printf '%(%F %T)T %s: %s\n' -1 "$JOB_NAME" "$1"; }
 give_up() { say "$2" >&2; exit "$1"; }
 
-# with_words TEXT COMMAND...: adds TEXT's words to the command. Honours quotes, and runs nothing in TEXT.
+# with_words TEXT COMMAND...: runs COMMAND with TEXT's words appended. Honours quotes, and executes nothing in TEXT.
 with_words() {
     local parsed words=()
     parsed=$(xargs -r printf '%s\n' <<<"$1") || give_up 2 "cannot split: $1"
@@ -39,7 +39,7 @@ submit() {
         ${PARTITION:+"--partition=$PARTITION"} "${@:3}" <"$2" | cut -d';' -f1
 }
 
-# chosen_nodes STATES: those in a state that the pattern matches.
+# chosen_nodes STATES: prints the selected GPU nodes whose state matches the pattern STATES.
 chosen_nodes() {
     sinfo --noheader --Node --format='%N %T %P %G' ${PARTITION:+"--partition=$PARTITION"} ${NODES:+"--nodes=$NODES"} |
         awk -v named="$PARTITION$NODES" -v states="$1" \
@@ -48,7 +48,7 @@ chosen_nodes() {
 
 start() {
     local queued nodes list node job
-    flock --nonblock 9 || give_up 0 "another start is under way"
+    flock --nonblock 9 || give_up 0 "another instance is already starting a run"
     queued=$(squeue --noheader --me --all --name="$JOB_NAME" --states=PD,CF,R,S --format=%i) || give_up 3 "squeue failed"
     [[ -z $queued ]] || give_up 0 "the last run is still in the queue"
     # A job that asks for a drained node would wait for ever.
@@ -72,8 +72,8 @@ start() {
         done
     fi
     export GPU_PROBE_RUN GPU_PROBE_LEFT_OUT
-    [[ $GPU_PROBE_RUN != */not-started ]] || conclude 9>&- # Here, as the small job might not start either.
-    job=$(submit "$CONCLUDE_ARGS" "$self" --dependency=singleton --nodes=1) || give_up 3 "cannot submit the small job"
+    [[ $GPU_PROBE_RUN != */not-started ]] || conclude 9>&- # Conclude here, as the follow-up job might not start either.
+    job=$(submit "$CONCLUDE_ARGS" "$self" --dependency=singleton --nodes=1) || give_up 3 "cannot submit the follow-up job"
     say "submitted $GPU_PROBE_RUN, and job $job to conclude it"
 }
 
@@ -93,20 +93,20 @@ conclude() {
     [[ -z ${GPU_PROBE_LEFT_OUT:-} ]] ||
         echo "Left out, as not in service: $(scontrol show hostlistsorted "$GPU_PROBE_LEFT_OUT")" >>"$report"
     cat "$report"
-    tell "$verdict" "$bad"
+    notify "$verdict" "$bad"
     if [[ -n $KEEP_DAYS ]] && "$GPU_PROBE" prune "$RESULTS_DIR" --keep-days="$KEEP_DAYS"; then
         find "$state/logs" -name '*.out' -mtime +"$KEEP_DAYS" -delete
     fi
     if [[ -n $TEXTFILE_DIR ]]; then
         "$GPU_PROBE" report "$run" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe.prom"
-        [[ $? != 2 ]] || rm -f "$TEXTFILE_DIR/gpu_probe.prom" # An old pass must not stand in.
+        [[ $? != 2 ]] || rm -f "$TEXTFILE_DIR/gpu_probe.prom" # An old pass must not hide a missing run.
         "$GPU_PROBE" history "$RESULTS_DIR" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe_history.prom"
     fi
     exit "$code"
 }
 
-# tell VERDICT BAD_NODES: a message that could not be sent is owed again after the next run.
-tell() {
+# notify VERDICT BAD_NODES: runs NOTIFY on a change. If that fails, it is tried again after the next run.
+notify() {
     local last
     last=$(cat "$state/last-told" 2>/dev/null)
     [[ -n $NOTIFY && $last != "$1 $2" ]] || return 0
@@ -124,7 +124,7 @@ tell() {
 RESULTS_DIR=$(realpath -ms -- "$RESULTS_DIR") self=$(realpath -- "$0") state=$RESULTS_DIR/.$JOB_NAME
 mkdir -p "$state/logs" || give_up 2 "cannot create $state"
 export RESULTS_DIR
-[[ -z ${GPU_PROBE_RUN:-} ]] || conclude # This is the small job.
+[[ -z ${GPU_PROBE_RUN:-} ]] || conclude # This is the follow-up job.
 # Under scrontab this runs in a job, whose size and options the new ones must not inherit.
 for variable in "${!SLURM_@}"; do
     [[ $variable == SLURM_CONF* ]] || unset "$variable"

@@ -14,7 +14,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A check failed, and the report has only suspects
+          summary: A check failed, and the report names suspects but no single node
 
       - alert: GpuProbeCouldNotTell
         expr: gpu_probe_verdict{verdict="incomplete"} == 1 or absent(gpu_probe_verdict{level!="passive"})
@@ -25,7 +25,7 @@ groups:
           summary: The last run was incomplete, or none has loaded the GPUs
 
       - alert: GpuNodeNotTested
-        # A passive look is no test under load.
+        # A passive run does not count as a test under load.
         expr: |
           time() - (
             max by (node) (gpu_probe_node_last_tested_timestamp_seconds{level!="passive"})

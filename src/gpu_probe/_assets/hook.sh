@@ -1,22 +1,22 @@
 #!/bin/bash
-# The passive checks as a Slurm hook. Name this file in slurm.conf as HealthCheckProgram, Prolog or Epilog, or as all three.
-# It always exits 0, since a Prolog or Epilog that fails drains its node unguarded, and with no useful reason.
+# Runs the passive checks as a Slurm hook. Set it in slurm.conf as HealthCheckProgram, Prolog or Epilog, or all three.
+# It always exits 0, since a failed Prolog or Epilog drains its node with no safety limit and no useful reason.
 
-# Edit these. Slurm gives a hook next to no environment.
-GPU_PROBE=/opt/gpu-probe/bin/gpu-probe   # the light install
+# Edit these. Slurm gives a hook almost no environment.
+GPU_PROBE=/opt/gpu-probe/bin/gpu-probe   # the install without torch
 CONFIG=                                  # a site config; set gpus_per_node in it, so that a missing GPU fails
 DRAIN=no                                 # yes: drain the node if it fails. no: only log that
-MAX_SHARE=10%                            # of the cluster's nodes that gpu-probe may have drained
+MAX_SHARE=10%                            # the largest share of the cluster's nodes that gpu-probe may drain
 STATE_DIR=/var/lib/gpu-probe             # on the node: the last report, and the last run that did not pass
-TEXTFILE_DIR=                            # node_exporter's, for Prometheus
+TEXTFILE_DIR=                            # node_exporter's textfile folder, for Prometheus
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin  # must have sinfo and scontrol
 
 check() {
     local run code dry=--dry-run
     mkdir -p "$STATE_DIR" && run=$(mktemp -d "$STATE_DIR/run.XXXXXX") || return
-    # The whole node is meant, and not one job's share of it.
+    # Check the whole node, and not only one job's share of it.
     unset CUDA_VISIBLE_DEVICES SLURM_JOB_ID SLURM_GPUS_ON_NODE SLURM_STEP_ID
-    # Slurm ends a HealthCheckProgram after 60 s.
+    # Slurm kills a HealthCheckProgram after 60 s.
     timeout -k 3 25 "$GPU_PROBE" node --level=passive --share-gpus --expected-nodes="$SLURMD_NODENAME" \
         ${CONFIG:+"--config=$CONFIG"} --out="$run" >"$run.txt" 2>&1
     code=$?

@@ -2,7 +2,7 @@
 # A pre-flight for your own batch file: paste it in, or source it. Ask for a few nodes more than you need. Then:
 #   gpu_preflight 16 || exit
 #   srun --nodes=16 --ntasks=16 --nodelist="$GOOD_NODES" --exclude="$OTHER_NODES" ...
-# It checks every node and the fabric, and sets GOOD_NODES to that many that passed: by default, to all of them.
+# It checks every node and the fabric, and sets GOOD_NODES to that many of the nodes that passed (default: all of them).
 # It runs gpu-probe's batch file inside your job, so that file's settings apply. With CONTAINER_RUNTIME and DOCKER_IMAGE
 # set, the gpu-probe on PATH may be the light install.
 
@@ -24,7 +24,7 @@ gpu_preflight() {
         return 1
     fi
     good=$(head -n "$wanted" <<<"$good")
-    # shellcheck disable=SC2034 # They are for the caller.
+    # shellcheck disable=SC2034 # The caller uses them.
     GOOD_NODES=$(scontrol show hostlistsorted "${good//$'\n'/,}") \
         OTHER_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | { grep -Fxv "$good" || true; } | paste -sd,)
 }
