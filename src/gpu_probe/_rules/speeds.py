@@ -98,15 +98,11 @@ def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> 
     measurements = [entry for entry in measurements if entry.values]
     peers = _peer_references(measurements)
     for entry in measurements:
-        table_reference = entry.terms.reference
+        expected = entry.terms.reference
         # Without a measured reference, a node cannot know how it will compare with the other nodes.
-        lacks_reference = (
-            len(manifest.nodes) > 1 and len(entry.values) == 1 and not (table_reference and table_reference.is_measured)
-        )
-        references = filter(None, (table_reference, *peers[entry.terms]))
-        thresholds = [
-            reference.value * _PEER_WARN if reference.is_measured else reference.warn for reference in references
-        ]
+        lacks_reference = len(manifest.nodes) > 1 and len(entry.values) == 1 and not (expected and expected.is_measured)
+        references = filter(None, (expected, *peers[entry.terms]))
+        thresholds = [ref.value * _PEER_WARN if ref.is_measured else ref.warn for ref in references]
         if not manifest.config.rehearsal and (lacks_reference or entry.values[-1] < max(thresholds, default=0)):
             return True
     return False
@@ -117,9 +113,9 @@ def judge_speeds(
     check: Check[Any],
     stage: Stage | None,
     measurements: Sequence[Timed],
-    other_host_nodes: Set[str] = frozenset(),
+    other_hosts: Set[str] = frozenset(),
 ) -> Iterator[Finding]:
-    """Judges the speeds of one hardware class. `other_host_nodes` are in the class, but are another machine model."""
+    """Judges the speeds of one hardware class. `other_hosts` are in the class, but are another machine model."""
     for entry in (entry for entry in measurements if entry.impossible):
         finding = validity.impossible_speed(entry.terms.name, entry.impossible[0], entry.terms.unit)
         yield replace(finding, check=check.name, stage=stage, node=entry.node, gpu=entry.gpu, rank=entry.rank)
@@ -142,7 +138,7 @@ def judge_speeds(
         if value < threshold:
             finding = _low(
                 entry,
-                _for_other_host(terms, references) if entry.node in other_host_nodes else references,
+                _for_other_host(terms, references) if entry.node in other_hosts else references,
                 finding,
                 config,
             )
@@ -176,18 +172,16 @@ def _peer_references(measurements: Sequence[Timed]) -> dict[Speed, list[Referenc
     for terms, speed_figures in figures.items():
         if terms.peers is not None and (not _confounder(terms) or undisturbed[terms.name, terms.peers] < FEWEST_PEERS):
             groups[terms.name, terms.peers][terms.settings] += speed_figures
-    peers_by_group = {}
+    by_group = {}
     for key, by_settings in groups.items():
         few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
         largest = max(by_settings.values(), key=len)
         for settings, values in by_settings.items():
             peers = values if len(values) >= FEWEST_PEERS else largest if len(largest) >= FEWEST_PEERS else few
             if len(peers) >= FEWEST_PEERS:
-                peers_by_group[key, settings] = _Peers.of(peers)
+                by_group[key, settings] = _Peers.of(peers)
     return {
-        terms: group.references(terms)
-        if (group := peers_by_group.get(((terms.name, terms.peers), terms.settings)))
-        else []
+        terms: group.references(terms) if (group := by_group.get(((terms.name, terms.peers), terms.settings))) else []
         for terms in figures
     }
 
@@ -204,15 +198,15 @@ class _Peers(NamedTuple):
         return cls(len(figures), median, [figure for figure in figures if median < _PEER_FAIL * figure])
 
     def references(self, terms: Speed) -> list[Reference]:
-        median, table_reference = self.median, terms.reference
+        median, expected = self.median, terms.reference
         reference = Reference(median, f"the median of {self.number:,} peers", _PEER_WARN * median)
         if not terms.peers_can_fail:
             return [reference]
         reference = replace(reference, fail=_PEER_FAIL * median)
         # If the table or the site's floor shows that the median is healthy, the fastest GPUs are not a reference.
         accepted = (
-            table_reference.value * (_PEER_WARN if table_reference.is_measured else 1)
-            if table_reference and (table_reference.is_measured or table_reference.is_floor)
+            expected.value * (_PEER_WARN if expected.is_measured else 1)
+            if expected and (expected.is_measured or expected.is_floor)
             else None
         )
         if len(self.fastest) < FEWEST_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
