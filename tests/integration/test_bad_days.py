@@ -537,7 +537,7 @@ def test_a_tool_that_prints_without_end(tools, check, tool, flood):
     tools.install(tool, "", then=flood)
     result, largest, fattest = watched("node", f"--only=inventory,{check}")
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, [check])
-    assert "printed without end" in result.problems[0]["message"]
+    assert "printed too much output" in result.problems[0]["message"]
     assert largest < 32 * MIB and fattest < 300 * MIB
     assert next(Path("run").rglob("*.jsonl")).stat().st_size < MIB
 

@@ -41,11 +41,11 @@ def judge(capability=(9, 0), architectures=NGC_24_07, leak=(0, 2), **versions):
         ({"capability": (10, 0)}, "error", "BASE_IMAGE=nvcr.io/nvidia/pytorch:25.05-py3"),
         ({"capability": (7, 0), "architectures": ["sm_75", "sm_120"]}, "error", "pytorch:24.07-py3"),
         ({"capability": (7, 0), "architectures": ["sm_75"], "cuDNN": None}, "error", "pytorch:24.07-py3"),
-        ({"capability": (5, 2)}, "error", "6.0 is the least"),
+        ({"capability": (5, 2)}, "error", "the minimum is 6.0"),
         ({"NCCL": None, "cuDNN": None}, "error", "has no usable NCCL, cuDNN"),
-        ({"leak": (2, 0)}, "error", "did not all come back"),
-        ({"leak": (0, 512)}, "error", "did not all come back"),
-        ({"leak": None}, "error", "no record"),
+        ({"leak": (2, 0)}, "error", "still in use"),
+        ({"leak": (0, 512)}, "error", "still in use"),
+        ({"leak": None}, "error", "no recorded result"),
     ],
 )
 def test_the_environment(reading, status, says):

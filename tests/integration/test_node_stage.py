@@ -48,7 +48,7 @@ def test_one_wrong_element_fails(fault, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "code", "says"), [("crash", 3, "signal 9"), ("oom", 3, "other work"), ("ecc", 1, "ECC")]
+    ("kind", "code", "says"), [("crash", 3, "signal 9"), ("oom", 3, "other processes"), ("ecc", 1, "ECC")]
 )
 def test_only_the_drivers_own_word_makes_a_crash_a_fail(fault, kind, code, says):
     fault(kind)

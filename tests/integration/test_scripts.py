@@ -139,7 +139,7 @@ def test_a_tool_that_hangs_is_killed_with_its_children(tools, monkeypatch, tmp_p
     monkeypatch.setenv("NCCL_TESTS_TIMEOUT", "2")
     tools.install(name, burn_log(WELL) + nccl_log(), then=HANG.format(tmp_path / "pids"))
     result = run(*command)
-    assert (result.returncode, "did not end in time" in result.stderr) == (3, True)
+    assert (result.returncode, "timed out" in result.stderr) == (3, True)
     wait_for(lambda: not alive(announced_pids(tmp_path / "pids")), 5)
 
 

@@ -82,7 +82,7 @@ def test_a_gpu_in_use_is_not_loaded(gpu):
     assert "matmul" not in {outcome["check"] for outcome in records(".", "outcome")}
 
 
-@pytest.mark.parametrize(("kind", "says"), [("leak", "did not all come back"), ("old-kernels", "BASE_IMAGE=nvcr.io")])
+@pytest.mark.parametrize(("kind", "says"), [("leak", "still in use"), ("old-kernels", "BASE_IMAGE=nvcr.io")])
 def test_a_broken_environment_blames_no_hardware(gpu, fault, kind, says):
     fault(kind)
     result = judged("node", "--only", "environment")

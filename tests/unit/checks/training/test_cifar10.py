@@ -44,11 +44,11 @@ def test_what_is_there_is_not_downloaded(download):
 @pytest.mark.parametrize(
     ("body", "manner", "says"),
     [
-        (cifar.archive(), "breaks off", "broke off after 100 of"),
+        (cifar.archive(), "breaks off", "stopped after 100 of"),
         (cifar.archive(), "stalls", "within 2 s"),
         (cifar.archive(), "unavailable", "Service Unavailable"),
-        (b"<html>Please log in</html>", "whole", "not a whole archive"),
-        (cifar.archive()[:-6], "whole", "not a whole archive"),
+        (b"<html>Please log in</html>", "whole", "not a complete archive"),
+        (cifar.archive()[:-6], "whole", "not a complete archive"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
