@@ -1,4 +1,4 @@
-"""A GPU's samples as telemetry stores them: a list for each field, a table for each window."""
+"""Reads a GPU's samples as telemetry stores them: one table for each window, with one list for each field."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,34 +11,34 @@ from gpu_probe._model.gpu_state import Sample
 from gpu_probe._model.quantities import Celsius, Watts
 from gpu_probe._model.records import decoded
 
-_Figures = list[int | float | None]
-_NONE = msgspec.Raw(b"[]")
+_Numbers = list[int | float | None]
+_EMPTY_LIST = msgspec.Raw(b"[]")
 _LEFT_AS_JSON: dict[str, Any] = {
-    "sm_clock_mhz": _Figures,
-    "pcie_generation": _Figures,
+    "sm_clock_mhz": _Numbers,
+    "pcie_generation": _Numbers,
     "throttle_reasons": list[list[str] | None],
     "errors": list[dict[str, str]],
 }
 
 
 class Table(msgspec.Struct, gc=False):
-    """All of a `Sample`'s fields are stored, and these are read.
+    """The columns that the judge reads. Telemetry stores all of a `Sample`'s fields.
 
-    Tables are most of a fleet's records, so a column that is seldom needed or seldom differs stays JSON until then.
+    Tables are most of a cluster's records, so a column that is seldom needed or seldom varies is decoded only on use.
     """
 
-    utilization_percent: _Figures = []
+    utilization_percent: _Numbers = []
     temperature_c: list[Celsius | None] = []
     memory_temperature_c: list[Celsius | None] = []
     power_w: list[Watts | None] = []
-    sm_clock_mhz: msgspec.Raw = _NONE
-    pcie_generation: msgspec.Raw = _NONE
-    throttle_reasons: msgspec.Raw = _NONE
-    errors: msgspec.Raw = _NONE
+    sm_clock_mhz: msgspec.Raw = _EMPTY_LIST
+    pcie_generation: msgspec.Raw = _EMPTY_LIST
+    throttle_reasons: msgspec.Raw = _EMPTY_LIST
+    errors: msgspec.Raw = _EMPTY_LIST
 
 
 def column(tables: Sequence[Table], field: str) -> list[Any]:
-    """Like the others here, raises ValidationError for one that makes no sense."""
+    """Returns one field's values from all tables. Every function here raises ValidationError for an invalid column."""
     pieces = map(attrgetter(field), tables)
     if layout := _LEFT_AS_JSON.get(field):
         return [value for piece in pieces for value in decoded(piece, layout)]
@@ -51,7 +51,7 @@ def samples(tables: Sequence[Table]) -> list[Sample]:
 
 
 def worst(tables: Sequence[Table]) -> Sample:
-    """The peaks, with every reason and error."""
+    """Returns one sample with the peak of each value, and with every throttle reason and error."""
     busy, core, memory, power = [], [], [], []
     for table in tables:
         busy += table.utilization_percent
@@ -65,19 +65,19 @@ def worst(tables: Sequence[Table]) -> Sample:
         memory_temperature_c=_peak(memory),
         power_w=_peak(power),
         throttle_reasons=sorted(set().union(*flags)) if flags else None,
-        errors={name: text for each in filter(None, distinct(tables, "errors")) for name, text in each.items()},
+        errors={name: text for errors in filter(None, distinct(tables, "errors")) for name, text in errors.items()},
     )
 
 
 def distinct(tables: Sequence[Table], field: str) -> Sequence[Any]:
-    """Each value of a column that is left as JSON, with few repeats."""
+    """Returns the values of a column that is left as JSON, with most duplicates removed."""
     pieces = dict.fromkeys(bytes(getattr(table, field)) for table in tables)
     lists = (decoded(piece, _LEFT_AS_JSON[field]) for piece in pieces)
     return [value for value, _ in itertools.groupby(itertools.chain.from_iterable(lists))]
 
 
-def _peak(figures: list[Any]) -> Any:
+def _peak(values: list[Any]) -> Any:
     try:
-        return max(figures, default=None)
-    except TypeError:  # Not every sample has one.
-        return max(set(figures) - {None}, default=None)
+        return max(values, default=None)
+    except TypeError:  # Some samples lack this value.
+        return max(set(values) - {None}, default=None)

@@ -1,4 +1,4 @@
-"""Which GPUs are on the bus, which answer NVML, which this process may use, and who else is using them."""
+"""Finds which GPUs are on the bus, which answer NVML, which this process may use, and who else is using them."""
 
 import os
 
@@ -10,7 +10,7 @@ from gpu_probe._model.records import Gpu
 from gpu_probe._platform import gpu_readings, nvml, sysfs
 from gpu_probe._slurm import slurm_env
 
-_UNEXPLAINED_MIB = 256  # Less than any CUDA context takes.
+_MAX_IDLE_MIB = 256  # Any CUDA context takes more than this.
 
 
 def gpu_inventory() -> GpuInventory:
@@ -19,16 +19,16 @@ def gpu_inventory() -> GpuInventory:
         nvml.start()
         total, driver = nvml.call("DeviceGetCount"), nvml.call("SystemGetDriverVersion")
     except nvml.NvmlError as error:
-        confined = _is_fenced(len(bus))
+        confined = _is_confined(len(bus))
         return GpuInventory(selection=selection, error=str(error), bus=bus, unseen=bus, confined=confined)
-    # NVML counts in bus order, which gives the address of a GPU that can no longer say it.
+    # NVML numbers GPUs in bus order, which gives the address of a GPU that can no longer report its own.
     addresses: list[str | None] = [gpu.address for gpu in bus] if len(bus) == total else [None] * total
     answers = [answer for index in range(total) if (answer := _identify(index, addresses[index]))]
     shown = {_gpu(answer).pci_address for answer in answers} - {None}
     if not shown <= {gpu.address for gpu in bus}:
         bus = ()
 
-    slices = {answer: found for answer in answers if isinstance(answer, Gpu) and (found := _slices(answer)) is not None}
+    slices = {answer: parts for answer in answers if isinstance(answer, Gpu) and (parts := _slices(answer)) is not None}
     everything = [device for answer in answers for device in _devices(answer, slices)]
     chosen, unmatched = (everything, []) if selection is None else _select(answers, slices, selection)
     gpus = [answer for answer in chosen if isinstance(answer, Gpu)]
@@ -46,12 +46,12 @@ def gpu_inventory() -> GpuInventory:
         unseen=tuple(gpu for gpu in bus if gpu.address not in shown),
         confined=len(chosen) < len(everything)
         or len(answers) < total
-        or (len(bus) != total and _is_fenced(max(len(bus), total))),
+        or (len(bus) != total and _is_confined(max(len(bus), total))),
     )
 
 
 def busy_gpus(gpus: tuple[Gpu, ...]) -> tuple[BusyGpu, ...]:
-    """Not by utilisation, which lingers after the work is gone, and not for a display server alone."""
+    """Returns the GPUs that others use. Ignores display servers, and utilisation, which lingers after work ends."""
     busy = []
     for gpu in gpus:
         device = nvml.Device.of(gpu)
@@ -60,14 +60,14 @@ def busy_gpus(gpus: tuple[Gpu, ...]) -> tuple[BusyGpu, ...]:
         used, _ = gpu_readings.memory_mib(device)
         displays = device.get("GraphicsRunningProcesses") or ()
         # On Grace the kernel keeps its page cache in the GPU's memory.
-        unexplained = (used or 0) > _UNEXPLAINED_MIB and not displays and not gpu_readings.has_c2c(device)
+        unexplained = (used or 0) > _MAX_IDLE_MIB and not displays and not gpu_readings.has_c2c(device)
         if pids or unexplained:
             busy.append(BusyGpu(gpu, pids, used))
     return tuple(busy)
 
 
-def _is_fenced(on_node: int) -> bool:
-    """Whether something may be hiding GPUs from NVML. Other schedulers show only in CUDA_VISIBLE_DEVICES."""
+def _is_confined(on_node: int) -> bool:
+    """Returns whether GPUs may be hidden from NVML. Only CUDA_VISIBLE_DEVICES reveals a scheduler other than Slurm."""
     granted = slurm_env.granted_gpus()
     if granted is not None:
         return granted != on_node
@@ -76,7 +76,7 @@ def _is_fenced(on_node: int) -> bool:
 
 
 def _identify(index: int, address: str | None) -> Gpu | SilentGpu | None:
-    """None for a GPU that this process is kept away from, as another job's is."""
+    """Identifies the GPU at an NVML index. Returns None if access to it is denied, as for another job's GPU."""
     uuid = None
     try:
         handle = nvml.call("DeviceGetHandleByIndex", index)
@@ -94,14 +94,14 @@ def _identify(index: int, address: str | None) -> Gpu | SilentGpu | None:
 
 
 def _slices(card: Gpu) -> list[Gpu] | None:
-    """None unless MIG is on."""
+    """Returns the GPU's MIG slices, or None if MIG is off."""
     device = nvml.Device.of(card)
     if not (device.get("MigMode") or [0])[0]:
         return None
     positions = range(device.get("MaxMigDeviceCount") or 0)
     handles = (device.get("MigDeviceHandleByIndex", position, absent=[nvml.NOT_FOUND]) for position in positions)
-    found = [replace(card, uuid=part.get("UUID"), name=part.get("Name")) for part in map(nvml.Device, handles)]
-    return [gpu for gpu in found if gpu.is_slice]
+    parts = [replace(card, uuid=part.get("UUID"), name=part.get("Name")) for part in map(nvml.Device, handles)]
+    return [gpu for gpu in parts if gpu.is_slice]
 
 
 def _devices(answer: Gpu | SilentGpu, slices: dict[Gpu, list[Gpu]]) -> list[Gpu | SilentGpu]:
@@ -111,12 +111,12 @@ def _devices(answer: Gpu | SilentGpu, slices: dict[Gpu, list[Gpu]]) -> list[Gpu 
 def _select(
     answers: list[Gpu | SilentGpu], slices: dict[Gpu, list[Gpu]], selection: str
 ) -> tuple[list[Gpu | SilentGpu], list[str]]:
-    """NVML ignores CUDA_VISIBLE_DEVICES. Its numbers are taken in PCI order, as Slurm means them."""
+    """Applies CUDA_VISIBLE_DEVICES, which NVML ignores. Its indices are read in PCI order, as Slurm means them."""
     candidates = [*answers, *(part for parts in slices.values() for part in parts)]
     chosen: list[Gpu | SilentGpu] = []
     unmatched = []
     for entry in filter(None, (entry.strip() for entry in selection.split(","))):
-        matches = [answer for at, answer in enumerate(answers) if entry == str(at)]
+        matches = [answer for index, answer in enumerate(answers) if entry == str(index)]
         if entry.startswith(("GPU-", "MIG-")):
             matches = [answer for answer in candidates if (_gpu(answer).uuid or "").startswith(entry)]
         if len(matches) == 1:

@@ -1,4 +1,4 @@
-"""A node whose software or make-up differs from the majority of its class."""
+"""Finds nodes whose software or hardware differs from the majority of their class."""
 
 import os
 import platform
@@ -23,49 +23,49 @@ from gpu_probe._slurm.hostlists import fold_hosts
 _MODEL = "GPU model"
 _COUNT = "GPU count"
 _HARDWARE = (_MODEL, _COUNT, "NVLink count")
-_ALIGN = "Bring the node in line with the others, or leave it out of jobs that span them."
+_MATCH_THE_OTHERS = "Bring the node in line with the others, or keep it out of jobs that run across them."
 _INSPECT = "If the node was not built that way, have it inspected."
 
 _NO_PEERS = Code("drift.no-peers", "There is no other node of its class to compare with.", gap="not-applicable")
 _GPU_MISSING = Code(
     "drift.gpu-missing",
-    "An NVLink board has fewer GPUs on the PCI bus than those of most other nodes.",
-    "Exclude the node and power it off and on. If the GPU stays away, have the node serviced.",
+    "An NVLink board has fewer GPUs on the PCI bus than most other nodes have.",
+    "Exclude and power-cycle the node. If the GPU is still missing, have the node serviced.",
     gpu_is_gone=True,
 )
-_OK = Code("drift.ok", "The node's software and parts are those of most of its peers.")
+_OK = Code("drift.ok", "The node's software and hardware match most of its peers.")
 _DIFFERS = Code(
     "drift.differs",
-    "The node's software or parts differ from those of most of its peers.",
-    "Bring the node in line with the others, or have it inspected.",
+    "The node's software or hardware differs from most of its peers.",
+    "Make the node match the others, or have it inspected.",
 )
 _NO_MAJORITY = Code(
     "drift.no-majority",
-    "The nodes differ in software or parts, and there is no majority.",
-    "Bring the nodes in line with each other.",
+    "The nodes differ in software or hardware, and there is no majority.",
+    "Make the nodes match each other.",
 )
 
 
 class Traits(msgspec.Struct, frozen=True):
     traits: dict[str, str]
-    """Those that are known."""
+    """The versions and counts to compare, by name. Unknown ones are left out."""
     serials: dict[str, str] = {}
-    """By UUID. For the vendor, and never compared."""
+    """The GPUs' serial numbers, by UUID. They are recorded for the vendor, and never compared."""
 
 
 def measure(task: Task) -> Iterator[Traits]:
     devices = [nvml.Device.of(gpu) for gpu in task.gpus]
     traits = {
         "kernel": platform.release(),
-        "VBIOS": _listed(device.get("VbiosVersion") for device in devices),
-        "NVLink count": _listed(str(sum(gpu_readings.link_states(device).values()) or "") for device in devices),
+        "VBIOS": _joined(device.get("VbiosVersion") for device in devices),
+        "NVLink count": _joined(str(sum(gpu_readings.link_states(device).values()) or "") for device in devices),
         "CUDA of the driver": _driver_cuda() if devices else None,
         "CUDA": _installed(r"nvidia_cuda_runtime(?:_cu\d+)?") or os.environ.get("CUDA_VERSION"),
         "NCCL": _installed(r"nvidia_nccl_cu\d+") or _system_nccl(),
         "torch": _installed("torch"),
     }
     serials = {gpu.uuid or "": device.get("Serial") for gpu, device in zip(task.gpus, devices, strict=True)}
-    yield Traits(*({name: value for name, value in each.items() if value} for each in (traits, serials)))
+    yield Traits(*({name: value for name, value in fields.items() if value} for fields in (traits, serials)))
 
 
 def _driver_cuda() -> str | None:
@@ -77,7 +77,7 @@ def _driver_cuda() -> str | None:
 
 
 def _installed(distribution: str) -> str | None:
-    """By the name of its metadata folder, which is far quicker than importing anything."""
+    """Returns a package's version from the name of its metadata folder, which is much faster than importing it."""
     pattern = re.compile(rf"{distribution}-(.+)\.dist-info")
     folders = (folder for entry in sys.path for folder in sorted(Path(entry).glob("*.dist-info")))
     return next((match[1] for folder in folders if (match := pattern.fullmatch(folder.name))), None)
@@ -90,20 +90,20 @@ def _system_nccl() -> str | None:
     return next((library.resolve().name.removeprefix("libnccl.so.") for library in libraries), None)
 
 
-def _listed(values: Iterable[str | None]) -> str:
+def _joined(values: Iterable[str | None]) -> str:
     return " and ".join(sorted(set(filter(None, values))))
 
 
 def _traits(evidence: Evidence[Traits]) -> dict[str, str]:
-    found = {}
+    from_inventory = {}
     if gpu_inventory := evidence.gpu_inventory:
         count = len(gpu_inventory.bus) or (0 if gpu_inventory.confined else gpu_inventory.total)
-        found = {
+        from_inventory = {
             "driver": gpu_inventory.driver,
-            _MODEL: _listed(gpu.name for gpu in gpu_inventory.cards),
+            _MODEL: _joined(gpu.name for gpu in gpu_inventory.cards),
             _COUNT: count,
         }
-    return {name: str(value) for name, value in {**found, **evidence.readings[0].traits}.items() if value}
+    return {name: str(value) for name, value in {**from_inventory, **evidence.readings[0].traits}.items() if value}
 
 
 def compare(nodes: Mapping[str, Evidence[Traits]]) -> Iterator[Finding]:
@@ -111,19 +111,19 @@ def compare(nodes: Mapping[str, Evidence[Traits]]) -> Iterator[Finding]:
         yield _NO_PEERS("skip", node=next(iter(nodes)))
         return
     traits = {node: _traits(evidence) for node, evidence in nodes.items()}
-    odd: set[str] = set()
-    strangers: set[str] = set()
-    for name in dict.fromkeys([_MODEL, *(name for own in traits.values() for name in own)]):
-        values = {node: own[name] for node, own in traits.items() if name in own and node not in strangers}
+    outliers: set[str] = set()
+    other_model: set[str] = set()
+    for name in dict.fromkeys([_MODEL, *(name for known in traits.values() for name in known)]):
+        values = {node: known[name] for node, known in traits.items() if name in known and node not in other_model}
         for finding in _differences(name, values):
             if name == _COUNT and finding.node and _has_lost_a_gpu(nodes[finding.node], values):
                 finding = _GPU_MISSING("fail", finding.message, node=finding.node)
-            odd |= {finding.node} if finding.node else set(finding.suspects)
+            outliers |= {finding.node} if finding.node else set(finding.suspects)
             yield finding
         if name == _MODEL:
-            strangers = set(odd)  # All else about them differs for that reason.
-    for node in (node for node in nodes if node not in odd):
-        yield _OK("pass", f"Like most of {len(nodes)} nodes in {', '.join(traits[node])}.", node=node)
+            other_model = set(outliers)  # A different GPU model explains all of a node's other differences.
+    for node in (node for node in nodes if node not in outliers):
+        yield _OK("pass", f"Matches most of {len(nodes)} nodes in {', '.join(traits[node])}.", node=node)
 
 
 def _has_lost_a_gpu(evidence: Evidence[Traits], counts: Mapping[str, str]) -> bool:
@@ -136,11 +136,11 @@ def _has_lost_a_gpu(evidence: Evidence[Traits], counts: Mapping[str, str]) -> bo
 
 
 def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
-    counts, action = Counter(values.values()), _INSPECT if name in _HARDWARE else _ALIGN
-    if usual := majority(values.values()):
+    counts, action = Counter(values.values()), _INSPECT if name in _HARDWARE else _MATCH_THE_OTHERS
+    if most_common := majority(values.values()):
         for node, value in values.items():
-            if value != usual:
-                message = f"Its {name} is {value}, but {counts[usual]} of {len(values)} nodes have {usual}."
+            if value != most_common:
+                message = f"Its {name} is {value}, but {counts[most_common]} of {len(values)} nodes have {most_common}."
                 yield _DIFFERS("warn", message, action, node=node)
     elif len(counts) > 1:
         groups = (
@@ -152,7 +152,7 @@ def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
 
 CHECK = NodeCheck(
     name="drift",
-    proves="The node's driver, VBIOS, kernel, CUDA, NCCL, GPUs and NVLinks are those of most nodes of its class.",
+    proves="The node's driver, VBIOS, kernel, CUDA, NCCL, GPUs and NVLinks match most nodes of its class.",
     level="passive",
     reading=Traits,
     measure=measure,

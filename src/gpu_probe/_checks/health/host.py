@@ -1,4 +1,4 @@
-"""What the host gives this process: cores, memory, /dev/shm, locked memory and room for results."""
+"""Checks what the host gives this process: CPUs, RAM, /dev/shm, locked memory and disk space for results."""
 
 import resource
 import shutil
@@ -18,13 +18,13 @@ from gpu_probe._rules import tables
 
 _GIB = 2**30
 _RAM_GIB_PER_GPU = 2
-_LEAST_GIB = 1
+_MIN_GIB = 1
 
 _OK = Code("host.ok", "The host gives the job enough CPUs, RAM and space.")
 _SPACE_UNKNOWN = Code("host.space-unknown", "The free space of /dev/shm or of the results folder is unknown.")
 _CPUS_LOW = Code("host.cpus-low", "There are too few CPUs to feed the GPUs.", "Ask for more: --cpus-per-gpu=4.")
-_SWAPPING = Code("host.swapping", "The host is swapping.", "End what is using its memory.")
-_RAM_LOW = Code("host.ram-low", "Little RAM is free.", "Ask for more (--mem-per-gpu=16G), or end what is using it.")
+_SWAPPING = Code("host.swapping", "The host is swapping.", "Stop the processes that use its memory.")
+_RAM_LOW = Code("host.ram-low", "Little RAM is free.", "Ask for more (--mem-per-gpu=16G), or stop what is using it.")
 _SHM_LOW = Code(
     "host.shm-low",
     "/dev/shm is too small for NCCL and for data loaders.",
@@ -35,11 +35,11 @@ _MEMLOCK_LOW = Code(
     "The limit on locked memory is too low for RDMA.",
     "Set LimitMEMLOCK=infinity for slurmd and `ulimit -l unlimited`; for Docker, add --ulimit memlock=-1.",
 )
-_RESULTS_SPACE_LOW = Code("host.results-space-low", "There is little room for results.", "Free some, or move --out.")
+_RESULTS_SPACE_LOW = Code("host.results-space-low", "Disk space for results is low.", "Free some space, or move --out.")
 
 
 class Resources(msgspec.Struct, frozen=True, kw_only=True):
-    """Sizes are in bytes."""
+    """The host's resources. Sizes are in bytes."""
 
     gpus: int
     rdma: bool
@@ -50,7 +50,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     swap_used: Tally
     shm_free: Tally | None
     memlock: int | None
-    """None for no limit."""
+    """The limit on locked memory, or None if there is no limit."""
     results_free: Tally | None
 
 
@@ -71,7 +71,7 @@ def measure(task: Task) -> Iterator[Resources]:
 
 
 def _free(folder: Path) -> int | None:
-    """A file system that does not count its blocks says that it has none."""
+    """Returns the free bytes, or None if unknown. A file system that does not count blocks reports a size of 0."""
     try:
         usage = shutil.disk_usage(folder)
     except OSError:
@@ -80,25 +80,29 @@ def _free(folder: Path) -> int | None:
 
 
 def judge(evidence: Evidence[Resources]) -> Iterator[Finding]:
-    have = evidence.readings[0]
-    if problems := list(_shortages(have, evidence)):
+    resources = evidence.readings[0]
+    if problems := list(_shortages(resources, evidence)):
         yield from problems
     else:
-        sizes = {"RAM free": _usable_ram(have), "/dev/shm": have.shm_free, "for results": have.results_free}
-        told = ", ".join(f"{size / _GIB:,.3g} GiB {what}" for what, size in sizes.items() if size is not None)
-        yield _OK("pass", f"{evidence.cpus:g} CPUs, {told}." if evidence.cpus else f"{told}.")
+        sizes = {
+            "RAM free": _usable_ram(resources),
+            "/dev/shm": resources.shm_free,
+            "for results": resources.results_free,
+        }
+        summary = ", ".join(f"{size / _GIB:,.3g} GiB {what}" for what, size in sizes.items() if size is not None)
+        yield _OK("pass", f"{evidence.cpus:g} CPUs, {summary}." if evidence.cpus else f"{summary}.")
     if unknown := [
-        name for name, size in (("/dev/shm", have.shm_free), ("results", have.results_free)) if size is None
+        name for name, size in (("/dev/shm", resources.shm_free), ("results", resources.results_free)) if size is None
     ]:
         yield _SPACE_UNKNOWN("skip", f"The free space for {' and '.join(unknown)} is unknown.")
 
 
-def _usable_ram(have: Resources) -> int:
-    return min(have.ram_available, have.ram_allowed or have.ram_available)
+def _usable_ram(resources: Resources) -> int:
+    return min(resources.ram_available, resources.ram_allowed or resources.ram_available)
 
 
-def _shortages(have: Resources, evidence: Evidence[Resources]) -> Iterator[Finding]:
-    """Warnings all: these are settings and other people's work, not broken parts."""
+def _shortages(resources: Resources, evidence: Evidence[Resources]) -> Iterator[Finding]:
+    """Yields only warnings, because a shortage comes from settings or from other jobs, not from broken hardware."""
 
     def under(size: int | None, gib: float, code: Code) -> Iterator[Finding]:
         if size is not None and size < gib * _GIB:
@@ -108,21 +112,21 @@ def _shortages(have: Resources, evidence: Evidence[Resources]) -> Iterator[Findi
     if evidence.loading and evidence.cpus and evidence.starved:
         finding = _CPUS_LOW("warn")
         yield with_limit(finding, evidence.cpus, "CPUs", CPUS_PER_GPU * len(evidence.gpus), tables.OURS)
-    ram, gpus = (_usable_ram(have), have.gpus) if evidence.loading else (have.ram_available, 0)
-    yield from under(ram, max(_LEAST_GIB, _RAM_GIB_PER_GPU * gpus), _RAM_LOW)
-    if have.swap_used > have.swap / 2 and have.ram_available < have.ram / 10:
+    ram, gpus = (_usable_ram(resources), resources.gpus) if evidence.loading else (resources.ram_available, 0)
+    yield from under(ram, max(_MIN_GIB, _RAM_GIB_PER_GPU * gpus), _RAM_LOW)
+    if resources.swap_used > resources.swap / 2 and resources.ram_available < resources.ram / 10:
         finding = _SWAPPING("warn")
-        yield with_limit(finding, round(100 * have.swap_used / have.swap), "% of swap", 50, tables.OURS)
-    if have.gpus:
-        yield from under(have.shm_free, _LEAST_GIB, _SHM_LOW)
-    if have.rdma:
-        yield from under(have.memlock, _LEAST_GIB, _MEMLOCK_LOW)
-    yield from under(have.results_free, _LEAST_GIB, _RESULTS_SPACE_LOW)
+        yield with_limit(finding, round(100 * resources.swap_used / resources.swap), "% of swap", 50, tables.OURS)
+    if resources.gpus:
+        yield from under(resources.shm_free, _MIN_GIB, _SHM_LOW)
+    if resources.rdma:
+        yield from under(resources.memlock, _MIN_GIB, _MEMLOCK_LOW)
+    yield from under(resources.results_free, _MIN_GIB, _RESULTS_SPACE_LOW)
 
 
 CHECK = NodeCheck(
     name="host",
-    proves="The host gives the job enough cores, RAM, /dev/shm, locked memory and room for results.",
+    proves="The host gives the job enough cores, RAM, /dev/shm, locked memory and disk space for results.",
     level="passive",
     reading=Resources,
     measure=measure,

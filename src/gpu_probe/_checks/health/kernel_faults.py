@@ -1,4 +1,4 @@
-"""Judges the events that the table of kernel signatures found. Each signature has a code of its own."""
+"""Judges the events that matched the table of kernel signatures. Each signature has its own code."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,14 +24,14 @@ _CODES = {
 
 
 def name(event: Event) -> str:
-    """Names an event that was set aside. One that was too rare to count is no storm."""
+    """Names an event that was ignored. The suffix "-storm" is dropped, since the event was too rare to be one."""
     return f"{event.lines:,} x {_key(event).removesuffix('-storm')}"
 
 
 def judge(event: Event, is_live: bool) -> Finding:
     signature, status = SIGNATURES[_key(event)], _status(event)
     if is_live and signature.role == "not understood":
-        # A saved log is all that `explain` has, whereas a run goes on to measure the node.
+        # A run goes on to test the node, so it can be lenient. `explain` has only the saved log.
         status = _milder(status, signature.before_the_run)
     device = event.address or (event.device or "").partition(":")[2]
     place = f" about {device}" if device and device not in event.text else ""
@@ -53,7 +53,7 @@ def worst_before_the_run(event: Event) -> Status:
 
 
 def with_running_totals(parts: Iterable[Sequence[Event]]) -> Iterator[list[Event]]:
-    """Yields the events of each part of one log. Those that can be a storm also count the earlier parts' lines."""
+    """Yields the events of each part of one log. An event that can be a storm includes the earlier parts' lines."""
     totals: Counter[object] = Counter()
 
     def with_total(event: Event) -> Event:
@@ -67,7 +67,7 @@ def with_running_totals(parts: Iterable[Sequence[Event]]) -> Iterator[list[Event
 
 
 def without_repeats(events: Sequence[Event]) -> list[Event]:
-    """Leaves out each event of which another, about the same incident, says more."""
+    """Drops an event if another event gives more detail about the same incident."""
     latest: dict[tuple[str | None, ...], float] = {}
     for event in (event for event in events if event.kind == "signature" and _status(event) != "pass"):
         device = event.address or event.device
@@ -85,7 +85,7 @@ def without_repeats(events: Sequence[Event]) -> list[Event]:
 
 
 def _key(event: Event) -> str:
-    """A run that a newer version stored may name a signature that this one lacks."""
+    """Returns the event's signature name. A run stored by a newer version may name one that this version lacks."""
     return event.signature if event.signature and event.signature in _CODES else NOT_UNDERSTOOD
 
 

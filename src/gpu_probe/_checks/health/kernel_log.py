@@ -1,4 +1,4 @@
-"""The kernel log's events. A repair leaves no line in the log, so an event from before the run mostly only warns."""
+"""Judges the kernel log. A repair leaves no line in the log, so most events from before the run only warn."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -26,7 +26,7 @@ _GPU_OFF_BUS = Code(
 _GPU_NO_POWER = Code("kernel-log.gpu-no-power", "The GPU's power cables are not all connected.", xids.CABLES)
 _GPU_NOT_STARTED = Code(
     "kernel-log.gpu-not-started",
-    "The driver could not start a GPU.",
+    "The driver could not initialize a GPU.",
     "Read the NVRM lines before this one, and reboot. If it comes back, check the BIOS, the driver, then the GPU.",
 )
 _DRIVER_MISMATCH = Code(
@@ -35,10 +35,10 @@ _DRIVER_MISMATCH = Code(
     "The driver was upgraded under the running kernel: reboot the node.",
 )
 _CUT_SHORT = Code(
-    "kernel-log.cut-short", "An Xid cannot be read: its line is missing or cut short.", "Get the whole log."
+    "kernel-log.cut-short", "An Xid cannot be read: its line is missing or truncated.", "Get the complete log."
 )
-_OK = Code("kernel-log.ok", "The kernel log has no event that counts against the node.")
-_WITHOUT_A_CODE = {
+_OK = Code("kernel-log.ok", "The kernel log has no event that points to a fault of the node.")
+_WITHOUT_XID = {
     "off the bus": _GPU_OFF_BUS("fail"),
     "no power": _GPU_NO_POWER("fail"),
     "not started": _GPU_NOT_STARTED("error"),
@@ -51,10 +51,10 @@ class History(msgspec.Struct, frozen=True):
     events: list[Event]
     lines: Size
     uptime: float
-    """When the log was read."""
+    """The seconds from boot to when the log was read."""
     first_uptime: float | None = None
     only_xids: bool = True
-    """Older versions looked for nothing but the NVIDIA driver's events."""
+    """True in records of older versions, which looked only for the NVIDIA driver's events."""
 
 
 def measure(task: Task) -> Iterator[History]:
@@ -65,7 +65,7 @@ def measure(task: Task) -> Iterator[History]:
     except OSError as error:
         raise NotApplicable(f"the kernel log cannot be read ({error.strerror})", _GET_ACCESS) from None
     if not parser.lines:
-        raise NotApplicable("the kernel log shows as empty, as it does in a sandbox", _GET_ACCESS)
+        raise NotApplicable("the kernel log appears empty, as it does in a sandbox", _GET_ACCESS)
     yield History(parser.events(), parser.lines, kernel.uptime(), parser.first_uptime, only_xids=False)
 
 
@@ -73,7 +73,7 @@ def judge(evidence: Evidence[History]) -> Iterator[Finding]:
     log, gpu_inventory = evidence.readings[0], evidence.gpu_inventory or GpuInventory()
     history = evidence.config.limits.xid_history
     findings = (
-        _in_hindsight(event, finding, 0 if event.uptime is None else log.uptime - event.uptime, history, gpu_inventory)
+        _judge_past(event, finding, 0 if event.uptime is None else log.uptime - event.uptime, history, gpu_inventory)
         for event, finding in judge_events(log.events, gpu_inventory)
     )
     if problems := [finding for finding in findings if finding.status != "pass"]:
@@ -83,11 +83,11 @@ def judge(evidence: Evidence[History]) -> Iterator[Finding]:
 
 
 def clean(lines: int, harmless: Sequence[Event], seconds: float | None = None, only_xids: bool = False) -> Finding:
-    reach = f"{lines:,} line{'s' * (lines != 1)}" + ("" if seconds is None else f" from the last {_span(seconds)}")
+    extent = f"{lines:,} line{'s' * (lines != 1)}" + ("" if seconds is None else f" from the last {_duration(seconds)}")
     if not harmless:
-        return _OK("pass", f"No Xid{'' if only_xids else ' or other known error'} in {reach}.")
+        return _OK("pass", f"No Xid{'' if only_xids else ' or other known error'} in {extent}.")
     names = ", ".join(dict.fromkeys(map(_name, harmless)))
-    return _OK("pass", f"No event that counts against the node in {reach} (set aside: {names}).")
+    return _OK("pass", f"No event that points to a node fault in {extent} (ignored: {names}).")
 
 
 def _name(event: Event) -> str:
@@ -97,35 +97,37 @@ def _name(event: Event) -> str:
 
 
 def judge_events(events: Iterable[Event], gpu_inventory: GpuInventory) -> Iterator[tuple[Event, Finding]]:
-    """Judges each event as if it had just happened. Those of GPUs that may be another job's are left out."""
+    """Judges each event as if it had just happened. Leaves out events of GPUs that may belong to another job."""
     events = kernel_faults.without_repeats(list(events))
-    ours = {gpu.pci_address: gpu for gpu in (*gpu_inventory.cards, *(silent.gpu for silent in gpu_inventory.silent))}
-    on_the_node = {*ours, *(gpu.address for gpu in gpu_inventory.bus)}
+    job_gpus = {
+        gpu.pci_address: gpu for gpu in (*gpu_inventory.cards, *(silent.gpu for silent in gpu_inventory.silent))
+    }
+    on_the_node = {*job_gpus, *(gpu.address for gpu in gpu_inventory.bus)}
     logged = {(event.host, event.address, event.code) for event in events if event.kind == "Xid"}
-    fell = {(host, place) for host, address, code in logged if code == 79 for place in (address, None)}
+    off_bus = {(host, place) for host, address, code in logged if code == 79 for place in (address, None)}
     for event in events:
-        if event.kind == "off the bus" and (event.host, event.address) in fell:
+        if event.kind == "off the bus" and (event.host, event.address) in off_bus:
             continue
         if event.kind == "Xid named as a cause" and (event.host, event.address, event.code) in logged:
             continue
         finding = replace(_judge_event(event, gpu_inventory), node=event.host)
         if event.address and _is_about_a_gpu(event, event.address in on_the_node):
-            if event.address in ours or not gpu_inventory.confined:
-                gpu = ours.get(event.address) or Gpu(None, event.uuid, event.address)
+            if event.address in job_gpus or not gpu_inventory.confined:
+                gpu = job_gpus.get(event.address) or Gpu(None, event.uuid, event.address)
                 yield event, replace(finding, gpu=gpu)
             continue
         if part := f"pci:{event.address}" if event.address else event.device:
             finding = replace(finding, parts=(part,))
-        # A switch, a NIC or a drive serves every job on the node, and the line does not say whose work it hit.
+        # A switch, a NIC or a drive serves every job on the node, and the line does not say which job was affected.
         yield (
             event,
             _softened(finding) if gpu_inventory.confined and kernel_faults.affects(event) != "node" else finding,
         )
 
 
-def _is_about_a_gpu(event: Event, is_in_the_survey: bool) -> bool:
+def _is_about_a_gpu(event: Event, is_in_inventory: bool) -> bool:
     if event.kind == "signature":
-        return is_in_the_survey or event.is_gpu or kernel_faults.affects(event) == "gpu"
+        return is_in_inventory or event.is_gpu or kernel_faults.affects(event) == "gpu"
     return event.kind != "SXid"
 
 
@@ -135,29 +137,29 @@ def _softened(finding: Finding) -> Finding:
 
 def _judge_event(event: Event, gpu_inventory: GpuInventory) -> Finding:
     if event.kind == "signature":
-        # A saved log comes with no survey.
+        # A saved log comes with no GPU inventory.
         return kernel_faults.judge(event, is_live=gpu_inventory != GpuInventory())
-    return _WITHOUT_A_CODE.get(event.kind) or xids.judge(event)
+    return _WITHOUT_XID.get(event.kind) or xids.judge(event)
 
 
-def _in_hindsight(event: Event, finding: Finding, age: float, history: float, gpu_inventory: GpuInventory) -> Finding:
-    """An old event stands in full only against a GPU that does not answer now."""
-    finding = replace(finding, message=f"{finding.message} That was {_span(age)} before this run.")
+def _judge_past(event: Event, finding: Finding, age: float, history: float, gpu_inventory: GpuInventory) -> Finding:
+    """Judges an event from before the run. It keeps its full severity only if its GPU does not respond now."""
+    finding = replace(finding, message=f"{finding.message} That was {_duration(age)} before this run.")
     gone = finding.gpu and finding.gpu not in gpu_inventory.cards and finding.status in ("fail", "error")
     # Only a reboot, which empties the log, brings back a GPU that fell off the bus.
-    fell = event.kind == "off the bus" or (event.kind != "SXid" and event.code == 79)
-    if gone and (fell or (age <= history and not gpu_inventory.error)):
+    off_bus = event.kind == "off the bus" or (event.kind != "SXid" and event.code == 79)
+    if gone and (off_bus or (age <= history and not gpu_inventory.error)):
         return finding
     worst = kernel_faults.worst_before_the_run(event)
-    # A container with the wrong library leaves a mismatch behind. The inventory tells of one that matters.
+    # A container with the wrong library also logs a mismatch. The inventory check reports one that matters.
     if xids.is_a_programs_fault(event) or age > history or event.kind == "mismatch" or worst == "pass":
         return replace(finding, status="pass")
     if finding.status in ("pass", "warn", worst):
         return finding
-    return replace(finding, status="warn", action=f"Unless that was dealt with: {finding.action}")
+    return replace(finding, status="warn", action=f"Unless this was already fixed: {finding.action}")
 
 
-def _span(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     size, unit = next(
         (pair for pair in ((86400, "days"), (3600, "h"), (60, "min")) if seconds >= 2 * pair[0]), (1, "s")
     )

@@ -1,4 +1,4 @@
-"""ECC, row remapping, page retirement, the InfoROM, and the driver's own call for a reset."""
+"""Checks ECC, row remapping, page retirement, the InfoROM, and whether the driver asks for a reset."""
 
 from collections.abc import Iterator
 
@@ -13,16 +13,16 @@ from gpu_probe._model.task import Evidence, Task
 from gpu_probe._platform import gpu_readings
 from gpu_probe._rules import tables
 
-_MOST_RETIRED_PAGES = 59
-_MOST_CORRECTED = 10_000
-_MOST_CORRECTED_A_MINUTE = 60
+_MAX_RETIRED_PAGES = 59
+_MAX_CORRECTED = 10_000
+_MAX_CORRECTED_PER_MINUTE = 60
 _TURN_ECC_ON = "Turn it on (nvidia-smi -e 1) and reboot, or set limits.ecc = false."
 
 _ECC_UNCORRECTABLE = Code("memory-health.ecc-uncorrectable", "The GPU had uncorrectable ECC errors.", RESET)
 _ECC_CORRECTED_HIGH = Code(
     "memory-health.ecc-corrected-high",
     "ECC corrected many errors.",
-    "Burn the GPU in with --level deep, and have it serviced if the count keeps growing.",
+    "Run a burn-in with --level deep, and have the GPU serviced if the count keeps growing.",
 )
 _IMEX_RECOVERY = Code(
     "memory-health.imex-recovery",
@@ -31,9 +31,7 @@ _IMEX_RECOVERY = Code(
 )
 _RECOVERY_ASKED = Code("memory-health.recovery-asked", "The driver asks for a reset or a reboot.", RESET)
 _REMAP_FAILED = Code("memory-health.remap-failed", "A bad memory row could not be remapped.", REPLACE)
-_UNREPAIRABLE = Code(
-    "memory-health.unrepairable", "The driver says that the GPU has bad memory which it cannot repair.", REPLACE
-)
+_UNREPAIRABLE = Code("memory-health.unrepairable", "The driver reports bad GPU memory that it cannot repair.", REPLACE)
 _SRAM_WORN_OUT = Code(
     "memory-health.sram-worn-out", "Uncorrectable SRAM errors are over NVIDIA's threshold for replacement.", REPLACE
 )
@@ -47,7 +45,7 @@ _REPAIR_PENDING = Code(
     "memory-health.repair-pending", "The repair of a memory channel or a processing cluster is pending.", RESET
 )
 _RETIRED_PAGES_HIGH = Code(
-    "memory-health.retired-pages-high", "The GPU has all but run out of pages to retire.", REPLACE
+    "memory-health.retired-pages-high", "The GPU has almost run out of pages to retire.", REPLACE
 )
 INFOROM_CORRUPT = Code(
     "memory-health.inforom-corrupt",
@@ -56,13 +54,13 @@ INFOROM_CORRUPT = Code(
 )
 _OLD_BINDING = Code(
     "memory-health.old-binding",
-    "This nvidia-ml-py is too old to ask for pending repairs and worn-out SRAM.",
+    "This nvidia-ml-py is too old to query pending repairs and worn-out SRAM.",
     "Upgrade it, and uninstall any package named pynvml.",
     is_unseen=True,
 )
 _ECC_OFF = Code(
     "memory-health.ecc-off",
-    "ECC is off, so memory errors go unseen.",
+    "ECC is off, so memory errors are not detected.",
     _TURN_ECC_ON,
     is_unseen=True,
 )
@@ -73,14 +71,14 @@ _ECC_OFF_AFTER_REBOOT = Code(
 )
 _ECC_UNKNOWN = Code(
     "memory-health.ecc-unknown",
-    "limits.ecc asks for ECC, but the GPU does not say that it is on.",
+    "limits.ecc requires ECC, but the GPU does not report that it is on.",
     _TURN_ECC_ON,
 )
 _REPAIRS_NOT_SHOWN = Code(
     "memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.", is_unseen=True
 )
 _NOT_SHOWN = Code("memory-health.not-shown", "The GPU shows no ECC counts.", gap="not-applicable", is_unseen=True)
-_ECC_UNUSED = Code("memory-health.ecc-unused", "ECC is off, as it may be on this GPU.", gap="not-applicable")
+_ECC_UNUSED = Code("memory-health.ecc-unused", "ECC is off, which is allowed for this GPU.", gap="not-applicable")
 _OK = Code("memory-health.ok", "The GPU has no uncorrectable error, and no pending or failed repair.")
 
 
@@ -109,7 +107,7 @@ def changes(before: MemoryHealth, after: MemoryHealth, seconds: float) -> Iterat
             _ECC_UNCORRECTABLE("fail", "Uncorrectable ECC errors occurred."), uncorrected, "errors", 0, "ECC"
         )
     corrected = state.growth(before.corrected, after.corrected)
-    if corrected > (allowed := state.allowance(_MOST_CORRECTED_A_MINUTE, seconds)):
+    if corrected > (allowed := state.allowance(_MAX_CORRECTED_PER_MINUTE, seconds)):
         finding = _ECC_CORRECTED_HIGH("warn")
         yield with_limit(finding, corrected, "errors", allowed, tables.OURS)
 
@@ -143,22 +141,22 @@ def _problems(memory: MemoryHealth, limits: Limits) -> Iterator[Finding]:
     if memory.uncorrected:
         finding = _ECC_UNCORRECTABLE("fail", "There were uncorrectable ECC errors since the GPU was last reset.")
         yield with_limit(finding, memory.uncorrected, "errors", 0, "ECC")
-    if memory.retired_pages and memory.retired_pages > _MOST_RETIRED_PAGES:
+    if memory.retired_pages and memory.retired_pages > _MAX_RETIRED_PAGES:
         finding = _RETIRED_PAGES_HIGH("fail")
-        yield with_limit(finding, memory.retired_pages, "pages", _MOST_RETIRED_PAGES, "NVIDIA's rule for replacement")
-    if memory.corrected and memory.corrected > _MOST_CORRECTED:
+        yield with_limit(finding, memory.retired_pages, "pages", _MAX_RETIRED_PAGES, "NVIDIA's rule for replacement")
+    if memory.corrected and memory.corrected > _MAX_CORRECTED:
         finding = _ECC_CORRECTED_HIGH("warn", "ECC has corrected many errors since the GPU was last reset.")
-        yield with_limit(finding, memory.corrected, "errors", _MOST_CORRECTED, tables.OURS)
+        yield with_limit(finding, memory.corrected, "errors", _MAX_CORRECTED, tables.OURS)
     if memory.inforom_valid is False:
         yield INFOROM_CORRUPT("warn")
 
     if memory.old_binding:
         yield _OLD_BINDING("skip")
 
-    wanted = not tables.model(memory.gpu.name).ecc_optional if limits.ecc is None else limits.ecc
-    if wanted and memory.ecc is False:
+    expects_ecc = not tables.model(memory.gpu.name).ecc_optional if limits.ecc is None else limits.ecc
+    if expects_ecc and memory.ecc is False:
         yield _ECC_OFF("fail" if limits.ecc else "warn")
-    elif wanted and memory.ecc_after_reboot is False:
+    elif expects_ecc and memory.ecc_after_reboot is False:
         yield _ECC_OFF_AFTER_REBOOT("warn")
     elif limits.ecc and memory.ecc is None:
         yield _ECC_UNKNOWN("error")
@@ -177,21 +175,21 @@ def _summary(memory: MemoryHealth) -> Finding:
         "corrected ECC errors,": memory.corrected,
         "rows remapped,": None if rows == (None, None) else sum(filter(None, rows)),
         "pages retired,": memory.retired_pages,
-        "uncorrectable errors in its life,": memory.uncorrected_ever or None,
+        "uncorrectable errors in its lifetime,": memory.uncorrected_ever or None,
     }
     if memory.corrected is None:
         counts = {"uncorrectable ECC errors,": counts.pop("uncorrectable and"), **counts}
-    told = " ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
-    if not told:
+    summary = " ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
+    if not summary:
         return (_ECC_UNUSED if memory.ecc is False else _NOT_SHOWN)("skip")
     if memory.uncorrected is None:
-        told += " ECC counts not shown,"
-    return _OK("pass", f"{told.rstrip(',')}.")
+        summary += " ECC counts not shown,"
+    return _OK("pass", f"{summary.rstrip(',')}.")
 
 
 CHECK = NodeCheck(
     name="memory-health",
-    proves="ECC is on and has met no uncorrectable error, and no repair or reset is pending or has failed.",
+    proves="ECC is on and has detected no uncorrectable error, and no repair or reset is pending or has failed.",
     level="passive",
     per="gpu",
     reading=MemoryHealth,

@@ -1,4 +1,4 @@
-"""InfiniBand, RoCE and EFA ports. Many nodes have unused ones, so the config or the peers say which must be up."""
+"""Checks InfiniBand, RoCE and EFA ports. Many are unused, so the config or the peer nodes decide which must be up."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _OK = Code("network.ok", "These RDMA ports are active.")
 _NO_PORTS = Code("network.no-ports", "There is no InfiniBand, RoCE or EFA port.", gap="not-applicable")
 _PORTS_UNUSED = Code(
     "network.ports-unused",
-    "Ports are down, and nothing says that they should be up.",
+    "Ports are down, and nothing shows that they should be up.",
     "Name the ports that must be up in limits.ports.",
     gap="not-applicable",
 )
@@ -66,11 +66,11 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
 
 CHECK = NodeCheck(
     name="network",
-    proves="The InfiniBand, RoCE or EFA ports that should be up are, at full rate and with few errors.",
+    proves="The InfiniBand, RoCE or EFA ports that should be up are active, at full rate and with few errors.",
     level="passive",
     per="port",
     reading=Ports,
     measure=measure,
     judge=judge,
-    rules=[AcrossNodes(port_peers.compare, port_peers.are_alike)],
+    rules=[AcrossNodes(port_peers.compare, port_peers.have_same_nics)],
 )

@@ -1,4 +1,4 @@
-"""NVLinks and their errors, and each GPU's place in the NVSwitch fabric."""
+"""Checks the NVLinks, their error counters, and whether each GPU has joined the NVSwitch fabric."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,21 +12,21 @@ from gpu_probe._platform import gpu_readings
 from gpu_probe._rules import tables
 from gpu_probe._rules.votes import majority
 
-_MOST_ERRORS = {"recovery": 10, "replay": 10_000, "crc": 1_000_000}
-_MOST_A_MINUTE = {"replay": 60, "crc": 6000}
+_MAX_ERRORS = {"recovery": 10, "replay": 10_000, "crc": 1_000_000}
+_MAX_ERRORS_PER_MINUTE = {"replay": 60, "crc": 6000}
 _RETRAIN = "Exclude the node, and reset all its GPUs or reboot. If this comes back, have the board or bridge serviced."
-_START_MANAGER = "Start nvidia-fabricmanager, of the driver's version, and read its log."
-_RACK_MANAGER = "This rack runs its fabric manager on the NVLink switch trays: check it, and the partition, there."
+_START_MANAGER = "Start nvidia-fabricmanager (its version must match the driver's), and read its log."
+_RACK_MANAGER = "Check the fabric manager and the partition on this rack's NVLink switch trays, where it runs."
 
 _ERRORS_HIGH = Code("nvlink.errors-high", "The NVLinks counted many errors.", _RETRAIN)
 _WENT_DOWN = Code("nvlink.went-down", "An NVLink went down under load.", _RETRAIN)
 _FABRIC_NOT_JOINED = Code("nvlink.fabric-not-joined", "The GPU has not joined the NVLink fabric.", _START_MANAGER)
-_FABRIC_UNHEALTHY = Code("nvlink.fabric-unhealthy", "The driver calls the GPU's NVLink fabric unhealthy.", _RETRAIN)
+_FABRIC_UNHEALTHY = Code("nvlink.fabric-unhealthy", "The driver reports an unhealthy NVLink fabric.", _RETRAIN)
 _FABRIC_LIMITED = Code("nvlink.fabric-limited", "The GPU's NVLink fabric runs at limited capacity.", _RETRAIN)
-_NONE_SHOWN = Code("nvlink.none-shown", "limits.nvlinks asks for NVLinks, but the driver shows none.", state.COMPARE)
+_NONE_SHOWN = Code("nvlink.none-shown", "limits.nvlinks requires NVLinks, but the driver shows none.", state.COMPARE)
 _ALL_DOWN = Code("nvlink.all-down", "No NVLink is up on any GPU of the board.", _START_MANAGER)
 _OK = Code("nvlink.ok", "The GPU's NVLinks are up, or it has joined its fabric.")
-_NONE = Code("nvlink.none", "No NVLink is up or shown, and this model need not have any.", gap="not-applicable")
+_NONE = Code("nvlink.none", "No NVLink is up or shown, and this model does not require any.", gap="not-applicable")
 _LINKS_DOWN = Code("nvlink.links-down", "The GPU has fewer NVLinks up than it should.", _RETRAIN, reached_in=_OK)
 _NOT_SHOWN = Code("nvlink.not-shown", "No NVLink is up or shown.", gap="not-applicable", is_unseen=True)
 
@@ -38,12 +38,12 @@ def measure(task: Task) -> Iterator[NvLinks]:
 def judge(evidence: Evidence[NvLinks]) -> Iterator[Finding]:
     def problems(links: NvLinks) -> Iterator[Finding]:
         yield from _fabric(links)
-        if _fabric_is_ready(links):  # Until it is, the links are not trained.
+        if _fabric_is_ready(links):  # The links are not trained until the fabric is ready.
             yield from _missing_links(links, evidence)
-        for kind, most in _MOST_ERRORS.items():
-            if links.counts.get(kind, 0) > most:
+        for kind, limit in _MAX_ERRORS.items():
+            if links.counts.get(kind, 0) > limit:
                 finding = _ERRORS_HIGH("warn", f"The NVLinks have had many {kind} errors.")
-                yield with_limit(finding, links.counts[kind], "errors", most, tables.OURS)
+                yield with_limit(finding, links.counts[kind], "errors", limit, tables.OURS)
 
     return state.judge_each(evidence.readings, problems, _summary)
 
@@ -55,7 +55,7 @@ def changes(before: NvLinks, after: NvLinks, seconds: float) -> Iterator[Finding
         yield _WENT_DOWN("fail", f"NVLink {_numbers(dropped)} went down.")
     for kind in after.counts:
         errors = state.growth(before.counts.get(kind), after.counts[kind])
-        if errors > (allowed := state.allowance(_MOST_A_MINUTE.get(kind, 0), seconds)):
+        if errors > (allowed := state.allowance(_MAX_ERRORS_PER_MINUTE.get(kind, 0), seconds)):
             finding = _ERRORS_HIGH("fail" if kind == "recovery" else "warn", f"The NVLinks had {kind} errors.")
             yield with_limit(finding, errors, "errors", allowed, tables.OURS)
 
@@ -83,44 +83,44 @@ def _fabric(links: NvLinks) -> Iterator[Finding]:
 
 
 def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Finding]:
-    site, up = evidence.config.limits.nvlinks, len(links.up or ())
-    sliced = evidence.gpu_inventory.mig_cards if evidence.gpu_inventory else ()
-    alike = [other for other in evidence.readings if other.gpu.name == links.gpu.name and other.gpu not in sliced]
-    if links.errors or (links.gpu in sliced and not up):  # MIG turns an A100's links off.
+    configured, up = evidence.config.limits.nvlinks, len(links.up or ())
+    mig_gpus = evidence.gpu_inventory.mig_cards if evidence.gpu_inventory else ()
+    peers = [other for other in evidence.readings if other.gpu.name == links.gpu.name and other.gpu not in mig_gpus]
+    if links.errors or (links.gpu in mig_gpus and not up):  # MIG turns an A100's links off.
         return
-    if links.up is None and not any(other.up for other in alike):
-        if site and evidence.gpu_inventory:
+    if links.up is None and not any(other.up for other in peers):
+        if configured and evidence.gpu_inventory:
             yield _NONE_SHOWN("error")
         return
-    if site is None and _board_is_dark(links, alike):
+    if configured is None and _board_has_no_link_up(links, peers):
         action = f"{_manager(links)} If the links are off on purpose, set limits.nvlinks = 0."
-        yield _ALL_DOWN("error", f"No NVLink is up on any of the {len(alike)} GPUs.", action)
+        yield _ALL_DOWN("error", f"No NVLink is up on any of the {len(peers)} GPUs.", action)
         return
-    by_site: tuple[int, Status, str] = (site or 0, "fail", "limits.nvlinks")
-    floor, status, source = _expected(links, alike) if site is None else by_site
+    from_config: tuple[int, Status, str] = (configured or 0, "fail", "limits.nvlinks")
+    floor, status, source = _expected(links, peers) if configured is None else from_config
     if up < floor:
         down = f": {_numbers(links.down)}" if up and links.down else ""
         yield with_limit(_LINKS_DOWN(status, f"NVLinks are down{down}."), up, "links up", floor, source)
 
 
-def _board_is_dark(links: NvLinks, alike: Sequence[NvLinks]) -> bool:
-    """Up to Ampere that is all that shows of a fabric manager that does not run."""
-    is_a_board = tables.model(links.gpu.name).nvlinks and len(alike) >= tables.GPUS_A_BOARD / 2
-    return bool(is_a_board) and links.fabric_state is None and not any(other.up for other in alike)
+def _board_has_no_link_up(links: NvLinks, peers: Sequence[NvLinks]) -> bool:
+    """Returns whether a board has no link up. Up to Ampere, that is the only sign of a stopped fabric manager."""
+    is_a_board = tables.model(links.gpu.name).nvlinks and len(peers) >= tables.GPUS_A_BOARD / 2
+    return bool(is_a_board) and links.fabric_state is None and not any(other.up for other in peers)
 
 
-def _expected(links: NvLinks, alike: Sequence[NvLinks]) -> tuple[int, Status, str]:
-    """How many links should be up, what it is to have fewer, and by whose word."""
-    counts, on_fabric = [len(other.up or ()) for other in alike], links.fabric_state is not None
-    if not (table := (model := tables.model(links.gpu.name)).nvlinks):
-        # Off a fabric, bridges are optional, so a card without one need not be broken.
-        usual = majority(counts) or int(on_fabric)
-        return usual, "fail" if on_fabric else "warn", "the node's other GPUs" if usual > 1 else "the fabric"
-    # A virtual machine with part of a board has the links to the rest turned off: on all alike, but for a mesh.
-    partitioned = 1 < len(alike) < tables.GPUS_A_BOARD and (len(set(counts)) == 1 or (model.mesh and all(counts)))
-    wired = on_fabric or len(alike) >= tables.GPUS_A_BOARD / 2
-    lone = len(alike) <= 1 and not links.up and not on_fabric
-    return 0 if lone else table, "fail" if wired and not partitioned else "warn", "the model's count"
+def _expected(links: NvLinks, peers: Sequence[NvLinks]) -> tuple[int, Status, str]:
+    """Returns how many links should be up, the status if fewer are, and the source of that number."""
+    counts, on_fabric = [len(other.up or ()) for other in peers], links.fabric_state is not None
+    if not (model_count := (model := tables.model(links.gpu.name)).nvlinks):
+        # Without a fabric, NVLink bridges are optional, so a GPU with no link may be healthy.
+        peer_count = majority(counts) or int(on_fabric)
+        return peer_count, "fail" if on_fabric else "warn", "the node's other GPUs" if peer_count > 1 else "the fabric"
+    # A VM with part of a board has its links to the other GPUs off. All its GPUs lose as many, except in a mesh.
+    partitioned = 1 < len(peers) < tables.GPUS_A_BOARD and (len(set(counts)) == 1 or (model.mesh and all(counts)))
+    wired = on_fabric or len(peers) >= tables.GPUS_A_BOARD / 2
+    is_single_gpu = len(peers) <= 1 and not links.up and not on_fabric
+    return 0 if is_single_gpu else model_count, "fail" if wired and not partitioned else "warn", "the model's count"
 
 
 def _summary(links: NvLinks) -> Finding:

@@ -1,4 +1,4 @@
-"""The link to the host: its width and its replays. An idle GPU lowers its generation, so telemetry judges that."""
+"""Checks each GPU's PCIe width and replays. Telemetry judges the generation, because an idle GPU lowers it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,13 +12,13 @@ from gpu_probe._platform import gpu_readings
 from gpu_probe._rules import tables
 from gpu_probe._rules.votes import majority
 
-_MOST_REPLAYS_A_MINUTE = 8
-_MOST_REPLAYS = _MOST_REPLAYS_A_MINUTE * 60 * 24
+_MAX_REPLAYS_PER_MINUTE = 8
+_MAX_REPLAYS = _MAX_REPLAYS_PER_MINUTE * 60 * 24
 _LOADED_PERCENT = 50
-_FEWEST_LOADED_SAMPLES = 3  # The link takes a moment to speed up, and utilisation lingers after the work.
+_MIN_LOADED_SAMPLES = 3  # The link takes a moment to speed up, and utilisation lingers after the work.
 _RESEAT = "Have the GPU and its riser or cable reseated, and check the slot's settings in the BIOS."
 
-_REPLAYS_HIGH = Code("pcie.replays-high", "The PCIe link had to send many packets again.", _RESEAT)
+_REPLAYS_HIGH = Code("pcie.replays-high", "The PCIe link had many replays (resent packets).", _RESEAT)
 _LANES_LOST = Code("pcie.lanes-lost", "The PCIe link lost lanes.", _RESEAT)
 _GENERATION_NOT_JUDGED = Code(
     "pcie.generation-not-judged", "The load was too light or too short to judge the PCIe generation."
@@ -39,7 +39,7 @@ def judge(evidence: Evidence[Pcie]) -> Iterator[Finding]:
 
 def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
     replays = state.growth(before.replays, after.replays)
-    if replays > (allowed := state.allowance(_MOST_REPLAYS_A_MINUTE, seconds)):
+    if replays > (allowed := state.allowance(_MAX_REPLAYS_PER_MINUTE, seconds)):
         finding = _REPLAYS_HIGH("warn")
         yield with_limit(finding, replays, "replays", allowed, "DCGM's 8 a minute")
     if before.width and after.width and after.width < before.width and not _on_grace(after):
@@ -48,13 +48,13 @@ def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
 
 
 def under_load(link: Pcie, generations: Sequence[int | None], busy: Iterable[float | None]) -> Iterator[Finding]:
-    """Of each sample: the generation, and how busy the GPU was."""
+    """Judges the PCIe generation under load. `generations` and `busy` (utilisation) have one value per sample."""
     if not link.max_generation or _on_grace(link) or set(generations) == {link.max_generation}:
         return
     samples = zip(generations, busy, strict=False)
     loaded = [generation for generation, percent in samples if generation and (percent or 0) >= _LOADED_PERCENT]
-    latest = loaded[-_FEWEST_LOADED_SAMPLES:]
-    if len(latest) < _FEWEST_LOADED_SAMPLES:
+    latest = loaded[-_MIN_LOADED_SAMPLES:]
+    if len(latest) < _MIN_LOADED_SAMPLES:
         if link.max_generation not in generations:
             yield _GENERATION_NOT_JUDGED("skip")
     elif max(latest) < link.max_generation:
@@ -67,25 +67,25 @@ def _on_grace(link: Pcie) -> bool:
 
 
 def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
-    yield from state.unlike_the_others(evidence, link, "PCIe width", lambda each: each.width)
-    yield from state.unlike_the_others(evidence, link, "count of replays", lambda each: each.replays)
-    if link.replays and link.replays > _MOST_REPLAYS:
-        finding = _REPLAYS_HIGH("warn", "The PCIe link has had to send many packets again.")
-        yield with_limit(finding, link.replays, "replays", _MOST_REPLAYS, "a day of DCGM's 8 a minute")
+    yield from state.unlike_the_others(evidence, link, "PCIe width", lambda other: other.width)
+    yield from state.unlike_the_others(evidence, link, "count of replays", lambda other: other.replays)
+    if link.replays and link.replays > _MAX_REPLAYS:
+        finding = _REPLAYS_HIGH("warn", "The PCIe link has had many replays (resent packets).")
+        yield with_limit(finding, link.replays, "replays", _MAX_REPLAYS, "a day of DCGM's 8 a minute")
     if link.width is None or _on_grace(link):
         return
-    peers = majority(other.width for other in evidence.readings if other.gpu.name == link.gpu.name)
-    site = evidence.config.limits.pcie_width
-    fitted = tables.model(link.gpu.name).pcie_width
+    peer_width = majority(other.width for other in evidence.readings if other.gpu.name == link.gpu.name)
+    configured = evidence.config.limits.pcie_width
+    model_width = tables.model(link.gpu.name).pcie_width
     rules: list[tuple[int | None, Status, str]] = [
-        (peers and min(peers, fitted or peers), "fail", "the node's other GPUs"),
-        (fitted or link.max_width, "warn", "the card's own width"),
+        (peer_width and min(peer_width, model_width or peer_width), "fail", "the node's other GPUs"),
+        (model_width or link.max_width, "warn", "the card's own width"),
     ]
-    if site:
-        rules = [(site, "fail", "limits.pcie_width")]
+    if configured:
+        rules = [(configured, "fail", "limits.pcie_width")]
     for floor, status, source in rules:
         if floor and link.width < floor:
-            action = f"{_RESEAT} If the slot is meant to be so, set limits.pcie_width."
+            action = f"{_RESEAT} If this width is intended, set limits.pcie_width."
             yield with_limit(_WIDTH_LOW(status, action=action), link.width, "lanes", floor, source)
             return
 
@@ -94,7 +94,7 @@ def _summary(link: Pcie) -> Finding:
     if link.width is None:
         return _NOT_SHOWN("skip")
     replays = "" if link.replays is None else f", {link.replays:,} replay{'s' * (link.replays != 1)}"
-    grace = ", as it should be beside NVLink-C2C" if _on_grace(link) else ""
+    grace = ", as expected with NVLink-C2C" if _on_grace(link) else ""
     return _OK("pass", f"Width x{link.width}{grace}{replays}.", value=link.width, unit="lanes")
 
 

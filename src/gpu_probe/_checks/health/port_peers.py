@@ -1,4 +1,4 @@
-"""Says which ports should be up, and at what rate, where the config does not: by other nodes, else by other ports."""
+"""Infers which ports should be up, and at what rate, from other nodes or else other ports. The config overrides it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from gpu_probe._model.task import Evidence
 from gpu_probe._platform.sysfs import Port
 from gpu_probe._rules.votes import FEWEST_PEERS, is_most, majority
 
-_NO_PEERS = Code("network.no-peers", "Too few nodes have the same NICs, so its ports were compared with each other.")
+_NO_PEERS = Code("network.no-peers", "Too few nodes have the same NICs, so only the node's own ports were compared.")
 _RATE_UNDER_PEERS = Code(
     "network.rate-under-peers",
     "A port runs at a lower rate than the same port of other nodes.",
@@ -24,107 +24,111 @@ _RATE_UNDER_PEERS = Code(
 _UNLIKE_OTHERS = Code(
     "network.port-under-others",
     "A port is down or slow, unlike the node's other ports of the same kind.",
-    "Check the port's cable, its transceivers and the switch port. If it is meant so, set limits.ports.",
+    "Check the port's cable, its transceivers and the switch port. If this is intended, set limits.ports.",
 )
 _MOST_DOWN = Code(
     "network.most-ports-down",
     "Most of the node's ports are down, and few are left for its GPUs.",
-    "Check the cables, the switches and the subnet manager. If the node is cabled so, set limits.ports.",
+    "Check the cables, the switches and the subnet manager. If this cabling is intended, set limits.ports.",
 )
 _UNLIKE_EVERYWHERE = Code(
     "network.port-slow-everywhere",
     "The same port is down or slow on most nodes, which points to its switch.",
-    "Check the leaf switch of that rail. If the port is meant so, set limits.ports.",
+    "Check the leaf switch of that rail. If this is intended, set limits.ports.",
 )
 
 
-def are_alike(one: Evidence[Ports], other: Evidence[Ports]) -> bool:
-    """Two nodes are alike if they have as many NICs of each model. One of several may have gone missing."""
-    own, theirs = (Counter((port.kind, port.adapter) for port in each.readings[0].ports) for each in (one, other))
-    differing = (own - theirs).total() + (theirs - own).total()
-    return not differing or (differing == 1 and (own & theirs).total() >= FEWEST_PEERS)
+def have_same_nics(one: Evidence[Ports], other: Evidence[Ports]) -> bool:
+    """Returns whether two nodes have as many NICs of each model. A node with several may be missing one."""
+    first, second = (Counter((port.kind, port.adapter) for port in node.readings[0].ports) for node in (one, other))
+    differing = (first - second).total() + (second - first).total()
+    return not differing or (differing == 1 and (first & second).total() >= FEWEST_PEERS)
 
 
 def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
     limits = next(iter(nodes.values())).config.limits
     ports = {node: {port.name: port for port in evidence.readings[0].ports} for node, evidence in nodes.items()}
     active, rates = defaultdict(list), defaultdict(list)
-    for port in (port for own in ports.values() for port in own.values() if port.active):
+    for port in (port for by_name in ports.values() for port in by_name.values() if port.active):
         active[port.name].append(port)
         rates[port.name, port.adapter].append(port.gbps)
-    common = {name: alike for name, alike in active.items() if 2 * len(alike) >= len(nodes) and not limits.ports}
-    usual_rates = {key: majority(found) for key, found in rates.items() if not limits.port_gbps}
+    common = {name: peers for name, peers in active.items() if 2 * len(peers) >= len(nodes) and not limits.ports}
+    peer_rates = {key: majority(gbps) for key, gbps in rates.items() if not limits.port_gbps}
 
-    odd: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
-    for node, own in ports.items():
-        findings = list(_down_among_peers(own, common, len(nodes)))
-        for port in own.values():
-            floor = usual_rates.get((port.name, port.adapter)) or 0
+    outliers: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
+    for node, by_name in ports.items():
+        findings = list(_down_among_peers(by_name, common, len(nodes)))
+        for port in by_name.values():
+            floor = peer_rates.get((port.name, port.adapter)) or 0
             findings += rules.slow(_RATE_UNDER_PEERS, port, floor, "the node's peers")
         yield from (replace(finding, node=node) for finding in findings)
         if not findings and not limits.ports:
             for finding in _unlike_the_other_ports(nodes[node]):
-                odd[finding.parts].append(replace(finding, node=node))
-        if len(nodes) < FEWEST_PEERS and not limits.port_gbps and any(port.active for port in own.values()):
+                outliers[finding.parts].append(replace(finding, node=node))
+        if len(nodes) < FEWEST_PEERS and not limits.port_gbps and any(port.active for port in by_name.values()):
             yield _NO_PEERS("skip", node=node)
-    for same in odd.values():
-        if len(same) >= FEWEST_PEERS and is_most(len(same), len(nodes)):
-            message = f"On {len(same):,} of {len(nodes):,} nodes, so its switch is the likely cause: {same[0].message}"
+    for group in outliers.values():
+        if len(group) >= FEWEST_PEERS and is_most(len(group), len(nodes)):
+            message = (
+                f"On {len(group):,} of {len(nodes):,} nodes, so its switch is the likely cause: {group[0].message}"
+            )
             code = _UNLIKE_EVERYWHERE
-            yield replace(same[0], message=message, action=code.action, code=code.name, node=None)
+            yield replace(group[0], message=message, action=code.action, code=code.name, node=None)
         else:
-            yield from same
+            yield from group
 
 
-def _down_among_peers(own: Mapping[str, Port], common: Mapping[str, list[Port]], nodes: int) -> Iterator[Finding]:
-    """`common` are the ports that half of the nodes or more have up."""
-    lacking = {name: alike for name, alike in common.items() if name not in own or not own[name].active}
+def _down_among_peers(by_name: Mapping[str, Port], common: Mapping[str, list[Port]], nodes: int) -> Iterator[Finding]:
+    """Reports ports that are down or missing here. `common` holds those that are up on at least half of the nodes."""
+    lacking = {name: peers for name, peers in common.items() if name not in by_name or not by_name[name].active}
     spares = [
-        (port.kind, port.gbps) for port in own.values() if port.active and 2 * len(common.get(port.name, ())) <= nodes
+        (port.kind, port.gbps)
+        for port in by_name.values()
+        if port.active and 2 * len(common.get(port.name, ())) <= nodes
     ]
-    for name, alike in lacking.items():
-        if (alike[0].kind, alike[0].gbps) in spares:  # The node is only cabled or numbered otherwise.
-            spares.remove((alike[0].kind, alike[0].gbps))
-        elif 2 * len(alike) > nodes and name in own:
-            yield rules.down(own[name], "the node's peers have it up")
-        elif 2 * len(alike) > nodes:
+    for name, peers in lacking.items():
+        if (peers[0].kind, peers[0].gbps) in spares:  # The node is only cabled or numbered differently.
+            spares.remove((peers[0].kind, peers[0].gbps))
+        elif 2 * len(peers) > nodes and name in by_name:
+            yield rules.down(by_name[name], "the node's peers have it up")
+        elif 2 * len(peers) > nodes:
             message = f"There is no port {name}, which the node's peers have up."
             yield rules.PORT_MISSING("warn", message, parts=part_names.ports([name]))
-        elif name in own:
-            yield replace(rules.down(own[name], "half of the nodes have it up"), status="warn")
+        elif name in by_name:
+            yield replace(rules.down(by_name[name], "half of the nodes have it up"), status="warn")
 
 
 def _unlike_the_other_ports(evidence: Evidence[Ports]) -> Iterator[Finding]:
-    """Spare and storage ports are often down or slower, so one counts only if the others are too few for the GPUs."""
+    """Compares a node's own ports. Spare and storage ports are ignored if enough others are left for the GPUs."""
     gpus = max(len(evidence.gpu_inventory.bus) if evidence.gpu_inventory else 0, len(evidence.gpus))
     by_model = defaultdict(list)
     for port in evidence.readings[0].ports:
         by_model[port.kind, port.adapter].append(port)
     active = sum(port.active for port in evidence.readings[0].ports)
-    for alike in by_model.values():
-        down = [port.name for port in alike if port.state == "DOWN"]
+    for same_model in by_model.values():
+        down = [port.name for port in same_model if port.state == "DOWN"]
         if 0 < 2 * active < gpus <= 2 * len(down) and len(down) > max(active, FEWEST_PEERS):
             message = f"{len(down)} ports are DOWN, and only {active} active, for {gpus} GPUs: {', '.join(down)}."
             yield _MOST_DOWN("warn", message, parts=part_names.ports(down))
             continue
-        rates = Counter(port.gbps for port in alike if port.active and port.gbps)
-        usual = max(rates, key=lambda gbps: (rates[gbps], gbps), default=0)
-        if _are_too_few(rates[usual], gpus, alike):
-            yield from _short_of(usual, rates[usual], alike)
+        rates = Counter(port.gbps for port in same_model if port.active and port.gbps)
+        common_rate = max(rates, key=lambda gbps: (rates[gbps], gbps), default=0)
+        if _are_too_few(rates[common_rate], gpus, same_model):
+            yield from _down_or_slower(common_rate, rates[common_rate], same_model)
 
 
-def _are_too_few(count: int, gpus: int, alike: Sequence[Port]) -> bool:
-    """Nodes are built with one NIC for each GPU, or for every two or four. With EFA they have several for each."""
+def _are_too_few(count: int, gpus: int, same_model: Sequence[Port]) -> bool:
+    """Returns whether `count` NICs is too few. Nodes have one per 1, 2 or 4 GPUs, or with EFA several per GPU."""
     if count < FEWEST_PEERS or not gpus:
         return False
-    return bool(gpus % count) if count < gpus else alike[0].kind == "EFA" and bool(count % gpus)
+    return bool(gpus % count) if count < gpus else same_model[0].kind == "EFA" and bool(count % gpus)
 
 
-def _short_of(usual: float, count: int, alike: Sequence[Port]) -> Iterator[Finding]:
-    for port in alike:
+def _down_or_slower(common_rate: float, count: int, same_model: Sequence[Port]) -> Iterator[Finding]:
+    for port in same_model:
         others, parts = f"{count} other ports of its kind", part_names.ports([port.name])
         if port.state == "DOWN":
             yield _UNLIKE_OTHERS("warn", f"Port {port.name} is DOWN, but {others} are up.", parts=parts)
-        elif port.active and port.gbps and port.gbps < usual:
+        elif port.active and port.gbps and port.gbps < common_rate:
             finding = _UNLIKE_OTHERS("warn", f"Port {port.name} runs at a lower rate than {others}.", parts=parts)
-            yield with_limit(finding, port.gbps, "Gb/s", usual, "the node's other ports")
+            yield with_limit(finding, port.gbps, "Gb/s", common_rate, "the node's other ports")

@@ -1,4 +1,4 @@
-"""The rules for one InfiniBand, RoCE or EFA port. The network check and the telemetry share them."""
+"""Judges one InfiniBand, RoCE or EFA port. The network check and the telemetry share these rules."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,13 +13,13 @@ from gpu_probe._model.records import Finding
 from gpu_probe._platform.sysfs import Port
 from gpu_probe._rules import tables, validity
 
-# Since boot. Those that are left out are judged only by their growth under load.
-_MOST_ERRORS = {"link_downed": 10, "link_error_recovery": 10, "symbol_error": 10_000, "port_rcv_errors": 10_000}
-_MOST_A_MINUTE = {"symbol_error": 2, "port_rcv_errors": 2, "rx_drops": 600}
+# These limits apply to the counts since boot. Other counters are judged only by their growth under load.
+_MAX_ERRORS = {"link_downed": 10, "link_error_recovery": 10, "symbol_error": 10_000, "port_rcv_errors": 10_000}
+_MAX_ERRORS_PER_MINUTE = {"symbol_error": 2, "port_rcv_errors": 2, "rx_drops": 600}
 CABLE = "Exclude the node, and check the port's cable, its transceivers and the switch port."
-_ADAPTER = "Check `ibstat` on the host: the adapter may be missing, named otherwise, or hidden from the container."
+_CHECK_NIC = "Check `ibstat` on the host: the NIC (HCA) may be missing, renamed, or hidden from the container."
 
-PORT_MISSING = Code("network.port-missing", "A port that should be up does not exist.", _ADAPTER)
+PORT_MISSING = Code("network.port-missing", "A port that should be up does not exist.", _CHECK_NIC)
 _PORT_WENT_DOWN = Code("network.port-went-down", "A port went down under load.", CABLE)
 _ERRORS_HIGH = Code("network.errors-high", "A port counted many errors.", CABLE)
 _PORT_DOWN = Code("network.port-down", "A port that should be up is down.", CABLE)
@@ -47,22 +47,22 @@ def problems(port: Port, others: Sequence[Port], limits: Limits) -> Iterator[Fin
     if limits.ports and not named:
         return
     if not named and port.state in ("INIT", "ARMED"):
-        yield _of(port, _PORT_NOT_ACTIVE("warn", f"Port {port.name} is {port.state}, not ACTIVE."))
+        yield _for_port(port, _PORT_NOT_ACTIVE("warn", f"Port {port.name} is {port.state}, not ACTIVE."))
     elif not named and not port.state and any(other.state for other in others):
-        yield _of(port, validity.MISSING("error", f"Port {port.name} shows no state.", _ADAPTER))
+        yield _for_port(port, validity.MISSING("error", f"Port {port.name} shows no state.", _CHECK_NIC))
     if not port.active:
         return
     rated = (other for other in others if other.gbps and (other.kind, other.adapter) == (port.kind, port.adapter))
     if port.gbps == 0 or (port.gbps is None and any(rated)):
-        yield _of(port, validity.impossible_speed(f"The rate of the active port {port.name}", port.gbps, "Gb/s"))
+        yield _for_port(port, validity.impossible_speed(f"The rate of the active port {port.name}", port.gbps, "Gb/s"))
     elif limits.port_gbps:
         yield from slow(_RATE_LOW, port, limits.port_gbps, "limits.port_gbps")
     elif port.kind == "InfiniBand" and port.lanes == 1:
-        yield _of(port, _SINGLE_LANE("warn", f"Port {port.name} runs on a single lane."))
-    for name, most in _MOST_ERRORS.items():
-        if port.counts.get(name, 0) > most:
+        yield _for_port(port, _SINGLE_LANE("warn", f"Port {port.name} runs on a single lane."))
+    for name, limit in _MAX_ERRORS.items():
+        if port.counts.get(name, 0) > limit:
             finding = _ERRORS_HIGH("warn", f"Port {port.name} has counted many errors ({name}).")
-            yield _of(port, with_limit(finding, port.counts[name], "errors", most, tables.OURS))
+            yield _for_port(port, with_limit(finding, port.counts[name], "errors", limit, tables.OURS))
 
 
 def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> Iterator[Finding]:
@@ -71,26 +71,26 @@ def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> It
         new = now.get(old.name)
         grown = {name: state.growth(old.counts.get(name), count) for name, count in new.counts.items()} if new else {}
         if not new or new.state == "DOWN" or grown.get("link_downed"):
-            yield _of(old, _PORT_WENT_DOWN("fail", f"Port {old.name} went down."))
+            yield _for_port(old, _PORT_WENT_DOWN("fail", f"Port {old.name} went down."))
             continue
         for name, errors in grown.items():
-            if errors > (allowed := state.allowance(_MOST_A_MINUTE.get(name, 0), seconds)):
+            if errors > (allowed := state.allowance(_MAX_ERRORS_PER_MINUTE.get(name, 0), seconds)):
                 finding = _ERRORS_HIGH("warn", f"Port {old.name} counted errors ({name}).")
-                yield _of(old, with_limit(finding, errors, "errors", allowed, tables.OURS))
+                yield _for_port(old, with_limit(finding, errors, "errors", allowed, tables.OURS))
 
 
 def down(port: Port, why: str) -> Finding:
     message = f"Port {port.name} is {port.state or 'unreadable'} ({port.physical_state}), but {why}."
     if port.state == "DOWN":
-        return _of(port, _PORT_DOWN("fail", message))
-    return _of(port, _PORT_NOT_ACTIVE("error", message, None if port.state else _ADAPTER))
+        return _for_port(port, _PORT_DOWN("fail", message))
+    return _for_port(port, _PORT_NOT_ACTIVE("error", message, None if port.state else _CHECK_NIC))
 
 
 def slow(code: Code, port: Port, floor: float, source: str) -> Iterator[Finding]:
     if port.active and port.gbps and port.gbps < floor:
         finding = code("fail", f"Port {port.name} runs at a low rate.")
-        yield _of(port, with_limit(finding, port.gbps, "Gb/s", floor, source))
+        yield _for_port(port, with_limit(finding, port.gbps, "Gb/s", floor, source))
 
 
-def _of(port: Port, finding: Finding) -> Finding:
+def _for_port(port: Port, finding: Finding) -> Finding:
     return replace(finding, parts=part_names.ports([port.name]))

@@ -1,4 +1,4 @@
-"""What the checks of a GPU's own state have in common. They judge NVML's answers and saved nvidia-smi output alike."""
+"""Rules shared by the checks of a GPU's state. They judge both NVML's answers and saved nvidia-smi output."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ RESET = "Exclude the node and reset the GPU (nvidia-smi -r) or reboot. If this c
 REBOOT = "Exclude and reboot the node. If this comes back, have the GPU serviced."
 REPLACE = "Exclude the node, and send the output of nvidia-bug-report.sh to the vendor to have the GPU replaced."
 COMPARE = "Compare `nvidia-smi -L` on the host and in the job. If the host lacks the GPU too, have the node serviced."
-_SIDE_SENSORS = {"fan", "power", "power limit"}  # The GPU computes without them.
+_NONESSENTIAL_SENSORS = {"fan", "power", "power limit"}  # The GPU can compute without these readings.
 
 LOST = Code("gpu.lost", "The driver has lost the GPU.", REBOOT, gpu_is_gone=True)
 _UNREADABLE = Code(
@@ -31,7 +31,7 @@ _UNREADABLE = Code(
 def judge_each(
     sections: Iterable[S], problems: Callable[[S], Iterable[Finding]], summary: Callable[[S], Finding]
 ) -> Iterator[Finding]:
-    """Each GPU's problems or, if it has none but for what could not be checked, its summary too."""
+    """Yields each GPU's problems. A GPU that has none, or only skips, also gets its summary."""
     for section in sections:
         findings = [*unanswered(section.errors), *problems(section)]
         if all(finding.status == "skip" for finding in findings):
@@ -41,7 +41,7 @@ def judge_each(
 
 
 def unlike_the_others(evidence: Evidence[Any], section: S, what: str, read: Callable[[S], object]) -> Iterator[Finding]:
-    """A value that the node's other GPUs of this model show is missing, and not merely unsupported."""
+    """Reports a missing value if the node's other GPUs of the same model show it, which proves it is supported."""
     if (
         read(section) is not None
         or section.errors
@@ -54,24 +54,24 @@ def unlike_the_others(evidence: Evidence[Any], section: S, what: str, read: Call
 
 
 def unanswered(errors: Mapping[str, str]) -> Iterator[Finding]:
-    """Only the driver's own word blames the GPU: a container that has lost its devices gets errors too."""
+    """Reports failed queries. The GPU fails only if the driver calls it lost, since containers also lose devices."""
     if not errors:
         return
     if lost := next((text for text in errors.values() if says_gpu_is_lost(text)), None):
         yield LOST("fail", f"The driver has lost the GPU ({lost}).")
     else:
         names, texts = ", ".join(list(errors)[:3]), set(errors.values())
-        status: Status = "warn" if texts == {"ERR!"} and errors.keys() <= _SIDE_SENSORS else "error"
+        status: Status = "warn" if texts == {"ERR!"} and errors.keys() <= _NONESSENTIAL_SENSORS else "error"
         yield _UNREADABLE(status, f"The driver could not read {names} ({min(texts)}).")
 
 
 def growth(before: int | None, after: int | None) -> int:
-    """Of a counter. One that went down was reset, and has counted all that it shows since."""
+    """Returns how much a counter grew. A counter that went down was reset, so its whole value is new."""
     if before is None or after is None:
         return 0
     return after - before if after >= before else after
 
 
 def allowance(per_minute: float, seconds: float) -> float:
-    """A short look gets a whole minute's worth, or one stray error would be a high rate."""
+    """Returns the errors allowed in `seconds`: at least a minute's worth, so one stray error is not a high rate."""
     return round(per_minute * max(1, seconds / 60))

@@ -1,4 +1,4 @@
-"""Watches the GPUs, their links and the kernel log beside every load, from a process that outlives the load's own."""
+"""Monitors the GPUs, their links and the kernel log during every load, from a process that outlives the load's."""
 
 import contextlib
 import itertools
@@ -34,24 +34,24 @@ from gpu_probe._platform import gpu_readings, kernel, nvml, sysfs
 from gpu_probe._rules.validity import MISSING
 
 _POLL_SECONDS = 0.05
-_SHORTEST_GAP, _LONGEST_GAP = 0.5, 5
-_SAMPLES_A_WINDOW = 10
-_SECONDS_A_COUNT = 60
-_CALM = {"idle", "power_cap"}
+_MIN_SAMPLE_INTERVAL, _MAX_SAMPLE_INTERVAL = 0.5, 5
+_SAMPLES_PER_WINDOW = 10
+_COUNTER_INTERVAL_SECONDS = 60
+_HARMLESS_REASONS = {"idle", "power_cap"}
 _SURELY_SAMPLED_SECONDS = 5
 
 _COUNTS_MISSING = Code(
-    "telemetry.counts-missing", "Not every GPU's counts from before and after the load are recorded.", "Run again."
+    "telemetry.counts-missing", "A GPU's error counters from before or after the load are missing.", "Run again."
 )
 _OK = Code("telemetry.ok", "Nothing went wrong while the node was under load.")
 _NOT_SAMPLED = Code("telemetry.not-sampled", "No load was sampled.", gap="not-applicable")
 _XIDS_NOT_HEARD = Code(
-    "telemetry.xids-not-heard", "Xid events under load could be had from neither the kernel log nor NVML."
+    "telemetry.xids-not-heard", "Xid events under load could not be read from the kernel log or from NVML."
 )
 
 
 class Counters(NamedTuple):
-    """The lists are in the order of the first window's `thresholds`."""
+    """The error counters of all GPUs and ports. The GPUs are in the order of the first window's `thresholds`."""
 
     memory: list[MemoryHealth]
     pcie: list[Pcie]
@@ -60,7 +60,7 @@ class Counters(NamedTuple):
 
 
 class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`Counters` at one time. They seldom change, and are stored only when they have."""
+    """The `Counters` at one time. They seldom change, so they are stored only after a change."""
 
     time: float
     memory: list[MemoryHealth] | None = None
@@ -74,7 +74,7 @@ class Counts(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Window(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """Some seconds of one load. The first window is from before any load."""
+    """The samples and events from a few seconds of one load. The first window is from before any load."""
 
     load: str = ""
     times: list[float] = []
@@ -105,7 +105,7 @@ class _Watcher:
         self._parser: Parser | None = None
 
     def windows(self) -> Iterator[Window]:
-        device.get_cpu_stats()  # The next call tells of the time since this one.
+        device.get_cpu_stats()  # The next call reports the usage since this one.
         yield self._close(Window(thresholds=[gpu_readings.thermal(gpu) for gpu in self._gpus]), count=True)
         load: str | None = ""
         while load == "":
@@ -122,15 +122,15 @@ class _Watcher:
             return None
 
     def _watch(self, load: str) -> Iterator[Window]:
-        """Samples thin out as a load goes on, so that a burn-in's records stay small."""
+        """Yields the windows of one load. Sampling slows down over time, so that a burn-in's records stay small."""
         window, began = Window(load=load), time.monotonic()
         due = counted = began
         while self._load(load) == load:
             if (now := time.monotonic()) >= due:
-                due = now + min(_LONGEST_GAP, max(_SHORTEST_GAP, (now - began) / 20))
+                due = now + min(_MAX_SAMPLE_INTERVAL, max(_MIN_SAMPLE_INTERVAL, (now - began) / 20))
                 self._sample(window)
-            if len(window.times) >= _SAMPLES_A_WINDOW:
-                count = now - counted >= _SECONDS_A_COUNT
+            if len(window.times) >= _SAMPLES_PER_WINDOW:
+                count = now - counted >= _COUNTER_INTERVAL_SECONDS
                 yield self._close(window, count)
                 window, counted = Window(load=load), now if count else counted
             time.sleep(_POLL_SECONDS)
@@ -138,10 +138,10 @@ class _Watcher:
 
     def _sample(self, window: Window) -> None:
         window.times.append(round(time.time(), 2))
-        growing: Any = window.gpus or [{} for _ in self._gpus]  # Stored, these are read as tables.
-        window.gpus = growing
+        gpu_columns: Any = window.gpus or [{} for _ in self._gpus]  # These dicts are read back as `columns.Table`.
+        window.gpus = gpu_columns
         rows = [device.get_gpu_stats(gpu.uuid or "") for gpu in self._gpus]
-        for table, row in zip([window.host, *growing], [device.get_cpu_stats(), *rows], strict=True):
+        for table, row in zip([window.host, *gpu_columns], [device.get_cpu_stats(), *rows], strict=True):
             for name, value in row.items():
                 table.setdefault(name, []).append(value)
 
@@ -155,12 +155,12 @@ class _Watcher:
             )
             window.counts = Counts(time.time()) if counters == self._counters else Counts(time.time(), *counters)
             self._counters = counters
-        heard, parser = list(self._listener.poll()), Parser(self._parser)
+        nvml_xids, parser = list(self._listener.poll()), Parser(self._parser)
         self._parser = parser
         for line in self._log.lines() if self._log else ():
             parser.feed(line)
         logged = {(event.address, event.code) for event in parser.events()}
-        for gpu, code in heard:
+        for gpu, code in nvml_xids:
             if ((address := gpu.pci_address if gpu else None), code) not in logged:
                 parser.add("Xid", code, address)
         window.events, window.hears_xids = parser.events(), bool(self._log) or self._listener.hears_all
@@ -169,38 +169,38 @@ class _Watcher:
 
 def judge(evidence: Evidence[Window]) -> Iterator[Finding]:
     first, *windows = evidence.readings
-    by_gpu = [tables(windows, at) for at in range(len(first.thresholds))]
+    by_gpu = [tables(windows, position) for position in range(len(first.thresholds))]
     sections = [
-        replace(each, samples=[columns.worst(own)], clock_setting_mhz=None)  # The thermal check tells of that.
-        for each, own in zip(first.thresholds, by_gpu, strict=True)
+        replace(thresholds, samples=[columns.worst(gpu_tables)], clock_setting_mhz=None)  # `thermal` reports it.
+        for thresholds, gpu_tables in zip(first.thresholds, by_gpu, strict=True)
     ]
-    found: dict[object, Finding] = {}
+    findings: dict[object, Finding] = {}
     for load, finding in (*_events_and_counts(evidence), *_slowdowns(evidence, sections)):
-        told = replace(finding, message=f"During {load or 'start-up'}: {finding.message}", during=load or None)
-        # A fault that goes on is told once, for the load in which it first showed.
-        found.setdefault((finding.gpu, finding.status, finding.code, finding.parts), told)
-    yield from found.values()
+        with_load = replace(finding, message=f"During {load or 'start-up'}: {finding.message}", during=load or None)
+        # A lasting fault is reported once, for the load in which it first appeared.
+        findings.setdefault((finding.gpu, finding.status, finding.code, finding.parts), with_load)
+    yield from findings.values()
 
     if len(links := first.counts.pcie if first.counts else []) < len(sections):
         yield _COUNTS_MISSING("error")
     elif windows and not windows[-1].counts:
-        yield _COUNTS_MISSING("error", "The counts from after the load are not recorded.")
+        yield _COUNTS_MISSING("error", "The error counters from after the load are missing.")
     if not any(window.times for window in windows) and evidence.loaded_seconds >= _SURELY_SAMPLED_SECONDS:
-        yield MISSING("error", f"No sample is recorded of {evidence.loaded_seconds:,.0f} s of load.")
+        yield MISSING("error", f"No sample was recorded during {evidence.loaded_seconds:,.0f} s of load.")
     elif any(window.times and len(window.gpus) < len(sections) for window in windows):
-        yield MISSING("error", "Not every GPU's samples are recorded.")
-    for section, own, link in zip(sections, by_gpu, links, strict=False):
+        yield MISSING("error", "The samples of some GPUs are missing.")
+    for section, gpu_tables, link in zip(sections, by_gpu, links, strict=False):
         generation = []
-        if set(columns.distinct(own, "pcie_generation")) != {link.max_generation}:
-            samples = (columns.column(own, field) for field in ("pcie_generation", "utilization_percent"))
+        if set(columns.distinct(gpu_tables, "pcie_generation")) != {link.max_generation}:
+            samples = (columns.column(gpu_tables, field) for field in ("pcie_generation", "utilization_percent"))
             generation = [replace(finding, gpu=section.gpu) for finding in pcie.under_load(link, *samples)]
-        if any(f.status != "skip" and f.gpu == section.gpu for f in (*generation, *found.values())):
+        if any(f.status != "skip" and f.gpu == section.gpu for f in (*generation, *findings.values())):
             yield from (finding for finding in generation if finding.status != "skip")
         else:
             yield from (summary := _summary(section), *generation)
             if summary.status == "pass" and section.samples[0].throttle_reasons is None:
                 yield thermal.FLAGS_NOT_SHOWN("skip", gpu=section.gpu)
-    if not sections and not found:
+    if not sections and not findings:
         cpu = [percent for window in windows for percent in window.host.get("cpu_percent", ()) if percent is not None]
         yield _OK("pass", f"Host CPU up to {max(cpu):g}%.") if cpu else _NOT_SAMPLED("skip")
     if sections and not all(window.hears_xids for window in evidence.readings):
@@ -217,7 +217,7 @@ def _events_and_counts(evidence: Evidence[Window]) -> Iterator[tuple[str, Findin
         if window.counts:
             if now := window.counts.changed:
                 changes = _changes(before, now, window.counts.time - since) if before else ()
-                yield from ((window.load, finding) for finding in (*_unread(now), *changes))
+                yield from ((window.load, finding) for finding in (*_read_errors(now), *changes))
             before, since = now or before, window.counts.time
 
 
@@ -226,22 +226,22 @@ def _slowdowns(evidence: Evidence[Window], worst: Sequence[Thermal]) -> Iterator
         errors, limits = thermal.sample_errors(section), evidence.config.limits
         return [replace(f, gpu=section.gpu) for f in (*state.unanswered(errors), *thermal.slowdowns(section, limits))]
 
-    # Most GPUs show nothing at their worst, and need not be looked at sample by sample.
+    # Most GPUs have no problem even at their peak values, so their samples need not be read one by one.
     notable = [
-        (at, section)
-        for at, section in enumerate(worst)
-        if in_samples(section) or not _CALM.issuperset(section.samples[0].throttle_reasons or ())
+        (position, section)
+        for position, section in enumerate(worst)
+        if in_samples(section) or not _HARMLESS_REASONS.issuperset(section.samples[0].throttle_reasons or ())
     ]
     by_load = defaultdict(list)
     for window in evidence.readings[1:] if notable else ():
         by_load[window.load].append(window)
-    for (load, windows), (at, section) in itertools.product(by_load.items(), notable):
-        samples = columns.samples(tables(windows, at))
+    for (load, windows), (position, section) in itertools.product(by_load.items(), notable):
+        samples = columns.samples(tables(windows, position))
         yield from ((load, finding) for finding in in_samples(replace(section, samples=samples)))
 
 
-def _unread(counts: Counters) -> Iterator[Finding]:
-    """The first counts too: with nothing to start from, no growth would show."""
+def _read_errors(counts: Counters) -> Iterator[Finding]:
+    """Reports counters that could not be read. That includes the first reading, without which no growth would show."""
     for section in (*counts.memory, *counts.pcie, *counts.nvlinks):
         if section.errors:
             yield from (replace(finding, gpu=section.gpu) for finding in state.unanswered(section.errors))
@@ -261,7 +261,7 @@ def _changes(before: Counters, after: Counters, seconds: float) -> Iterator[Find
 
 
 def tables(windows: Sequence[Window], position: int) -> list[columns.Table]:
-    """One GPU's."""
+    """Returns the tables of the GPU at `position`, one for each window."""
     return [window.gpus[position] for window in windows if position < len(window.gpus)]
 
 

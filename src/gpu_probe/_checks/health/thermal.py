@@ -1,4 +1,4 @@
-"""Temperatures against the card's own thresholds, hardware slowdowns, and a lowered power limit or clock."""
+"""Checks temperatures against the GPU's own thresholds, hardware slowdowns, and a lowered power limit or clock."""
 
 import itertools
 import time
@@ -14,7 +14,7 @@ from gpu_probe._model.task import Evidence, Task
 from gpu_probe._platform import gpu_readings
 from gpu_probe._rules import tables
 
-_SECOND_LOOK_SECONDS = 0.1
+_SAMPLE_INTERVAL_SECONDS = 0.1
 _HOT_FOR_ANY_GPU_C = 90
 _HOT_FOR_ANY_MEMORY_C = 95  # A limit in T.Limit form does not give the memory's top temperature.
 COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU's heat sink."
@@ -33,7 +33,7 @@ _SW_THERMAL_SLOWDOWN = Code(
 )
 _HW_SLOWDOWN = Code(
     "thermal.hw-slowdown",
-    "The hardware has cut the GPU's clocks, for heat or for power.",
+    "The hardware has cut the GPU's clocks, because of heat or power.",
     "Exclude the node, and check its cooling, its power supplies and the BMC's event log.",
 )
 _TOO_HOT = Code("thermal.too-hot", "The GPU or its memory is too hot.", COOLING)
@@ -50,9 +50,9 @@ _OK = Code("thermal.ok", "The GPU is cool enough, and nothing slows it down.")
 
 
 def measure(task: Task) -> Iterator[Thermal]:
-    """Twice, since a change of clocks sets the hardware slowdown flag for a moment."""
+    """Samples each GPU twice, because a change of clocks sets the hardware slowdown flag for a moment."""
     sections = [gpu_readings.thermal(gpu) for gpu in task.need_gpus()]
-    for pause in (0, _SECOND_LOOK_SECONDS):
+    for pause in (0, _SAMPLE_INTERVAL_SECONDS):
         time.sleep(pause)
         for section in sections:
             section.samples.append(gpu_readings.sample(section.gpu))
@@ -83,7 +83,7 @@ def peak(section: Thermal, field: str) -> float | None:
 
 
 def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
-    """What the samples show. The software power cap is left out: a healthy GPU under load always has it."""
+    """Reports heat and throttling. It ignores the software power cap, which a healthy GPU under load always has."""
     reasons = [sample.throttle_reasons or () for sample in section.samples]
     seen = set().union(*reasons)
     if "power_brake" in seen:
@@ -102,7 +102,7 @@ def slowdowns(section: Thermal, limits: Limits) -> Iterator[Finding]:
             yield _HW_SLOWDOWN("fail", action=f"Exclude the node, and check {causes}.")
         elif flags == [True]:
             yield _HW_SLOWDOWN(
-                "warn", "The hardware slowdown flag is set.", f"Look again. If it stays, check {causes}."
+                "warn", "The hardware slowdown flag is set.", f"Read it again. If it is still set, check {causes}."
             )
     yield from _clock(section, limits)
 
@@ -124,13 +124,13 @@ def _heat(section: Thermal) -> Iterator[Finding]:
 
 
 def _clock(section: Thermal, limits: Limits) -> Iterator[Finding]:
-    """A locked clock shows only as the reason for the clock of a GPU that has nothing else holding it back."""
-    held = [
+    """Reports a low clock setting. A locked clock shows only as the sole throttle reason of a busy GPU."""
+    locked_clocks = [
         sample.sm_clock_mhz
         for sample in section.samples
         if sample.throttle_reasons == ["clock_setting"] and sample.sm_clock_mhz and sample.utilization_percent
     ]
-    setting = max(held, default=None) or section.clock_setting_mhz
+    setting = max(locked_clocks, default=None) or section.clock_setting_mhz
     if limits.sm_clock_mhz:
         floor, source = limits.sm_clock_mhz, "limits.sm_clock_mhz"
     elif section.default_clock_mhz:

@@ -1,4 +1,4 @@
-"""Judges the NVIDIA driver's Xid and SXid events. Each one in the table has a code of its own, so it can be waived."""
+"""Judges the NVIDIA driver's Xid and SXid events. Each one in the table has its own code, so it can be waived."""
 
 from gpu_probe._checks.health import memory_health
 from gpu_probe._checks.health.state import REBOOT, RESET
@@ -12,9 +12,9 @@ CABLES = "Exclude the node, power it off, and check the GPU's power cables."
 _MANY_PROGRAMS = 3
 _SWITCH = "Exclude the node, and reset all its GPUs and switches or reboot. If this comes back, have it serviced."
 _BY_KIND: dict[str, tuple[Status, str]] = {
-    "application": ("warn", "Debug the program. Suspect the GPU only if this follows it from program to program."),
+    "application": ("warn", "Debug the program. Suspect the GPU only if other programs get this Xid on it too."),
     "harmless": ("pass", ""),
-    "watch": ("warn", "Burn the GPU in with --level deep, and have it serviced if this comes back."),
+    "watch": ("warn", "Run a burn-in with --level deep, and have the GPU serviced if this comes back."),
     "reset": ("fail", RESET),
     "reboot": ("fail", REBOOT),
     "inspect": ("fail", CABLES),
@@ -57,9 +57,9 @@ def judge(event: Event) -> Finding:
     code = _CODES.get(f"{family.lower()}.{event.code}") or _CODES[f"{family.lower()}.other"]
     title = name(event) + (f" on the NVSwitch at {event.address}" if family == "SXid" else "")
     if event.recovery_action:
-        asked = memory_health.recovery(event.recovery_action)
+        recovery = memory_health.recovery(event.recovery_action)
         if event.fatal:
-            return code(asked.status, f"{title}: {asked.message}", asked.action)
+            return code(recovery.status, f"{title}: {recovery.message}", recovery.action)
         return code("pass", f"{title}.", "")
 
     entry = tables.sxid(event.code) if family == "SXid" else tables.xid(event.code)
@@ -77,9 +77,9 @@ def judge(event: Event) -> Finding:
 
 
 def is_a_programs_fault(event: Event) -> bool:
-    """An Xid that several programs had on one GPU is more likely the GPU's."""
-    is_of_a_program = _family(event) == "Xid" and tables.xid(event.code).kind == "application"
-    return is_of_a_program and len(event.programs) < _MANY_PROGRAMS
+    """Returns whether the program is the likely cause. If several had the Xid on one GPU, the GPU is more likely."""
+    is_application_xid = _family(event) == "Xid" and tables.xid(event.code).kind == "application"
+    return is_application_xid and len(event.programs) < _MANY_PROGRAMS
 
 
 def _family(event: Event) -> str:
