@@ -1,1 +1,1 @@
-"""Pure parsers of other tools' output."""
+"""Parsers of other tools' output. They do no I/O."""

@@ -1,4 +1,4 @@
-"""Reads the error texts of CUDA, NCCL and torch into fields. Nothing else looks at their wording."""
+"""Parses the error texts of CUDA, NCCL and torch into fields. No other module depends on their wording."""
 
 import re
 from typing import Literal
@@ -29,7 +29,7 @@ Cause = Literal[
     "unknown",
 ]
 
-# The first that matches applies, so a specific cause comes before the general error that carries it.
+# The first match wins, so a specific cause comes before the general error that contains it.
 _SIGNATURES: tuple[tuple[Cause, str], ...] = (
     ("ecc-uncorrectable", r"uncorrectable ECC error|cudaErrorECCUncorrectable"),
     ("nvlink-uncorrectable", r"uncorrectable NVLink error|cudaErrorNvlinkUncorrectable"),
@@ -69,7 +69,7 @@ _CONNECTION_LOST = re.compile(r"by (?:remote )?peer|Broken pipe|timed? ?out|Sock
 _FROM_A_COLLECTIVE = re.compile(r"Dist\w*Error|Rendezvous\w*Error|gloo|NCCL", re.IGNORECASE)
 _GPU_LOST = re.compile(r"is lost|requires (?:reset|restart)|fallen off", re.IGNORECASE)
 
-# Records of gpu-probe 0.1 have these in `detail`, and no fields for them.
+# Records of gpu-probe 0.1 have these texts in `detail`, because they have no fields for them.
 _OLD_NCCL_WARNING = ". NCCL said: "
 _OLD_LEFT_OUT = "left out, because of an earlier problem on the node"
 
@@ -83,17 +83,17 @@ def says_gpu_is_lost(nvml_error: str) -> bool:
 
 
 def classified(outcome: Outcome) -> Outcome:
-    """Fills in the cause and the error's fields, once: as the outcome is stored, or as an older record is read."""
+    """Fills in the cause and the error's fields. It acts once: when an outcome is stored, or an old record is read."""
     if outcome.cause or outcome.state == "done":
         return outcome
     if outcome.state in ("skipped", "blocked", "interrupted"):
         return replace(outcome, cause="node-left-out" if outcome.detail == _OLD_LEFT_OUT else "unknown")
     error, _, warning = outcome.detail.partition(_OLD_NCCL_WARNING)
     warning = outcome.nccl_warning or warning
-    everything = f"{error}\n{warning}\n{outcome.trace}"
+    all_text = f"{error}\n{warning}\n{outcome.trace}"
     exception = _EXCEPTION.search(error) if outcome.state == "raised" else None
-    nccl_result = match[0] if (match := _NCCL_RESULT.search(everything)) else None
-    cause = cause_of(everything)
+    nccl_result = match[0] if (match := _NCCL_RESULT.search(all_text)) else None
+    cause = cause_of(all_text)
     if cause == "unknown" and outcome.state == "raised":
         cause = _cause_in_a_group(error, warning, nccl_result)
     return replace(
@@ -101,14 +101,14 @@ def classified(outcome: Outcome) -> Outcome:
         detail=error,
         cause=cause,
         exception=outcome.exception or (exception[1] if exception else None),
-        cuda_error=_cuda_error(everything),
+        cuda_error=_cuda_error(all_text),
         nccl_result=nccl_result,
         nccl_warning=warning or None,
     )
 
 
 def _cause_in_a_group(error: str, warning: str, nccl_result: str | None) -> Cause:
-    """That NCCL has also logged a warning does not make an error a network's."""
+    """Classifies an exception in a process group. An NCCL warning beside it does not make it a network error."""
     if nccl_result == "ncclInternalError" and not _CONNECTION_LOST.search(f"{error}\n{warning}"):
         return "nccl-internal"
     return "peer-lost" if _CONNECTION_LOST.search(error) or _FROM_A_COLLECTIVE.search(error) else "unknown"

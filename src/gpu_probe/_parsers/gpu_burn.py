@@ -1,4 +1,4 @@
-"""Parses gpu-burn's output. Its last lines and its exit code say too little, so every progress record is read."""
+"""Parses gpu-burn's output. Its summary and its exit code are not enough, so every progress record is read."""
 
 import math
 import re
@@ -23,11 +23,11 @@ _MODEL = re.compile(r"\s*(GPU \d{1,3}:|MIG) (.{1,100}?) +(?:Device +\d+: )?\(UUI
 _TESTED = re.compile(r"Tested (\d{1,3}) GPUs")
 _VERDICT = re.compile(r"\bGPU (\d{1,3}): (OK|FAULTY)\s*$")
 _FIRST_LINE = re.compile(r"\s*GPU 0: .{1,100}\(UUID: ")
-_OWN_LINE = re.compile(
+_GPU_BURN_LINE = re.compile(
     r"proc'd:|Burning for \d|Tested \d+ GPUs|GPU \d+: (?:OK|FAULTY)\s*$|Couldn't init (?:CUDA|a GPU test)"
     r"|No clients are alive|Initialized device \d+ with|Using compare file"
 )
-_COMPLAINT = re.compile(
+_ERROR_LINE = re.compile(
     r"(Couldn't init|Failure during|No CUDA devices|No clients are alive|Low mem|terminate called).*"
 )
 _MAX_COMPLAINTS = 5
@@ -42,7 +42,7 @@ class BurnedGpu(msgspec.Struct):
     products: Tally = 0
     gflops: float | None = None
     max_errors: Tally = 0
-    """The largest count printed while the worker lived. Counters are zeroed at each summary, and can overflow."""
+    """The largest count printed while the worker ran. Counters are zeroed at each summary, and can overflow."""
     max_temperature_c: int | None = None
     batches: Tally = 0
     first_batch_percent: _Percent = 0
@@ -50,7 +50,7 @@ class BurnedGpu(msgspec.Struct):
     died: bool = False
     reported: str | None = None
     rates: list[float] = []
-    """Of the last batches, in GFLOP/s. Never the first one's, which includes the start."""
+    """The rates of the last batches, in GFLOP/s. The first batch is left out, because it includes start-up."""
     max_gflops: float | None = None
     """The highest rate of any batch."""
     impossible_rate: str | None = None
@@ -63,17 +63,17 @@ class BurnedGpu(msgspec.Struct):
 
 class BurnLog(msgspec.Struct):
     gpus: list[BurnedGpu] = []
-    """By position among the GPUs that CUDA showed it, which is not nvidia-smi's numbering."""
+    """The GPUs in CUDA's order, which differs from nvidia-smi's numbering."""
     seconds: Tally | None = None
     copies: Tally | None = None
-    """Results in one batch. They are compared with each other, so one is too few."""
+    """The number of results in one batch. They are compared with each other, so at least two are needed."""
     tested: Tally | None = None
     records: Tally = 0
     complaints: list[str] = []
     models: list[str] = []
-    """Each once, of all that nvidia-smi lists, whether tested or not. MIG slices are "MIG"."""
+    """The distinct models that nvidia-smi lists, whether tested or not. A MIG slice is listed as "MIG"."""
     mode: str | None = None
-    """Such as "fp32" or "fp64 -tc". Lost when the workers are killed before they have flushed their output."""
+    """The precision, such as "fp32" or "fp64 -tc". It is None if the workers were killed before they flushed it."""
     result_bytes: Tally | None = None
 
     @property
@@ -83,7 +83,7 @@ class BurnLog(msgspec.Struct):
 
 
 class Parser:
-    """Reads one run. Its lines must be split at carriage returns too, as Python's text files do."""
+    """Parses one run. Lines must also be split at carriage returns, as Python's text files do."""
 
     def __init__(self) -> None:
         self._log = BurnLog()
@@ -91,10 +91,10 @@ class Parser:
 
     @staticmethod
     def starts(line: str) -> bool:
-        return bool(_OWN_LINE.search(line))
+        return bool(_GPU_BURN_LINE.search(line))
 
     def is_over(self, line: str) -> bool:
-        """Whether the line is another run's. Not by "Burning for" alone, which every worker repeats as it exits."""
+        """Returns whether the line is from another run. "Burning for" is no proof: each worker repeats it at exit."""
         if match := _VERDICT.search(line):
             return int(match[1]) < len(self._log.gpus) and self._log.gpus[int(match[1])].reported is not None
         if self._log.tested is not None and (self.starts(line) or "terminate called" in line):
@@ -108,8 +108,8 @@ class Parser:
     def feed(self, line: str) -> bool:
         """Returns whether the judge will take the line into account."""
         log = self._log
-        if complained := _COMPLAINT.search(line):
-            complaint = complained[0].strip()[:300]
+        if error_match := _ERROR_LINE.search(line):
+            complaint = error_match[0].strip()[:300]
             if complaint not in log.complaints and len(log.complaints) < _MAX_COMPLAINTS:
                 log.complaints.append(complaint)
         if "proc'd:" in line:
@@ -133,7 +133,7 @@ class Parser:
         elif match := _VERDICT.search(line):
             _gpu_at(log, int(match[1])).reported = match[2]
         # Any C++ program can say "terminate called".
-        return "proc'd:" in line or bool(complained and complained[1] != "terminate called")
+        return "proc'd:" in line or bool(error_match and error_match[1] != "terminate called")
 
     def finish(self) -> BurnLog:
         return self._log

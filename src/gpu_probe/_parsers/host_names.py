@@ -1,21 +1,21 @@
-"""Tells when a short host name and a full one mean the same node."""
+"""Matches short host names with fully qualified ones that mean the same node."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
 
 def respelt(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """For each of `names` that `known` has in another form, that form. A name that could be two nodes is neither."""
-    ours, theirs = set(names), set(known)
-    if ours <= theirs:
+    """Maps each of `names` that `known` has in another form to that form. Ambiguous names are left out."""
+    given, known_names = set(names), set(known)
+    if given <= known_names:
         return {}
-    others, found = _by_short_name(theirs), {}
-    for short, group in _by_short_name(ours).items():
-        if len(group) == len(others[short]) == 1:
-            name, other = group[0], others[short][0]
+    known_groups, matches = _by_short_name(known_names), {}
+    for short, group in _by_short_name(given).items():
+        if len(group) == len(known_groups[short]) == 1:
+            name, other = group[0], known_groups[short][0]
             if name != other and (short in (name.lower(), other.lower()) or name.lower() == other.lower()):
-                found[name] = other
-    return found
+                matches[name] = other
+    return matches
 
 
 def in_terms_of(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""What a kernel log says about a device. Events are stored in run folders, so they may only gain fields and values."""
+"""The events found in a kernel log. They are stored in run folders, so they may only gain fields and values."""
 
 from typing import Literal
 
@@ -31,35 +31,35 @@ class Event(msgspec.Struct, omit_defaults=True):
     uuid: str | None = None
     host: str | None = None
     lines: int = 0
-    """A signature counts the lines of one report as one."""
+    """The number of lines. For a signature, all lines of one report count as one."""
     line: int | None = None
     """The number of the first line."""
     fatal: bool | None = None
-    """It is set by the lines' own words, if they have any."""
+    """Whether the log calls the error fatal, or None if the log does not say."""
     recovery_action: str | None = None
     programs: list[str] = []
     uptime: float | None = None
-    """The time from boot to the last line, where the log tells it."""
+    """The seconds from boot to the last line, if the log has that time."""
     signature: str | None = None
     device: str | None = None
     """The name of a device that has no PCI address, such as "disk:nvme0"."""
     is_gpu: bool = False
-    """The log shows that a signature's address is a GPU's."""
+    """Whether the log shows that a signature's address belongs to a GPU."""
     text: str = ""
     """The first line that a signature matched."""
     most_in_a_minute: int = 0
     goes_on: bool = False
-    """The kernel would have said that the fault is over, and has not."""
+    """Whether the fault continues: the kernel logs the end of such a fault, and has not done so."""
 
 
 class Events:
-    """Collects events, up to a number that bounds the memory."""
+    """Collects events, up to a limit that bounds memory use."""
 
     def __init__(self) -> None:
         self.by_key: dict[tuple[object, ...], Event] = {}
 
     def of(self, kind: Kind, code: int, address: str | None, host: str | None, *more: object) -> Event:
-        """Returns the event that these values name, which is new the first time."""
+        """Returns the event that these values identify, and creates it on first use."""
         address = address and pci_address(address)
         key = (kind, code, address, host, *more)
         if event := self.by_key.get(key):

@@ -1,4 +1,4 @@
-"""Finds the events in a kernel log, as dmesg, journalctl, syslog, /dev/kmsg or a serial console gives it."""
+"""Finds the events in a kernel log from dmesg, journalctl, syslog, /dev/kmsg or a serial console."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from gpu_probe._parsers.kernel_signatures import PCI_ADDRESS, SIGNATURES
 from gpu_probe._parsers.kernel_stamps import DMESG, KMSG, SYSLOG
 
 _ADDRESS = f"({PCI_ADDRESS})"
-# The comma shows that the code is whole: 119 cut short is 11.
+# The comma shows that the code is complete. Without it, a truncated 119 would be read as 11.
 _XID = re.compile(rf"\b(S?Xid) \((?:PCI:)?{_ADDRESS}[^)]{{0,40}}\): (\d{{1,6}}),(.*)")
 _BROKEN_XID = re.compile(r"NVRM: X(?:id|i?$)|SXid \(")
 _IDENTITY = re.compile(rf"NVRM: GPU at (?:PCI:)?{_ADDRESS}: (GPU-[0-9a-f-]{{36}})")
@@ -21,8 +21,8 @@ _FATAL = re.compile(r"\b(non-?)?fatal\b", re.IGNORECASE)
 _RECOVERY = re.compile(r" to 0x\w+ \(([^)]{1,40})\)")
 _CAUSE = re.compile(r"caused by previous Xid (\d{1,6})")
 _SWITCH_BY_MANAGER = re.compile(rf"NVSwitch ((?:non[ -]?)?fatal) error (\d{{1,6}}) .{{0,60}}bus id {_ADDRESS}")
-# Trouble that has no Xid. The first can end a message of three lines.
-_WORDS: dict[str, Kind] = {
+# These faults have no Xid. The first phrase can be on the last line of a three-line message.
+_PHRASES_WITHOUT_XID: dict[str, Kind] = {
     "fallen off the bus": "off the bus",
     "GPU lost from the bus": "off the bus",
     "necessary power cables": "no power",
@@ -35,31 +35,31 @@ _WORDS: dict[str, Kind] = {
 _KERNEL_WORDS = re.compile(
     r" (?:nvidia(?:-\w+)?:|Linux version|pci|pcieport|usb|mlx5_core|EXT4-fs|audit:|systemd\[1\]:|IPv6:|overlayfs:) "
 )
-# `dmesg -t` prints no stamps, so only the kernel's command line shows that a boot log begins.
+# `dmesg -t` prints no timestamps, so only the kernel's command line shows that a boot log begins.
 _COMMAND_LINE = re.compile(r"ommand line:(?: .{0,500})? (?:BOOT_IMAGE=|root=(?:/dev/|[A-Z]{4,9}=|live:))")
 _UNSTAMPED = re.compile(
     rf"(?:[\w.-]{{1,200}}: )?(?:[a-z][\w-]{{1,30}} {PCI_ADDRESS}[: ]"
     r"|ACPI(?::| BIOS| Error| Warning)|\[Firmware \w+\]: |(?:usb|ata) ?\d[\d.-]{0,20}: )"
 )
-_MOST_PROGRAMS = 8
+_MAX_PROGRAMS = 8
 
 
 class Parser:
     def __init__(self, earlier: "Parser | None" = None) -> None:
-        """`earlier` has read the lines just before these, and its errors count towards a storm."""
+        """`earlier` is the parser of the preceding lines, whose errors also count towards an error storm."""
         self.lines = 0
-        """That look like the kernel's."""
+        """The number of lines that look like the kernel's."""
         self.is_unstamped = False
-        """A boot log with no stamps is under way, so any line may be the kernel's."""
+        """Whether this is inside a boot log without timestamps, where any line may be the kernel's."""
         self.guessed_lines = 0
-        """These are among `lines` only because they stand in such a log."""
+        """How many of `lines` were counted only because they are inside a boot log without timestamps."""
         self.certain = False
-        """Other programs stamp their lines as dmesg does."""
+        """Whether this is certainly a kernel log. Timestamps do not prove it: other programs use dmesg's format."""
         self.first_uptime: float | None = None
         self._events = Events()
-        earlier_trouble = earlier._trouble if earlier else None
-        self._trouble: kernel_trouble.Reader = kernel_trouble.Reader(self._events, earlier_trouble)
-        self._has_words_of_trouble = kernel_trouble.words_pattern().search
+        earlier_reader = earlier._signatures if earlier else None
+        self._signatures: kernel_trouble.Reader = kernel_trouble.Reader(self._events, earlier_reader)
+        self._has_keyword = kernel_trouble.words_pattern().search
         self._position = 0
         self._uuids: dict[tuple[str | None, str], str] = {}
         self._last_gpu: dict[str | None, str] = {}
@@ -73,9 +73,9 @@ class Parser:
         uptime = int(record[1]) / 1e6 if record else None
         if self.first_uptime is None:
             self.first_uptime = uptime
-        if found := self._read(line, (syslog[1] if syslog else None) or host, uptime, number) if driver else None:
-            self._trouble.note_xid(found.host, self._position)
-        known = found or (self._has_words_of_trouble(line) and self._trouble.read(line, host, self._position, number))
+        if xid_event := self._read(line, (syslog[1] if syslog else None) or host, uptime, number) if driver else None:
+            self._signatures.note_xid(xid_event.host, self._position)
+        known = xid_event or (self._has_keyword(line) and self._signatures.read(line, host, self._position, number))
         if not (known or record or syslog or ("NVRM: " in line if driver else DMESG.search(line, 0, 80))):
             if self.is_unstamped or ("ommand line: " in line and _COMMAND_LINE.search(line, 0, 1000)):
                 self._read_unstamped(line)
@@ -102,15 +102,15 @@ class Parser:
         return event
 
     def events(self) -> list[Event]:
-        self._trouble.finish()
+        self._signatures.finish()
         events = list(self._events.by_key.values())
         reported = {(event.host, event.address) for event in events if event.kind not in ("signature", "SXid")}
-        gpus = {*reported, *self._uuids, *self._trouble.gpus}
+        gpus = {*reported, *self._uuids, *self._signatures.gpus}
         for event in events:
             event.uuid = self._uuids.get((event.host, event.address or ""))
             event.is_gpu = bool(event.kind == "signature" and event.address and (event.host, event.address) in gpus)
         events = [e for e in events if e.is_gpu or not (e.signature and SIGNATURES[e.signature].only_on_a_gpu)]
-        # The driver introduces a GPU only to report an Xid on it.
+        # The driver logs a GPU's UUID only before an Xid, so a UUID alone means that the Xid's line is missing.
         orphans = [key for key in self._uuids if key not in reported]
         return [*events, *(Event("cut short", 0, address, host=host, lines=1) for host, address in orphans)]
 
@@ -126,7 +126,9 @@ class Parser:
         elif match := _SWITCH_BY_MANAGER.search(line):
             event = self.add("SXid", int(match[2]), match[3], host)
             event.fatal = event.fatal or match[1] == "fatal"
-        elif kind := next((kind for words, kind in _WORDS.items() if words in line and "NVRM" in line), None):
+        elif kind := next(
+            (kind for words, kind in _PHRASES_WITHOUT_XID.items() if words in line and "NVRM" in line), None
+        ):
             named_gpu = _GPU.search(line) or "fallen off" in line
             event = self.add(kind, 0, self._last_gpu.get(host) if named_gpu else None, host)
         elif _BROKEN_XID.search(line):
@@ -148,9 +150,9 @@ def parse(lines: Iterable[str]) -> Parser:
 
 def _read_details(event: Event, text: str) -> None:
     program = _PROGRAM.search(text)
-    # The name is a thread's, and one Python program has many.
+    # The driver logs the thread's name, and one Python program has many threads.
     name = re.sub(r"^(?:python|pt_).*", "python", program[1]) if program else None
-    if name and name not in event.programs and len(event.programs) < _MOST_PROGRAMS:
+    if name and name not in event.programs and len(event.programs) < _MAX_PROGRAMS:
         event.programs.append(name)
     if recovery := _RECOVERY.search(text):
         if not event.fatal or recovery[1] != "None":

@@ -1,4 +1,4 @@
-"""Reads what dmesg, journalctl, syslog, /dev/kmsg and pdsh put before a message of the kernel."""
+"""Parses the timestamp and host that dmesg, journalctl, syslog, /dev/kmsg and pdsh put before a kernel message."""
 
 import re
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 KMSG = re.compile(r"(?<!\S)\d{1,4},\d{1,20},(\d{1,20}),[-+c](?:,[^;]{0,80})?;")
 SYSLOG = re.compile(r"(?:^|\s)(?:(\w[\w.-]{0,252}) )?(?:kern\.\w+ )?kernel(?:: | - - - )")
 DMESG = re.compile(
-    r"\[ *\d{1,9}\.\d{6}\]"  # UCX stamps its lines alike, but with the ten digits of a Unix time.
+    r"\[ *\d{1,9}\.\d{6}\]"  # UCX uses the same format, but with the ten digits of a Unix time.
     r"|\[\w{3} \w{3} +\d+ \d\d:\d\d:\d\d \d{4}\]|\[\w{3} ?\d+ \d\d:\d\d\]|T\d\d:\d\d:\d\d,\d{6}[+-]"
 )
 _UPTIME = re.compile(r"\[ {0,9}(\d{1,9}\.\d{6})\]")
@@ -22,14 +22,14 @@ _SUBSYSTEM = re.compile(
 class Stamp(NamedTuple):
     host: str | None
     end: int
-    """Where the message begins. It is 0 in a line that is not stamped as the kernel's."""
+    """The offset at which the message begins. It is 0 if the line has no kernel timestamp or prefix."""
     uptime: float | None
     clock: float | None
-    """Seconds since the start of the month, where the line has a time of day."""
+    """The seconds since the start of the month, if the line has a time of day."""
 
 
-def read(line: str, speaker: str | None) -> Stamp:
-    """The speaker is what the caller took for the line's host."""
+def read(line: str, source: str | None) -> Stamp:
+    """Parses the line's prefix. `source` is the caller's guess at the host that printed the line."""
     record = KMSG.search(line, 0, 120) if ";" in line else None
     syslog = SYSLOG.search(line, 0, 330) if "kernel" in line else None
     end = max(record.end() if record else 0, syslog.end() if syslog else 0)
@@ -39,12 +39,12 @@ def read(line: str, speaker: str | None) -> Stamp:
     since_boot, time = _UPTIME.search(line, 0, end), _DAY_AND_TIME.search(line, 0, end or 40)
     uptime = int(record[1]) / 1e6 if record else float(since_boot[1]) if since_boot else None
     clock = ((int(time[1]) * 24 + int(time[2])) * 60 + int(time[3])) * 60 + int(time[4]) if time else None
-    return Stamp((syslog[1] if syslog else None) or _host(line, end, speaker), end, uptime, clock)
+    return Stamp((syslog[1] if syslog else None) or _host(line, end, source), end, uptime, clock)
 
 
-def _host(line: str, end: int, speaker: str | None) -> str | None:
-    if not speaker or not (_SUBSYSTEM.fullmatch(speaker) or (end and f"{speaker}:" in line[end : end + 100])):
-        return speaker
+def _host(line: str, end: int, source: str | None) -> str | None:
+    if not source or not (_SUBSYSTEM.fullmatch(source) or (end and f"{source}:" in line[end : end + 100])):
+        return source
     label = _LABEL.match(line)
     if not label or _SUBSYSTEM.fullmatch(label[2] or ""):
         return None

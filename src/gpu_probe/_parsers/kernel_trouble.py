@@ -18,19 +18,19 @@ _HEADING = "Hardware error from APEI"
 _REPEATED = re.compile(r"message repeated (\d{1,9}) times: \[")
 _REPORT_LINES = 100
 _NETWORK_START_SECONDS = 600
-_MOST_NOT_UNDERSTOOD = 5
+_MAX_NOT_UNDERSTOOD = 5
 _LONGEST_QUOTE = 160
-_MOST_REMEMBERED = 1024
+_MAX_DEVICES = 1024
 
 
 def words_pattern() -> re.Pattern[str]:
-    """Returns a pattern that finds every line which `Reader.read` may want."""
+    """Returns a pattern that matches every line that `Reader.read` may need."""
     return compiled(kernel_signatures.any_of(_WORDS))
 
 
 @dataclass
 class _Host:
-    """What the earlier lines of one host mean for its next ones."""
+    """The state that one host's earlier lines leave for reading its next lines."""
 
     has_booted: bool = False
     boot_clock: float | None = None
@@ -40,9 +40,9 @@ class _Host:
     last: tuple[Event | None, int] = (None, 0)
     """The last event, and the position of its pattern in the signature."""
     heading: tuple[str, Stamp, int | None] | None = None
-    """The heading of a report of the firmware, until a later line gives its severity."""
+    """The heading of a firmware error report, kept until a later line gives its severity."""
     not_understood: dict[str, list[str]] = field(default_factory=dict)
-    behind: dict[str, str] = field(default_factory=dict)
+    device_by_bridge: dict[str, str] = field(default_factory=dict)
     """For each PCI bridge, the device whose error it reported last."""
     is_down: dict[tuple[str, str], bool] = field(default_factory=dict)
 
@@ -54,16 +54,16 @@ class Reader:
         self._events = events
         self._hosts: OrderedDict[str | None, _Host] = OrderedDict()
         self._minutes: dict[object, tuple[float, int]] = earlier._minutes if earlier else {}
-        """For each signature and device, when its current minute began and how many reports that has had."""
+        """For each signature and device, the start of its current minute and the number of reports in that minute."""
 
     def note_xid(self, host: str | None, position: int) -> None:
-        """The driver prints a call trace after some Xids."""
+        """Notes an Xid, so that the call trace that the driver prints after some Xids is not reported again."""
         state = self._state(host)
         state.report, state.report_end = "explained-trace", position + _REPORT_LINES
 
-    def read(self, line: str, speaker: str | None, position: int, number: int | None) -> bool:
-        """Returns whether the line is part of a report that a signature knows. The position counts the log's lines."""
-        stamp = kernel_stamps.read(line, speaker)
+    def read(self, line: str, source: str | None, position: int, number: int | None) -> bool:
+        """Returns whether the line is part of a report that matches a signature. `position` counts the log's lines."""
+        stamp = kernel_stamps.read(line, source)
         state = self._state(stamp.host)
         if _BOOT in line and stamp.end:
             state.has_booted, state.boot_clock, state.is_down = True, stamp.clock, {}
@@ -73,7 +73,7 @@ class Reader:
             stamp = stamp._replace(uptime=stamp.clock - state.boot_clock)
         report = state.report if position <= state.report_end else ""
         if _HEADING in line:
-            self._list_the_heading(state)
+            self._flush_heading(state)
             state.heading, state.report = (_quote(line[line.index(_HEADING) :]), stamp, number), ""
             return True
 
@@ -82,7 +82,7 @@ class Reader:
                 self._end(name, match["address"], stamp, state)
                 return False
             patterns = (*signature.patterns, *(signature.stamped_patterns if stamp.end else ()))
-            for at, pattern in enumerate(
+            for pattern_index, pattern in enumerate(
                 (*patterns, signature.after[report]) if report in signature.after else patterns
             ):
                 if not (match := compiled(pattern).search(line)):
@@ -91,39 +91,41 @@ class Reader:
                     return True
                 if signature.ended_by and not _has_just_begun(name, match["address"], stamp, state):
                     return False
-                self._take(name, at, match, stamp, state, number)
+                self._record(name, pattern_index, match, stamp, state, number)
                 state.report, state.report_end = name, position + _REPORT_LINES
                 return signature.role != "noise" or bool(stamp.end)
         return False
 
     def finish(self) -> None:
-        """Lists the reports that broke off after their heading."""
+        """Lists the firmware reports that were truncated after their heading as not understood."""
         for state in self._hosts.values():
-            self._list_the_heading(state)
+            self._flush_heading(state)
 
-    def _list_the_heading(self, state: _Host) -> None:
+    def _flush_heading(self, state: _Host) -> None:
         if state.heading:
             (text, stamp, number), state.heading = state.heading, None
-            self._list(NOT_UNDERSTOOD, text, stamp, state, number)
+            self._add_not_understood(NOT_UNDERSTOOD, text, stamp, state, number)
 
-    def _take(self, name: str, at: int, match: re.Match[str], stamp: Stamp, state: _Host, number: int | None) -> None:
+    def _record(
+        self, name: str, pattern_index: int, match: re.Match[str], stamp: Stamp, state: _Host, number: int | None
+    ) -> None:
         signature, line = SIGNATURES[name], match.string
         if "[Hardware Error]" in line:
             state.heading = None
         if signature.role == "fault":
-            event = self._count(name, at, match, stamp, state)
+            event = self._count(name, pattern_index, match, stamp, state)
             event.text, event.line = event.text or _quote(line[match.start() :]), event.line or number
         elif signature.role == "not understood":
-            self._list(name, _quote(line[stamp.end or match.start() :]), stamp, state, number)
+            self._add_not_understood(name, _quote(line[stamp.end or match.start() :]), stamp, state, number)
 
-    def _count(self, name: str, at: int, match: re.Match[str], stamp: Stamp, state: _Host) -> Event:
+    def _count(self, name: str, pattern_index: int, match: re.Match[str], stamp: Stamp, state: _Host) -> Event:
         groups = match.groupdict()
         address, bridge = groups.get("address"), groups.get("bridge")
-        # A corrected error says nothing about the device behind a later failure.
-        if bridge and address and not SIGNATURES[name].storm and len(state.behind) < _MOST_REMEMBERED:
-            state.behind[bridge] = address
+        # A corrected error does not show which device causes a later failure on the same bridge.
+        if bridge and address and not SIGNATURES[name].storm and len(state.device_by_bridge) < _MAX_DEVICES:
+            state.device_by_bridge[bridge] = address
         if bridge and not address:
-            address = state.behind.get(bridge, bridge)
+            address = state.device_by_bridge.get(bridge, bridge)
         device = next((f"{kind}:{_quote(groups[kind])}" for kind in NAMED_DEVICES if groups.get(kind)), None)
         event = self._events.of("signature", 0, address, stamp.host, name, device)
         # In a log of several boots, a line from the last boot must not make earlier ones look like boot noise.
@@ -132,7 +134,7 @@ class Reader:
         event.signature, event.device = name, device
         event.goes_on = bool(SIGNATURES[name].ended_by)
 
-        is_same_report, state.last = state.last[0] is event and at > state.last[1], (event, at)
+        is_same_report, state.last = state.last[0] is event and pattern_index > state.last[1], (event, pattern_index)
         if not is_same_report:
             count, now = int(groups.get("count") or 1), stamp.uptime or stamp.clock or 0
             key = event.host, event.address, name, device
@@ -146,10 +148,10 @@ class Reader:
             event.most_in_a_minute = max(event.most_in_a_minute, so_far)
         return event
 
-    def _list(self, name: str, text: str, stamp: Stamp, state: _Host, number: int | None) -> None:
-        """Keeps the first few different lines and the latest, which tells whether the trouble is recent."""
+    def _add_not_understood(self, name: str, text: str, stamp: Stamp, state: _Host, number: int | None) -> None:
+        """Keeps the first few distinct lines, and the latest one, which shows whether the error is recent."""
         texts = state.not_understood.setdefault(name, [])
-        if text not in texts and len(texts) < _MOST_NOT_UNDERSTOOD - 1:
+        if text not in texts and len(texts) < _MAX_NOT_UNDERSTOOD - 1:
             texts.append(text)
         event = self._events.of("signature", 0, None, stamp.host, name, text if text in texts else None)
         if not event.lines or text not in texts:
@@ -157,7 +159,7 @@ class Reader:
         event.signature, event.uptime, event.lines = name, stamp.uptime, event.lines + 1
 
     def _end(self, name: str, address: str, stamp: Stamp, state: _Host) -> None:
-        if len(state.is_down) < _MOST_REMEMBERED or (name, address) in state.is_down:
+        if len(state.is_down) < _MAX_DEVICES or (name, address) in state.is_down:
             state.is_down[name, address] = False
         if event := self._events.by_key.get(("signature", 0, pci_address(address), stamp.host, name, None)):
             event.goes_on = False
@@ -171,10 +173,10 @@ class Reader:
 
 
 def _has_just_begun(name: str, address: str, stamp: Stamp, state: _Host) -> bool:
-    """A spare port says that it is down when it is set up, so a link counts as lost only if it was up."""
+    """Marks a link as down, and returns whether it was up. An unused port also logs "down" when it is set up."""
     was_surely_set_up = not state.has_booted and (stamp.uptime or 0) > _NETWORK_START_SECONDS
     was_down = state.is_down.get((name, address), not was_surely_set_up)
-    if len(state.is_down) < _MOST_REMEMBERED or (name, address) in state.is_down:
+    if len(state.is_down) < _MAX_DEVICES or (name, address) in state.is_down:
         state.is_down[name, address] = True
     return not was_down
 

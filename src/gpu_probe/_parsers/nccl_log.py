@@ -1,4 +1,4 @@
-"""Reads from NCCL's own log (NCCL_DEBUG) which way it took, and which ports failed."""
+"""Reads from NCCL's log (NCCL_DEBUG) which transports it used and which ports failed."""
 
 import re
 from collections.abc import Container
@@ -22,12 +22,12 @@ _PORT_ERROR = re.compile(
     r"NCCL WARN NET/\w+ ?: (?:([\w.-]{1,64}:\d{1,3}) )?(?:Got )?(?:non-fatal )?async (?:error |fatal )?event ?: "
     r"(port error|local catastrophic error)"
 )
-_MOST_PORTS = 64
+_MAX_PORTS = 64
 
 Way = Literal["socket-network", "socket", "nvlink-between-nodes", "through-host"]
-"""With "socket-network" NCCL has found no faster network. With "socket" it has connected two ranks over it."""
+"""A transport. "socket-network" means that NCCL found no faster network, "socket" that two ranks use sockets."""
 
-_WAYS: dict[Way, tuple[str, ...]] = {
+_TRANSPORTS: dict[Way, tuple[str, ...]] = {
     "socket-network": (
         "Using network Socket",
         *(f"NET/OFI Selected {word} is {name}" for word in ("Provider", "provider") for name in ("tcp", "sockets")),
@@ -43,7 +43,7 @@ class PortError(msgspec.Struct, frozen=True):
 
     host: str | None
     port: str | None
-    """NCCL names it from version 2.21."""
+    """The port's name, which NCCL logs since version 2.21."""
     event: str
 
 
@@ -69,7 +69,7 @@ def warnings(text: str) -> list[str]:
 def way_of(line: str) -> Way | None:
     if "NCCL INFO" not in line:
         return None
-    return next((way for way, phrases in _WAYS.items() if any(phrase in line for phrase in phrases)), None)
+    return next((way for way, phrases in _TRANSPORTS.items() if any(phrase in line for phrase in phrases)), None)
 
 
 def host_of(line: str, known: Container[str] = ()) -> str | None:
@@ -87,12 +87,12 @@ def port_error(line: str, known: Container[str] = ()) -> PortError | None:
 
 
 def is_new(error: PortError, earlier: list[PortError]) -> bool:
-    """Every rank on a host reports the same event, so only the first report is kept."""
-    return len(earlier) < _MOST_PORTS and error not in earlier
+    """Returns whether to keep the error. Every rank on a host reports the same event, so only the first is kept."""
+    return len(earlier) < _MAX_PORTS and error not in earlier
 
 
 def _devices(text: str, sockets: bool) -> dict[str, list[str]]:
-    """The ports behind each of NCCL's device numbers. It may fuse several into one."""
+    """Returns the ports behind each of NCCL's device numbers. NCCL may fuse several ports into one device."""
     devices = {}
     for kind, listed in _DEVICES.findall(text):
         if (kind == "Socket") == sockets:
@@ -101,5 +101,5 @@ def _devices(text: str, sockets: bool) -> dict[str, list[str]]:
     for number, names in () if sockets else _FUSED.findall(text):
         if "+" in names or number not in devices:
             devices[number] = [name if ":" in name else f"{name}:1" for name in names.split("+")]
-    # With Data Direct, NCCL has a second name for the same adapter.
+    # With Data Direct, NCCL has a second name for the same NIC.
     return {number: [port.replace("_dma:", ":") for port in ports] for number, ports in devices.items()}

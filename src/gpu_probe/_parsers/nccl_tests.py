@@ -1,4 +1,4 @@
-"""Parses the table of nccl-tests, in its layouts since 2019."""
+"""Parses the table that nccl-tests prints, in all its layouts since 2019."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ _OUT_OF_BOUNDS = re.compile(r"# Out of bounds values\s*: (\d{1,20})")
 _OPENING = re.compile(r"# (?:nThread \d|nccl-tests version|Collective test starting|Using devices)")
 _AVERAGE = re.compile(r"# Avg bus bandwidth\s*: (\S+)\s*(FAILED)?")
 _NCCL_LOG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+:\d+ )?NCCL (?:INFO|WARN|TRACE)")
-_COMPLAINT = re.compile(
+_ERROR_LINE = re.compile(
     r"(Test (?:NCCL|CUDA) failure|Test timeout|Invalid number of GPUs|NCCL WARN|error while loading).*"
 )
 _FAILURE = re.compile(r"Test (?:NCCL|CUDA) failure|Test timeout")
@@ -31,40 +31,40 @@ _LONGEST_LINE = 1000
 _MAX_ROWS = 128
 _MAX_RANKS = 2**17
 NEVER_ZERO_BYTES = 2**20
-"""A smaller message can be so short beside the latency that its bandwidth is printed as 0.00."""
+"""From this size on, a bandwidth of 0.00 is impossible. For smaller messages, latency can cause it."""
 
 
 class Row(msgspec.Struct):
     size_bytes: Tally
     busbw: float | None
-    """GB/s: the better of out-of-place and in-place."""
+    """The bus bandwidth in GB/s: the better of the out-of-place and in-place results."""
     wrong: Annotated[float, msgspec.Meta(ge=0)] | None
-    """Elements, over both halves. None where they were not counted."""
+    """The number of wrong elements, out-of-place and in-place together, or None if they were not counted."""
     checked: bool
 
 
 class NcclLog(msgspec.Struct):
     hosts: list[str] = []
-    """One entry a rank."""
+    """The host of each rank."""
     least_ranks: Tally = 0
-    """By the ranks' own numbers."""
+    """A lower bound on the number of ranks: the highest rank printed, plus one."""
     rows: list[Row] = []
     expected_rows: Tally | None = None
     broken_rows: Tally = 0
     merged_rows: Tally = 0
-    """Those of a very long table that were added into its last row."""
+    """The number of rows of a very long table that were merged into its last row."""
     out_of_bounds: Tally | None = None
     average_busbw: float | None = None
     average_too_low: bool = False
-    """The tool's own judgement, under NCCL_TESTS_MIN_BW."""
+    """Whether nccl-tests itself reported an average below NCCL_TESTS_MIN_BW."""
     complaints: list[str] = []
     models: list[str] = []
-    """Of the first rank, and of the first that differs from it."""
+    """The GPU model of the first rank, and of the first rank that has a different one."""
     all_reduce: bool | None = None
     impossible_cell: str | None = None
-    """The first figure that cannot be true, as it was printed. A row keeps only its better half, and JSON no NaN."""
+    """The first impossible value, as printed. A row keeps only its better half, and JSON cannot store NaN."""
     ways: list[nccl_log.Way] = []
-    """What NCCL's own lines say about its transports. They are printed only with NCCL_DEBUG=INFO."""
+    """The transports that NCCL's log names. It prints them only with NCCL_DEBUG=INFO."""
     port_errors: list[nccl_log.PortError] = []
 
     @property
@@ -86,7 +86,7 @@ class NcclLog(msgspec.Struct):
 
 
 class Parser:
-    """Reads one run. A row is printed in three pieces, and NCCL_DEBUG's lines land between them."""
+    """Parses one run. A row is printed in three pieces, and NCCL_DEBUG lines can come between them."""
 
     def __init__(self) -> None:
         self._log = NcclLog()
@@ -102,7 +102,7 @@ class Parser:
         return bool(_ROW_START.match(line) or ("Test " in line and _FAILURE.search(line)))
 
     def is_over(self, line: str) -> bool:
-        """Whether the line is another run's."""
+        """Returns whether the line belongs to another run."""
         log = self._log
         if log.average_busbw is not None:
             return self.starts(line) and not _FAILURE.search(line)
@@ -112,20 +112,20 @@ class Parser:
         return begun and "# " in line and bool(_OPENING.search(line) or _RANK.search(line))
 
     def feed(self, raw: str) -> bool:
-        """Returns whether the judge will take the line into account. That is not so for most of NCCL's warnings."""
+        """Returns whether the judge will take the line into account. It ignores most of NCCL's warnings."""
         log, raw = self._log, raw[:_LONGEST_LINE]
-        if way := nccl_log.way_of(raw):
-            self.note(way)
+        if transport := nccl_log.way_of(raw):
+            self.note(transport)
         if (error := nccl_log.port_error(raw, self.hosts)) and nccl_log.is_new(error, log.port_errors):
             log.port_errors.append(error)
-        complaint = _COMPLAINT.search(raw)
+        complaint = _ERROR_LINE.search(raw)
         is_failure = bool(complaint and complaint[1].startswith("Test "))
         # The last place is kept for the tool's own failure, which NCCL's warnings must not crowd out.
         if complaint and len(log.complaints) < _MAX_COMPLAINTS + is_failure:
             log.complaints.append(complaint[0].strip()[:300])
         line = _without_nccl_log(raw, log.hosts)
         if not line.lstrip().startswith("#"):
-            line = line.partition("[")[0]  # UCX's lines start so, and NCCL's with time stamps on.
+            line = line.partition("[")[0]  # UCX's lines start with "[", as do NCCL's with timestamps on.
         line = line.rstrip()
         if _ROW_START.match(line):
             self._end_row()
@@ -139,10 +139,10 @@ class Parser:
             return bool(log.complaints or log.out_of_bounds or log.average_too_low)
         return bool(error or is_failure or line.lstrip().startswith(("# Out of bounds values", "# Avg bus bandwidth")))
 
-    def note(self, way: nccl_log.Way) -> None:
-        """After the table has ended, NCCL's lines are another program's."""
-        if way not in self._log.ways and self._log.average_busbw is None:
-            self._log.ways.append(way)
+    def note(self, transport: nccl_log.Way) -> None:
+        """Records a transport, unless the table has ended: NCCL's lines then come from another program."""
+        if transport not in self._log.ways and self._log.average_busbw is None:
+            self._log.ways.append(transport)
 
     def finish(self) -> NcclLog:
         self._end_row()
@@ -172,7 +172,7 @@ class Parser:
             log.out_of_bounds = (log.out_of_bounds or 0) + int(match[1])
         elif match := _AVERAGE.search(line):
             log.average_busbw = _number(match[1])
-            if log.average_busbw is None and _is_figure(match[1]):
+            if log.average_busbw is None and _is_float(match[1]):
                 log.average_busbw, log.impossible_cell = 0, log.impossible_cell or match[1]
             log.average_too_low |= bool(match[2])
 
@@ -185,11 +185,11 @@ def parse(lines: Iterable[str]) -> NcclLog:
 
 
 def _without_nccl_log(line: str, hosts: list[str]) -> str:
-    """Cuts off a line of NCCL_DEBUG, which starts with the host's name and no space before it."""
+    """Removes NCCL_DEBUG text from the end of a line. It starts with the host name, with no space before it."""
     if "NCCL" not in line or not (match := _NCCL_LOG.search(line)):
         return line
     before = line[: match.start()]
-    host = next((host for host in hosts[:1] if before.endswith(host)), None)  # The table is the first rank's.
+    host = next((host for host in hosts[:1] if before.endswith(host)), None)  # The first rank prints the table.
     return before.removesuffix(host) if host else re.sub(r"[A-Za-z][\w.-]{0,253}$", "", before)
 
 
@@ -219,8 +219,8 @@ def _read_row(log: NcclLog, line: str, columns: list[str]) -> None:
 
 
 def _is_half(cells: list[str]) -> bool:
-    """Whether `cells` are time, algbw, busbw and the result of checking."""
-    return len(cells) == 4 and all(map(_is_figure, cells[:3])) and (cells[3] == "N/A" or _is_figure(cells[3]))
+    """Returns whether `cells` are half of a row: time, algbw, busbw and the result of the data check."""
+    return len(cells) == 4 and all(map(_is_float, cells[:3])) and (cells[3] == "N/A" or _is_float(cells[3]))
 
 
 def _impossible_cell(half: list[str], size: int) -> str | None:
@@ -238,8 +238,8 @@ def _count_sizes(settings: re.Match[str], largest: int) -> int | None:
     return sum(smallest * step**power <= largest for power in range(64))
 
 
-def _is_figure(text: str) -> bool:
-    """Whether the text is what C prints for a floating-point number, even an impossible one."""
+def _is_float(text: str) -> bool:
+    """Returns whether the text is a floating-point number as C prints it, including nan and inf."""
     try:
         float(text)
     except ValueError:

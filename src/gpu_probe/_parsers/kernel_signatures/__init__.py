@@ -1,4 +1,4 @@
-"""The table of what the kernel prints about trouble that has no Xid. The TOML files of this folder hold it."""
+"""Loads the signatures of kernel errors that have no Xid, from the TOML files in this folder."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ import msgspec
 
 PCI_ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}(?:\.\d)?"
 NAMED_DEVICES = ("disk", "dimm", "cpu", "net", "server")
-"""A pattern's group of one of these names becomes a finding's part, such as "disk:nvme0"."""
+"""A pattern's group with one of these names becomes an entry in a finding's `parts`, such as "disk:nvme0"."""
 NOT_UNDERSTOOD = "not-understood"
 
 _FILES = ("gpu", "nic", "pcie", "host", "storage", "other")
@@ -19,44 +19,44 @@ _PLACEHOLDERS = {
     "@bridge": f"(?P<bridge>{PCI_ADDRESS})",
     # Training needs the devices of these drivers.
     "@driver": r"(?:nvidia(?:-nvswitch)?|mlx[45]_core|bnxt_en|ice|i40e|ixgbe|ena|efa|hfi1|nvme|megaraid_sas|mpt3sas)",
-    # Empty drives and images of containers give I/O errors on healthy nodes.
+    # Empty drives and container images give I/O errors on healthy nodes.
     "@disk": r"(?!(?:fd|sr|loop|nbd|z?ram)\d)(?P<disk>dm-\d{1,6}|\w{1,32})",
 }
 
 
 class Signature(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One kind of line. The first signature of the table that matches a line takes it."""
+    """One kind of kernel message. A line belongs to the first signature in the table that matches it."""
 
     role: Literal["fault", "noise", "not understood"] = "fault"
     words: tuple[str, ...]
-    """Every line that matches holds one of these. They keep the patterns away from most lines."""
+    """Keywords, one of which is in every matching line. They save running the patterns on most lines."""
     patterns: tuple[str, ...] = ()
-    """They are in the order in which the lines of one report come, and need no time stamp to be unmistakable."""
+    """Patterns that are unambiguous even without a timestamp, in the order of the lines of one report."""
     stamped_patterns: tuple[str, ...] = ()
-    """Other programs print these too, so they count only in a line that is stamped as the kernel's."""
+    """Patterns that other programs print too, so they count only in a line with a kernel timestamp."""
     after: dict[str, str] = {}
     """More patterns, each of which counts only in a report that the named signature began."""
     ended_by: str | None = None
-    """The pattern of the line which says that the fault is over."""
+    """The pattern of the line that reports the end of the fault."""
     explains: str = r"Call [Tt]race"
-    """The pattern of the further lines of its report, which are then not listed as not understood."""
+    """The pattern of the report's other lines, which keeps them from being listed as not understood."""
 
     means: str = ""
     action: str = ""
     status: Literal["pass", "warn", "fail", "error"] = "warn"
-    """It holds under load and in a saved log."""
+    """The status for an event under load or in a saved log."""
     before_the_run: Literal["pass", "warn", "fail"] = "warn"
     """The worst status for an event from before the run."""
     at_boot: Literal["pass", "warn", "fail"] = "fail"
     """The worst status for an event that was last logged in the first minute after boot."""
     affects: Literal["gpu", "device", "node"] = "node"
-    """A GPU or another device may be another job's."""
+    """What the fault affects. This matters because a GPU or another device may belong to another job."""
     only_on_a_gpu: bool = False
-    """It counts only if the log shows that the device is a GPU."""
+    """Whether the event counts only if the log shows that the device is a GPU."""
     storm: tuple[int, int] | None = None
-    """It counts only from this many in a minute, or this many in all."""
+    """The number of reports in a minute, and in total. The event counts only if it reaches one of the two."""
     superseded_by: tuple[str, ...] = ()
-    """These signatures say more about the same incident."""
+    """The signatures that give more detail about the same incident."""
 
 
 def _load() -> dict[str, Signature]:
@@ -76,7 +76,7 @@ def compiled(pattern: str) -> re.Pattern[str]:
 
 
 def any_of(words: set[str]) -> str:
-    """Returns a pattern in which words share their beginnings, which is several times faster than a plain choice."""
+    """Returns a pattern for any of the words. It merges common prefixes, which makes it several times faster."""
     if "" in words:
         return ""
     firsts = sorted({word[0] for word in words})
@@ -85,7 +85,7 @@ def any_of(words: set[str]) -> str:
 
 
 def candidates(line: str) -> Iterator[tuple[str, Signature]]:
-    """Yields the signatures whose words the line holds, in the order of the table."""
+    """Yields the signatures that have a keyword in the line, in the order of the table."""
     names = dict.fromkeys(name for word, name in _WORDS if word in line)
     return ((name, SIGNATURES[name]) for name in names)
 

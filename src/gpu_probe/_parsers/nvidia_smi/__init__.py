@@ -12,7 +12,7 @@ from gpu_probe._parsers.nvidia_smi.cells import ADDRESS
 from gpu_probe._parsers.nvidia_smi.layouts import Layout
 from gpu_probe._parsers.nvidia_smi.query import Query
 
-_COMPLAINT = re.compile(
+_ERROR_LINE = re.compile(
     r"(?:Unable to (?:determine|detect) the device handle for|Failed to initialize NVML"
     r"|NVIDIA-SMI (?:has failed|couldn)|No devices were found"
     r"|nvidia-smi: (?:command )?not found|infoROM is corrupted).*"
@@ -29,7 +29,7 @@ class Printout(msgspec.Struct):
     attached: int | None = None
     gaps: list[str] = []
     lacks_values: bool = False
-    """Whether the GPUs that it does show may have lost readings."""
+    """Whether readings may be missing for the GPUs that the output does show."""
 
 
 class Complaint(msgspec.Struct, frozen=True):
@@ -38,19 +38,19 @@ class Complaint(msgspec.Struct, frozen=True):
 
 
 def complaint(line: str) -> Complaint | None:
-    if not (match := _COMPLAINT.search(line)):
+    if not (match := _ERROR_LINE.search(line)):
         return None
     address = re.search(ADDRESS, match[0][:200])
     return Complaint(match[0][:200].strip(), Gpu(None, pci_address=pci_address(address[0])) if address else None)
 
 
 def listed(line: str) -> str | None:
-    """Whether a line of `nvidia-smi -L` is a "GPU" or a "MIG" slice."""
+    """Returns "GPU" or "MIG" for a line of `nvidia-smi -L`, and None for any other line."""
     return match[1] if "(UUID: " in line and (match := _LISTED.match(line)) else None
 
 
 def is_headless_row(line: str) -> bool:
-    """A row of `--format=csv,noheader` that tells of health."""
+    """Returns whether the line is a row of `--format=csv,noheader` with health readings."""
     return ", " in line and bool(_HEADLESS_ROW.search(line))
 
 
@@ -59,7 +59,7 @@ def is_query_line(line: str) -> bool:
 
 
 def finish(layout: Layout) -> Printout:
-    """The result has no GPUs and no gaps where the lines were another program's after all."""
+    """Returns the parsed output. It has no GPUs and no gaps if the lines turned out to be another program's."""
     if isinstance(layout, Query):
         if layout.is_empty:
             return Printout()
@@ -68,14 +68,14 @@ def finish(layout: Layout) -> Printout:
     gaps = list(layout.gaps())
     lacks_values = bool(gaps) or any(cells.unreadable for cells in layout.gpus)
     if not gpus or (layout.attached or len(gpus)) != len(gpus):
-        gaps.insert(0, f"it holds {len(gpus)} of {layout.attached} GPUs" if layout.attached else "it holds no GPU")
+        gaps.insert(0, f"it has {len(gpus)} of {layout.attached} GPUs" if layout.attached else "it has no GPU")
     if unreadable := [field for cells in layout.gpus for field in cells.unreadable]:
         gaps.append(f"the value of {unreadable[0].replace('_', ' ')} cannot be read")
     return Printout(layout.name, gpus, layout.attached, gaps, lacks_values)
 
 
 def parse(lines: Iterable[str]) -> Printout:
-    """The first printout."""
+    """Parses the first output of nvidia-smi in the lines."""
     layout = None
     for line in lines:
         layout = layout or layouts.begin(line)

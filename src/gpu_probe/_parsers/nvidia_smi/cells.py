@@ -1,4 +1,4 @@
-"""One GPU's values as nvidia-smi prints them, and the state that they add up to."""
+"""Collects one GPU's values as nvidia-smi prints them, and converts them to a `GpuState`."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from gpu_probe._model.records import Gpu
 
 ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.\d"
 MOST_GPUS = 64
-_MOST_NAMES_A_FIELD = 64
+_MAX_NAMES_PER_FIELD = 64
 _FAILED = re.compile(r"ERR!|unknown error|gpu requires|is lost|fallen off", re.IGNORECASE)
 _ABSENT = re.compile(r"n/a|not (?:supported|found|available)|insufficient perm|deprecated|unknown$", re.IGNORECASE)
 _NUMBER = re.compile(r"(-?\d{1,20}(?:[.,]\d{1,9})?) ?(?:x|C|W|%|MHz|MiB)?\*?")
@@ -31,7 +31,7 @@ _FLAGS = {
     "not active": False,
     "disabled": False,
 }
-# Each comes with the others in every driver's dump, so a missing one was lost from the file.
+# Every driver prints the fields of a group together, so a missing one was lost from the file.
 _COMPANIONS = (
     ("corrected", "uncorrected"),
     ("remapped_uncorrectable", "remap_pending", "remap_failed"),
@@ -45,7 +45,7 @@ _IN_A_FULL_DUMP = ("ecc", "temperature", "reason hw_slowdown", "width", "power_l
 
 
 def is_value(text: str) -> bool:
-    """Whether nvidia-smi could have printed this for a number or a flag."""
+    """Returns whether nvidia-smi could have printed this text for a number or a flag."""
     placeholder = text in ("N/A", "ERR!") or (text.startswith("[") and (_ABSENT.search(text) or _FAILED.search(text)))
     return bool(placeholder or _NUMBER.fullmatch(text) or text.lower() in _FLAGS)
 
@@ -58,12 +58,12 @@ class Cells:
         self._errors: dict[str, str] = {}
 
     def set(self, field: str, name: str, text: str) -> None:
-        """`name` is the layout's own. Values of one field under several names add up."""
+        """Stores a value. `name` is the layout's name for it. Values of one field under several names are combined."""
         text = text.strip().strip("[]")
         values = self._values.setdefault(field, {})
-        # With a heading lost, two values can get one name. The harmless one must not hide the other.
+        # If a heading is missing, two values can get the same name. The harmless one must not hide the other.
         hides = text in ("0", "No", "Not Active") and values.get(name)
-        if len(values) < _MOST_NAMES_A_FIELD and not hides:
+        if len(values) < _MAX_NAMES_PER_FIELD and not hides:
             values[name] = "" if _FAILED.search(text) or _ABSENT.search(text) else text or "?"
         if _FAILED.search(text):
             self._errors[field.replace("_", " ")] = text[:80]
@@ -72,12 +72,12 @@ class Cells:
         return name in self._values.get(field, ())
 
     def note_loss(self, text: str) -> None:
-        """For a cell that is not otherwise read."""
+        """Records a lost GPU if the text reports one. It is for cells that are not otherwise read."""
         if match := re.search("GPU (?:requires reset|is lost)", text):
             self._errors["the GPU"] = match[0]
 
     def absent_fields(self) -> Iterator[str]:
-        """For the layouts that have a line a value."""
+        """Yields the fields that should be present but are not. It suits only layouts with one value per line."""
         expected = [field for group in _COMPANIONS if self._values.keys() & group for field in group]
         expected += _IN_A_FULL_DUMP if "name" in self._values else ()
         return (field.replace("_", " ") for field in dict.fromkeys(expected) if field not in self._values)
@@ -109,7 +109,7 @@ class Cells:
             self.unreadable.append(field)
         return [float(match[1].replace(",", ".")) for match in matches if match]
 
-    def _least(self, field: str) -> float | None:
+    def _minimum(self, field: str) -> float | None:
         return min(self._numbers(field), default=None)
 
     def _flag(self, field: str) -> bool | None:
@@ -119,12 +119,12 @@ class Cells:
         return True if True in flags else False if False in flags else None
 
     def _ecc(self, field: str) -> int | None:
-        """Totals overlap with each other and with the parts."""
+        """Returns the largest ECC count, not the sum, because totals overlap with each other and with their parts."""
         counts = [*map(int, self._numbers(f"{field} total")), self.count(field)]
         return max((count for count in counts if count is not None), default=None)
 
     def _memory(self, gpu: Gpu) -> MemoryHealth:
-        asked = (
+        requested = (
             "Reset" if self._flag("reset_required") else "Drain and Reset" if self._flag("drain_recommended") else ""
         )
         action, inforom = self.text("recovery_action"), self.text("inforom")
@@ -147,39 +147,39 @@ class Cells:
             unrepairable=self._flag("unrepairable"),
             retired_pages=self.count("retired_pages"),
             retirement_pending=self._flag("retirement_pending"),
-            recovery_action=asked if asked and action in (None, "None") else action,
+            recovery_action=requested if requested and action in (None, "None") else action,
             inforom_valid=inforom.lower() == "valid" if inforom else None,
         )
 
     def _thermal(self, gpu: Gpu) -> Thermal:
         sample = Sample(
-            utilization_percent=self._least("utilization"),
-            memory_utilization_percent=self._least("memory_utilization"),
-            fan_percent=self._least("fan"),
-            memory_used_mib=self._least("memory_used"),
-            memory_free_mib=self._least("memory_free"),
-            temperature_c=self._least("temperature"),
-            memory_temperature_c=self._least("memory_temperature"),
-            power_w=self._least("power"),
-            sm_clock_mhz=self._least("sm_clock"),
-            memory_clock_mhz=self._least("memory_clock"),
-            pcie_generation=int(generation) if (generation := self._least("generation")) else None,
+            utilization_percent=self._minimum("utilization"),
+            memory_utilization_percent=self._minimum("memory_utilization"),
+            fan_percent=self._minimum("fan"),
+            memory_used_mib=self._minimum("memory_used"),
+            memory_free_mib=self._minimum("memory_free"),
+            temperature_c=self._minimum("temperature"),
+            memory_temperature_c=self._minimum("memory_temperature"),
+            power_w=self._minimum("power"),
+            sm_clock_mhz=self._minimum("sm_clock"),
+            memory_clock_mhz=self._minimum("memory_clock"),
+            pcie_generation=int(generation) if (generation := self._minimum("generation")) else None,
             throttle_reasons=self._reasons(),
         )
         section = Thermal(
             gpu=gpu,
             samples=[sample],
-            max_operating_c=self._least("max_operating"),
-            slowdown_c=self._least("slowdown"),
-            memory_max_c=self._least("memory_max"),
-            power_limit_w=self._least("power_limit"),
-            default_power_limit_w=self._least("default_power_limit"),
-            clock_setting_mhz=self._least("clock_setting"),
-            default_clock_mhz=self._least("default_clock"),
-            max_clock_mhz=self._least("max_clock"),
-            errors=self._errors,  # All of them, so that a GPU that answers nothing is told of once.
+            max_operating_c=self._minimum("max_operating"),
+            slowdown_c=self._minimum("slowdown"),
+            memory_max_c=self._minimum("memory_max"),
+            power_limit_w=self._minimum("power_limit"),
+            default_power_limit_w=self._minimum("default_power_limit"),
+            clock_setting_mhz=self._minimum("clock_setting"),
+            default_clock_mhz=self._minimum("default_clock"),
+            max_clock_mhz=self._minimum("max_clock"),
+            errors=self._errors,  # All errors go here, so that a GPU that answers nothing is reported once.
         )
-        section.take_margins(sample.temperature_c, self._least("margin"), self._least("slowdown_margin"))
+        section.take_margins(sample.temperature_c, self._minimum("margin"), self._minimum("slowdown_margin"))
         return section
 
     def _reasons(self) -> list[str] | None:
@@ -189,7 +189,7 @@ class Cells:
             return list(dict.fromkeys([*throttle_reasons(int(mask, 16)), *active]))
         if mask:
             self.unreadable.append("throttle reasons")
-        # The other flags alone do not show that the hardware has not slowed down.
+        # Without the hw_slowdown flag, the other flags cannot rule out a hardware slowdown.
         return active if active or flags.get("hw_slowdown") is not None else None
 
     def _pcie(self, gpu: Gpu) -> Pcie:

@@ -1,4 +1,4 @@
-"""nvidia-smi's four layouts. Each reads one printing of it, and says what is missing from that."""
+"""Selects among nvidia-smi's four layouts. Each parses one output and reports what is missing from it."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -16,13 +16,13 @@ class Layout(Protocol):
     attached: int | None
 
     def feed(self, line: str) -> bool:
-        """Returns False for a line that comes after this printing."""
+        """Parses a line. Returns False if the line comes after the end of this output."""
 
     def gaps(self) -> Iterator[str]: ...
 
 
 def begin(line: str, after: Layout | None = None) -> Layout | None:
-    """The layout that starts with this line, or that it shows to be under way. `after` is one that the line ended."""
+    """Returns the layout that this line starts or is part of. `after` is the layout that the line ended, if any."""
     if isinstance(after, Csv) and after.goes_on:
         return after.next_round()
     if line.lstrip().startswith("|"):
@@ -35,6 +35,6 @@ def begin(line: str, after: Layout | None = None) -> Layout | None:
 
 
 def takes(layout: Layout, line: str) -> bool:
-    """Feeds it the line, unless that belongs to a later printing."""
+    """Feeds the line to the layout. Returns False if the line belongs to a later output."""
     other = begin(line)
     return (other is None or other.name == layout.name) and layout.feed(line)

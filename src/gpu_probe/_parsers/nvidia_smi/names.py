@@ -1,9 +1,9 @@
-"""What each layout of nvidia-smi calls a reading."""
+"""Maps the names of readings in each layout of nvidia-smi to gpu-probe's field names."""
 
 import functools
 import re
 
-# Ours: the names in --query-gpu; in -q, as SECTION/KEY or KEY; and in -q -x, as PARENT/TAG or TAG. All in lower case.
+# Each field lists its lower-case names in --query-gpu, in -q (SECTION/KEY or KEY) and in -q -x (PARENT/TAG or TAG).
 _NAMES = {
     "index": "index",
     "count": "count",

@@ -1,4 +1,4 @@
-"""`nvidia-smi -q`. A key belongs to the last heading, since pasting can lose the indentation."""
+"""Parses `nvidia-smi -q`. A key belongs to the last heading, because pasting can lose the indentation."""
 
 import re
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from gpu_probe._parsers.nvidia_smi.cells import ADDRESS, MOST_GPUS, Cells, lost_lines
 from gpu_probe._parsers.nvidia_smi.names import field_of
 
-# Keys under these mean nothing without the heading, so an excerpt can start at one.
+# Keys under these headings mean nothing without them, so an excerpt can start at such a heading.
 _OPENING_HEADINGS = {
     *("ECC Mode", "ECC Errors", "Volatile", "Aggregate", "Retired Pages", "Remapped Rows"),
     *("Link Width", "Fabric", "Health", "Power Readings", "GPU Power Readings"),
 }
 _HEADING_ENDS = tuple(_OPENING_HEADINGS)
 _PERIODS = {"ecc errors": "volatile", "volatile": "volatile", "aggregate": "aggregate"}
-_NAMING = ("name", "address", "uuid")
-# nvidia-smi indents by four, so what stands before such a gap was put there by another program.
+_IDENTITY_FIELDS = ("name", "address", "uuid")
+# nvidia-smi indents by four spaces, so any text before such a gap was added by another program.
 _UNKNOWN_PREFIX = re.compile(r"\s{0,40}\S(?:(?! : ).){0,200}?\s{4}(?=[A-Z])")
 _BEFORE_A_REMARK = re.compile(
     r"[*_]?(-?\d[\d.]*(?: ?(?:x|C|W|%|MHz|MiB))?|Yes|No|(?:Not )?Active|Enabled|Disabled|None|Completed|Success|True)"
@@ -28,7 +28,7 @@ class Query:
     _GPU = re.compile(rf"^\s*GPU ({ADDRESS})\s*$")
     _HEADING = re.compile(r"[A-Z][\w ./-]{2,50}")
     _HAS_A_UNIT = re.compile(r"temp|power limit|width|clocks/")
-    _BARE_FIGURE = re.compile(r"-?[\d.]+")
+    _BARE_NUMBER = re.compile(r"-?[\d.]+")
 
     def __init__(self) -> None:
         self.gpus: list[Cells] = []
@@ -36,16 +36,16 @@ class Query:
         self._heading = self._period = ""
         self._indented = self._ended = self._prefixed = self._titled = self._guessed = False
         self._undated: dict[str, str] = {}
-        """ECC counts whose heading is missing, until a later line shows which period they count."""
+        """The ECC counts with no heading, kept until a later line shows whether they are volatile or aggregate."""
 
     @property
     def is_empty(self) -> bool:
-        """A heading alone may be any program's."""
+        """Whether nothing but headings was read. A heading alone may come from any program."""
         return not (self.gpus or self._titled)
 
     @classmethod
     def starts(cls, line: str) -> bool:
-        """It starts at its head, at a heading, or at a reading that no other program has a line for."""
+        """Returns whether output can start here: at the title, a heading, or a reading that only nvidia-smi prints."""
         if " : " not in line and line.rstrip().endswith(_HEADING_ENDS):
             return _without_prefix(line).strip() in _OPENING_HEADINGS
         if not ("NVSMI" in line or " : " in line or "GPU 0" in line):
@@ -54,8 +54,8 @@ class Query:
         if key.lstrip().startswith("Pending  ") and "Yes" in value[:8]:
             return True
         key = key.strip().lower()[:80]
-        own = " " in key and (field_of(key) or field_of(f"volatile/{key}")) not in (None, "name", "address")
-        return own or bool(cls._FIRST.search(line) or cls._GPU.match(line))
+        is_reading = " " in key and (field_of(key) or field_of(f"volatile/{key}")) not in (None, "name", "address")
+        return is_reading or bool(cls._FIRST.search(line) or cls._GPU.match(line))
 
     def feed(self, line: str) -> bool:
         if self._FIRST.search(line):
@@ -93,7 +93,7 @@ class Query:
         return True
 
     def settle(self, period: str = "") -> None:
-        """Files the ECC counts that had no heading. If nothing shows their period, they count as recent."""
+        """Stores the ECC counts that had no heading. If nothing shows their period, they count as volatile."""
         for key, value in self._undated.items():
             name = f"{period or 'volatile'}/{key}"
             if field := field_of(name):
@@ -119,11 +119,13 @@ class Query:
         if key == "pending" and bare in ("Yes", "No") and self._heading != "retired pages":
             names = ["remapped rows/pending"]
         for name in names:
-            # Bare "index", "count" and "name" are --query-gpu's. Here they are a MIG slice's or a process's.
+            # Bare "index", "count" and "name" are --query-gpu fields. Here they belong to a MIG slice or a process.
             if name not in ("index", "count", "name") and (field := field_of(name)):
-                # Without its unit a figure may have lost digits too: a threshold of 89 C cut short is 8.
-                cut = self._HAS_A_UNIT.search(name) and self._BARE_FIGURE.fullmatch(bare)
-                self._cells_for(field, name).set(field, name, value if field in _NAMING else "" if cut else bare)
+                # A number without its unit may have lost digits too: a truncated threshold of 89 C reads as 8.
+                cut = self._HAS_A_UNIT.search(name) and self._BARE_NUMBER.fullmatch(bare)
+                self._cells_for(field, name).set(
+                    field, name, value if field in _IDENTITY_FIELDS else "" if cut else bare
+                )
                 return
         if not self._period and (field := field_of(f"volatile/{key}")):
             self._read_undated(field, key, bare)
@@ -131,7 +133,7 @@ class Query:
             self.gpus[-1].note_loss(value)
 
     def _read_undated(self, field: str, key: str, value: str) -> None:
-        """grep prints each GPU's count twice: first the volatile one, and then the aggregate one."""
+        """Reads an ECC count with no heading. grep prints each GPU's count twice: first volatile, then aggregate."""
         name = f"volatile/{key}"
         if key in self._undated:
             self.gpus[-1].set(field, name, self._undated.pop(key))
@@ -142,7 +144,7 @@ class Query:
             self._undated[key] = value
 
     def _cells_for(self, field: str, name: str) -> Cells:
-        """In an excerpt without the GPUs' headings, a key that comes again is the next GPU's."""
+        """Returns the GPU that a value belongs to. Without GPU headings, a repeated key starts the next GPU."""
         if not self.gpus or (self.gpus[-1].address is None and self.gpus[-1].has(field, name)):
             self.settle()
             self.gpus.append(Cells())
@@ -151,11 +153,11 @@ class Query:
     def gaps(self) -> Iterator[str]:
         # With -d it prints chosen sections only, and then neither names nor processes.
         if not self._ended and any(cells.text("name") or cells.text("uuid") for cells in self.gpus):
-            yield "it breaks off"
+            yield "it is truncated"
         if self.attached is None:
             yield "its start is missing"
         if self._guessed:
-            yield "an ECC count has no heading, and is taken to be volatile"
+            yield "an ECC count has no heading, and is assumed to be volatile"
         yield from lost_lines(self.gpus)
 
 

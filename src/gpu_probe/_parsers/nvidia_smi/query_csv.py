@@ -1,4 +1,4 @@
-"""`nvidia-smi --query-gpu=... --format=csv`, also as a spreadsheet saves it. One round of a loop at a time."""
+"""Parses one round of `nvidia-smi --query-gpu=... --format=csv`, also in the form that a spreadsheet saves."""
 
 import csv
 import re
@@ -11,7 +11,7 @@ from gpu_probe._parsers.nvidia_smi.names import field_of
 class Csv:
     name = "nvidia-smi --query-gpu"
     _HEADER = re.compile(r'(?:"? *[a-z][\w.]{1,80}(?: \[\S{1,5}\])? *"?(?:[,;\t]+|$))+')
-    _WORDS = ("name", "uuid", "address", "recovery_action", "inforom", "reasons")
+    _TEXT_FIELDS = ("name", "uuid", "address", "recovery_action", "inforom", "reasons")
 
     def __init__(self, header: list[str], delimiter: str) -> None:
         self.gpus: list[Cells] = []
@@ -20,7 +20,7 @@ class Csv:
         self._columns = [(at, field, name) for at, name in enumerate(header) if (field := field_of(name))]
         self._started = self._cut = False
         self.goes_on = False
-        """The line that ended this round starts the next."""
+        """Whether the line that ended this round of a loop starts the next round."""
 
     @classmethod
     def from_header(cls, line: str) -> "Csv | None":
@@ -46,11 +46,11 @@ class Csv:
         values = _split(line, self._delimiter)
         if not self._is_row(values):
             return True
-        whole = len(values) == len(self._header)
-        self._cut |= not whole
+        is_complete = len(values) == len(self._header)
+        self._cut |= not is_complete
         cells = Cells()
         for at, field, name in self._columns:
-            if at < len(values) - (not whole):
+            if at < len(values) - (not is_complete):
                 cells.set(field, name, values[at])
         gpu = cells.gpu()
         known = (gpu.index, gpu.uuid, gpu.pci_address) != (None,) * 3
@@ -61,20 +61,22 @@ class Csv:
         return not self.goes_on
 
     def _is_row(self, values: list[str]) -> bool:
-        """Whole or cut short."""
+        """Returns whether the values are a row of this table, complete or truncated."""
         if len(values) == 1 < len(self._header):
             return False
         reached = [(field, values[at]) for at, field, _ in self._columns if at < len(values)]
-        figures = [is_value(text) for field, text in reached if field not in self._WORDS and "fabric" not in field]
-        if not figures and len(values) <= len(self._header):
+        are_values = [
+            is_value(text) for field, text in reached if field not in self._TEXT_FIELDS and "fabric" not in field
+        ]
+        if not are_values and len(values) <= len(self._header):
             return len(values) == len(self._header) or any(
                 text.startswith(("NVIDIA", "Tesla", "GPU-")) for text in values
             )
-        return len(values) <= len(self._header) and 2 * sum(figures) >= len(figures)
+        return len(values) <= len(self._header) and 2 * sum(are_values) >= len(are_values)
 
     def gaps(self) -> Iterator[str]:
         if self._cut:
-            yield "a row is cut short"
+            yield "a row is truncated"
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""`nvidia-smi -q -x`. The prologue is left out, and with it any entity that a DOCTYPE could define."""
+"""Parses `nvidia-smi -q -x`. It skips the XML prologue, and so any entity that a DOCTYPE could define."""
 
 import re
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ class Xml:
     STARTS = re.compile(
         r"</?nvidia_smi_log>|<attached_gpus>|<gpu id=|<(?:remapped_row|clocks_\w+_reason_|gpu_temp|dram_)"
     )
-    _FOREIGN = ("mig_devices", "processes", "accounted_processes", "supported_clocks")
-    _DEEPEST = 20
+    _IGNORED = ("mig_devices", "processes", "accounted_processes", "supported_clocks")
+    _MAX_DEPTH = 20
 
     def __init__(self) -> None:
         self.gpus: list[Cells] = []
@@ -28,7 +28,7 @@ class Xml:
         root = line.find("<nvidia_smi_log>")
         if self._ended or (self._parser and root >= 0):
             return False
-        if self._broken or not (root >= 0 or line.lstrip().startswith("<")):  # Or another program's line.
+        if self._broken or not (root >= 0 or line.lstrip().startswith("<")):  # Skip other programs' lines too.
             self._ended = "</nvidia_smi_log>" in line
             return True
         if not self._parser:
@@ -43,7 +43,7 @@ class Xml:
                 self._read(event[0], event[-1])  # type: ignore[arg-type]
         except (ElementTree.ParseError, ValueError):
             self._broken = True
-        self._broken |= len(self._path) > self._DEEPEST or len(self.gpus) > MOST_GPUS or self._size > 2**24
+        self._broken |= len(self._path) > self._MAX_DEPTH or len(self.gpus) > MOST_GPUS or self._size > 2**24
         return True
 
     def _read(self, event: str, element: ElementTree.Element) -> None:
@@ -59,7 +59,7 @@ class Xml:
             self._path[-1].remove(element)
         if element.tag == "attached_gpus" and text.isdecimal() and len(text) < 4:
             self.attached = int(text)
-        elif text and len(tags) > 2 and tags[1] == "gpu" and tags[2] not in self._FOREIGN and "counters" not in tags[2]:
+        elif text and len(tags) > 2 and tags[1] == "gpu" and tags[2] not in self._IGNORED and "counters" not in tags[2]:
             for name in ("/".join(tags[-depth:]) for depth in (3, 2, 1)):
                 if field := field_of(name):
                     self.gpus[-1].set(field, name, text)
@@ -67,6 +67,6 @@ class Xml:
 
     def gaps(self) -> Iterator[str]:
         if self._broken or not self._ended:
-            yield "the XML is damaged" if self._broken else "it breaks off"
+            yield "the XML is damaged" if self._broken else "it is truncated"
         else:
             yield from lost_lines(self.gpus)

@@ -1,4 +1,4 @@
-"""Plain `nvidia-smi`, with two lines of figures a GPU."""
+"""Parses the default table of `nvidia-smi`, which has two lines of values for each GPU."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class Table:
     def __init__(self) -> None:
         self.gpus: list[Cells] = []
         self.attached: int | None = None
-        self._titled = self._waiting = self._open = self._holed = self._ended = False
+        self._titled = self._waiting = self._open = self._has_gap = self._ended = False
 
     def feed(self, line: str) -> bool:
         line = line.strip()[:200]
@@ -26,11 +26,11 @@ class Table:
         if self._TITLE.match(line):
             self._titled = True
         elif match := self._FIRST.match(line):
-            self._holed |= self._waiting
+            self._has_gap |= self._waiting
             self._waiting = self._open = True
             self.gpus.append(cells := Cells(int(match[1]), match[3]))
             cells.set("name", "name", match[2])
-            # Under MIG the cell says "On", and the counts are the slices'.
+            # With MIG on, this cell is "On", and the ECC counts are in the slices' rows.
             mode = {"Off": "Disabled", "On": "Enabled"}.get(match[4].rstrip("*"))
             cells.set(*(("ecc", "ecc", mode) if mode else ("uncorrected", "ecc", match[4])))
         elif match := self._SLICE.match(line):
@@ -39,7 +39,7 @@ class Table:
                 cells.set("uncorrected", f"instance {match[2]}", match[3])
         elif match := self._SECOND.match(line):
             if not self._waiting:
-                self._holed = True
+                self._has_gap = True
                 self.gpus.append(Cells())
             self._waiting = False
             self.gpus[-1].note_loss(match[5])
@@ -52,9 +52,9 @@ class Table:
         return True
 
     def gaps(self) -> Iterator[str]:
-        if self._holed or self._waiting or self._open:
-            yield "a GPU's lines are not whole"
-        elif holes := [at for at, cells in enumerate(self.gpus) if self.gpus[0].index == 0 and cells.index != at]:
-            yield f"GPU {holes[0]} is missing"
+        if self._has_gap or self._waiting or self._open:
+            yield "a GPU's lines are incomplete"
+        elif missing := [at for at, cells in enumerate(self.gpus) if self.gpus[0].index == 0 and cells.index != at]:
+            yield f"GPU {missing[0]} is missing"
         elif not self._titled:
             yield "its start is missing"
