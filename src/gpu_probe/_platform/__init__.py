@@ -1,1 +1,1 @@
-"""The only doors out: NVML, Slurm, the host and processes."""
+"""The gateways to the system: NVML, the host, files and processes."""

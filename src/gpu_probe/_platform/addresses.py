@@ -1,4 +1,4 @@
-"""How nodes find each other."""
+"""Finds the names, addresses and ports by which nodes reach each other."""
 
 import contextlib
 import ipaddress
@@ -8,15 +8,15 @@ from gpu_probe._platform.host import node_name
 
 
 def names() -> tuple[str, ...]:
-    """By which other nodes may find this one. The last serves where only the node itself knows its name."""
-    found = [socket.gethostname(), node_name()]
+    """Returns this node's names. The last is its IP address, for when other nodes cannot resolve its name."""
+    candidates = [socket.gethostname(), node_name()]
     with contextlib.suppress(OSError, UnicodeError):
-        found.append(socket.gethostbyname(found[0]))
-    return tuple(dict.fromkeys(found))
+        candidates.append(socket.gethostbyname(candidates[0]))
+    return tuple(dict.fromkeys(candidates))
 
 
 def resolve(name: str) -> str | None:
-    """IPv4 if there is a choice."""
+    """Returns the IP address of a name, preferring IPv4, or None if the name does not resolve."""
     try:
         return str(min(socket.getaddrinfo(name, None), key=lambda entry: entry[0] != socket.AF_INET)[4][0])
     except (OSError, UnicodeError):

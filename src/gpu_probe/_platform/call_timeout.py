@@ -1,4 +1,4 @@
-"""A time limit for a call that has none of its own."""
+"""Adds a timeout to a call that has none of its own."""
 
 import queue
 import threading
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    """Raises what the call raises, or TimeoutError. Its thread is then abandoned."""
+    """Returns the call's result or raises its exception. On timeout, raises TimeoutError and abandons its thread."""
     outcome: queue.SimpleQueue[tuple[T] | Exception] = queue.SimpleQueue()
 
     def attempt() -> None:

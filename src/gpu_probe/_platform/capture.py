@@ -1,4 +1,4 @@
-"""Keeps what a process prints, in a file that stays small however much that is."""
+"""Saves a process's output in a file of bounded size, however much the process prints."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ _GAP = b"\n[gpu-probe: the output is too long, so only its start and its end are
 
 
 class Capture:
-    """Appends to `path`. Storage that is full costs the log, and never the process."""
+    """Appends a process's output to `path`. If the disk is full, the output is lost but the process runs on."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -23,38 +23,38 @@ class Capture:
             self._file = os.open(os.devnull, os.O_WRONLY)
         self._size = min(os.fstat(self._file).st_size, _HEAD_BYTES)
         self._source, self.inlet = os.pipe()
-        """For the process. The caller closes it."""
+        """`inlet` is the end of the pipe that the process writes to. The caller closes it."""
         os.set_blocking(self._source, False)
         self._tail, self._is_saved, self._is_open = b"", True, True
         self._lock = threading.Lock()
         threading.Thread(target=self._follow, daemon=True).start()
 
     def catch_up(self) -> None:
-        """Afterwards the file has all that was printed so far, unless its storage has stalled."""
+        """Writes all output so far to the file, unless the storage has stalled."""
         if self._lock.acquire(timeout=_SAVE_SECONDS):
             try:
                 if self._is_open:
-                    self._take()
+                    self._read_chunk()
                     self._save_tail()
             finally:
                 self._lock.release()
 
     def _follow(self) -> None:
-        arrivals, due = select.poll(), 0.0
-        arrivals.register(self._source, select.POLLIN)
+        poller, due = select.poll(), 0.0
+        poller.register(self._source, select.POLLIN)
         while self._is_open:
-            arrivals.poll(1000 * _SAVE_SECONDS)
+            poller.poll(1000 * _SAVE_SECONDS)
             with self._lock:
-                self._is_open = self._take()
+                self._is_open = self._read_chunk()
                 if not self._is_open or time.monotonic() >= due:
                     self._save_tail()
                     due = time.monotonic() + _SAVE_SECONDS
         for descriptor in (self._source, self._file):
-            with contextlib.suppress(OSError):  # NFS tells of a full disk only now.
+            with contextlib.suppress(OSError):  # NFS reports a full disk only on close.
                 os.close(descriptor)
 
-    def _take(self) -> bool:
-        """Whether more may come."""
+    def _read_chunk(self) -> bool:
+        """Reads one chunk from the pipe, and returns whether more may come."""
         try:
             chunk = os.read(self._source, _READ_BYTES)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Files that appear whole, and reading that cannot hang or grow without end."""
+"""Writes files atomically, and reads files without hanging or using unbounded memory."""
 
 import contextlib
 import errno
@@ -14,14 +14,14 @@ def read_plain(path: Path, most: int) -> bytes:
     with _opened(path) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
-            raise OSError(errno.EINVAL, "it is not a plain file")
+            raise OSError(errno.EINVAL, "it is not a regular file")
         if status.st_size > most:
             raise OSError(errno.EFBIG, f"it is larger than {most >> 20:,} MiB")
         return file.readall()
 
 
 def _opened(path: Path) -> io.FileIO:
-    """Without waiting for a pipe's writer."""
+    """Opens the file without blocking, so that a named pipe with no writer cannot hang the call."""
     return io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
@@ -37,12 +37,12 @@ def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """Writes the file atomically: a reader sees the old file or the new one, never a part."""
     draft = draft_for(path)
     try:
         write_new(draft, content)
         if keep_existing:
-            # Linking is atomic on NFS and Lustre. A file system with no links gets the next best thing below.
+            # Linking is atomic on NFS and Lustre. A file system without links falls back to the rename below.
             with contextlib.suppress(OSError):
                 os.link(draft, path)
         if not (keep_existing and path.exists()):
@@ -64,7 +64,7 @@ def read_tail(path: Path, size: int = 4000) -> str:
 
 
 def read_ahead(files: Iterable[Path]) -> None:
-    """Has the kernel fetch them while this process works on."""
+    """Asks the kernel to prefetch the files while this process continues."""
     for path in files:
-        with contextlib.suppress(OSError, AttributeError), _opened(path) as file:  # macOS cannot.
+        with contextlib.suppress(OSError, AttributeError), _opened(path) as file:  # macOS lacks posix_fadvise.
             os.posix_fadvise(file.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)

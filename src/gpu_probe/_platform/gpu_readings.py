@@ -11,10 +11,10 @@ _CORRECTED, _UNCORRECTED = _VOLATILE, _AGGREGATE = 0, 1
 _GRAPHICS_CLOCK, _SM_CLOCK, _MEMORY_CLOCK = 0, 1, 2
 _SLOWDOWN, _MEMORY_MAX, _GPU_MAX = 1, 2, 3
 _MEMORY_TEMPERATURE_FIELD, _SLOWDOWN_MARGIN_FIELD, _RECOVERY_FIELD = 82, 194, 230
-_MOST_NVLINKS = 36
-# For each kind of error: the counters up to Ampere, then the fields of Hopper and of Blackwell.
+_MAX_NVLINKS = 36
+# Each kind of error has its NVML counters (up to Ampere), then its field ids (Hopper and Blackwell).
 _NVLINK_ERRORS = {"replay": ((0,), (161,)), "recovery": ((1,), (162, 215)), "crc": ((2, 3), (163, 219))}
-# In nvidia-smi's words.
+# The names are those that nvidia-smi prints.
 _RECOVERY_ACTIONS = (
     "None",
     "Reset",
@@ -30,7 +30,7 @@ _FABRIC_HEALTH = {1: "Healthy", 2: "Unhealthy", 3: "Limited Capacity"}
 
 
 def memory_health(gpu: Gpu, with_inforom: bool = True) -> MemoryHealth:
-    """Validating the InfoROM takes longer than all else."""
+    """Reads ECC counts and repairs. Validating the InfoROM is optional, as it takes longer than all the rest."""
     device = Device.of(gpu)
     ecc = device.get("EccMode") or (None, None)
     rows = device.get("RemappedRows") or (None,) * 4
@@ -82,7 +82,7 @@ def sample(gpu: Gpu) -> Sample:
         memory_used_mib=used,
         memory_free_mib=free,
         temperature_c=_temperature(device),
-        # A GPU with no such sensor can say 0.
+        # A GPU without this sensor can report 0.
         memory_temperature_c=device.fields("MemoryTemperature", [_MEMORY_TEMPERATURE_FIELD])[0] or None,
         power_w=_watts(device.get("PowerUsage")),
         sm_clock_mhz=device.get("ClockInfo", _SM_CLOCK),
@@ -94,7 +94,7 @@ def sample(gpu: Gpu) -> Sample:
 
 
 def memory_mib(device: Device) -> tuple[int | None, int | None]:
-    """Used and free. The first version of this call counts the driver's own reserve as used."""
+    """Returns used and free MiB. Used is None with version 1 of the call, which counts reserved memory as used."""
     version = nvml.constant("nvmlMemory_v2")
     if memory := device.get("MemoryInfo", version) if version else None:
         return memory.used >> 20, memory.free >> 20
@@ -103,7 +103,7 @@ def memory_mib(device: Device) -> tuple[int | None, int | None]:
 
 
 def thermal(gpu: Gpu) -> Thermal:
-    """With no samples yet."""
+    """Reads the GPU's temperature thresholds, power limits and clock settings. The result has no samples yet."""
     device = Device.of(gpu)
     slowdown, memory_max, gpu_max = (
         device.get("TemperatureThreshold", kind, absent=[nvml.INVALID_ARGUMENT]) or None
@@ -141,9 +141,9 @@ def pcie(gpu: Gpu) -> Pcie:
 
 
 def card(gpu: Gpu) -> Card:
-    """What cannot be read stays unknown: other checks tell of that."""
-    whole = Gpu(gpu.index) if gpu.is_slice else gpu
-    device, settings, link = Device.of(whole), thermal(whole), pcie(whole)
+    """Reads the GPU's settings and capabilities. An unreadable value stays None, since other checks report it."""
+    parent = Gpu(gpu.index) if gpu.is_slice else gpu
+    device, settings, link = Device.of(parent), thermal(parent), pcie(parent)
     bus_bits, memory_mhz = device.get("MemoryBusWidth"), device.get("MaxClockInfo", _MEMORY_CLOCK)
     return Card(
         model=gpu.name,
@@ -169,7 +169,7 @@ def _fabric(device: Device) -> Any:
 
 
 def nvlink_domain(gpu: Gpu) -> str | None:
-    """Shared by GPUs of different nodes that NVLink joins. Where it ends within the node, the UUID is all zeros."""
+    """Returns the id of the GPU's multi-node NVLink domain. Within one node the UUID is all zeros, which gives None."""
     fabric = _fabric(Device.of(Gpu(gpu.index) if gpu.is_slice else gpu))
     cluster = bytes(fabric.clusterUuid) if fabric else b""
     return f"{cluster.hex()}.{getattr(fabric, 'cliqueId', 0)}" if any(cluster) else None
@@ -181,8 +181,8 @@ def has_c2c(device: Device) -> bool | None:
 
 
 def link_states(device: Device) -> dict[int, bool]:
-    """Whether each NVLink that the GPU has is up. One that sleeps to save power is."""
-    states = {link: device.get("NvLinkState", link, absent=[nvml.INVALID_ARGUMENT]) for link in range(_MOST_NVLINKS)}
+    """Returns whether each of the GPU's NVLinks is up. A link that sleeps to save power counts as up."""
+    states = {link: device.get("NvLinkState", link, absent=[nvml.INVALID_ARGUMENT]) for link in range(_MAX_NVLINKS)}
     return {link: bool(state) for link, state in states.items() if state is not None}
 
 
@@ -203,7 +203,7 @@ def nvlinks(gpu: Gpu) -> NvLinks:
         section.fabric_state = _FABRIC_STATES[fabric.state]
         section.fabric_status = nvml.describe(fabric.status) if fabric.status else "Success"
         mask = getattr(fabric, "healthMask", 0)
-        # Drivers before 580 give no summary, only the mask's fields: 1 is "true", or for the set-up "no fault".
+        # Drivers before 580 give only the mask. In its fields 1 means "true", or for the configuration "no fault".
         by_mask = 2 if mask >> 4 & 0x3 == 1 else 3 if mask & 0x3 == 1 else 0
         summary = getattr(fabric, "healthSummary", 0)
         section.fabric_health = _FABRIC_HEALTH.get(2 if 2 in (by_mask, summary) else max(by_mask, summary))

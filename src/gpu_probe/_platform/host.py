@@ -1,4 +1,4 @@
-"""This machine, as this process sees it."""
+"""Describes this machine as this process sees it."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from gpu_probe._parsers.host_names import in_terms_of
 _ASSETS = Path(__file__).parent.parent / "_assets"
 _NAME_IN_THE_RUN = "GPU_PROBE_NAME_IN_THE_RUN"
 
-# The run folder gets sent around, so it holds these and never the whole environment.
+# People share run folders, so only these variables are recorded, never the whole environment.
 _RECORDED_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "NVIDIA_VISIBLE_DEVICES",
@@ -29,16 +29,16 @@ _RECORDED_VARIABLES = (
 
 
 def node_name() -> str:
-    """Slurm's name for this node, so that findings can go straight into `--exclude`."""
+    """Returns Slurm's name for this node, so that findings can go straight into `--exclude`."""
     return os.environ.get(_NAME_IN_THE_RUN) or os.environ.get("SLURMD_NODENAME") or _short(socket.gethostname())
 
 
 def take_name_from(nodes: Sequence[str]) -> None:
-    """From now on this process and its children call the node as `nodes` do, if those have it in any form."""
+    """Makes this process and its children use the form of the node's name that `nodes` has, if it has any."""
     name, hostname = node_name(), socket.gethostname()
-    # With its domain where that is known, or it could pass for its namesake in another.
-    fullest = hostname if _short(hostname) == name else name
-    if name not in nodes and (form := in_terms_of([fullest], nodes)[0]) in nodes:
+    # The domain is kept if known, or the node could match one of the same name in another domain.
+    full_name = hostname if _short(hostname) == name else name
+    if name not in nodes and (form := in_terms_of([full_name], nodes)[0]) in nodes:
         os.environ[_NAME_IN_THE_RUN] = form
 
 
@@ -51,7 +51,7 @@ def recorded_variables() -> dict[str, str]:
 
 
 def usable_cpus() -> float:
-    """The least of the affinity mask, Slurm's grant and the container's quota."""
+    """Returns the smallest of the affinity mask's size, Slurm's CPU allocation and the container's quota."""
     counts: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     with contextlib.suppress(KeyError, ValueError):
         counts.append(int(os.environ["SLURM_CPUS_ON_NODE"]))
@@ -62,12 +62,12 @@ def usable_cpus() -> float:
 
 
 def system_path(name: str) -> Path:
-    """A path in /sys, /proc or /dev. A container may have the host's own mounted elsewhere."""
+    """Returns a path in /sys, /proc or /dev. A container may have the host's directories mounted elsewhere."""
     return Path(os.environ.get("GPU_PROBE_HOST_ROOT") or "/", name)
 
 
 def memory_limit() -> int | None:
-    """The least that this process's cgroup and those above it allow, in bytes."""
+    """Returns the lowest memory limit of this process's cgroup and its ancestors, in bytes."""
     limits = []
     with contextlib.suppress(OSError):
         for line in system_path("proc/self/cgroup").read_text().splitlines():
@@ -81,13 +81,13 @@ def memory_limit() -> int | None:
 
 
 def loaded_libraries(prefixes: tuple[str, ...]) -> list[tuple[str, int]]:
-    """By name and size, since a wheel's libraries have only their major version in the name."""
-    found = set()
+    """Returns each loaded library's name and size. A wheel's libraries have only the major version in the name."""
+    libraries = set()
     with contextlib.suppress(OSError):
         for path in {Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}:
             if path.name.startswith(prefixes):
-                found.add((path.name, path.stat().st_size if path.exists() else 0))
-    return sorted(found)
+                libraries.add((path.name, path.stat().st_size if path.exists() else 0))
+    return sorted(libraries)
 
 
 def in_shipped_image() -> bool:
@@ -95,7 +95,7 @@ def in_shipped_image() -> bool:
 
 
 def asset(name: str) -> Path:
-    """A script or template that ships with the package."""
+    """Returns the path of a script or template that ships with the package."""
     return _ASSETS / name
 
 

@@ -1,4 +1,4 @@
-"""Imports heavy Python modules: quickly, or on trial in a process that takes with it whatever they started."""
+"""Imports heavy Python modules quickly, or tests their import in a subprocess that leaves nothing running here."""
 
 import gc
 import importlib
@@ -12,7 +12,7 @@ from gpu_probe._model.errors import in_one_line
 
 
 def quickly(name: str) -> None:
-    """The garbage collector takes a third of the time of importing torch, and finds next to nothing."""
+    """Imports a module with the garbage collector off. It takes a third of torch's import time and frees little."""
     gc.disable()
     try:
         importlib.import_module(name)
@@ -22,17 +22,17 @@ def quickly(name: str) -> None:
 
 
 def failures(names: Sequence[str]) -> dict[str, str]:
-    """Why each that does not import does not. One that ends the process does not hide those after it."""
+    """Returns the error of each module that fails to import. If one kills the process, the rest are still tried."""
     failed: dict[str, str] = {}
-    left = list(names)
-    while left:
+    remaining = list(names)
+    while remaining:
         with tempfile.NamedTemporaryFile("r", encoding="utf-8", errors="replace") as answers:
-            code = subprocess.run([sys.executable, "-m", __name__, answers.name, *left], check=False).returncode
-            told = answers.read().split("\n")[:-1]
-        if len(told) < len(left):
-            told.append(f"Python ended with code {code}")
-        failed |= {name: error for name, error in zip(left, told, strict=False) if error}
-        del left[: len(told)]
+            code = subprocess.run([sys.executable, "-m", __name__, answers.name, *remaining], check=False).returncode
+            errors = answers.read().split("\n")[:-1]
+        if len(errors) < len(remaining):
+            errors.append(f"Python ended with code {code}")
+        failed |= {name: error for name, error in zip(remaining, errors, strict=False) if error}
+        del remaining[: len(errors)]
     return failed
 
 

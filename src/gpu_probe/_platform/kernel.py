@@ -1,4 +1,4 @@
-"""The kernel's log, from /dev/kmsg."""
+"""Reads the kernel log from /dev/kmsg."""
 
 import os
 import time
@@ -11,7 +11,7 @@ _LONGEST_RECORD = 8192
 
 
 class KernelLog:
-    """Raises OSError where the log may not be read. Each `lines` goes on where the last one stopped."""
+    """An open kernel log. Opening raises OSError if it is unreadable. Each `lines` call continues from the last."""
 
     def __init__(self) -> None:
         self._file = os.open(host.system_path("dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
@@ -41,5 +41,5 @@ class KernelLog:
 
 
 def uptime() -> float:
-    """On nearly the clock of the log's time stamps."""
+    """Returns the seconds since boot, on nearly the same clock as the log's timestamps."""
     return time.monotonic()

@@ -1,4 +1,4 @@
-"""The one gateway to NVML. It can hang in the driver, so the supervisor never calls it."""
+"""The only gateway to NVML. NVML can hang in the driver, so the supervisor never calls it."""
 
 import ctypes
 import functools
@@ -7,14 +7,14 @@ from typing import Any
 
 from gpu_probe._model.records import Gpu
 
-# By number, since old bindings lack some of the names.
+# Error codes are given by number, because old bindings lack some of the names.
 INVALID_ARGUMENT, NO_PERMISSION, NOT_FOUND, CORRUPTED_INFOROM = 2, 4, 6, 14
 _TIMEOUT, _FUNCTION_NOT_FOUND, _GPU_IS_LOST, _RESET_REQUIRED = 10, 13, 15, 16
-# Not supported, not permitted, or newer or older than this driver.
+# These codes mean that a call is not supported, not permitted, or too new or too old for this driver.
 UNAVAILABLE = (3, NO_PERMISSION, _FUNCTION_NOT_FOUND, 25, 26)
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _XID_EVENTS = 0x8
-_MOST_EVENTS_A_POLL = 1000
+_MAX_EVENTS_PER_POLL = 1000
 
 
 class NvmlError(Exception):
@@ -24,7 +24,7 @@ class NvmlError(Exception):
 
     @property
     def lost(self) -> bool:
-        """The driver says that the GPU fell off the bus or needs a reset. Other errors can be a container's."""
+        """Whether the GPU fell off the bus or needs a reset. A container can be the cause of other errors."""
         return self.code in (_GPU_IS_LOST, _RESET_REQUIRED)
 
 
@@ -37,7 +37,7 @@ def call(name: str, *arguments: Any) -> Any:
         return text(getattr(pynvml, f"nvml{name}")(*arguments))
     except pynvml.NVMLError as error:
         raise NvmlError(error.value, str(error)) from None
-    except getattr(pynvml, "NVMLLibraryMismatchError", ()) as error:  # Its word for a driver that is older than it.
+    except getattr(pynvml, "NVMLLibraryMismatchError", ()) as error:  # The driver is older than the binding.
         raise NvmlError(_FUNCTION_NOT_FOUND, str(error)) from None
 
 
@@ -46,7 +46,7 @@ def text(value: Any) -> Any:
 
 
 def constant(name: str) -> Any:
-    """None if this binding is too old to have it."""
+    """Returns an attribute of pynvml, or None if this binding is too old to have it."""
     return getattr(_binding(), name, None)
 
 
@@ -56,13 +56,13 @@ def describe(code: int) -> str:
 
 @functools.cache
 def start() -> None:
-    """Once a process, and never undone: without persistence mode each start takes seconds."""
+    """Initializes NVML once per process and never shuts it down: without persistence mode each start takes seconds."""
     call("Init")
 
 
 @functools.cache
 def _handle(gpu: Gpu) -> Any:
-    """Indices shift when a GPU vanishes, so the UUID decides. NVML's own search by it can trip over a lost GPU."""
+    """Finds a GPU by UUID, as indices shift when one vanishes. NVML's own UUID lookup can fail on a lost GPU."""
     start()
     if not gpu.uuid:
         return call("DeviceGetHandleByIndex", gpu.index)
@@ -86,7 +86,7 @@ def _binding() -> Any:
 
 
 class Device:
-    """Asks one GPU. What it does not offer is None; what goes wrong is None too, and is noted in `errors`."""
+    """Queries one GPU. An unsupported query returns None. A failed one does too, and is recorded in `errors`."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -102,25 +102,25 @@ class Device:
         return device
 
     def get(self, name: str, *arguments: Any, absent: Sequence[int] = ()) -> Any:
-        """Calls `nvmlDeviceGet<name>`. `absent` are further codes that only mean "there is none"."""
+        """Calls `nvmlDeviceGet<name>`. `absent` lists more error codes that only mean that there is no value."""
         try:
             return None if self.handle is None else call(f"DeviceGet{name}", self.handle, *arguments)
         except NvmlError as error:
             return self.note(name, error.code, absent)
 
     def first_known(self, *names: str) -> Any:
-        """For a call that drivers of different ages know by different names."""
+        """Returns the first answer to a query that has different names in different driver versions."""
         return next((answer for name in names if (answer := self.get(name)) is not None), None)
 
     def fill(self, name: str, struct: str) -> Any:
-        """For the calls that write into a struct of the caller's."""
+        """Makes a call that writes into a struct, and returns the struct, or None if there is no answer."""
         if not (kind := constant(struct)):
             return None
         answer = kind()
         return None if self.get(name, ctypes.byref(answer)) is None else answer
 
     def fields(self, name: str, wanted: Sequence[int | tuple[int, int]]) -> list[Any]:
-        """Field values by id, or by id and scope. An old driver takes a new id for an invalid one."""
+        """Returns field values by id, or by id and scope. An old driver reports a new id as an invalid argument."""
         answers = self.get("FieldValues", wanted, absent=[INVALID_ARGUMENT]) if wanted else None
         if answers is None:
             return [None] * len(wanted)
@@ -137,7 +137,7 @@ class Device:
 
 
 class XidListener:
-    """NVML's own Xid events, which reach a container that cannot read the kernel log."""
+    """Receives Xid events from NVML, which works even in a container that cannot read the kernel log."""
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._gpus: dict[int | None, Gpu] = {}
@@ -153,8 +153,8 @@ class XidListener:
         self.hears_all = len(self._gpus) == len(gpus)
 
     def poll(self) -> Iterator[tuple[Gpu | None, int]]:
-        """The GPU and the code of each event since the last poll."""
-        for _ in range(_MOST_EVENTS_A_POLL if self._gpus else 0):
+        """Yields the GPU and the Xid of each event since the last poll."""
+        for _ in range(_MAX_EVENTS_PER_POLL if self._gpus else 0):
             try:
                 event = call("EventSetWait", self._events, 1)
             except NvmlError as error:

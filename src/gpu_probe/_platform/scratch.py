@@ -1,4 +1,4 @@
-"""A stage's local folder, through which its processes also take turns."""
+"""Creates a stage's local scratch folder, through which its processes also synchronize."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ _MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
 
 
 def make_scratch() -> Path:
-    """A new private folder on local storage. A read-only container may have only /dev/shm."""
+    """Creates a private folder on local storage. A read-only container may have only /dev/shm."""
     for root in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
         if root and root.isprintable() and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
             with contextlib.suppress(OSError):
@@ -24,22 +24,22 @@ def make_scratch() -> Path:
 
 @contextlib.contextmanager
 def turn(name: str, timeout_seconds: float) -> Iterator[bool]:
-    """One worker of a stage at a time. Goes on regardless, with False, if another keeps its turn too long."""
-    deadline, mine = time.monotonic() + timeout_seconds, False
+    """Holds a lock shared by a stage's workers. Yields False, and runs anyway, if the lock cannot be had in time."""
+    deadline, acquired = time.monotonic() + timeout_seconds, False
     with Path(tempfile.gettempdir(), f"{name}.turn").open("w") as lock:
-        while not mine and time.monotonic() < deadline:
+        while not acquired and time.monotonic() < deadline:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                mine = True
+                acquired = True
             except BlockingIOError:
                 time.sleep(0.01)
-            except OSError:  # A file system without locks.
+            except OSError:  # The file system has no locks.
                 break
-        yield mine
+        yield acquired
 
 
 def wait_for_siblings(name: str, local_rank: int, count: int, timeout_seconds: float) -> None:
-    """Until `count` of a stage's processes have got here. Goes on regardless if one does not."""
+    """Waits until `count` of a stage's processes have reached this barrier. After the timeout it returns anyway."""
     folder, deadline = Path(tempfile.gettempdir(), name), time.monotonic() + timeout_seconds
     (folder / str(local_rank)).mkdir(parents=True)
     while len(list(folder.iterdir())) < count and time.monotonic() < deadline:

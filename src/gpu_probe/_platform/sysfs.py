@@ -1,4 +1,4 @@
-"""The PCI bus, network ports and the machine's model, from sysfs."""
+"""Reads the PCI bus, the network ports and the machine's model from sysfs."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from gpu_probe._model.records import Gpu, Nic
 from gpu_probe._platform import host
 
 _NVIDIA = "0x10de"
-_DISPLAY_CLASSES = ("0x0300", "0x0302")  # An NVSwitch is a bridge.
+_DISPLAY_CLASSES = ("0x0300", "0x0302")  # This leaves out NVSwitches, whose PCI class is "bridge".
 _COUNTERS = (
     "counters/link_downed",
     "counters/link_error_recovery",
@@ -25,7 +25,7 @@ _COUNTERS = (
 
 class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
-    """As NCCL_IB_HCA has it: mlx5_0:1."""
+    """The name in the form that NCCL_IB_HCA takes, such as mlx5_0:1."""
     kind: str
     adapter: str | None = None
     state: str | None = None
@@ -40,18 +40,18 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def gpus_on_bus() -> tuple[BusGpu, ...]:
-    """Less those that another driver has, such as one that passes them to virtual machines."""
-    found = []
+    """Returns the NVIDIA GPUs on the bus, except those bound to another driver, such as one for VM passthrough."""
+    gpus = []
     for device in _children(host.system_path("sys/bus/pci/devices")):
         if _read(device / "vendor") == _NVIDIA and (_read(device / "class") or "").startswith(_DISPLAY_CLASSES):
             virtual = (device / "physfn").exists()
             if _driver(device) in (None, "nvidia") and not virtual:
-                found.append(BusGpu(device.name, _responds(device)))
-    return tuple(found)
+                gpus.append(BusGpu(device.name, _responds(device)))
+    return tuple(gpus)
 
 
 def cpus_near(gpu: Gpu) -> frozenset[int]:
-    """Those of the GPU's NUMA node. None where that is not known, as in many virtual machines."""
+    """Returns the CPUs of the GPU's NUMA node. The set is empty if that is unknown, as in many virtual machines."""
     device = host.system_path(f"sys/bus/pci/devices/{gpu.pci_address}")
     if not (_read(device / "numa_node") or "").isdecimal():
         return frozenset()
@@ -60,46 +60,48 @@ def cpus_near(gpu: Gpu) -> frozenset[int]:
 
 
 def ports() -> list[Port]:
-    adapters = [each for each in _children(host.system_path("sys/class/infiniband")) if not _manages_switches(each)]
-    return [_port(adapter, folder) for adapter in adapters for folder in _children(adapter / "ports")]
+    hcas = [folder for folder in _children(host.system_path("sys/class/infiniband")) if not _manages_switches(folder)]
+    return [_port(hca, folder) for hca in hcas for folder in _children(hca / "ports")]
 
 
 def adapters() -> tuple[Nic, ...]:
-    """The active RDMA ports, and the network interfaces that are hardware and tell their rate."""
-    found = [Nic(port.name, port.kind, port.gbps) for port in ports() if port.active]
+    """Returns the active RDMA ports, and the hardware network interfaces that report their rate."""
+    nics = [Nic(port.name, port.kind, port.gbps) for port in ports() if port.active]
     for interface in _children(host.system_path("sys/class/net")):
         if (interface / "device").exists() and (mbps := _read(interface / "speed") or "").isdecimal():
-            found.append(Nic(interface.name, "interface", int(mbps) / 1000))
-    return tuple(found)
+            nics.append(Nic(interface.name, "interface", int(mbps) / 1000))
+    return tuple(nics)
 
 
 def machine() -> str:
-    """What tells one kind of node from another, GPUs aside."""
+    """Returns the product name and the CPU model, which distinguish kinds of node apart from their GPUs."""
     cpu = re.search(r"^(?:model name|CPU part)\s*: (.*)", _read(host.system_path("proc/cpuinfo")) or "", re.MULTILINE)
     return ", ".join(filter(None, (_read(host.system_path("sys/class/dmi/id/product_name")), cpu and cpu[1])))
 
 
-def _manages_switches(adapter: Path) -> bool:
-    """Blackwell boards steer their NVSwitches through an adapter of four functions, which reaches no other node."""
-    device = (adapter / "device").resolve()
+def _manages_switches(hca: Path) -> bool:
+    """Returns whether this is the four-function HCA that manages a Blackwell board's NVSwitches and reaches no node."""
+    device = (hca / "device").resolve()
     functions = [device.with_suffix(f".{number}") for number in range(4)]
-    # Reading the product data is slow, and is for root only.
-    return all(map(Path.exists, functions)) and any("SW_MNG" in (_read(each / "vpd") or "") for each in functions)
+    # Reading the vital product data (VPD) is slow and needs root, so it comes last.
+    return all(map(Path.exists, functions)) and any(
+        "SW_MNG" in (_read(function / "vpd") or "") for function in functions
+    )
 
 
-def _port(adapter: Path, folder: Path) -> Port:
+def _port(hca: Path, folder: Path) -> Port:
     layer = _read(folder / "link_layer")
-    kind = "EFA" if _driver(adapter / "device") == "efa" else "RoCE" if layer == "Ethernet" else layer or "RDMA"
+    kind = "EFA" if _driver(hca / "device") == "efa" else "RoCE" if layer == "Ethernet" else layer or "RDMA"
     files = {Path(name).name: folder / name for name in _COUNTERS}
     # An Ethernet port counts its flaps on its network interface.
-    if kind == "RoCE" and len(interfaces := _children(adapter / "device/net")) == 1:
+    if kind == "RoCE" and len(interfaces := _children(hca / "device/net")) == 1:
         files["link_downed"] = interfaces[0] / "carrier_down_count"
     counts = {name: _read(path) or "" for name, path in files.items()}
     rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec(?: \((\d+)X)?", _read(folder / "rate") or "")
     return Port(
-        name=f"{adapter.name}:{folder.name}",
+        name=f"{hca.name}:{folder.name}",
         kind=kind,
-        adapter=_read(adapter / "hca_type"),
+        adapter=_read(hca / "hca_type"),
         state=_after_number(_read(folder / "state")),
         physical_state=_after_number(_read(folder / "phys_state")),
         gbps=float(rate[1]) if rate else None,
@@ -109,7 +111,7 @@ def _port(adapter: Path, folder: Path) -> Port:
 
 
 def _responds(device: Path) -> bool:
-    """sysfs remembers a device that has fallen off the bus, but its configuration space reads as all ones."""
+    """Returns False for a device that fell off the bus: sysfs still lists it, but its config space is all ones."""
     try:
         with (device / "config").open("rb", buffering=0) as config:
             return config.read(4) != b"\xff" * 4
@@ -134,7 +136,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _read(path: Path) -> str | None:
-    """The start of it: /proc/cpuinfo is slow to read whole on a large node."""
+    """Returns the first 4 KiB of a file, or None on error. Reading all of /proc/cpuinfo is slow on a large node."""
     try:
         with path.open("rb", buffering=0) as file:
             return file.read(4096).decode(errors="replace").strip()

@@ -1,4 +1,4 @@
-"""How busy one GPU or the host is, by whatever means this machine has."""
+"""Samples the usage of one GPU or of the host. Without NVML, it falls back to nvidia-smi."""
 
 import math
 import subprocess
@@ -13,16 +13,16 @@ from gpu_probe._parsers import nvidia_smi
 from gpu_probe._platform import gpu_readings, nvml
 
 _SMI_SECONDS = 20
-_SHORTEST_LOOK_SECONDS = 0.1
+_MIN_INTERVAL_SECONDS = 0.1
 _SMI_QUERY = (
     "name,utilization.gpu,utilization.memory,fan.speed,memory.used,memory.free,temperature.gpu,temperature.memory,"
     "power.draw,clocks.sm,clocks.mem,pcie.link.gen.current,clocks_throttle_reasons.active"
 )
-_last_look = threading.local()
+_last_sample = threading.local()
 
 
 def sample_gpu(name: str) -> Sample:
-    """`name` is a UUID, or NVML's index."""
+    """Samples one GPU. `name` is its UUID or its NVML index."""
     if not name.isdecimal() and not name.startswith(("GPU-", "MIG-")):
         return Sample(errors={"device": "CUDA_VISIBLE_DEVICES has no such GPU"})
     try:
@@ -32,15 +32,15 @@ def sample_gpu(name: str) -> Sample:
     return gpu_readings.sample(Gpu(int(name)) if name.isdecimal() else Gpu(None, name))
 
 
-def _ask_nvidia_smi(name: str, why: str) -> Sample:
+def _ask_nvidia_smi(name: str, nvml_error: str) -> Sample:
     command = ["nvidia-smi", f"--id={name}", f"--query-gpu={_SMI_QUERY}", "--format=csv"]
     try:
-        # Not `run`, which after a time-out waits for a process that may be stuck in the driver.
+        # `subprocess.run` is avoided: after a timeout it waits for a process that may be stuck in the driver.
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
         )
     except OSError as error:
-        return Sample(errors={"NVML": why, "nvidia-smi": str(error.strerror)})
+        return Sample(errors={"NVML": nvml_error, "nvidia-smi": str(error.strerror)})
     try:
         output = process.communicate(timeout=_SMI_SECONDS)[0]
     except subprocess.TimeoutExpired:
@@ -50,7 +50,7 @@ def _ask_nvidia_smi(name: str, why: str) -> Sample:
         [sample] = gpus[0].thermal.samples
         sample.errors = gpus[0].thermal.errors
         return sample
-    return Sample(errors={"NVML": why, "nvidia-smi": output.strip()[:200]})
+    return Sample(errors={"NVML": nvml_error, "nvidia-smi": output.strip()[:200]})
 
 
 def sample_host() -> dict[str, float | None]:
@@ -63,8 +63,8 @@ def sample_host() -> dict[str, float | None]:
 
 
 def _cpu_percent() -> float:
-    """psutil keeps each thread's last look, and says 0 where it has none or too recent a one to go by."""
-    usable = time.monotonic() - getattr(_last_look, "time", math.inf) >= _SHORTEST_LOOK_SECONDS
-    percent = psutil.cpu_percent(None if usable else _SHORTEST_LOOK_SECONDS)
-    _last_look.time = time.monotonic()
+    """Returns the CPU usage since this thread's last call. psutil reports 0 if that was too recent or never made."""
+    usable = time.monotonic() - getattr(_last_sample, "time", math.inf) >= _MIN_INTERVAL_SECONDS
+    percent = psutil.cpu_percent(None if usable else _MIN_INTERVAL_SECONDS)
+    _last_sample.time = time.monotonic()
     return percent
