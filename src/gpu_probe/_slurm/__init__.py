@@ -1,1 +1,1 @@
-"""Slurm's host lists, environment variables and commands."""
+"""Reads Slurm's host lists and environment variables, and runs its commands."""

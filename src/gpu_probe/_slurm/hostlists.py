@@ -9,16 +9,16 @@ from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from gpu_probe._model.errors import UsageError
 
 _MAX_NODES = 100_000
-_LONGEST_NAME = 200  # It is part of a file's.
+_LONGEST_NAME = 200  # A node's name becomes part of a file name.
 _LONGEST_QUOTE = 100
 
 
 def expand_hosts(hostlist: str) -> tuple[str, ...]:
-    """The names in `node[1-3,7]`, sorted."""
+    """Returns the sorted names in a host list such as `node[1-3,7]`."""
     quoted = repr(hostlist[:_LONGEST_QUOTE] + "..." * (len(hostlist) > _LONGEST_QUOTE))
     try:
-        # NodeSet spells out a range before it can be asked for its size.
-        nodes = NodeSet(hostlist, resolver=RESOLVER_NOGROUP) if _spanned(hostlist) <= _MAX_NODES else ()
+        # NodeSet expands a range before it can report its size, so the size is estimated first.
+        nodes = NodeSet(hostlist, resolver=RESOLVER_NOGROUP) if _max_host_count(hostlist) <= _MAX_NODES else ()
     except (NodeSetException, ValueError) as error:
         raise UsageError(f"cannot read the node list {quoted}: {str(error)[:_LONGEST_QUOTE]}") from None
     if not 0 < len(nodes) <= _MAX_NODES:
@@ -28,8 +28,8 @@ def expand_hosts(hostlist: str) -> tuple[str, ...]:
     return names
 
 
-def _spanned(hostlist: str) -> int:
-    """No fewer than the names in it."""
+def _max_host_count(hostlist: str) -> int:
+    """Returns an upper bound on the number of names in a host list, without expanding it."""
 
     def size(ranges: str) -> int:
         bounds = re.findall(r"(\d+)(?:\s*-\s*(\d+))?", ranges)

@@ -11,19 +11,19 @@ _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::|\(CNT:)(\d+)(?=[(),]|$)")
 _REACHABLE = re.compile(r"^Reachable=(\S+)", re.MULTILINE)
 _SPAN = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
-_GPUS_A_TASK = re.compile(r"^\s+TresPerTask=\S*gpu", re.MULTILINE)
-# Since Slurm 26.05 an ordinary job says NO too, and a field of its own follows.
+_GPUS_PER_TASK = re.compile(r"^\s+TresPerTask=\S*gpu", re.MULTILINE)
+# Since Slurm 26.05 a non-exclusive job also has OverSubscribe=NO, and an Exclusive= field follows.
 _EXCLUSIVE = re.compile(r"^\s+OverSubscribe=NO (?!Exclusive=(?!NODE|TOPO))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Job:
-    """A field is empty if Slurm did not answer."""
+    """A Slurm job's allocation. A field is empty if Slurm did not answer."""
 
     granted: dict[str, int]
     """The nodes that the job holds now, each with its number of GPUs."""
     reachable: frozenset[str]
-    """The batch file's own addition: the nodes where a task has just run."""
+    """The nodes on which a task has just run. The batch script adds this line to scontrol's output."""
     seconds_left: int | None = None
     limits_gpus_a_task: bool = False
 
@@ -35,18 +35,18 @@ def parse_job(description: str) -> Job:
         for node in expand_hosts(hostlist)
     }
     listed, reachable = _NODE_LIST.search(description), _REACHABLE.search(description)
-    held = expand_hosts(listed[1]) if listed and listed[1] != "(null)" else ()
-    ran, limit = map(parse_span, times.groups()) if (times := _TIMES.search(description)) else (None, None)
+    allocated = expand_hosts(listed[1]) if listed and listed[1] != "(null)" else ()
+    elapsed, limit = map(parse_span, times.groups()) if (times := _TIMES.search(description)) else (None, None)
     return Job(
-        {node: granted.get(node, 0) for node in held},
+        {node: granted.get(node, 0) for node in allocated},
         frozenset(reachable[1].split(",") if reachable else ()),
-        None if ran is None or limit is None else limit - ran,
-        bool(_GPUS_A_TASK.search(description) and not _EXCLUSIVE.search(description)),
+        None if elapsed is None or limit is None else limit - elapsed,
+        bool(_GPUS_PER_TASK.search(description) and not _EXCLUSIVE.search(description)),
     )
 
 
 def parse_span(text: str) -> int | None:
-    """The seconds in [DAYS-][HOURS:]MINUTES:SECONDS. None for UNLIMITED and the like."""
+    """Returns the seconds in [DAYS-][HOURS:]MINUTES:SECONDS, or None for other text such as UNLIMITED."""
     if not (match := _SPAN.fullmatch(text.strip())):
         return None
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))

@@ -1,4 +1,4 @@
-"""What Slurm's variables say about this process. Its client programs are not in the image, so none is needed."""
+"""Reads Slurm's environment variables. It does not need Slurm's commands, which are not in the image."""
 
 import os
 import subprocess
@@ -16,26 +16,26 @@ _SQUEUE_SECONDS = 10
 @dataclass(frozen=True)
 class Step:
     id: str
-    """The same in all tasks of one srun, and in no other. It extends the job's id."""
+    """The job's id plus a suffix. All tasks of one srun share it, and no other srun has it."""
     nodes: tuple[str, ...]
 
 
 def job_id() -> str | None:
-    """Unlike Slurm's own number, this changes when the job is requeued."""
+    """Returns an id for the job. Unlike SLURM_JOB_ID, it changes when the job is requeued."""
     number = _number("SLURM_JOB_ID")
     return None if number is None else f"job{number}-{_number('SLURM_RESTART_COUNT') or 0}"
 
 
 def step() -> Step | None:
-    """The srun that started this process, if one did."""
+    """Returns the srun step that started this process, or None if there is none."""
     number, nodes = _number("SLURM_STEP_ID"), os.environ.get("SLURM_STEP_NODELIST")
     if number is None or number >= _FIRST_SPECIAL_STEP or not nodes:
         return None
-    # srun's port tells apart two clusters' jobs of one number.
-    found = Step(f"{job_id()}.{number}-{_number('SLURM_STEP_LAUNCHER_PORT') or 0}", expand_hosts(nodes))
-    if (_number("SLURM_STEP_NUM_TASKS") or 0) > len(found.nodes):
+    # srun's port distinguishes jobs that have the same number on two clusters.
+    current = Step(f"{job_id()}.{number}-{_number('SLURM_STEP_LAUNCHER_PORT') or 0}", expand_hosts(nodes))
+    if (_number("SLURM_STEP_NUM_TASKS") or 0) > len(current.nodes):
         raise UsageError("gpu-probe starts its own process for each GPU: give srun --ntasks-per-node=1")
-    return found
+    return current
 
 
 def job_nodes() -> tuple[str, ...]:
@@ -48,9 +48,9 @@ def granted_gpus() -> int | None:
 
 
 def seconds_left() -> float | None:
-    """Until the job's time limit. Before Slurm 23.02 only squeue can say."""
+    """Returns the seconds until the job's time limit. Before Slurm 23.02, only squeue reports it."""
     start, end = _number("SLURM_JOB_START_TIME") or 0, _number("SLURM_JOB_END_TIME") or 0
-    if start <= (now := time.time()) < end:  # Otherwise this node's clock is not the controller's.
+    if start <= (now := time.time()) < end:  # Otherwise this node's clock disagrees with the controller's.
         return end - now
     if (job := _number("SLURM_JOB_ID")) is None:
         return None
@@ -64,13 +64,13 @@ def seconds_left() -> float | None:
 
 
 def leaf_switch() -> str | None:
-    """The switch that this node is cabled to, where the site has told Slurm its topology."""
+    """Returns the switch that this node is cabled to, if the site has configured Slurm's topology."""
     names, kinds = (os.environ.get(f"SLURM_TOPOLOGY_ADDR{part}", "").split(".") for part in ("", "_PATTERN"))
     return next((name for name, kind in reversed(list(zip(names, kinds, strict=False))) if kind == "switch"), None)
 
 
 def job_port() -> int:
-    """A port for this job, below the range from which the kernel picks its own."""
+    """Returns a TCP port for this job, below the kernel's range of ephemeral ports."""
     return 20000 + (_number("SLURM_JOB_ID") or 0) % 10000
 
 
