@@ -1,4 +1,4 @@
-"""Judges saved output of other tools, with the judges of a live run."""
+"""Judges saved output of other tools, by the same rules as a live run."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -42,20 +42,20 @@ _NO_HEADER = Code(
     "explain.no-header", "A row of nvidia-smi's CSV has no header, so it was not judged.", "Save it with its header."
 )
 _PREFIX_UNKNOWN = Code(
-    "explain.prefix-unknown", "Output of nvidia-smi has an unknown prefix, so it was not judged.", "Cut the prefix off."
+    "explain.prefix-unknown", "Output of nvidia-smi has an unknown prefix, so it was not judged.", "Remove the prefix."
 )
 _NO_KERNEL_LOG = Code("explain.no-kernel-log", "dmesg was not allowed to read the log.", "Run it as root.")
 _FILE_UNREADABLE = Code(
-    "explain.file-unreadable", "The file cannot be read to its end.", "Copy it again, or cut out the part that matters."
+    "explain.file-unreadable", "The file cannot be read to its end.", "Copy it again, or extract the relevant part."
 )
 _NOTHING_TO_JUDGE = Code(
     "explain.nothing-to-judge",
-    "The file holds nothing that can be judged.",
+    "The file contains nothing that can be judged.",
     "Save the whole output of `nvidia-smi -q`, dmesg, nccl-tests or gpu-burn.",
 )
 _MORE_FINDINGS = Code("explain.more-findings", "More findings of the same status are not listed.")
 _OUTPUT_NOT_WHOLE = Code(
-    "explain.output-not-whole", "The output of nvidia-smi is not whole.", "Save all of it, for all GPUs."
+    "explain.output-not-whole", "The output of nvidia-smi is incomplete.", "Save all of it, for all GPUs."
 )
 _GPUS_MISSING = Code("explain.gpus-missing", "The output shows fewer GPUs than gpus_per_node.", state.COMPARE)
 _SEVEN_GPUS = Code(
@@ -69,12 +69,12 @@ _STRAYS = {
     "unknown prefix": _PREFIX_UNKNOWN("error", check="explain"),
     "no kernel log": _NO_KERNEL_LOG("skip", check=kernel_log.CHECK.name),
 }
-_MOST_ALIKE = 20
-_MOST_OF_A_STATUS = 5000
+_MAX_DUPLICATES = 20
+_MAX_PER_STATUS = 5000
 
 
 def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
-    """Never a pass for a file in which nothing could be judged."""
+    """Judges one file. A file in which nothing could be judged never passes."""
     text, gpu_list = Text(source), None
 
     def judged() -> Iterator[Finding]:
@@ -82,30 +82,30 @@ def explain(source: IO[bytes], name: str, config: Config) -> list[Finding]:
         for run in runs.split(text):
             if isinstance(run.output, runs.GpuList):
                 gpu_list = run.output
-            # The task that prints the table of several nodes is no more at fault than the others.
+            # The task that prints a multi-node table is no more suspect than the other tasks.
             is_shared = isinstance(run.output, NcclLog) and len(set(run.output.hosts)) > 1
             for line, finding in _judge(run, config):
                 yield replace(
                     finding,
-                    node=finding.node or (None if finding.suspects or is_shared else run.speaker),
+                    node=finding.node or (None if finding.suspects or is_shared else run.source),
                     origin=f"{name}:{line}" if line else name,
                 )
 
-    findings = list(_thinned(judged(), name))
+    findings = list(_capped(judged(), name))
     if text.damage:
         message = f"The file cannot be read to its end ({text.damage})."
-        action = "Cut out the part that matters." if text.damage == TOO_LARGE else "Copy it again."
+        action = "Extract the relevant part." if text.damage == TOO_LARGE else "Copy it again."
         findings.append(_FILE_UNREADABLE("error", message, action, check="explain", origin=name))
     elif all(map(_judges_nothing, findings)):
         if gpu_list:
             slices = f" and {gpu_list.slices} MIG slices" if gpu_list.slices else ""
             message = (
-                f"It lists {gpu_list.gpus} GPU{'s' * (gpu_list.gpus != 1)}{slices}, but says nothing of their health."
+                f"It lists {gpu_list.gpus} GPU{'s' * (gpu_list.gpus != 1)}{slices}, but has no data on their health."
             )
         elif findings:
-            message = "It holds no reading that can be judged."
+            message = "It contains no reading that can be judged."
         else:
-            message = "It holds no output of nccl-tests, gpu-burn, nvidia-smi or the kernel."
+            message = "It contains no output of nccl-tests, gpu-burn, nvidia-smi or the kernel."
         findings.append(_NOTHING_TO_JUDGE("error", message, check="explain", origin=name))
     return findings
 
@@ -114,15 +114,15 @@ def _judges_nothing(finding: Finding) -> bool:
     return finding.status == "skip" or (finding.status == "warn" and finding.check in ("explain", _NCCL))
 
 
-def _thinned(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
-    """A loop can print the same thing a million times."""
-    alike: Counter[object] = Counter()
+def _capped(findings: Iterable[Finding], name: str) -> Iterator[Finding]:
+    """Limits the number of findings, because a loop can print the same error a million times."""
+    duplicates: Counter[object] = Counter()
     kept: Counter[Any] = Counter()
     dropped: Counter[Any] = Counter()
     for finding in findings:
         key = finding.status, finding.check, finding.node, finding.gpu, finding.code, bool(finding.speed)
-        if alike[key] < _MOST_ALIKE and kept[finding.status] < _MOST_OF_A_STATUS:
-            alike[key] += 1
+        if duplicates[key] < _MAX_DUPLICATES and kept[finding.status] < _MAX_PER_STATUS:
+            duplicates[key] += 1
             kept[finding.status] += 1
             yield finding
         else:
@@ -149,7 +149,7 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
     elif isinstance(output, PortError):
         findings = [replace(nccl_lines.port_finding(output), check=_NCCL)]
     elif isinstance(output, BurnLog):
-        # By gpu-burn's own numbers, which are CUDA's.
+        # The GPUs keep gpu-burn's numbers, which are CUDA's.
         gpus = tuple(map(Gpu, range(output.tested or len(output.gpus))))
         findings = by(gpu_burn.CHECK, [gpu_burn.Burn(output)], gpus)
     elif isinstance(output, NcclLog):
@@ -173,17 +173,19 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
     elif isinstance(output, nvidia_smi.Complaint):
         findings = [replace(_judge_complaint(output.text), check=inventory.CHECK.name, gpu=output.gpu)]
     elif isinstance(output, runs.Stray):
-        mishap = from_error(output.text, _PROGRAM_STOPPED("error", f"A program stopped: {output.text}"))
-        if output.by_torchrun and run.speaker and mishap.code == NVLINK_UNCORRECTABLE.name:
-            mishap = replace(mishap, suspects=(run.speaker,))  # Every rank that uses a bad link reports it.
-        findings = [_STRAYS.get(output.kind) or replace(mishap, check="explain")]
+        error = from_error(output.text, _PROGRAM_STOPPED("error", f"A program stopped: {output.text}"))
+        if output.by_torchrun and run.source and error.code == NVLINK_UNCORRECTABLE.name:
+            error = replace(error, suspects=(run.source,))  # Every rank that uses a bad link reports it.
+        findings = [_STRAYS.get(output.kind) or replace(error, check="explain")]
     yield from ((run.line, finding) for finding in findings)
 
 
 def _on_its_hosts(finding: Finding, log: NcclLog) -> Finding:
     hosts = tuple(dict.fromkeys(log.hosts))
     if len(hosts) > 1 and finding.status == "fail":
-        return replace(finding, suspects=hosts, action="Run it on each node alone, then on pairs, to find the culprit.")
+        return replace(
+            finding, suspects=hosts, action="Run it on each node alone, then on pairs, to find the faulty node."
+        )
     return replace(finding, node=finding.node or hosts[0]) if len(hosts) == 1 else finding
 
 
@@ -199,12 +201,12 @@ def _judge_complaint(text: str) -> Finding:
     [finding] = state.unanswered({"": text})
     if finding.status == "fail":
         return finding
-    return from_error(text, _SMI_FAILED("error", f"nvidia-smi says: {text.rstrip('.')}."))
+    return from_error(text, _SMI_FAILED("error", f"nvidia-smi reports: {text.rstrip('.')}."))
 
 
 def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
     if printout.gaps:
-        message = f"The output of {printout.layout} is not whole: {'; '.join(printout.gaps[:3])}."
+        message = f"The output of {printout.layout} is incomplete: {'; '.join(printout.gaps[:3])}."
         yield _OUTPUT_NOT_WHOLE("error", message, check=_SMI)
     elif config.gpus_per_node and len(printout.gpus) < config.gpus_per_node:
         finding = _GPUS_MISSING("error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.")
@@ -216,6 +218,6 @@ def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
 
 
 def _is_one_short_of_a_board(printout: nvidia_smi.Printout) -> bool:
-    """Jobs often get three, five or six GPUs of a board on purpose, but seldom seven."""
+    """Returns whether exactly one GPU of a board is missing. Jobs often get three, five or six, but seldom seven."""
     models = [tables.model(gpu.memory.gpu.name) for gpu in printout.gpus]
     return len(models) == tables.GPUS_A_BOARD - 1 and all(model.is_module for model in models)

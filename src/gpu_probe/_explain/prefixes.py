@@ -7,16 +7,16 @@ from typing import NamedTuple
 from gpu_probe._parsers import nccl_tests
 
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
-_OWN_PREFIXES = r"kernel:|nvidia(?:-(?:nvswitch\d*|[a-z]+))?:"
+_KERNEL_PREFIXES = r"kernel:|nvidia(?:-(?:nvswitch\d*|[a-z]+))?:"
 _PREFIX = re.compile(
     rf"""(?:P\d+)?\ {{0,6}}(?P<task>\d{{1,7}}):(?:\ |$)                                 # srun --label
     | \[(?:rank|default)?(?P<rank>\d{{1,7}})\]:?\ ?                                     # MPICH, torchrun
     | (?:-\ )?\[?(?:INFO|DEBUG)\]?(?::[\w.]{{1,60}}:|:?\ (?:-\ )?)                       # Python's logging
     | (?P<file>[\w./-]{{1,200}}?\.(?:txt|log|out|err|csv|xml))[:-](?:\d{{1,9}}[:-])?      # grep over files
-    | (?!{_OWN_PREFIXES})(?P<host>(?=[a-z]|[\w.-]{{0,200}}\d)[\w.-]{{1,200}}):(?:\ |$)(?!Test\ )  # pdsh, clush
+    | (?!{_KERNEL_PREFIXES})(?P<host>(?=[a-z]|[\w.-]{{0,200}}\d)[\w.-]{{1,200}}):(?:\ |$)(?!Test\ )  # pdsh, clush
     | \[(?P<pod>pod/[\w./-]{{1,200}})\](?:\ |$)                                         # kubectl
     | (?P<service>[a-z][\w.-]{{0,100}}[-_]\d+)\ +\|(?:\ |$)                             # docker compose
-    | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?P<day>\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many dresses
+    | \[?(?:\d{{4}}[-/]\d\d[-/]\d\d[T\ ]|(?P<day>\w{{3}}\ )?\w{{3}}\ +\d\d?\ )?{_CLOCK}      # a time, in many formats
       (?:Z|[+-]\d\d:?\d\d|\ [A-Z]{{2}}[A-Z]?T\b|\ UTC)?(?(day)(?:\ \d{{4}})?)\]?:?
       (?:\ -|\ \|(?=\ [|+]|[^|]*$))?(?:\ |$)                                            # but not a table's own bar
       (?:(?P<unit>[\w.-]{{1,200}})\ [\w.-]{{1,100}}\[\d+\]:(?:\ |$))?                   # the journal
@@ -28,7 +28,7 @@ _PREFIX = re.compile(
     """,
     re.VERBOSE,
 )
-_MOST_PREFIXES = 5
+_MAX_PREFIXES = 5
 _NO_HOST = re.compile(
     r"""(?:.*\.)?(?:[A-Z]\w*(?:Error|Exception|Warning|Interrupt|Exit)|error|exception)     # exception classes
     | .*\._?[A-Z]+[a-z]\w*
@@ -53,40 +53,40 @@ _FIRST_LINE_OF_A_GPU = 8
 
 class Parts(NamedTuple):
     text: str
-    speaker: str | None
+    source: str | None
     host: str | None
     is_journal: bool
 
 
 class Splitter:
-    """Reads the lines of one file, in which `grep -n` and `srun --label` can write the very same prefix."""
+    """Splits prefixes from one file's lines. It keeps state, as `grep -n` and `srun --label` prefixes look the same."""
 
     def __init__(self) -> None:
         self._has_labels = False
         self._line_number = _FIRST_LINE_OF_A_GPU - 1
 
-    def split(self, text: str, speaker: str | None) -> Parts:
+    def split(self, text: str, source: str | None) -> Parts:
         if "**" in text or "`" in text:
             text = text.replace("**", "").replace("`", "")
         host, is_kernel, is_journal = None, False, False
-        for _ in range(_MOST_PREFIXES):
+        for _ in range(_MAX_PREFIXES):
             if not (match := _PREFIX.match(text)):
                 break
             text, kind = text[match.end() :], match.lastgroup
             if kind is None or kind == "day" or (kind == "task" and self._is_line_number(match, text)):
                 continue
             if kind in ("task", "rank"):
-                speaker = f"task {int(match[kind])}"
+                source = f"task {int(match[kind])}"
             elif kind == "file":
-                speaker = f"file {match[kind]}"
+                source = f"file {match[kind]}"
             elif kind == "uptime":
                 is_kernel = True
             elif not (host or is_kernel) and (name := _host(match[kind])):
-                speaker, host, is_journal = name, name, kind == "unit"
-        return Parts(_without_remarks(text), speaker, host, is_journal)
+                source, host, is_journal = name, name, kind == "unit"
+        return Parts(_without_remarks(text), source, host, is_journal)
 
     def _is_line_number(self, match: re.Match[str], rest: str) -> bool:
-        """A line number only rises, and is not padded. A task repeats its label, and starts with unindented text."""
+        """Returns whether the prefix is a line number: one only rises, is not padded, and precedes an indented key."""
         number = int(match["task"])
         if self._has_labels or number <= self._line_number or match.start("task") or not _INDENTED_KEY.match(rest):
             self._has_labels = True
@@ -97,7 +97,7 @@ class Splitter:
 
 @functools.lru_cache(maxsize=4096)
 def _host(word: str) -> str | None:
-    """Returns None for a word that stands before a colon as a host's name does, but is something else."""
+    """Returns the host that a word before a colon names, or None if the word is something else."""
     return None if _NO_HOST.fullmatch(word) else word.removeprefix("slurmstepd-")
 
 
@@ -105,6 +105,6 @@ def _without_remarks(text: str) -> str:
     if ("<" in text or "!" in text or "?" in text or not text.isascii()) and (match := _ARROW.search(text)):
         text = text[: match.start()].rstrip()
     if ("#" in text or "//" in text) and not text.lstrip().startswith("#") and (match := _COMMENT.search(text)):
-        # Behind a prefix that is not known, nccl-tests' own lines look like a comment.
+        # After an unknown prefix, the lines of nccl-tests look like a comment.
         return text if nccl_tests.Parser.starts(match[0]) else text[: match.start()].rstrip()
     return text

@@ -1,4 +1,4 @@
-"""The words by which a line of any program shows trouble, and those by which other tools' output is known."""
+"""Patterns that show an error in a line of any program, and patterns that identify other tools' output."""
 
 import re
 from typing import Literal, NamedTuple
@@ -8,19 +8,19 @@ from gpu_probe._parsers.kernel_signatures import any_of
 
 class Sign(NamedTuple):
     pattern: re.Pattern[str]
-    rank: int
-    """Lines of a lower rank say more about the cause, and are quoted first."""
+    priority: int
+    """Lines with a lower number say more about the cause, and are quoted first."""
     status: Literal["error", "warn"] = "error"
     is_vague: bool = False
-    """Healthy systems print such words too: in their system logs, and at a low log level."""
+    """Whether healthy systems print such words too, in their system logs or at a low log level."""
 
 
-def _sign(pattern: str, rank: int, status: Literal["error", "warn"] = "error", is_vague: bool = False) -> Sign:
-    return Sign(re.compile(pattern), rank, status, is_vague)
+def _sign(pattern: str, priority: int, status: Literal["error", "warn"] = "error", is_vague: bool = False) -> Sign:
+    return Sign(re.compile(pattern), priority, status, is_vague)
 
 
-LEAST_TELLING = 4
-# The first that matches applies.
+LOWEST_PRIORITY = 4
+# The first match wins.
 _SIGNS = (
     _sign(
         r"Node failure on|oom[-_]kill event|: Out Of Memory|\*\*\* (?:JOB|STEP) .{1,200} (?:CANCELLED|TERMINATED)", 0
@@ -109,8 +109,8 @@ _SIGNS = (
         is_vague=True,
     ),
 )
-# Most lines have none of these, which is much faster to find out than that no sign matches.
-_CUES = (
+# Most lines have none of these keywords, and testing for them is much faster than trying every pattern.
+_KEYWORDS = (
     *("err", "fail", "fatal", "warn", "exception", "interrupt", "traceback", "kill", "abort", "terminat", "signal"),
     *("watchdog", "fault", "dumped", "illegal", "cancelled", "memory", "exit", "return", "timed out", "space left"),
     *("quota", "stale", "connection", "nan", "inf", "down", "inactive", "unable", "could", "not found", "denied"),
@@ -118,7 +118,7 @@ _CUES = (
     *(".py:", ".cc:", "cuda init", "(rev ff)", "header type", "smartd", "gres/gpu", "term_", "double free", "(): "),
     *("corrupted", "smashing", "no route", "unreachable", "endpoint", "open files", "needs cleaning"),
 )
-_CUE = re.compile(any_of(set(_CUES)))
+_KEYWORD = re.compile(any_of(set(_KEYWORDS)))
 _LOW_LEVEL = re.compile(
     r"\b(?:INFO|DEBUG|TRACE|WARN(?:ING)?|NOTICE)\b|(?i:warning\b)|\bwarn\(|(?:^|[\s\[:])[WI]\d{3,4} |\[W \w"
 )
@@ -139,7 +139,7 @@ _NEGATED = re.compile(
 class Tool(NamedTuple):
     name: str
     has_only_figures: bool = False
-    """Its faults show in no word, so its output may hide one."""
+    """Whether the tool prints only numbers and no error messages, so that its output may hide a fault."""
 
 
 _TOOLS = {
@@ -159,8 +159,8 @@ _TOOL = re.compile("|".join(map(re.escape, _TOOLS)))
 
 
 def sign_in(line: str, is_system_log: bool) -> tuple[Sign, int] | None:
-    """Returns the sign of trouble that a line has, and where in the line it starts."""
-    if not _CUE.search(line.lower()) or _HARMLESS.search(line):
+    """Returns the error pattern that a line matches and where the match starts, or None."""
+    if not _KEYWORD.search(line.lower()) or _HARMLESS.search(line):
         return None
     line = _NEGATED.sub(lambda match: "_" * len(match[0]), line)
     low_level = _LOW_LEVEL.search(line)
@@ -168,13 +168,13 @@ def sign_in(line: str, is_system_log: bool) -> tuple[Sign, int] | None:
         if sign.is_vague and is_system_log:
             continue
         match = sign.pattern.search(line)
-        if match and not (sign.is_vague and low_level and _is_in_passing(low_level, match)):
+        if match and not (sign.is_vague and low_level and _is_low_level_mention(low_level, match)):
             return sign, match.start()
     return None
 
 
-def _is_in_passing(low_level: re.Match[str], sign: re.Match[str]) -> bool:
-    """A script can log a test's verdict at any level, and a wrapper can log all of a program's output as INFO."""
+def _is_low_level_mention(low_level: re.Match[str], sign: re.Match[str]) -> bool:
+    """Returns whether the low log level excuses the match. It excuses no test verdict, and no error wrapped in INFO."""
     if sign.start() < low_level.start() or sign[0].startswith(("FAIL", "|")):
         return False
     between = sign.string[low_level.end() : sign.start()]

@@ -1,4 +1,4 @@
-"""Turns a file as people save it back into what each program printed."""
+"""Decompresses and decodes a saved file, and recovers the lines that each program printed."""
 
 import bz2
 import codecs
@@ -16,7 +16,11 @@ _LONGEST_LINE = 2**16
 _HEAD_BYTES = 4096
 MOST_BYTES = 2 << 30
 TOO_LARGE = "it is larger than 2 GiB"
-_PACKED: dict[bytes, Callable[[IO[bytes]], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|#033|\ufffd)\[[0-?]{0,40}[A-Za-z]|\x1b\][^\x07\x1b]{0,500}\x07|\x1b\(B")
 _INVISIBLE = {0: None, 0xFEFF: None, 0x200B: None, 0xA0: " "}
@@ -26,17 +30,17 @@ _MPIRUN_TAG = re.compile(r"\[[\w.@-]{1,100},(\d{1,7})\](?:\[[\w.:-]{1,300}\])?<s
 
 class Line(NamedTuple):
     number: int
-    speaker: str | None
-    """The task or host, where the lines of several are mixed."""
+    source: str | None
+    """The task or host that printed the line, if the lines of several are mixed."""
     text: str
-    stamped: str
-    """With its prefixes, which in a kernel log are part of the format."""
+    raw: str
+    """The line with its prefixes, which in a kernel log are part of the format."""
     host: str | None = None
     is_journal: bool = False
 
 
 class _Bytes(io.RawIOBase):
-    """Shows the start of a stream, even a pipe's, and takes damage in a packed one for its end."""
+    """A stream whose start can be inspected, even for a pipe. It treats damaged compressed data as the end."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -53,7 +57,7 @@ class _Bytes(io.RawIOBase):
             self.damage = str(error)
             return b""
         self._count += len(chunk)
-        if self._count > MOST_BYTES:  # A pipe, or a packed file, does not tell its size beforehand.
+        if self._count > MOST_BYTES:  # The size of a pipe or a compressed file is not known in advance.
             self.damage = TOO_LARGE
         return chunk
 
@@ -70,7 +74,7 @@ class _Bytes(io.RawIOBase):
 class Text:
     def __init__(self, source: IO[bytes]) -> None:
         self._layers = [_Bytes(source)]
-        for magic, unpack in _PACKED.items():
+        for magic, unpack in _DECOMPRESSORS.items():
             if self._layers[0].head.startswith(magic):
                 self._layers.append(_Bytes(unpack(io.BufferedReader(self._layers[0]))))
 
@@ -80,21 +84,21 @@ class Text:
         return next((layer.damage for layer in self._layers if layer.damage), None)
 
     def __iter__(self) -> Iterator[Line]:
-        raw = self._layers[-1]
-        file = io.TextIOWrapper(io.BufferedReader(raw, 2**18), _encoding(raw.head), errors="replace", newline="")
-        number, speaker, splitter = 1, None, Splitter()
+        stream = self._layers[-1]
+        file = io.TextIOWrapper(io.BufferedReader(stream, 2**18), _encoding(stream.head), errors="replace", newline="")
+        number, source, splitter = 1, None, Splitter()
         while piece := file.readline(_LONGEST_LINE):
-            stamped = _plain(piece.rstrip("\r\n"))
-            parts = _MPIRUN_TAG.split(stamped) if "<std" in stamped else [stamped]
+            raw = _plain(piece.rstrip("\r\n"))
+            parts = _MPIRUN_TAG.split(raw) if "<std" in raw else [raw]
             # A label stands only at the start of a line, and gpu-burn's records follow a carriage return.
-            text, speaker, host, is_journal = splitter.split(parts[0], speaker if "proc'd" in stamped else None)
+            text, source, host, is_journal = splitter.split(parts[0], source if "proc'd" in raw else None)
             if len(parts) == 1 or text.strip():
-                yield Line(number, speaker, text, stamped, host, is_journal)
+                yield Line(number, source, text, raw, host, is_journal)
             for rank, part in zip(parts[1::2], parts[2::2], strict=True):
-                text, speaker, host, is_journal = splitter.split(part, f"task {rank}")
-                yield Line(number, speaker, text, part, host, is_journal)
+                text, source, host, is_journal = splitter.split(part, f"task {rank}")
+                yield Line(number, source, text, part, host, is_journal)
             if piece.endswith("\n"):
-                number, speaker = number + 1, None
+                number, source = number + 1, None
 
 
 def _encoding(head: bytes) -> str:

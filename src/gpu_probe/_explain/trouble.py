@@ -1,4 +1,4 @@
-"""Quotes the lines of trouble that no parser understood. It diagnoses nothing, and blames no node."""
+"""Quotes the error lines that no parser understood. It diagnoses nothing, and blames no node."""
 
 import re
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from gpu_probe._model.records import Finding
 
 NOT_UNDERSTOOD = Code(
     "explain.trouble-not-understood",
-    "The file has lines of trouble that gpu-probe cannot diagnose.",
-    "Read the file there. A host that these lines name may be a victim, so test it before you exclude it.",
+    "The file has error lines that gpu-probe cannot diagnose.",
+    "Read the file at those lines. A host that they name may not be the cause, so test it before you exclude it.",
 )
 _TOOL_NOT_READ = Code(
-    "explain.tool-not-read", "The file holds output of a tool that gpu-probe does not judge.", "Read it yourself."
+    "explain.tool-not-read", "The file contains output of a tool that gpu-probe does not judge.", "Read it yourself."
 )
 
-_MOST_QUOTES = 4
-_MOST_OF_A_SIGN = 2
+_MAX_QUOTES = 4
+_MAX_QUOTES_PER_SIGN = 2
 _LONGEST_QUOTE = 300
 _LONGEST_LEAD = 70
 _DIGITS = re.compile(r"\d+")
@@ -28,14 +28,14 @@ _TOPOLOGY_ROW = re.compile(r"\s*GPU\d+\s+(?:X|NV\d+|SYS|NODE|PHB|PXB|PIX)\s")
 
 
 class _Quote(NamedTuple):
-    rank: int
+    priority: int
     line: int
     text: str
     is_error: bool
 
 
 class Trouble:
-    """Keeps the first few lines of each sign, so its memory does not grow with the file."""
+    """Keeps the first few lines that match each error pattern, so memory use does not grow with the file."""
 
     def __init__(self) -> None:
         self._quotes: dict[object, dict[str, _Quote]] = {}
@@ -44,30 +44,30 @@ class Trouble:
         self._unlinked_row: _Quote | None = None
 
     def feed(self, line: Line, is_system_log: bool, may_be_system_log: bool) -> None:
-        """A line that only may be a system log's loses its vague warnings, but keeps its errors."""
-        text = line.stamped
+        """Reads a line. If it is only possibly from a system log, vague warnings are dropped but errors are kept."""
+        text = line.raw
         if tool := signs.tool_of(text):
             self._tools.setdefault(tool, line.number)
         if "GPU" in text and _TOPOLOGY_ROW.match(line.text):
             self._read_topology(line)
-        if found := signs.sign_in(text, is_system_log):
-            sign, start = found
+        if matched := signs.sign_in(text, is_system_log):
+            sign, start = matched
             if may_be_system_log and sign.is_vague and sign.status == "warn":
                 return
             quotes = self._quotes.setdefault(sign, {})
-            if len(quotes) < _MOST_OF_A_SIGN:
-                quote = _Quote(sign.rank, line.number, _excerpt(text, start), sign.status == "error")
+            if len(quotes) < _MAX_QUOTES_PER_SIGN:
+                quote = _Quote(sign.priority, line.number, _excerpt(text, start), sign.status == "error")
                 # Each rank prints the same line with its own numbers.
                 quotes.setdefault(_DIGITS.sub("", quote.text), quote)
 
     def note(self, failure: Failure) -> None:
-        """Only the first root cause is quoted, because each node's torchrun prints one of its own."""
+        """Records torchrun's root cause. Only the first is quoted, because each node's torchrun prints its own."""
         text = f"torchrun's Root Cause: host {failure.host}, rank {failure.rank}, exit code {failure.exit_code}"
         self._quotes.setdefault(Failure, {"": _Quote(-1, failure.line, text, is_error=True)})
 
     def findings(self) -> Iterator[tuple[int, Finding]]:
         """Yields each finding with its line's number."""
-        quotes = self._most_telling()
+        quotes = self._best_quotes()
         is_error = any(quote.is_error for quote in quotes)
         for quote in quotes:
             yield quote.line, NOT_UNDERSTOOD("error" if is_error else "warn", quote.text, check="explain")
@@ -76,25 +76,25 @@ class Trouble:
             yield line, _TOOL_NOT_READ("warn" if tool.has_only_figures else "skip", message, check="explain")
 
     def _read_topology(self, line: Line) -> None:
-        """A PCIe card has at most one bridge, so only a board gives a row with several NVLink peers."""
+        """Reads a row of `nvidia-smi topo`. Several NVLink peers mean a board: a PCIe card has at most one bridge."""
         peers = line.text.count("NV")
         self._has_nvlink_rows |= peers > 1
         if not peers and not self._unlinked_row:
-            self._unlinked_row = _Quote(2, line.number, _excerpt(line.stamped, 0), is_error=False)
+            self._unlinked_row = _Quote(2, line.number, _excerpt(line.raw, 0), is_error=False)
 
-    def _most_telling(self) -> list[_Quote]:
+    def _best_quotes(self) -> list[_Quote]:
         quotes = [quote for of_a_sign in self._quotes.values() for quote in of_a_sign.values()]
         if self._unlinked_row and self._has_nvlink_rows:
             quotes.append(self._unlinked_row)
-        # What came first is often the cause, whatever its words.
-        telling = (quote.line for quote in quotes if quote.is_error and quote.rank < signs.LEAST_TELLING)
-        first = min(telling, default=None)
-        quotes.sort(key=lambda quote: (not quote.is_error, quote.line != first, quote.rank, quote.line))
-        return sorted(quotes[:_MOST_QUOTES], key=lambda quote: quote.line)
+        # The first error is often the cause, whatever its wording.
+        error_lines = (quote.line for quote in quotes if quote.is_error and quote.priority < signs.LOWEST_PRIORITY)
+        first = min(error_lines, default=None)
+        quotes.sort(key=lambda quote: (not quote.is_error, quote.line != first, quote.priority, quote.line))
+        return sorted(quotes[:_MAX_QUOTES], key=lambda quote: quote.line)
 
 
 def _excerpt(line: str, start: int) -> str:
-    """A progress bar or a long prefix can stand before the words that matter."""
+    """Shortens a line for quoting. A progress bar or a long prefix can come before the words that matter."""
     lead, rest = line[:start], line[start:]
     if len(lead) > _LONGEST_LEAD:
         lead = f"{lead[: _LONGEST_LEAD // 2]} ... "
