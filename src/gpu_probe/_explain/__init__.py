@@ -10,7 +10,7 @@ from gpu_probe._checks.health import inventory, kernel_log, memory_health, nvlin
 from gpu_probe._checks.tools import gpu_burn, nccl_lines, nccl_tests
 from gpu_probe._explain import runs
 from gpu_probe._explain.text import TOO_LARGE, Text
-from gpu_probe._explain.trouble import Trouble
+from gpu_probe._explain.trouble import ErrorLines
 from gpu_probe._model.check import Check
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.comparisons import Speeds
@@ -144,7 +144,7 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
     findings: Iterable[Finding] = ()
     if isinstance(output, KernelLog):
         yield from _judge_kernel_log(output)
-    elif isinstance(output, Trouble):
+    elif isinstance(output, ErrorLines):
         yield from output.findings()
     elif isinstance(output, PortError):
         findings = [replace(nccl_lines.port_finding(output), check=_NCCL)]
@@ -163,14 +163,14 @@ def _judge(run: runs.Run, config: Config) -> Iterator[tuple[int | None, Finding]
         ]
         if output.lacks_values:  # A check would pass on the few readings that are left.
             findings = [finding for finding in findings if finding.status != "pass"]
-    elif isinstance(output, nvidia_smi.Complaint) and "infoROM" in output.text:
+    elif isinstance(output, nvidia_smi.ErrorMessage) and "infoROM" in output.text:
         corrupt = MemoryHealth(gpu=output.gpu or Gpu(None), inforom_valid=False)
         findings = (
             finding
             for finding in by(memory_health.CHECK, [corrupt])
             if finding.code == memory_health.INFOROM_CORRUPT.name
         )
-    elif isinstance(output, nvidia_smi.Complaint):
+    elif isinstance(output, nvidia_smi.ErrorMessage):
         findings = [replace(_judge_complaint(output.text), check=inventory.CHECK.name, gpu=output.gpu)]
     elif isinstance(output, runs.Stray):
         error = from_error(output.text, _PROGRAM_STOPPED("error", f"A program stopped: {output.text}"))

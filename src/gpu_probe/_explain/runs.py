@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gpu_probe._explain import torchrun
 from gpu_probe._explain.text import Line
-from gpu_probe._explain.trouble import Trouble
+from gpu_probe._explain.trouble import ErrorLines
 from gpu_probe._parsers import gpu_burn, kernel_log, nccl_log, nccl_tests, nvidia_smi
 from gpu_probe._parsers.nvidia_smi import layouts
 
@@ -46,12 +46,12 @@ Output = (
     gpu_burn.BurnLog
     | nccl_tests.NcclLog
     | nvidia_smi.Printout
-    | nvidia_smi.Complaint
+    | nvidia_smi.ErrorMessage
     | kernel_log.Parser
     | Stray
     | GpuList
     | nccl_log.PortError
-    | Trouble
+    | ErrorLines
 )
 
 
@@ -93,7 +93,7 @@ class _Tools:
         is_burn = self._feed_benchmark(line, "gpu-burn", gpu_burn.Parser)
         is_nccl = self._feed_benchmark(line, "nccl-tests", nccl_tests.Parser)
         self._feed_nvidia_smi(line)
-        if (transport := nccl_log.way_of(line.text)) and (line.source, "nccl-tests") not in self._open_runs:
+        if (transport := nccl_log.transport_of(line.text)) and (line.source, "nccl-tests") not in self._open_runs:
             # Only the first rank prints the table, and the other ranks' lines have labels of their own.
             if (latest := self._latest_nccl) and nccl_log.host_of(line.text) in latest.hosts:
                 latest.note(transport)
@@ -158,7 +158,7 @@ class _OtherLines:
     """Reads the lines that belong to no tool's run."""
 
     def __init__(self) -> None:
-        self._trouble, self._summaries = Trouble(), torchrun.Summaries()
+        self._error_lines, self._summaries = ErrorLines(), torchrun.Summaries()
         self._port_errors: list[nccl_log.PortError] = []
         self._by_rank: dict[str, Run] = {}
         """Each rank's first error, kept until torchrun names the rank's host."""
@@ -173,14 +173,14 @@ class _OtherLines:
                 self._port_errors.append(error)
                 return Run(line.number, line.source, error)
             return None
-        self._trouble.feed(line, is_system_log, may_be_system_log)
+        self._error_lines.feed(line, is_system_log, may_be_system_log)
         failure = self._summaries.feed(line)
         return self._with_torchrun_host(failure) if failure else None
 
     def finish(self) -> Iterator[Run]:
         yield from filter(None, map(self._with_torchrun_host, self._summaries.unfinished()))
         yield from self._by_rank.values()
-        yield Run(None, None, self._trouble)
+        yield Run(None, None, self._error_lines)
 
     def _attribute(self, stray: Stray, line: Line, previous_host: str | None) -> Run | None:
         if stray.kind != "program error":
@@ -196,7 +196,7 @@ class _OtherLines:
 
     def _with_torchrun_host(self, failure: torchrun.Failure) -> Run | None:
         if failure.is_root_cause:
-            self._trouble.note(failure)
+            self._error_lines.note(failure)
         run = self._by_rank.pop(failure.rank, None)
         if run and isinstance(run.output, Stray):
             return Run(run.line, failure.host, replace(run.output, by_torchrun=True))

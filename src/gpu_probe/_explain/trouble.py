@@ -34,7 +34,7 @@ class _Quote(NamedTuple):
     is_error: bool
 
 
-class Trouble:
+class ErrorLines:
     """Keeps the first few lines that match each error pattern, so memory use does not grow with the file."""
 
     def __init__(self) -> None:

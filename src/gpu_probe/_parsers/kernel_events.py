@@ -6,7 +6,7 @@ import msgspec
 
 from gpu_probe._model.gpu_state import pci_address
 
-MOST_EVENTS = 10_000
+MAX_EVENTS = 10_000
 
 Kind = Literal[
     "Xid",
@@ -64,6 +64,6 @@ class Events:
         key = (kind, code, address, host, *more)
         if event := self.by_key.get(key):
             return event
-        if len(self.by_key) >= MOST_EVENTS:
+        if len(self.by_key) >= MAX_EVENTS:
             return self.by_key.setdefault(("cut short", 0, None, None), Event("cut short"))
         return self.by_key.setdefault(key, Event(kind, code, address, host=host))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from gpu_probe._model.gpu_state import pci_address
 from gpu_probe._parsers import kernel_trouble
-from gpu_probe._parsers.kernel_events import MOST_EVENTS, Events, Kind
+from gpu_probe._parsers.kernel_events import MAX_EVENTS, Events, Kind
 from gpu_probe._parsers.kernel_events import Event as Event
 from gpu_probe._parsers.kernel_signatures import PCI_ADDRESS, SIGNATURES
 from gpu_probe._parsers.kernel_stamps import DMESG, KMSG, SYSLOG
@@ -115,7 +115,7 @@ class Parser:
         return [*events, *(Event("cut short", 0, address, host=host, lines=1) for host, address in orphans)]
 
     def _read(self, line: str, host: str | None, uptime: float | None, number: int | None) -> Event | None:
-        if len(self._last_gpu) < MOST_EVENTS and (named := _GPU.search(line)):
+        if len(self._last_gpu) < MAX_EVENTS and (named := _GPU.search(line)):
             self._last_gpu[host] = named[1]
         if match := _XID.search(line):
             event = self.add("SXid" if match[1] == "SXid" else "Xid", int(match[3]), match[2], host)
@@ -134,7 +134,7 @@ class Parser:
         elif _BROKEN_XID.search(line):
             event = self.add("cut short", 0, None, host)
         else:
-            if len(self._uuids) < MOST_EVENTS and (match := _IDENTITY.search(line)):
+            if len(self._uuids) < MAX_EVENTS and (match := _IDENTITY.search(line)):
                 self._uuids[host, pci_address(match[1])] = match[2]
             return None
         event.uptime, event.line = uptime, event.line or number

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpu_probe._model.gpu_state import pci_address
 from gpu_probe._parsers import kernel_signatures, kernel_stamps
-from gpu_probe._parsers.kernel_events import MOST_EVENTS, Event, Events
+from gpu_probe._parsers.kernel_events import MAX_EVENTS, Event, Events
 from gpu_probe._parsers.kernel_signatures import NAMED_DEVICES, NOT_UNDERSTOOD, PCI_ADDRESS, SIGNATURES, compiled
 from gpu_probe._parsers.kernel_stamps import Stamp
 
@@ -67,7 +67,7 @@ class Reader:
         state = self._state(stamp.host)
         if _BOOT in line and stamp.end:
             state.has_booted, state.boot_clock, state.is_down = True, stamp.clock, {}
-        if "nvidia" in line and len(self.gpus) < MOST_EVENTS and (gpu := _GPU.search(line)):
+        if "nvidia" in line and len(self.gpus) < MAX_EVENTS and (gpu := _GPU.search(line)):
             self.gpus.add((stamp.host, pci_address(gpu[1])))
         if stamp.uptime is None and stamp.clock and state.boot_clock and stamp.clock >= state.boot_clock:
             stamp = stamp._replace(uptime=stamp.clock - state.boot_clock)
@@ -140,7 +140,7 @@ class Reader:
             key = event.host, event.address, name, device
             began, so_far = self._minutes.get(key, (now, 0))
             began, so_far = (began, so_far + count) if 0 <= now - began < 60 else (now, count)
-            if len(self._minutes) < MOST_EVENTS or key in self._minutes:
+            if len(self._minutes) < MAX_EVENTS or key in self._minutes:
                 self._minutes[key] = began, so_far
             # rsyslog does not say over how long a message was repeated, so the repeats add only to the total.
             repeated = _REPEATED.search(match.string, 0, match.start())
@@ -166,7 +166,7 @@ class Reader:
 
     def _state(self, host: str | None) -> _Host:
         if host not in self._hosts:
-            if len(self._hosts) >= MOST_EVENTS:
+            if len(self._hosts) >= MAX_EVENTS:
                 self._hosts.popitem(last=False)
             self._hosts[host] = _Host()
         return self._hosts[host]

@@ -66,7 +66,7 @@ def warnings(text: str) -> list[str]:
     return [line.partition("NCCL WARN")[2].strip() for line in text.splitlines() if "NCCL WARN" in line]
 
 
-def way_of(line: str) -> Way | None:
+def transport_of(line: str) -> Way | None:
     if "NCCL INFO" not in line:
         return None
     return next((way for way, phrases in _TRANSPORTS.items() if any(phrase in line for phrase in phrases)), None)

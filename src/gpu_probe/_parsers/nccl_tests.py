@@ -114,7 +114,7 @@ class Parser:
     def feed(self, raw: str) -> bool:
         """Returns whether the judge will take the line into account. It ignores most of NCCL's warnings."""
         log, raw = self._log, raw[:_LONGEST_LINE]
-        if transport := nccl_log.way_of(raw):
+        if transport := nccl_log.transport_of(raw):
             self.note(transport)
         if (error := nccl_log.port_error(raw, self.hosts)) and nccl_log.is_new(error, log.port_errors):
             log.port_errors.append(error)

@@ -89,10 +89,10 @@ def measure(task: Task) -> Iterator[MemoryHealth]:
 def judge(evidence: Evidence[MemoryHealth]) -> Iterator[Finding]:
     def problems(memory: MemoryHealth) -> Iterator[Finding]:
         if memory.ecc is not False:
-            yield from state.unlike_the_others(evidence, memory, "ECC counts", _ecc_counts)
+            yield from state.missing_value(evidence, memory, "ECC counts", _ecc_counts)
         yield from _problems(memory, evidence.config.limits)
 
-    return state.judge_each(evidence.readings, problems, _summary)
+    return state.judge_gpus(evidence.readings, problems, _summary)
 
 
 def _ecc_counts(memory: MemoryHealth) -> tuple[int, int] | None:

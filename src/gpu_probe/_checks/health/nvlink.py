@@ -45,7 +45,7 @@ def judge(evidence: Evidence[NvLinks]) -> Iterator[Finding]:
                 finding = _ERRORS_HIGH("warn", f"The NVLinks have had many {kind} errors.")
                 yield with_limit(finding, links.counts[kind], "errors", limit, tables.OURS)
 
-    return state.judge_each(evidence.readings, problems, _summary)
+    return state.judge_gpus(evidence.readings, problems, _summary)
 
 
 def changes(before: NvLinks, after: NvLinks, seconds: float) -> Iterator[Finding]:

@@ -34,7 +34,7 @@ def measure(task: Task) -> Iterator[Pcie]:
 
 
 def judge(evidence: Evidence[Pcie]) -> Iterator[Finding]:
-    return state.judge_each(evidence.readings, lambda link: _problems(link, evidence), _summary)
+    return state.judge_gpus(evidence.readings, lambda link: _problems(link, evidence), _summary)
 
 
 def changes(before: Pcie, after: Pcie, seconds: float) -> Iterator[Finding]:
@@ -67,8 +67,8 @@ def _on_grace(link: Pcie) -> bool:
 
 
 def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
-    yield from state.unlike_the_others(evidence, link, "PCIe width", lambda other: other.width)
-    yield from state.unlike_the_others(evidence, link, "count of replays", lambda other: other.replays)
+    yield from state.missing_value(evidence, link, "PCIe width", lambda other: other.width)
+    yield from state.missing_value(evidence, link, "count of replays", lambda other: other.replays)
     if link.replays and link.replays > _MAX_REPLAYS:
         finding = _REPLAYS_HIGH("warn", "The PCIe link has had many replays (resent packets).")
         yield with_limit(finding, link.replays, "replays", _MAX_REPLAYS, "a day of DCGM's 8 a minute")

@@ -28,7 +28,7 @@ _UNREADABLE = Code(
 )
 
 
-def judge_each(
+def judge_gpus(
     sections: Iterable[S], problems: Callable[[S], Iterable[Finding]], summary: Callable[[S], Finding]
 ) -> Iterator[Finding]:
     """Yields each GPU's problems. A GPU that has none, or only skips, also gets its summary."""
@@ -40,7 +40,7 @@ def judge_each(
             yield replace(finding, gpu=section.gpu)
 
 
-def unlike_the_others(evidence: Evidence[Any], section: S, what: str, read: Callable[[S], object]) -> Iterator[Finding]:
+def missing_value(evidence: Evidence[Any], section: S, what: str, read: Callable[[S], object]) -> Iterator[Finding]:
     """Reports a missing value if the node's other GPUs of the same model show it, which proves it is supported."""
     if (
         read(section) is not None

@@ -64,13 +64,13 @@ def judge(evidence: Evidence[Thermal]) -> Iterator[Finding]:
         if not section.errors:
             yield from state.unanswered(sample_errors(section))
         if not sample_errors(section):
-            yield from state.unlike_the_others(evidence, section, "temperature", lambda s: peak(s, "temperature_c"))
+            yield from state.missing_value(evidence, section, "temperature", lambda s: peak(s, "temperature_c"))
         yield from slowdowns(section, evidence.config.limits)
         yield from _power_limit(section, evidence.config.limits)
         if peak(section, "temperature_c") is not None and all(s.throttle_reasons is None for s in section.samples):
             yield FLAGS_NOT_SHOWN("skip")
 
-    return state.judge_each(evidence.readings, problems, _summary)
+    return state.judge_gpus(evidence.readings, problems, _summary)
 
 
 def sample_errors(section: Thermal) -> dict[str, str]:

@@ -32,16 +32,16 @@ class Printout(msgspec.Struct):
     """Whether readings may be missing for the GPUs that the output does show."""
 
 
-class Complaint(msgspec.Struct, frozen=True):
+class ErrorMessage(msgspec.Struct, frozen=True):
     text: str
     gpu: Gpu | None
 
 
-def complaint(line: str) -> Complaint | None:
+def complaint(line: str) -> ErrorMessage | None:
     if not (match := _ERROR_LINE.search(line)):
         return None
     address = re.search(ADDRESS, match[0][:200])
-    return Complaint(match[0][:200].strip(), Gpu(None, pci_address=pci_address(address[0])) if address else None)
+    return ErrorMessage(match[0][:200].strip(), Gpu(None, pci_address=pci_address(address[0])) if address else None)
 
 
 def listed(line: str) -> str | None:
