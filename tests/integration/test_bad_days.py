@@ -256,7 +256,7 @@ DAMAGE = {
     "cut short": (lambda path: os.truncate(path, path.stat().st_size - 20), "fell silent"),
     "another kind of file": (lambda path: path.write_bytes(b"?\n" * 10 * MIB), "line 1 of"),
     "outsized": (lambda path: sparse(path, 4096 * MIB + 1), "larger than 4,096 MiB"),
-    "a pipe": (a_pipe, "not a plain file"),
+    "a pipe": (a_pipe, "not a regular file"),
 }
 
 
@@ -272,7 +272,7 @@ def test_damaged_records_are_named(stored, kind):
     ("damage", "says"),
     [
         (lambda path: sparse(path, 64 * MIB + 1), "larger than 64 MiB"),
-        (a_pipe, "not a plain file"),
+        (a_pipe, "not a regular file"),
         (lambda path: path.write_text(""), "damaged"),
         (replacing(b"{", b'{"more":' + b"[" * 100_000), "damaged"),
         (lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | {"stages": []})), "no stage"),

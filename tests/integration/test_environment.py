@@ -80,7 +80,7 @@ def test_a_missing_backend_or_package_is_named(fault, tmp_path, monkeypatch):
         ({"swap_used": 8 * GIB, "ram_available": 50 * GIB}, ["swapping"]),
         ({"ram_available": 15 * GIB}, ["Little RAM"]),
         ({"shm_free": 64 << 20}, ["--ipc=host"]),
-        ({"results_free": 0}, ["room for results"]),
+        ({"results_free": 0}, ["Disk space for results"]),
         ({"shm_free": None}, ["unknown"]),
     ],
 )

@@ -419,7 +419,7 @@ def test_a_gpu_in_use_is_left_out_of_every_load(node):
     node.tools.install("gpu_burn", "")
     [problem, *_] = judged("node", "--only", "gpu-burn").problems
     assert (problem["status"], problem["gpu"]["index"]) == ("error", 1)
-    assert problem["message"] == "The GPU is in use by process 4242 (1,024 MiB), so it was not loaded."
+    assert problem["message"] == "The GPU is in use by process 4242 (1,024 MiB), so no load test ran on it."
     assert node.tools.call("gpu_burn")[2].split(",") == [uuid(gpu) for gpu in range(8) if gpu != 1]
     probe("node", "--only", "gpu-burn", config("share_gpus = true"))
     assert uuid(1) in node.tools.call("gpu_burn")[2]

@@ -39,7 +39,7 @@ def test_counts_that_grow(node):
         ({"TotalEccErrors 1 0": [1]}, "fail", "Uncorrectable ECC"),
         ({"TotalEccErrors 0 0": [5000]}, "warn", "corrected many"),
         ({"RemappedRows": [0, 1, 1, 0]}, "fail", "remapping is pending"),
-        ({"PcieReplayCounter": [900]}, "warn", "send many packets again"),
+        ({"PcieReplayCounter": [900]}, "warn", "many replays"),
         ({"CurrPcieLinkWidth": [4]}, "fail", "lost lanes"),
         ({"NvLinkState 3": 3}, "fail", "NVLink 3 went down"),
         ({"Field 162 0": [3, 1]}, "fail", "recovery errors"),
@@ -105,7 +105,7 @@ def test_nvml_tells_of_an_xid_where_the_kernel_log_cannot_be_read(node):
     )
     node.set_all({"RegisterEvents 8": 4})
     [skipped] = during_a_burn(node, list).having(check="telemetry", status="skip")
-    assert "neither the kernel log nor NVML" in skipped["message"]
+    assert skipped["code"] == "telemetry.xids-not-heard"
 
 
 def test_a_count_that_could_not_be_read_before_the_load_is_not_taken_to_be_unchanged(node):

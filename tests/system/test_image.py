@@ -43,7 +43,7 @@ def test_probe_arguments_go_to_the_probe_even_with_no_writable_tmp(images):
     result = Verdict(images.podman(*arguments, options=["--read-only-tmpfs=false", "--env=CIFAR10_URL"]))
     assert (result.code, result.report["stages"]["train"]) == (0, "pass"), result
     assert "MB free" in result.having(check="checkpoint", status="skip")[0]["message"]  # Of /dev/shm.
-    assert [alarm["message"] for alarm in result.alarms] == ["There is little room for results."]
+    assert [alarm["code"] for alarm in result.alarms] == ["host.results-space-low"]
 
 
 def test_any_other_command_is_run_as_it_is(images):

@@ -78,7 +78,7 @@ def test_a_gpu_in_use_is_not_loaded(gpu):
         other.communicate(b"\n")
     assert (passive.verdict, quick.code) == ("warn", 3)
     [problem] = quick.problems
-    assert ("was not loaded" in problem["message"], problem["gpu"]["uuid"]) == (True, gpu["uuid"])
+    assert (problem["code"], problem["gpu"]["uuid"]) == ("inventory.gpu-busy", gpu["uuid"])
     assert "matmul" not in {outcome["check"] for outcome in records(".", "outcome")}
 
 

@@ -81,7 +81,7 @@ def test_csv_that_has_been_through_a_spreadsheet(delimiter):
 def test_any_two_logs_in_one_file_give_the_findings_of_both():
     tools = [text for text, _ in LOGS.values() if not text.startswith("[") and findings(text)[-1].check != "explain"]
     # Two logs that lack their own start or end cannot be told from one.
-    whole = [text for text in tools if "breaks off" not in str(substance(text)) and not text.startswith("Couldn't")]
+    whole = [text for text in tools if "it is truncated" not in str(substance(text)) and not text.startswith("Couldn't")]
     for first, second in zip(whole * 3, [*whole, *whole[7:], *whole[:7], *reversed(whole)], strict=True):
         if verdict(first) != "incomplete":
             both = substance(f"{first}\nsrun: step 2\n{second}")
@@ -139,20 +139,20 @@ def test_a_file_with_nothing_recognisable_is_incomplete(content):
 @pytest.mark.parametrize(
     ("content", "says"),
     [
-        (two_gpus(query(), query()).rpartition("GPU 00000000:00:07.0")[0], "holds 1 of 2 GPUs"),
-        (query().partition("Remapped Rows")[0], "breaks off"),
+        (two_gpus(query(), query()).rpartition("GPU 00000000:00:07.0")[0], "has 1 of 2 GPUs"),
+        (query().partition("Remapped Rows")[0], "it is truncated"),
         (smi("q.txt", (r" +Remapping Failure.*\n", "")), "no line for remap failed"),
-        (smi("q.xml").partition("<temperature>")[0], "breaks off"),
-        (smi("query.csv").rpartition(", Enabled")[0], "a row is cut short"),
-        (smi("table.txt").partition("| N/A")[0], "not whole"),
-        (dmesg(BOOT) + "NVRM: Xid (PCI:0000:1b:00): 11", "cut short"),
+        (smi("q.xml").partition("<temperature>")[0], "it is truncated"),
+        (smi("query.csv").rpartition(", Enabled")[0], "a row is truncated"),
+        (smi("table.txt").partition("| N/A")[0], "lines are incomplete"),
+        (dmesg(BOOT) + "NVRM: Xid (PCI:0000:1b:00): 11", "missing or truncated"),
         (gzip.compress(query().encode())[:-6], "cannot be read to its end"),
         (nccl_log() + each_line("(Worker pid=7) ")(smi("table.txt")), "unknown prefix"),
         (nccl_log() + each_line("(Worker pid=7) ")(smi("query.csv")), "unknown prefix"),
         (nccl_log() + "./all_gather_perf: error while loading shared libraries: libnccl.so.2\n", "libnccl.so.2"),
         (nccl_log() + "There are not enough slots available in the system\n", "not enough slots"),
         (burn_log(WELL) + "Initialized device 0 with 81251 MB of memory\n", "tested no GPU"),
-        (dmesg(BOOT) + "[  101.000000] NVRM: Xi", "cut short"),
+        (dmesg(BOOT) + "[  101.000000] NVRM: Xi", "missing or truncated"),
         (
             re.sub(
                 r"(\|   0  N.*\n.*\n)", lambda rows: rows[1] + rows[1].replace("   0 ", "   2 ", 1), smi("table.txt")
