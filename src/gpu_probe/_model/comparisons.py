@@ -1,4 +1,4 @@
-"""What a check hands over to be compared with a reference or with its peers.
+"""The values that a check provides for comparison with a reference or with its peers.
 
 A check lists the comparisons that it wants in its `rules`. The judge applies each to all checks in the same way.
 """
@@ -22,74 +22,74 @@ class Reference(msgspec.Struct, frozen=True, cache_hash=True):
     source: str
     warn: float
     fail: float | None = None
-    """None for a figure that can only warn."""
+    """The share of `value` under which a speed fails. It is None if a low speed can only warn."""
     is_floor: bool = False
     is_measured: bool = False
-    """On this very model, so that healthy ones come close to it."""
+    """Whether the value was measured on this exact model, so that healthy GPUs come close to it."""
     doubt: Code | None = None
-    """For a reference that can blame no GPU: a figure under `fail` is an `error` with this code."""
+    """Set if the reference is too uncertain to fail a GPU. A speed under `fail` is then an `error` with this code."""
 
 
 class Cause(NamedTuple):
-    """What would explain a low speed."""
+    """A possible explanation for a low speed."""
 
     message: str
     action: str
     code: str = ""
-    """The finding's, if the cause has one of its own."""
+    """The code for the finding, if this cause has its own."""
 
 
 class Speed(msgspec.Struct, frozen=True, cache_hash=True):
-    """A figure for the judge to hold against its norm and its peers."""
+    """A measured speed, which the judge compares with its reference and with its peers."""
 
     name: str
     unit: str
     values: Sequence[float]
-    """Each time that it was measured. `causes`, `excuses` and `times` are empty, or have as many entries."""
+    """One value for each measurement. `causes`, `confounders` and `times` are empty, or have the same length."""
     reference: Reference | None
     peers: Hashable | None
-    """Equal for speeds that can be compared. None for one that has no peers."""
+    """Speeds with an equal key are compared with each other. None means that the speed has no peers."""
     ceiling: float
-    """A higher figure cannot be true."""
+    """A value above this is physically impossible."""
     depends_on_host: bool = True
-    """Another mainboard or CPU may give a healthy GPU another figure."""
+    """Whether another mainboard or CPU can change the speed of a healthy GPU."""
     has_own_floor: bool = False
-    """Its check holds it against one, so only peers are left to say anything."""
+    """Whether the check applies a minimum itself, so that the judge only compares the speed with its peers."""
     settings: Hashable = None
-    """What a site may have set otherwise on some GPUs."""
+    """The GPU's settings that affect the speed. A site may have set them differently on some GPUs."""
     peers_can_fail: bool = True
     causes: Sequence[Cause] = ()
     action: str = RETEST
-    """Where there are no `causes`."""
+    """The action to report if there are no `causes`."""
     confounders: Sequence[str] = ()
-    """Where not empty, why a low figure would say nothing of the hardware."""
+    """For each value, a reason why a low speed would not be the hardware's fault, or an empty string."""
     times: Sequence[str] = ()
     gpu: Gpu | None = None
-    """For a check of the whole node."""
+    """The GPU that was measured, if the check runs once for the whole node."""
     unjudged: str = ""
-    """Why it is only reported."""
+    """If set, the speed is reported but not judged, for this reason."""
     fallback: tuple[str, str] | None = None
-    """A slower way that the software took, and the cure. With one, a low figure blames no hardware."""
+    """A slower path that the software fell back to, and its fix. If set, a low speed is not blamed on hardware."""
 
 
 class Fingerprint(NamedTuple):
-    """Of a result that every healthy GPU gives bit for bit, under equal conditions."""
+    """The hash of a result that is bit-identical on all healthy GPUs under equal conditions."""
 
     case: str
     conditions: str
     digest: str
     wrong: str | None = None
-    """Where the host found it beyond its bound."""
+    """Says where the result was outside its error bound, if the host found such an error."""
 
 
 class Rank(msgspec.Struct, Generic[B], frozen=True):
-    """A training rank, and what its check keeps of its readings."""
+    """A training rank, with the summary that its check keeps of its readings."""
 
     node: str
     number: int | None
     gpu: Gpu | None
     is_done: bool
-    """One that is not can fail, but never pass."""
+    """A rank that did not finish can fail, but can never pass."""
     summary: B
 
     def own(self, finding: Finding) -> Finding:

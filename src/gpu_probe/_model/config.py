@@ -27,42 +27,42 @@ class _Section(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Limits(_Section, frozen=True):
-    """A limit with a stored name of its own can be written under either name."""
+    """The site's limits. A limit that is stored under another name can be set under either name."""
 
     nccl_min_busbw: Positive | None = None
-    """GB/s that the peak bus bandwidth of nccl-tests must reach."""
+    """The peak bus bandwidth, in GB/s, that nccl-tests must reach."""
     burn_min_tflops: Positive | None = None
-    """Like the next two, a floor that takes the place of the table's figure."""
+    """This and the next two are minimums that replace the values in the built-in table."""
     memory_min_gbytes_per_s: Positive | None = msgspec.field(default=None, name="memory_min_gbps")
     transfer_min_gbytes_per_s: Positive | None = msgspec.field(default=None, name="transfer_min_gbps")
     ecc: bool | None = None
-    """Whether ECC must be on. By default it is a warning for it to be off on a data-centre GPU."""
+    """Whether ECC must be on. By default, a data-centre GPU with ECC off gets a warning."""
     power_limit_w: Positive | None = None
-    """The site's own power cap. Like the next three, a floor that takes the place of the card's figure."""
+    """The site's power cap. This and the next three are minimums that replace the GPU's defaults."""
     sm_clock_mhz: Positive | None = None
     pcie_width: Annotated[int, Meta(ge=1, le=32)] | None = None
     nvlinks: Annotated[int, Meta(ge=0, le=256)] | None = None
     ports: Names = ()
-    """RDMA ports that must be active: "mlx5_0:1", or "mlx5_0" for all of an adapter's."""
+    """The RDMA ports that must be active: "mlx5_0:1", or "mlx5_0" for all ports of that NIC."""
     port_gbps: Positive | None = None
-    """The rate of those ports or, if none is named, of every active one."""
+    """The required rate in Gb/s of those ports or, if `ports` is empty, of every active port."""
     rail_min_gbytes_per_s: Positive | None = msgspec.field(default=None, name="rail_min_gbps")
-    """GB/s between two nodes for each GPU, in place of what its port's rate allows."""
+    """The GB/s that each GPU must reach between two nodes. It replaces the limit derived from the port's rate."""
     all_nodes_min_busbw: Positive | None = None
-    """GB/s that an all-reduce across all nodes must reach."""
+    """The bus bandwidth, in GB/s, that an all-reduce across all nodes must reach."""
     xid_history: Seconds = 7 * 86400
-    """How far back an event from before the run is worth a warning."""
+    """A kernel event from before the run gives a warning if it is no older than this."""
 
 
 class Timeouts(_Section, frozen=True):
     check: Seconds = 120
-    """One check, beyond the load that it was asked to hold. Includes importing torch."""
+    """The time for one check, beyond the planned duration of its load. It includes importing torch."""
     build: Seconds = 900
-    """Cloning and building one upstream tool."""
+    """The time to clone and build one upstream tool."""
     start: Seconds = 300
-    """From starting torchrun to the first training step, a download aside."""
+    """The time from starting torchrun to the first training step, not counting a download."""
     step: Seconds = 60
-    """One training step."""
+    """The time for one training step."""
     silence: Seconds = 60
     """How long the batch job waits for nodes that have stopped writing records."""
 
@@ -71,14 +71,14 @@ class Fabric(_Section, frozen=True):
     tensor_model_parallel_size: Count = 1
     pipeline_model_parallel_size: Count = 1
     use_tp_pp_dp_mapping: bool = False
-    """Rank order tensor, pipeline, data in place of tensor, data, pipeline."""
+    """Orders the ranks as tensor, pipeline, data instead of tensor, data, pipeline."""
     distributed_backend: Backend | None = None
     distributed_timeout_minutes: Annotated[float, Meta(ge=0.05, le=1000)] = 1
-    """For a group to get on, and for a node that is silent or has not arrived."""
+    """How long to wait for a process group to make progress, and for a node that is silent or has not arrived."""
     pairs_budget: Seconds = 600
-    """For trying every pair of nodes."""
+    """The most time to spend on testing every pair of nodes."""
     hold: Seconds | None = None
-    """Of the load across all nodes. By default a sixth of the burn-in."""
+    """The duration of the load across all nodes. The default is a sixth of the burn-in."""
 
     @property
     def timeout_seconds(self) -> float:
@@ -86,12 +86,12 @@ class Fabric(_Section, frozen=True):
 
 
 class Train(_Section, frozen=True):
-    """Sizes left at None depend on the device: a rehearsal uses small ones."""
+    """The training settings. A size that is None depends on the device: a rehearsal uses small sizes."""
 
     epochs: Count | None = None
     batches_per_epoch: Count | None = None
     batch_size: Annotated[int, Meta(ge=2, le=10**6)] | None = None
-    """For each rank. BatchNorm needs two images."""
+    """The number of images for each rank. BatchNorm needs at least two."""
     lr: Positive = 0.01
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     data: DataChoice = "auto"
@@ -106,16 +106,16 @@ class Waiver(_Section, frozen=True, kw_only=True):
     """A waiver names a check, a code or both."""
     nodes: Hosts | None = None
     gpu: Annotated[str, Meta(min_length=1, extra={"label": True})] | None = None
-    """Its number, UUID or PCI address."""
+    """The GPU's index, UUID or PCI address."""
     reason: Annotated[str, Meta(pattern=r"\S")]
     expires: date
-    """The last day on which it holds, in UTC."""
+    """The last day on which the waiver applies, in UTC."""
 
 
 class Config(_Section, frozen=True):
     level: Level = "standard"
     duration: Seconds | None = None
-    """Of the burn and, below `deep`, of gpu-burn."""
+    """The duration of the burn-in and, at levels below `deep`, of gpu-burn."""
     only: tuple[str, ...] = ()
     skip: tuple[str, ...] = ()
     require: tuple[str, ...] = ()
@@ -123,13 +123,13 @@ class Config(_Section, frozen=True):
     ranks: Annotated[int, Meta(ge=1, le=256)] | None = None
     strict: bool = False
     gpus_per_node: Count | None = None
-    """How many GPUs a node must have on its bus and, where Slurm has not granted a number, show."""
+    """How many GPUs a node must have on its PCI bus. As many must be visible, unless Slurm has granted a number."""
     share_gpus: bool = False
-    """Other processes on a GPU are expected, and do not keep it from being loaded."""
+    """Whether other processes on a GPU are expected. If so, the checks load a busy GPU too."""
     packages: Names = ("torch", "torchvision", "numpy")
-    """Python modules that must import."""
+    """The Python modules that must be importable."""
     expected_nodes: Hosts | None = None
-    """A run that lacks one of these is incomplete."""
+    """A run that lacks one of these nodes is incomplete."""
     waivers: tuple[Waiver, ...] = ()
     checks: dict[str, dict[str, Any]] = {}
     """The `[checks.NAME]` sections. Each check has its own type for them."""
@@ -144,12 +144,12 @@ class Config(_Section, frozen=True):
 
     @property
     def backend(self) -> Backend:
-        """The fabric stage's."""
+        """The torch.distributed backend of the fabric stage."""
         return self.fabric.distributed_backend or ("gloo" if self.rehearsal else "nccl")
 
     @property
     def burn_in_seconds(self) -> float:
-        """How long the burn loads each GPU."""
+        """How long the burn-in loads each GPU."""
         return self.duration or (1800 if self.level == "deep" else 0.3 if self.rehearsal else 10)
 
     @property
@@ -164,7 +164,7 @@ class Config(_Section, frozen=True):
 
 
 class SiteCommand(_Section, frozen=True):
-    """A `[checks.NAME]` section that makes a check of a site's own command."""
+    """A `[checks.NAME]` section that runs a site's own command as a check."""
 
     command: Annotated[str, Meta(pattern=r"\S")] | Annotated[tuple[str, ...], Meta(min_length=1)]
     """A string is run by /bin/sh. A list is a program and its arguments."""

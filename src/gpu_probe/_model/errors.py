@@ -6,11 +6,11 @@ from pathlib import Path
 
 
 class UsageError(Exception):
-    """A wrong command line, config or path: exit code 2."""
+    """The command line, the config or a path is wrong. The exit code is 2."""
 
 
 class SetupError(Exception):
-    """Something other than the hardware keeps a check from measuring."""
+    """A check cannot measure, for a reason other than the hardware."""
 
     def __init__(self, reason: str, action: str = "") -> None:
         super().__init__(reason)
@@ -18,15 +18,15 @@ class SetupError(Exception):
 
 
 class StorageError(SetupError):
-    """The run folder has stopped taking what is written to it."""
+    """The run folder can no longer be written."""
 
     def __init__(self, path: Path, error: OSError) -> None:
-        action = "Check that the results storage is there, can be written, and has room and quota; then run again."
+        action = "Check that the results storage is mounted and writable, and has free space and quota. Then run again."
         super().__init__(f"cannot write {path}: {error.strerror}", action)
 
 
 class NotApplicable(SetupError):
-    """The check does not apply here, or an optional source is absent: a `skip`."""
+    """The check does not apply here, or an optional data source is absent. The result is a `skip`."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:

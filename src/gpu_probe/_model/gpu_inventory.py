@@ -17,39 +17,39 @@ class SilentGpu(msgspec.Struct, frozen=True):
     gpu: Gpu
     error: str
     lost: bool
-    """The driver says that it fell off the bus or needs a reset. Other errors can be a container's."""
+    """Whether the driver reports that the GPU fell off the bus or needs a reset. A container can cause other errors."""
 
 
 class BusyGpu(msgspec.Struct, frozen=True):
     gpu: Gpu
     pids: tuple[int, ...]
-    """A container may not be shown them."""
+    """The processes that use the GPU. Inside a container they may be hidden."""
     used_mib: int | None
 
 
 class GpuInventory(msgspec.Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
-    """Those that answer and that this process may use, in CUDA_VISIBLE_DEVICES' order. Under MIG, the slices."""
+    """The GPUs that respond and that this process may use, in CUDA_VISIBLE_DEVICES order. Under MIG, the slices."""
     silent: tuple[SilentGpu, ...] = ()
     total: int | None = None
     selection: str | None = None
-    """CUDA_VISIBLE_DEVICES."""
+    """The value of CUDA_VISIBLE_DEVICES."""
     unmatched: tuple[str, ...] = ()
     driver: str | None = None
     error: str | None = None
-    """Why NVML could not be asked at all."""
+    """Why NVML could not be queried at all."""
     mig_cards: tuple[Gpu, ...] = ()
     busy: tuple[BusyGpu, ...] = ()
     bus: tuple[BusGpu, ...] = ()
-    """Empty where sysfs does not show the real bus."""
+    """The GPUs on the PCI bus. It is empty if sysfs does not show the real bus."""
     unseen: tuple[BusGpu, ...] = ()
-    """On the bus, but not shown by NVML."""
+    """The GPUs that are on the PCI bus, but that NVML does not list."""
     confined: bool = False
-    """Slurm, a container or CUDA_VISIBLE_DEVICES may have left some of the node's GPUs to others."""
+    """Whether Slurm, a container or CUDA_VISIBLE_DEVICES may be hiding some of the node's GPUs."""
 
     @property
     def cards(self) -> tuple[Gpu, ...]:
-        """The whole GPUs behind `gpus`."""
+        """The physical GPUs: those in `gpus`, and those that its MIG slices belong to."""
         return (*(gpu for gpu in self.gpus if not gpu.is_slice), *self.mig_cards)
 
 
@@ -58,17 +58,17 @@ class Inventory(msgspec.Struct, frozen=True):
     granted: int | None = None
     machine: str = ""
     cards: dict[str, Card] = {}
-    """By UUID. For the speeds of other programs, whose long deadlines must not be spent on NVML."""
+    """Each GPU's properties by UUID, so that external tools need not spend their long timeouts on NVML calls."""
     nvlink_domain: str | None = None
 
     def as_configured(self, config: Config) -> GpuInventory:
-        """A site that expects fewer GPUs than the bus has is hiding the others on purpose."""
+        """Returns the inventory, as `confined` if the site expects fewer GPUs than the bus has and so hides some."""
         hidden = self.gpu_inventory.unseen and (config.gpus_per_node or len(self.gpu_inventory.bus)) < len(
             self.gpu_inventory.bus
         )
         return replace(self.gpu_inventory, confined=True) if hidden else self.gpu_inventory
 
     def free_gpus(self, config: Config) -> tuple[Gpu, ...]:
-        """Those that may be loaded."""
+        """Returns the GPUs that a check may load."""
         taken = set() if config.share_gpus else {busy.gpu for busy in self.gpu_inventory.busy}
         return tuple(gpu for gpu in self.gpu_inventory.gpus if gpu not in taken)

@@ -1,4 +1,4 @@
-"""What a GPU says of itself, whether through NVML or in saved output of nvidia-smi. None is unknown, never zero."""
+"""The state that a GPU reports, through NVML or in saved nvidia-smi output. None means unknown, and never zero."""
 
 import re
 
@@ -19,13 +19,13 @@ THROTTLE_REASONS = {
     0x100: "display_clock",
 }
 _NEARLY = 0.9
-LOWERED_CLOCK = 0.75  # Of the top clock. Some models' default is only 78% of it.
+LOWERED_CLOCK = 0.75  # This is a share of the maximum clock. Some models default to only 78% of it.
 
 
 class Section(msgspec.Struct, kw_only=True, omit_defaults=True):
     gpu: Gpu
     errors: dict[str, str] = {}
-    """Readings that failed, as opposed to those that the GPU does not offer, with the driver's words."""
+    """The driver's message for each reading that failed. Readings that the GPU does not support are not listed."""
 
 
 class MemoryHealth(Section, kw_only=True):
@@ -33,7 +33,7 @@ class MemoryHealth(Section, kw_only=True):
     ecc_after_reboot: bool | None = None
     corrected: Tally | None = None
     uncorrected: Tally | None = None
-    """Like `corrected`, since the driver was loaded or the GPU reset."""
+    """This and `corrected` count ECC errors since the driver was loaded or the GPU was reset."""
     uncorrected_ever: Tally | None = None
     sram_worn_out: bool | None = None
     remapped_correctable: Tally | None = None
@@ -50,7 +50,7 @@ class MemoryHealth(Section, kw_only=True):
 
 
 class Sample(msgspec.Struct, omit_defaults=True):
-    """One moment. The names are public, as the keys of `get_gpu_stats`."""
+    """A GPU's sensor values at one moment. The field names are public, as the keys of `get_gpu_stats`."""
 
     utilization_percent: float | None = None
     memory_utilization_percent: float | None = None
@@ -79,7 +79,7 @@ class Thermal(Section, kw_only=True):
     max_clock_mhz: Megahertz | None = None
 
     def take_margins(self, temperature: float | None, margin: float | None, slowdown_margin: float | None) -> None:
-        """Since Hopper, thresholds can be given as "T.Limit": the degrees left, 0 at the top operating temperature."""
+        """Derives the thresholds from "T.Limit", which Hopper and later report: degrees left to the operating limit."""
         if self.max_operating_c is None and temperature is not None and margin is not None:
             self.max_operating_c = temperature + margin
             if self.slowdown_c is None and slowdown_margin is not None:
@@ -90,24 +90,24 @@ class Pcie(Section, kw_only=True):
     width: Lanes | None = None
     max_width: LinkSetting | None = None
     max_generation: LinkSetting | None = None
-    """That both the GPU and the host can do."""
+    """The highest generation that both the GPU and the host support."""
     replays: Tally | None = None
     c2c: bool | None = None
-    """Attached to a Grace CPU by NVLink-C2C."""
+    """Whether the GPU is attached to a Grace CPU by NVLink-C2C."""
 
 
 class NvLinks(Section, kw_only=True):
     up: list[Tally] | None = None
     down: list[int] = []
     counts: dict[str, Tally] = {}
-    """Of "replay", "recovery" and "crc" errors, over all links."""
+    """The numbers of "replay", "recovery" and "crc" errors, summed over all links."""
     fabric_state: str | None = None
     fabric_status: str | None = None
     fabric_health: str | None = None
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a GPU's expected speeds follow from."""
+    """The properties of a GPU that determine its expected speeds."""
 
     model: str | None = None
     is_slice: bool = False
@@ -125,14 +125,17 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def lowered_clock_mhz(self) -> float | None:
-        usual = self.default_clock_mhz or LOWERED_CLOCK * (self.max_clock_mhz or 0)
-        return self.clock_setting_mhz if (self.clock_setting_mhz or usual) < 0.99 * usual else None
+        default_mhz = self.default_clock_mhz or LOWERED_CLOCK * (self.max_clock_mhz or 0)
+        return self.clock_setting_mhz if (self.clock_setting_mhz or default_mhz) < 0.99 * default_mhz else None
 
     @property
     def settings(self) -> tuple[float | None, float | None]:
-        """A power limit that is nearly the default makes too little difference to set a GPU apart from its peers."""
-        watts, usual = self.power_limit_w, self.default_power_limit_w
-        return usual if watts and usual and _NEARLY * usual <= watts <= usual else watts, self.lowered_clock_mhz
+        """The power limit and the lowered clock. A limit near the default has little effect, and counts as default."""
+        watts, default_w = self.power_limit_w, self.default_power_limit_w
+        return (
+            default_w if watts and default_w and _NEARLY * default_w <= watts <= default_w else watts,
+            self.lowered_clock_mhz,
+        )
 
 
 class GpuState(msgspec.Struct):
@@ -148,6 +151,6 @@ def throttle_reasons(mask: int) -> list[str]:
 
 
 def pci_address(bus_id: str) -> str:
-    """NVML's 00000000:1B:00.0, or an Xid line's 0000:1b:00, as lspci and sysfs spell it."""
+    """Converts NVML's 00000000:1B:00.0, or an Xid line's 0000:1b:00, to the form that lspci and sysfs use."""
     address = re.sub(r"^0000(?=[0-9a-f]{4}:)", "", bus_id.lower())
     return address if "." in address else f"{address}.0"

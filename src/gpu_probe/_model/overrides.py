@@ -1,4 +1,4 @@
-"""Lays a TOML file and flags, as people write them, over the default settings."""
+"""Applies the settings of a TOML file and of flags to the defaults, accepting the forms that people type."""
 
 import codecs
 import re
@@ -31,7 +31,7 @@ Settings = Config | Overrides
 
 
 def overlay(base: Config, *layers: Settings) -> Config:
-    """Returns `base` with each layer's settings laid over it, the last winning. Only `require` adds up."""
+    """Returns `base` with each layer's settings applied. The last layer wins, except that `require` accumulates."""
     values = msgspec.to_builtins(base)
     for layer in layers:
         _merge(
@@ -94,20 +94,20 @@ def _parse(text: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except RecursionError:
         raise UsageError("its brackets are nested too deeply") from None
-    except ValueError as error:  # Its own error, or a number of thousands of digits.
+    except ValueError as error:  # This is a TOML syntax error, or a number with thousands of digits.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
-        shown = line.strip(" \t")[:80].encode("ascii", "backslashreplace").decode()  # Some blanks only look like one.
-        hint = 'TOML wants key = value, with words and times in plain quotes: "quick", "30s", but true'
+        shown = line.strip(" \t")[:80].encode("ascii", "backslashreplace").decode()  # This reveals non-ASCII spaces.
+        hint = 'Write key = value. Put words and times in plain quotes ("quick", "30s"), but not true or false'
         raise UsageError(f"{error}: `{shown}`. {hint}") from None
 
 
 def _unknown_setting(written: str, key: str, prefix: str, known: Iterable[str]) -> UsageError:
-    """A line that is added at the end of a file lands in its last section."""
-    for home in (Config, Limits, Timeouts, Fabric, Train):
-        if key not in (*home.__struct_fields__, *home.__struct_encode_fields__):
+    """Names the right section for a misplaced key. A line added at the end of a file lands in its last section."""
+    for section in (Config, Limits, Timeouts, Fabric, Train):
+        if key not in (*section.__struct_fields__, *section.__struct_encode_fields__):
             continue
-        place = "above the first [section]" if home is Config else f"under [{home.__name__.lower()}]"
+        place = "above the first [section]" if section is Config else f"under [{section.__name__.lower()}]"
         return UsageError(f"unknown setting {prefix + written!r}: {key} belongs {place}")
     return unknown_name("setting", prefix + written, [prefix + name for name in known])
 
@@ -153,9 +153,9 @@ def _check_sections(value: Any) -> dict[str, dict[str, Any]]:
         if "command" in map(str.lower, section):
             _merge(sections[name], section, inspect.type_info(SiteCommand), f"checks.{name}.")
             if "\0" in "".join(check_settings(name, sections[name], SiteCommand).command):
-                raise UsageError(f"bad value for checks.{name}.command: it holds a NUL character")
+                raise UsageError(f"bad value for checks.{name}.command: it contains a NUL character")
         else:
-            sections[name] = msgspec.json.decode(msgspec.json.encode(section))  # As the manifest will hold it.
+            sections[name] = msgspec.json.decode(msgspec.json.encode(section))  # Match the manifest's form.
     return sections
 
 
@@ -165,12 +165,12 @@ def is_check_name(name: str) -> bool:
 
 
 def _sections(value: Any, kind: inspect.StructType, key: str) -> list[dict[str, Any]]:
-    written = [value] if isinstance(value, Mapping) else value  # With single brackets.
-    if not isinstance(written, list | tuple) or not all(isinstance(each, Mapping) for each in written):
+    written = [value] if isinstance(value, Mapping) else value  # A single [section] is accepted too.
+    if not isinstance(written, list | tuple) or not all(isinstance(item, Mapping) for item in written):
         raise UsageError(f"each of {key} must be a [[{key}]] section")
     sections: list[dict[str, Any]] = [{} for _ in written]
-    for section, each in zip(sections, written, strict=True):
-        _merge(section, each, kind, f"{key}.")
+    for section, item in zip(sections, written, strict=True):
+        _merge(section, item, kind, f"{key}.")
     return sections
 
 
@@ -192,8 +192,8 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
         return str(value)
     if not isinstance(value, str):
         return value
-    if re.search(r"[\ud800-\udfff]", value):  # It could not be stored.
-        raise UsageError(f"bad value for {name}: {value!r} is not text in this locale")
+    if re.search(r"[\ud800-\udfff]", value):  # JSON cannot store lone surrogates.
+        raise UsageError(f"bad value for {name}: {value!r} is not valid text in this locale")
     word = value.strip().lower()
     if "hosts" in extra:
         return re.sub(r"[,\s]+", ",", value).strip(",")

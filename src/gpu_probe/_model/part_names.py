@@ -1,4 +1,4 @@
-"""Names for the parts of a node that findings and coverage speak of. They are public, as values in the JSON report."""
+"""Names for the parts of a node, as findings and coverage use them. They are public values in the JSON report."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ def ports(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def of_gpus(kind: Kind, gpus: Sequence[Gpu]) -> tuple[str, ...]:
-    """The parts of this kind that a node with these GPUs has. Each GPU has a rail, and MIG slices count as one GPU."""
+    """Returns the parts of this kind on a node with these GPUs. Each GPU has a rail. MIG slices count as one GPU."""
     return _of_gpus(kind, tuple(card.index for card in gpus))
 
 

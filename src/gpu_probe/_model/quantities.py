@@ -1,4 +1,4 @@
-"""Types for readings, with the bounds that physics sets. A stored value beyond them is an `error`."""
+"""Types for readings, with their physical bounds. A stored value outside the bounds is an `error`."""
 
 from typing import Annotated
 
@@ -11,17 +11,17 @@ Watts = Annotated[float, Meta(ge=0, le=10_000)]
 PowerLimit = Annotated[float, Meta(gt=0, le=10_000)]
 Lanes = Annotated[int, Meta(ge=1, le=32)]
 LinkSetting = Annotated[int, Meta(ge=0, le=64)]
-"""A link's generation or its greatest width. A virtual machine may say 0."""
+"""A link's generation or its maximum width. A virtual machine may report 0."""
 Megahertz = Annotated[float, Meta(ge=0, le=100_000)]
 PortGbps = Annotated[float, Meta(ge=0, le=100_000)]
-"""A port that is down may say 0."""
+"""A port that is down may report 0."""
 Loss = Annotated[float, Meta(ge=0)]
 Duration = Annotated[float, Meta(gt=0, le=30 * 86400)]
-"""In seconds."""
+"""A duration in seconds."""
 UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
 Elapsed = Annotated[float, Meta(ge=0, le=60 * 86400)]
 
-# Ceilings for speeds, several times what the fastest hardware of 2026 reaches.
+# These upper bounds for speeds are several times what the fastest hardware of 2026 reaches.
 MOST_TFLOPS = 50_000
 MOST_MEMORY_GBPS = 100_000
 MOST_NVLINK_GBPS = 10_000

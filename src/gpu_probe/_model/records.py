@@ -1,4 +1,4 @@
-"""The vocabulary: what is stored (manifest, rosters, records) and the findings that are drawn from it.
+"""The stored types (manifest, node lists, records) and the findings that the judge derives from them.
 
 Stored types may gain fields that have defaults. Any other change needs a new schema and a migration.
 """
@@ -16,23 +16,23 @@ T = TypeVar("T")
 
 SCHEMA = 1
 CONTROL = "control"
-"""A drill's run with no fault."""
+"""The name of a drill run in which no fault is injected."""
 INVENTORY = "inventory"
 """The name under which every stage stores the GPUs that it found."""
 BASELINE = "baseline"
-"""Stands as the check in the findings of a comparison with an accepted run."""
+"""The check name in findings that come from a comparison with an accepted run."""
 
 Stage = Literal["node", "fabric", "train"]
 STAGES: tuple[Stage, ...] = ("node", "fabric", "train")
 Purpose = Literal["adapters", "nvlink", "all"]
-"""Of a round of the fabric stage: pairs of nodes by either path, or all nodes in one group."""
+"""What a round of the fabric stage tests: pairs of nodes over NICs or over NVLink, or all nodes in one group."""
 Status = Literal["pass", "warn", "fail", "error", "skip"]
 Transport = Literal["rdma", "socket", "nvlink", "gloo"]
 
 
 class Gpu(msgspec.Struct, frozen=True, gc=False):
     index: int | None
-    """NVML's number, which nvidia-smi shows. CUDA's may differ, and a kernel log has none."""
+    """NVML's index, which nvidia-smi shows. CUDA's index may differ, and a kernel log has none."""
     uuid: str | None = None
     pci_address: str | None = None
     name: str | None = None
@@ -43,12 +43,12 @@ class Gpu(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def is_slice(self) -> bool:
-        """A MIG slice has its card's index and address."""
+        """Whether this is a MIG slice. A slice has the index and the PCI address of its physical GPU."""
         return (self.uuid or "").startswith("MIG-")
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """What a run set out to do. Completeness is judged against it."""
+    """The plan of a run. The judge compares the records with it to see whether the run is complete."""
 
     schema: int
     version: str
@@ -60,7 +60,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     checks: tuple[str, ...]
     config: Config
     drill: str | None = None
-    """The fault that is put in on purpose, or `CONTROL`."""
+    """The fault that a drill injects, or `CONTROL`."""
     unknown_settings: tuple[str, ...] = ()
     """The settings that a later release stored, and that this release left out when it read the manifest."""
 
@@ -71,19 +71,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("it plans no node or no stage")
 
     def fault_on(self, node: str) -> str | None:
-        """The other nodes are the bystanders."""
+        """Returns the fault to inject on this node. Only the last node gets it, and the others stay healthy."""
         return self.drill if self.drill != CONTROL and node == self.nodes[-1] else None
 
 
 class NodeList(msgspec.Struct, frozen=True, kw_only=True):
-    """Who takes part in a stage, in rank order. Written once, so that all nodes agree."""
+    """The nodes of a stage, in rank order. The list is written once, so that all nodes agree."""
 
     nodes: tuple[str, ...]
     launch: str | None = None
     """The Slurm job or step that may run the stage; None for any."""
     master_addr: str | None = None
     config: Config
-    """As the stage was started: training's settings may differ from the plan's."""
+    """The config with which the stage was started. Its training settings may differ from the manifest's."""
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False, tag_field="kind", tag=str.lower):
@@ -103,7 +103,7 @@ class Began(Record, frozen=True, kw_only=True):
 
 
 class Devices(Record, frozen=True, kw_only=True):
-    """What the stage works on. A slot is one worker or local rank; slot k uses GPU k modulo their number."""
+    """The GPUs and the number of local ranks (or workers) of a stage. Local rank k uses GPU k modulo the GPU count."""
 
     gpus: tuple[Gpu, ...] = ()
     local_size: Annotated[int, msgspec.Meta(ge=0, le=4096)] = msgspec.field(name="slots")
@@ -112,17 +112,17 @@ class Devices(Record, frozen=True, kw_only=True):
 class Result(Record, frozen=True, kw_only=True):
     check: str
     local_rank: int | None = msgspec.field(default=None, name="slot")
-    """None for a check of the whole node."""
+    """It is None for a check of the whole node."""
     rank: int | None = None
     round: int | None = None
-    """Of the fabric stage, for a check that meets other nodes. Such a check's own outcome has none."""
+    """The fabric round, for a check between nodes. The final outcome of such a check has no round."""
 
 
 class Reading(Result, frozen=True, kw_only=True):
     """What a check measured, in the check's own layout. NaN and infinity are stored as null."""
 
     data: msgspec.Raw
-    """Left as JSON until a judge asks, which saves a large run much of its time and memory."""
+    """The data stays JSON until a judge needs it, which saves much time and memory in a large run."""
 
     @classmethod
     def of(cls, data: object, **place: Any) -> "Reading":
@@ -152,14 +152,14 @@ _decoder = functools.cache(msgspec.json.Decoder)
 
 State = Literal[
     "done",
-    "skipped",  # It does not apply here, or an optional source is absent.
-    "blocked",  # Something known, and not the hardware, was in the way.
-    "raised",  # An exception.
-    "crashed",  # Its process died or froze without a word.
+    "skipped",  # The check does not apply here, or an optional data source is absent.
+    "blocked",  # A known problem other than the hardware prevented the check.
+    "raised",  # The check raised an exception.
+    "crashed",  # The process died or froze without reporting an error.
     "timeout",
-    "hung",  # A rank that did not get on, although it waited for no other.
+    "hung",  # A rank made no progress, although it was not waiting for another rank.
     "interrupted",  # The supervisor got a signal.
-    "cancelled",  # A rank, ended because another rank had failed.
+    "cancelled",  # The rank was terminated because another rank had failed.
 ]
 
 
@@ -172,7 +172,7 @@ class Outcome(Result, frozen=True, kw_only=True):
     trace: str = ""
     seconds: float | None = None
     cause: str | None = None
-    """Why it is not `done`: a `Cause` of `_formats/errors.py`. The judge decides on this, and never on `detail`."""
+    """Why the state is not `done`: a `Cause` from `_parsers/error_text.py`. The judge uses this, never `detail`."""
     exception: str | None = None
     cuda_error: str | None = None
     nccl_result: str | None = None
@@ -180,9 +180,9 @@ class Outcome(Result, frozen=True, kw_only=True):
 
     @property
     def description(self) -> str:
-        """What happened, for a message. It has no full stop."""
-        said = f". NCCL said: {self.nccl_warning.rstrip('.')}" if self.nccl_warning else ""
-        return self.detail.rstrip(".") + said
+        """Describes what happened, for use in a message. The text has no final full stop."""
+        warning = f". NCCL said: {self.nccl_warning.rstrip('.')}" if self.nccl_warning else ""
+        return self.detail.rstrip(".") + warning
 
 
 class Nic(msgspec.Struct, frozen=True):
@@ -194,12 +194,12 @@ class Nic(msgspec.Struct, frozen=True):
 
 
 class NodeReady(Record, frozen=True, kw_only=True, tag="arrival"):
-    """The node has done its own part of the fabric stage, and waits for the others."""
+    """The node has finished its single-node fabric checks, and waits for the other nodes."""
 
     fit: bool
     hosts: tuple[str, ...] = ()
     port: int = 0
-    """Of its store."""
+    """The port of the node's TCPStore."""
     timed: bool = False
     hardware: str = ""
     switch: str | None = None
@@ -208,12 +208,12 @@ class NodeReady(Record, frozen=True, kw_only=True, tag="arrival"):
 
 
 class RoundDone(Record, frozen=True, kw_only=True, tag="turn"):
-    """The node has done its part of a round."""
+    """The node has finished its part of a round."""
 
     round: int
     purpose: Purpose
     fit: bool
-    """For another."""
+    """Whether the node can take part in another round."""
     nodes: int
     partner: str | None = None
     first_rank: int = 0
@@ -222,11 +222,11 @@ class RoundDone(Record, frozen=True, kw_only=True, tag="turn"):
 
 
 class Alive(Record, frozen=True):
-    """A heartbeat, by which the batch job tells a long check from a stopped task."""
+    """A heartbeat, which lets the batch job distinguish a long check from a stopped task."""
 
 
 class Lost(Record, frozen=True, kw_only=True):
-    """Written by the batch job about a node that it lost touch with."""
+    """The batch job writes this record about a node with which it lost contact."""
 
     reason: str
 
@@ -235,11 +235,11 @@ class Ended(Record, frozen=True, kw_only=True):
     lines: int
     """How many lines came before this one, so that a missing line is noticed."""
     abandoned: int = 0
-    """Processes that outlived KILL."""
+    """The number of processes that survived SIGKILL."""
 
 
 class Damaged(Record, frozen=True, kw_only=True):
-    """Never stored: the reader's stand-in for what it could not read."""
+    """Stands for records that could not be read. The reader creates it, and it is never stored."""
 
     reason: str
 
@@ -252,7 +252,7 @@ class Run(msgspec.Struct, frozen=True):
 
     manifest: Manifest
     records: dict[tuple[str, str], list[Record]]
-    """By stage and node."""
+    """The records, keyed by stage and node."""
 
 
 class Finding(msgspec.Struct, frozen=True, gc=False):
@@ -270,20 +270,20 @@ class Finding(msgspec.Struct, frozen=True, gc=False):
     source: str | None = None
     suspects: tuple[str, ...] = ()
     origin: str | None = None
-    """FILE:LINE, for saved output."""
+    """FILE:LINE, if the finding comes from saved output of another tool."""
     speed: str | None = None
-    """Which one, if `value` is a speed."""
+    """The name of the speed, if `value` is a speed."""
     expected: float | None = None
     waived: Status | None = None
-    """What it would be, but for a waiver."""
+    """The status that the finding would have without its waiver."""
     code: str = ""
     """The name of a `Code`."""
     parts: tuple[str, ...] = ()
-    """What it speaks of besides `gpu`, such as "rail:3" or "port:mlx5_0:1"."""
+    """The parts that the finding is about besides `gpu`, such as "rail:3" or "port:mlx5_0:1"."""
     transport: Transport | None = None
-    """For traffic between two nodes."""
+    """The transport, if the finding is about traffic between two nodes."""
     during: str | None = None
-    """The check whose load was running, for a problem that the telemetry saw."""
+    """The check whose load was running, if the telemetry saw the problem."""
 
     @property
     def is_alarm(self) -> bool:
@@ -295,7 +295,7 @@ class Finding(msgspec.Struct, frozen=True, gc=False):
 
 
 class Rendezvous(msgspec.Struct, frozen=True, array_like=True):
-    """Nodes that form a group, at the store of the first."""
+    """The nodes that form one process group, through the TCPStore of the first node."""
 
     nodes: tuple[str, ...]
     local_size: tuple[int, ...]
@@ -305,7 +305,7 @@ class Rendezvous(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What all nodes do next in the fabric stage. Written once, so that all agree."""
+    """What all nodes do next in the fabric stage. Each round is written once, so that all nodes agree."""
 
     number: int
     purpose: Purpose | None = None
@@ -314,7 +314,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     check: str | None = None
     """The check of a round of pairs."""
     sweep: bool = False
-    """Part of trying every pair."""
+    """Whether the round is part of testing every pair of nodes."""
     gone: tuple[str, ...] = ()
     problems: tuple[Finding, ...] = ()
-    """At the end, for the nodes' exit codes. The report judges the records anew."""
+    """The last round lists the problems, for the nodes' exit codes. The report judges the records again."""

@@ -1,4 +1,4 @@
-"""What a report holds. Its fields are public, as the JSON report's: they may be added to, and never changed."""
+"""The contents of a report. The fields are public in the JSON report: new ones may be added, but none may change."""
 
 from collections.abc import Iterable
 from datetime import date
@@ -14,30 +14,30 @@ CoverageState = Literal["covered", "not-applicable", "left-out", "owed"]
 
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True):
-    """What a node is made of, as far as the run saw."""
+    """A node's hardware and software, as far as the run saw them."""
 
     node: str
     tested: str
-    """When the run that saw it began."""
+    """The start time of the run that tested the node."""
     model: str = ""
     gpus: tuple[Gpu, ...] = ()
     serials: dict[str, str] = {}
-    """By the GPU's UUID."""
+    """The serial numbers, keyed by GPU UUID."""
     versions: dict[str, str] = {}
 
 
 class Link(msgspec.Struct, frozen=True, kw_only=True):
-    """Two nodes, when they last met."""
+    """The latest result between two nodes."""
 
     nodes: tuple[str, str]
     path: Purpose
     gbps: float | None
-    """Of the slowest rail. Null if one did not get through, or carried wrong values."""
+    """The GB/s of the slowest rail. It is null if a rail did not finish, or carried wrong values."""
 
 
 class WaiverUse(msgspec.Struct, frozen=True, kw_only=True):
     check: str
-    """Empty for a waiver that names only a code."""
+    """It is empty for a waiver that names only a code."""
     code: str | None = None
     nodes: str | None
     gpu: str | None
@@ -45,7 +45,7 @@ class WaiverUse(msgspec.Struct, frozen=True, kw_only=True):
     expires: date
     expired: bool
     findings: int = 0
-    """How many it waived."""
+    """How many findings the waiver applied to."""
 
 
 class Retest(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ class Retest(msgspec.Struct, frozen=True, kw_only=True):
     cleared: tuple[Finding, ...]
     """The earlier problems that no longer count."""
     note: str = ""
-    """Why it could not clear more."""
+    """Why the retest could not clear more problems."""
 
 
 class Coverage(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,14 +63,14 @@ class Coverage(msgspec.Struct, frozen=True, kw_only=True):
 
     check: str
     stage: Stage | None
-    """Null for a check that is not part of the run."""
+    """It is null for a check that is not part of the run."""
     state: CoverageState
     nodes: str
     """A Slurm host list."""
     parts: tuple[str, ...]
-    """Of each of these nodes."""
+    """The parts that have this state on each of the nodes."""
     code: str | None = None
-    """Of the finding that says why the parts are not covered."""
+    """The code of the finding that explains why the parts are not covered."""
     reason: str = ""
 
 
@@ -96,7 +96,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Explanation(msgspec.Struct, frozen=True, kw_only=True):
-    """What saved output of other tools says."""
+    """The result of judging saved output of other tools."""
 
     schema: int = SCHEMA
     verdict: Verdict
@@ -120,13 +120,13 @@ def exit_code(verdict: Verdict, strict: bool) -> int:
 
 
 SpeedKind = tuple[str, str, str | None]
-"""Check, speed, and GPU model."""
+"""The check, the name of the speed, and the GPU model."""
 
 
 def speeds_by_kind(report: Report) -> dict[SpeedKind, list[Finding]]:
     models = {machine.node: machine.gpus[0].name for machine in report.machines if machine.gpus}
-    alike: dict[SpeedKind, list[Finding]] = {}
+    by_kind: dict[SpeedKind, list[Finding]] = {}
     for f in report.findings:
         if f.speed and f.value:
-            alike.setdefault((f.check, f.speed, f.gpu.name if f.gpu else models.get(f.node or "")), []).append(f)
-    return alike
+            by_kind.setdefault((f.check, f.speed, f.gpu.name if f.gpu else models.get(f.node or "")), []).append(f)
+    return by_kind

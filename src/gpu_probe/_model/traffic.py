@@ -1,4 +1,4 @@
-"""The vocabulary of the fabric stage's measurements: where a rank sits, and what it saw."""
+"""The types for the fabric stage's measurements: a rank's place in its group, and what it measured."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,7 +7,7 @@ import msgspec
 from gpu_probe._model.quantities import MOST_NVLINK_GBPS, Duration, Size, Tally
 
 TOO_SLOW_TO_GROW = 0.15
-"""Seconds of one all-reduce, after which no larger size is tried."""
+"""If one all-reduce takes more seconds than this, no larger size is tried."""
 _LEAST_LARGEST, _NOT_SLOW = 2**22, TOO_SLOW_TO_GROW / 100
 
 
@@ -18,63 +18,63 @@ class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     nodes: int
     key: str
-    """Sets the group apart from all others that meet at the same store."""
+    """The key prefix that separates this group from other groups on the same TCPStore."""
     hosts: tuple[str, ...]
-    """Names of the store's node, to be tried in turn."""
+    """The host names of the TCPStore's node, to be tried in order."""
     port: int
     local_size: int
-    """Ranks on this node."""
+    """The number of ranks on this node."""
     timed: bool
-    """Whether every rank has a GPU to itself, and NCCL. If not, sizes are small."""
+    """Whether the backend is NCCL and every rank has its own GPU. If not, only small sizes are used."""
     beside: int = 1
-    """Groups on this node that are to be timed at the same moment."""
+    """The number of groups on this node that must be timed at the same moment."""
 
 
 class Route(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The way that NCCL took, by its own log."""
+    """The path that NCCL used, according to its log."""
 
     network: str | None = None
     ports: tuple[str, ...] = ()
     gpudirect: bool | None = None
     through_host: bool = False
-    """Between GPUs of one node, for want of peer access."""
+    """Whether traffic between the GPUs of one node went through the host, because they have no peer access."""
     nvls: bool | None = None
 
 
 class Timing(msgspec.Struct, frozen=True, array_like=True):
     size_bytes: Size
     seconds: Duration
-    """Of one all-reduce."""
+    """The time of one all-reduce."""
 
     def bus_gbps(self, ranks: int) -> float:
-        """As nccl-tests defines it."""
+        """Returns the bus bandwidth in GB/s, as nccl-tests defines it."""
         return self.size_bytes / self.seconds * 2 * (ranks - 1) / ranks / 1e9
 
 
 class Copy(msgspec.Struct, frozen=True, array_like=True):
-    """From one of a node's GPUs to another, each by its slot."""
+    """A copy from one of a node's GPUs to another. Both are given by local rank."""
 
     source: Tally
     target: Tally
     gbps: list[float | None]
     direct: bool
     example: str | None = None
-    """Of a wrong value."""
+    """An example of a wrong value, if there was one."""
 
 
 class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What one rank saw of one part of a check."""
+    """What one rank measured in one part of a check."""
 
     subject: str = ""
     ranks: Tally = 0
     results: Tally = 0
-    """How many were held against what the rank worked out by itself."""
+    """How many results were compared with values that the rank computed locally."""
     wrong: Tally = 0
     example: str | None = None
     senders: list[int] = []
-    """Ranks whose data arrived wrong. A wrong sum names none."""
+    """The ranks whose data arrived wrong. A wrong sum does not identify a sender."""
     timings: list[Timing] = []
-    """By rising size, and the last size twice."""
+    """The timings in order of size. The largest size is timed twice."""
     seconds: float = 0
     copies: list[Copy] = []
     route: Route | None = None
@@ -91,17 +91,19 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def top_gbps(self) -> list[float]:
-        """At the largest size that the time allowed."""
+        """The bus bandwidths at the largest size that the time allowed."""
         largest = self.timings[-1].size_bytes
-        return [each.bus_gbps(self.ranks) for each in self.timings if each.size_bytes == largest]
+        return [timing.bus_gbps(self.ranks) for timing in self.timings if timing.size_bytes == largest]
 
 
 def timing_of(readings: Iterable[Traffic]) -> Traffic | None:
-    return next((seen for seen in readings if seen.timings), None)
+    return next((traffic for traffic in readings if traffic.timings), None)
 
 
 def wrong_value_in(readings: Sequence[Traffic]) -> str | None:
     """Returns an example of a wrong value, or None if all values were right."""
-    examples = (example for seen in readings for example in (seen.example, *(copy.example for copy in seen.copies)))
-    unnamed = "no example is recorded" if any(seen.wrong or seen.senders for seen in readings) else None
+    examples = (
+        example for traffic in readings for example in (traffic.example, *(copy.example for copy in traffic.copies))
+    )
+    unnamed = "no example is recorded" if any(traffic.wrong or traffic.senders for traffic in readings) else None
     return next(filter(None, examples), unnamed)
