@@ -26,7 +26,7 @@ class Journal:
         try:
             self._path.touch(exist_ok=False)
         except FileExistsError:
-            raise UsageError(f"another process is writing {self._path}: start one task a node") from None
+            raise UsageError(f"another process is writing {self._path}: start one task per node") from None
         except OSError as error:
             raise StorageError(self._path, error) from None
 
@@ -44,7 +44,7 @@ class Journal:
             with self._path.open("ab") as file:
                 file.write(msgspec.json.encode(record) + b"\n")
                 file.flush()
-                os.fsync(file.fileno())  # The node may be about to die, and other nodes read this.
+                os.fsync(file.fileno())  # The node may be about to crash, and other nodes read this file.
         except OSError as error:
             raise StorageError(self._path, error) from None
         self.records.append(record)

@@ -18,7 +18,7 @@ class StoredSettings(msgspec.Struct):
 
 
 def noted(manifest: Manifest, stored: StoredSettings) -> Manifest:
-    """Lists the unknown settings in the manifest. A waiver with one is dropped, as the setting may narrow it."""
+    """Lists the unknown settings in the manifest. Drops any waiver that has one, as it may restrict the waiver."""
     if not (unknown := tuple(dict.fromkeys(_unknown_keys(stored.config, inspect.type_info(Config), "")))):
         return manifest
     as_stored = zip(manifest.config.waivers, stored.config.get("waivers", ()), strict=True)
@@ -27,7 +27,7 @@ def noted(manifest: Manifest, stored: StoredSettings) -> Manifest:
 
 
 def _unknown_keys(stored: Any, layout: inspect.Type, prefix: str) -> Iterator[str]:
-    """A setting that is null or empty was not in use, and is not listed."""
+    """Yields the unknown keys, except those that are null or empty and so were not in use."""
     if isinstance(layout, inspect.VarTupleType):
         for item in stored:
             yield from _unknown_keys(item, layout.item_type, prefix)

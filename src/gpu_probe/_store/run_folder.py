@@ -1,4 +1,4 @@
-"""The run folder. Every file has one writer, and appears whole or grows by whole lines."""
+"""The run folder. Every file has one writer, and is either written atomically or appended to by whole lines."""
 
 import contextlib
 import io
@@ -33,7 +33,7 @@ from gpu_probe._store import later_settings
 T = TypeVar("T")
 
 MANIFEST = "manifest.json"
-_CALLED_OFF = "train.called-off"
+_TRAINING_CANCELLED = "train.called-off"
 _MOST_MANIFEST_BYTES, _MOST_RECORD_BYTES = 64 << 20, 4 << 30
 _MOST_BAD_LINES = 1000
 _RECORD = msgspec.json.Decoder(StoredRecord)
@@ -72,25 +72,25 @@ class RunFolder:
         attempt, earlier = Attempt(self, manifest), self.manifest()
         try:
             if earlier:
-                self._put_away_reports(Attempt(self, earlier))
+                self._archive_reports(Attempt(self, earlier))
             (attempt.path / "logs").mkdir(parents=True, exist_ok=True)
             for folder in (attempt.path, self.path):
                 write_whole(folder / MANIFEST, _pretty(manifest))
         except OSError as error:
             if earlier and earlier.attempt != manifest.attempt and self.holds(earlier.attempt):
-                with contextlib.suppress(OSError):  # Or `report` would take the old run for this one.
+                with contextlib.suppress(OSError):  # Otherwise `report` would take the old run for this one.
                     (self.path / MANIFEST).replace(Attempt(self, earlier).path / MANIFEST)
             raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
         return attempt
 
     def holds(self, attempt: str) -> bool:
-        """As its current one."""
+        """Returns whether `attempt` is the folder's current attempt."""
         with contextlib.suppress(UsageError):
             return self.current().manifest.attempt == attempt
         return False
 
-    def _put_away_reports(self, earlier: "Attempt") -> None:
-        """An old report must not stand in for a run that then says nothing."""
+    def _archive_reports(self, earlier: "Attempt") -> None:
+        """Moves the old reports away, so that they are not taken for those of a new run that writes none."""
         earlier.path.mkdir(exist_ok=True)
         for report in self.path.glob("report.*"):
             with contextlib.suppress(FileNotFoundError):  # Another node was quicker.
@@ -106,7 +106,7 @@ class Attempt:
         self.path = folder.path / f"attempt-{_safe(manifest.attempt)}"
 
     def record_path(self, stage: Stage, node: str, writer: str = "") -> Path:
-        """`writer` sets apart a file about `node` that is not its supervisor's."""
+        """Returns the path of a record file. `writer` names a writer other than the node's supervisor."""
         return self.path / f"{stage}.{_safe(node)}{writer and '+' + writer}.jsonl"
 
     def log_path(self, check: str, node: str) -> Path:
@@ -119,60 +119,60 @@ class Attempt:
         return _read(self.path / f"{stage}.roster.json", NodeList)
 
     def agree_on_node_list(self, stage: Stage, proposal: NodeList) -> NodeList:
-        """The first proposal stands."""
+        """Stores the proposal unless another node has stored one first, and returns the stored list."""
         with self._writing():
             write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
         return self.node_list(stage) or proposal
 
     def round(self, number: int) -> Round | None:
-        _look_again(self.path / "rounds")
+        _refresh_nfs_cache(self.path / "rounds")
         return _read(self.path / "rounds" / f"{number}.json", Round)
 
     def agree_on_round(self, proposal: Round) -> Round:
-        """The first proposal stands."""
+        """Stores the proposal unless another node has stored one first, and returns the stored round."""
         with self._writing():
             (self.path / "rounds").mkdir(exist_ok=True)
             path = self.path / "rounds" / f"{proposal.number}.json"
             write_whole(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
             agreed = self.round(proposal.number) or proposal
             if not agreed.purpose:
-                (self.path / "fabric.over").touch()  # The batch file need not wait long for a task that is stopped.
+                (self.path / "fabric.over").touch()  # The batch file then waits only briefly for a stopped task.
         return agreed
 
     def call_off_training(self) -> None:
-        """For a node that has the cause on record, so that the others need not wait for their deadline."""
+        """Cancels training, so that other nodes need not wait for a timeout. The caller has recorded the cause."""
         with self._writing():
-            (self.path / _CALLED_OFF).touch()
+            (self.path / _TRAINING_CANCELLED).touch()
 
     def training_is_called_off(self) -> bool:
-        _look_again(self.path)
-        return (self.path / _CALLED_OFF).exists()
+        _refresh_nfs_cache(self.path)
+        return (self.path / _TRAINING_CANCELLED).exists()
 
     def read_on(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
-        """What a node has written since `offset`, and the offset for next time."""
+        """Returns the records that a node has written since `offset`, and the offset for the next call."""
         try:
             with self.record_path(stage, node).open("rb") as file:
                 file.seek(offset)
                 whole = file.read().rpartition(b"\n")[0]
-            return [*map(_current, _RECORD.decode_lines(whole))], offset + len(whole) + bool(whole)
+            return [*map(_with_cause, _RECORD.decode_lines(whole))], offset + len(whole) + bool(whole)
         except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
             return [], offset
 
     def record_files(self, *nodes: str) -> dict[tuple[str, str], list[Path]]:
-        """By stage and node: all nodes', or those named."""
-        found = defaultdict(list)
+        """Returns the record files of the given nodes, or of all nodes, keyed by stage and node."""
+        files = defaultdict(list)
         names = os.listdir(self.path) if self.path.is_dir() else ()  # noqa: PTH208 (A Path for each would be slow.)
         for name in sorted(name for name in names if name.endswith(".jsonl")):
             stage, _, rest = name.removesuffix(".jsonl").partition(".")
             if (owner := unquote(rest.partition("+")[0])) in nodes or not nodes:
-                found[stage, owner].append(self.path / name)
-        return found
+                files[stage, owner].append(self.path / name)
+        return files
 
     def read(self, stage: str, node: str, files: Iterable[Path]) -> list[Record]:
         return [record for path in files for record in self._read_records(path, stage, node)]
 
     def load(self, *nodes: str) -> Run:
-        """Reads the records of all nodes, or of those named. `digests.load` serves for a run of any size."""
+        """Reads the records of the given nodes, or of all nodes, into memory. Large runs are summarized instead."""
         return Run(self.manifest, {key: self.read(*key, files) for key, files in self.record_files(*nodes).items()})
 
     @contextlib.contextmanager
@@ -194,25 +194,27 @@ class Attempt:
                 if type(record) is Ended and record.lines != counted:
                     yield Damaged(reason=f"{path.name} has {counted} lines of {record.lines}")
                 counted += 1
-                yield _current(record) if type(record) is Outcome else record
+                yield _with_cause(record) if type(record) is Outcome else record
             elif isinstance(record, Damaged):
                 yield record
 
 
-def _current(record: Record) -> Record:
-    """Outcomes that gpu-probe 0.1 stored have no cause."""
+def _with_cause(record: Record) -> Record:
+    """Adds the cause to an outcome, because gpu-probe 0.1 did not store one."""
     return error_text.classified(record) if type(record) is Outcome else record
 
 
 def _refuse_unless_utf8(path: Path, nodes: Iterable[str]) -> None:
-    """Workers are told these in JSON."""
+    """Rejects names that are not valid UTF-8, because workers receive them as JSON."""
     for name in (str(path), *nodes):
         if re.search(r"[\ud800-\udfff]", name):
-            raise UsageError(f"the name {os.fsencode(name)!r} is not text in this locale: rename it, or use UTF-8")
+            raise UsageError(
+                f"the name {os.fsencode(name)!r} is not valid text in this locale: rename it, or use UTF-8"
+            )
 
 
-def _look_again(folder: Path) -> None:
-    """NFS remembers that a file was missing until its folder is opened again."""
+def _refresh_nfs_cache(folder: Path) -> None:
+    """Opens the folder, because NFS caches that a file is missing until its folder is opened again."""
     with contextlib.suppress(FileNotFoundError):
         os.close(os.open(folder, os.O_RDONLY))
 
@@ -226,12 +228,12 @@ def _decode(content: bytes, name: str) -> Sequence[Record]:
         try:
             records.append(_RECORD.decode(line))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            # A last line cut short is what a kill leaves, and the missing end already tells of that.
+            # A kill can truncate the last line. The missing end record already shows that.
             if line.endswith(b"\n") and line.strip():
                 later = ", or is from a later gpu-probe" * isinstance(error, msgspec.ValidationError)
                 records.append(Damaged(reason=f"line {number} of {name} cannot be read{later}"))
             if (bad_lines := bad_lines + 1) == _MOST_BAD_LINES:
-                return [*records, Damaged(reason=f"{name} holds something other than records")]
+                return [*records, Damaged(reason=f"{name} is not a record file")]
     return records
 
 
