@@ -13,11 +13,11 @@ from gpu_probe._model.records import Finding
 
 def codes_in(*packages: ModuleType) -> dict[str, Code]:
     """Collects the constants of each module, and the values of its constant dicts. The result is sorted by name."""
-    found: dict[str, Code] = {}
+    codes: dict[str, Code] = {}
     for code in (code for package in packages for code in _defined_in(package)):
-        if found.setdefault(code.name, code) is not code:
+        if codes.setdefault(code.name, code) is not code:
             raise ValueError(f"the code {code.name} is defined twice")
-    return dict(sorted(found.items()))
+    return dict(sorted(codes.items()))
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def of_plugins() -> dict[str, Code]:
 def _defined_in(package: ModuleType) -> Iterator[Code]:
     yield from _constants_of(package)
     for member in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        if not member.name.endswith(".workloads"):  # Those import torch.
+        if not member.name.endswith(".workloads"):  # The workloads import torch.
             module = importlib.import_module(member.name)
             yield from _defined_in(module) if member.ispkg else _constants_of(module)
 

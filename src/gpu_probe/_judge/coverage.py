@@ -1,6 +1,6 @@
-"""Works out what each node owes, and what of that the findings show to be done. A gap that none explains is an error.
+"""Works out which results each node must have, and which it has. A missing result with no reason is an error.
 
-The duties follow from the manifest and the node's GPUs, so a rule that says nothing cannot let a part pass.
+The manifest and the node's GPUs define what is required, so a rule that reports nothing cannot let a part pass.
 """
 
 import functools
@@ -28,7 +28,7 @@ _MOST_NAMED = 8
 
 
 class _Claim(NamedTuple):
-    """What one finding says of its parts. Healthy nodes make equal claims, and are worked out once."""
+    """What one finding shows about its parts. Healthy nodes have equal claims, so they are evaluated only once."""
 
     stage: Stage | None
     check: str
@@ -54,11 +54,11 @@ def accounted(report: Report, manifest: Manifest, findings: Sequence[Finding] | 
     report = report if findings is None else replace(report, findings=tuple(findings))
     claims, nodes_by_entry = _claims(report.findings), defaultdict[_Entry, list[str]](list)
     gpus = {machine.node: tuple(Gpu(gpu.index) for gpu in machine.gpus) for machine in report.machines}
-    alike = defaultdict(list)
+    equal_nodes = defaultdict(list)
     for node in report.nodes:
-        alike[gpus.get(node, ()), (*claims.get(None, ()), *claims.get(node, ()))].append(node)
-    for (own_gpus, own_claims), nodes in alike.items():
-        for entry in _entries(manifest, tuple(report.stages), own_gpus, own_claims):
+        equal_nodes[gpus.get(node, ()), (*claims.get(None, ()), *claims.get(node, ()))].append(node)
+    for (node_gpus, node_claims), nodes in equal_nodes.items():
+        for entry in _entries(manifest, tuple(report.stages), node_gpus, node_claims):
             nodes_by_entry[entry] += nodes
 
     owed = {entry: nodes for entry, nodes in nodes_by_entry.items() if entry.state == "owed"}
@@ -69,11 +69,11 @@ def accounted(report: Report, manifest: Manifest, findings: Sequence[Finding] | 
 
 
 def _claims(findings: Sequence[Finding]) -> dict[str | None, list[_Claim]]:
-    """By node. Those under None hold for all nodes."""
+    """Returns the claims by node. The claims under None apply to all nodes."""
     claims: dict[str | None, list[_Claim]] = defaultdict(list)
     covering = functools.cache(_covering)
     for f in findings:
-        if f.status == "pass" and f.node:  # Nearly all are.
+        if f.status == "pass" and f.node:  # Nearly all findings take this fast path.
             claims[f.node].append(covering(f.stage, f.check, f.gpu and f.gpu.index, f.parts, False))
         elif claim := _claim(f):
             for node in f.named or ([None] if claim.state != "covered" else ()):
@@ -86,7 +86,7 @@ def _covering(stage: Stage | None, check: str, index: int | None, parts: tuple[s
 
 
 def _claim(finding: Finding) -> _Claim | None:
-    """Returns None for a note."""
+    """Returns the finding's claim, or None if the finding is only a note."""
     status, code = finding.waived or finding.status, catalogue.code_of(finding)
     index = finding.gpu.index if finding.gpu else None
     claim = _covering(finding.stage, finding.check, index, finding.parts, status == "fail")
@@ -104,36 +104,38 @@ def _entries(
     for claim in claims:
         by_check[claim.stage, claim.check].append(claim)
     for stage in stages:
-        # A gap in the stage's records is the reason for whatever has no result.
+        # If the stage's records have a gap, that gap explains every missing result.
         unanswered = [*by_check[stage, stage], _Claim(stage, stage, "owed", code=_OWED.name, reason=_OWED.meaning)]
-        otherwise = next(claim for claim in unanswered if claim.state == "owed")
+        default = next(claim for claim in unanswered if claim.state == "owed")
         for check in _checks.planned(manifest, stage):
             parts = defaultdict(list)
-            for part, claim in _strongest(check, gpus, by_check[stage, check.name], otherwise).items():
+            for part, claim in _strongest(check, gpus, by_check[stage, check.name], default).items():
                 if claim.state == "covered" and _ran_on_the_cpu(manifest, check):
                     claim = claim._replace(state="left-out", code=ON_CPU.name, reason=ON_CPU.meaning)
                 parts[claim.state, claim.code, claim.reason].append(part)
-            for (state, code, reason), own in parts.items():
-                yield _Entry(stage, check.name, state, tuple(own), code, reason)
+            for (state, code, reason), part_list in parts.items():
+                yield _Entry(stage, check.name, state, tuple(part_list), code, reason)
 
 
-def _strongest(check: Check[Any], gpus: Sequence[Gpu], claims: list[_Claim], otherwise: _Claim) -> dict[str, _Claim]:
-    """Finds the claim that decides for each part. The inventory has no ports, so the findings say which there are."""
+def _strongest(check: Check[Any], gpus: Sequence[Gpu], claims: list[_Claim], default: _Claim) -> dict[str, _Claim]:
+    """Returns the deciding claim for each part. The inventory lists no ports, so they are taken from the findings."""
     kind = check.part_kind
     named = [[part for part in (claim.gpu, *claim.parts) if part and part_names.is_a(kind, part)] for claim in claims]
-    due = list(dict.fromkeys((*part_names.of_gpus(kind, gpus), *(part for own in named for part in own)))) or [
-        part_names.NODE
-    ]
+    required = list(
+        dict.fromkeys((*part_names.of_gpus(kind, gpus), *(part for claimed in named for part in claimed)))
+    ) or [part_names.NODE]
     decided: dict[str, _Claim] = {}
-    for claim, own in sorted(zip(claims, named, strict=True), key=lambda pair: _STRONGEST_FIRST.index(pair[0].state)):
+    for claim, claimed in sorted(
+        zip(claims, named, strict=True), key=lambda pair: _STRONGEST_FIRST.index(pair[0].state)
+    ):
         # A result counts only for the parts that it names. A group that fails has tested all its members.
         in_a_group = isinstance(check, GroupCheck)
-        is_for_all = claim.is_failure and (in_a_group or not own)
-        if is_for_all or (not own and (claim.state != "covered" or due == [part_names.NODE])):
-            own = due
-        for part in own:
+        is_for_all = claim.is_failure and (in_a_group or not claimed)
+        if is_for_all or (not claimed and (claim.state != "covered" or required == [part_names.NODE])):
+            claimed = required
+        for part in claimed:
             decided.setdefault(part, claim)
-    return {part: decided.get(part, otherwise) for part in due}
+    return {part: decided.get(part, default) for part in required}
 
 
 def _ran_on_the_cpu(manifest: Manifest, check: Check[Any]) -> bool:
@@ -148,7 +150,7 @@ def _gap(entry: _Entry, node: str) -> Finding:
     return _OWED("error", message, check=entry.check, stage=entry.stage, node=node, parts=parts)
 
 
-def _folded(entries: dict[_Entry, list[str]], manifest: Manifest, everyone: Sequence[str]) -> Iterator[Coverage]:
+def _folded(entries: dict[_Entry, list[str]], manifest: Manifest, all_nodes: Sequence[str]) -> Iterator[Coverage]:
     host_list = functools.cache(fold_hosts)
     for name in _checks.known(manifest.config):
         for entry in (entry for entry in entries if entry.check == name):
@@ -158,7 +160,7 @@ def _folded(entries: dict[_Entry, list[str]], manifest: Manifest, everyone: Sequ
                 check=name,
                 stage=None,
                 state="owed" if name in manifest.config.require else "left-out",
-                nodes=host_list(tuple(sorted(everyone))),
+                nodes=host_list(tuple(sorted(all_nodes))),
                 parts=(part_names.NODE,),
                 code=NOT_PLANNED.name,
                 reason=NOT_PLANNED.meaning,

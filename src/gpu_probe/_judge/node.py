@@ -1,4 +1,4 @@
-"""Judges one node's records of one stage: first that they are whole, then what they say."""
+"""Judges one node's records of one stage: first whether they are complete, then their results."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,12 +18,12 @@ from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import is_secondary_failure, judge_outcome, unless_required
 from gpu_probe._rules.votes import majority
 
-_READ_JOB_LOG = "Look in the job's log for why the task or its container ended, then test the node again."
+_READ_JOB_LOG = "Check in the job's log why the task or its container ended, then test the node again."
 _CHECK_LINK = "Check the node's network link and slurmd, then test it again."
 
 
 Judged = dict[tuple[str, int | None], list[Finding]]
-"""By check and slot."""
+"""Findings, keyed by check and local rank."""
 
 _RECORDS_DAMAGED = Code(
     "node.records-damaged", "The node's records are damaged.", "Check the results storage; run again."
@@ -31,14 +31,14 @@ _RECORDS_DAMAGED = Code(
 _NO_RECORD = Code(
     "node.no-record",
     "The node left no record.",
-    "Look in the job's log for a container that did not start, and check that all nodes share the run folder.",
+    "Check the job's log for a container that did not start, and check that all nodes share the run folder.",
 )
 _FELL_SILENT = Code("node.fell-silent", "The node's records end before it had finished.", _READ_JOB_LOG)
-_LOST = Code("node.lost", "The batch job lost touch with the node.", _CHECK_LINK)
+_LOST = Code("node.lost", "The batch job lost contact with the node.", _CHECK_LINK)
 _CHECKS_MISSING = Code("node.checks-missing", "The node's records lack some checks.", "Run again.")
 _PROCESS_STUCK = Code(
     "node.process-stuck",
-    "A process outlived KILL, most likely stuck in the driver.",
+    "A process survived SIGKILL, and is most likely stuck in the driver.",
     "Exclude and reboot the node, and read its kernel log.",
 )
 FEWER_RANKS = Code("run.fewer-ranks", "There are fewer ranks than GPUs.", gap="left-out")
@@ -47,25 +47,27 @@ FEWER_RANKS = Code("run.fewer-ranks", "There are fewer ranks than GPUs.", gap="l
 def judge_node(
     manifest: Manifest, stage: Stage, planned: Sequence[Check[Any]], records: NodeRecords
 ) -> tuple[Judged, list[Outcome]]:
-    """The findings, and apart from them the outcomes of ranks that only waited for another."""
-    # Every stage takes stock of the GPUs, and a missing one matters even where the inventory was not asked for.
-    stock = [
+    """Returns the findings and, separately, the outcomes of ranks that only waited for another rank."""
+    # Every stage lists the GPUs, and a missing GPU matters even if the inventory check was not selected.
+    inventory_findings = [
         finding
         for finding in judge_check(manifest, stage, records, _checks.FIRST_CHECK, None)
         if _checks.FIRST_CHECK in planned or finding.status in ("fail", "error")
     ]
-    judged: Judged = {(INVENTORY, None): stock}
+    judged: Judged = {(INVENTORY, None): inventory_findings}
     secondary_failures, missing = [], []
     if (INVENTORY, None) not in records.outcomes:
         missing.append(INVENTORY)
-    elif not records.devices.local_size and not any(finding.status in ("fail", "error") for finding in stock):
+    elif not records.devices.local_size and not any(
+        finding.status in ("fail", "error") for finding in inventory_findings
+    ):
         missing.append("the list of devices")
     for check in (check for check in planned if check is not _checks.FIRST_CHECK):
         for local_rank in records.local_ranks(check):
             outcome = records.outcomes.get(key := (check.name, local_rank))
             if findings := judge_check(manifest, stage, records, check, local_rank):
                 judged[key] = findings
-            if outcome is None and records.devices.local_size:  # With none, the inventory has said why.
+            if outcome is None and records.devices.local_size:  # Otherwise the inventory has given the reason.
                 missing.append(check.name)
             elif outcome and isinstance(check, TrainingCheck) and is_secondary_failure(outcome):
                 secondary_failures.append(outcome)
@@ -78,8 +80,8 @@ def judge_node(
 def judge_check(
     manifest: Manifest, stage: Stage, records: NodeRecords, check: Check[Any], local_rank: int | None
 ) -> list[Finding]:
-    """What the records say of one check on one node, worker or rank. A missing outcome is the caller's to report."""
-    if check.stage == "fabric":  # No rank's records say anything without the others'.
+    """Judges one check on one node, worker or rank. The caller must report a missing outcome."""
+    if check.stage == "fabric":  # A rank's fabric records can be judged only together with the other ranks'.
         return []
     name = check.name
     readings, outcome = records.readings.get((name, local_rank)), records.outcomes.get((name, local_rank))
@@ -87,7 +89,7 @@ def judge_check(
         findings = list(check.judge(records.evidence(manifest, check, local_rank))) if readings else []
     except msgspec.ValidationError as error:
         findings, records.flaws[name, local_rank] = [], str(error)
-    if flaw := records.flaws.get((name, local_rank)):  # What is left of the readings can fail a part, but not pass it.
+    if flaw := records.flaws.get((name, local_rank)):  # The remaining readings can fail a part, but cannot pass it.
         findings = [*(finding for finding in findings if finding.status == "fail"), validity.out_of_bounds(flaw)]
     if outcome and outcome.state == "done":
         if not findings and not (readings and any(map(check.has_rule, (AcrossNodes, Fingerprints, AcrossRanks)))):
@@ -98,7 +100,7 @@ def judge_check(
             findings.append(judge_outcome(outcome))
 
     node, gpu, rank = records.node, records.gpu(local_rank), records.rank(check, local_rank)
-    return [  # A fleet's GPUs mostly get the same messages.
+    return [  # Interning saves memory, because most GPUs of a cluster get the same messages.
         replace(f, message=sys.intern(f.message), check=name, stage=stage, node=node, gpu=f.gpu or gpu, rank=rank)
         for f in unless_required(manifest, check, findings)
     ]
@@ -115,30 +117,30 @@ def _idle_gpus(records: NodeRecords, check: Check[Any]) -> Iterator[Finding]:
 
 
 def _fewer_readings(records: NodeRecords, check: Check[Any]) -> Iterator[Finding]:
-    """Healthy GPUs of one model store the very same for some checks, so the others show what is missing."""
+    """Finds GPUs with missing readings, for checks in which all healthy GPUs of a model store the same number."""
     if not check.has_rule(SameReadingCount) or len({gpu.name for gpu in records.devices.gpus}) > 1:
         return
     done = (local_rank for local_rank in records.local_ranks(check) if records.is_done(check, local_rank))
     counts = {local_rank: len(records.readings.get((check.name, local_rank), ())) for local_rank in done}
-    usual = majority(counts.values()) or 0
-    for local_rank in (local_rank for local_rank, count in counts.items() if 0 < count < usual):
-        message = f"It has {counts[local_rank]} of the {usual} readings that the node's other GPUs have."
+    expected = majority(counts.values()) or 0
+    for local_rank in (local_rank for local_rank, count in counts.items() if 0 < count < expected):
+        message = f"The GPU has {counts[local_rank]} of the {expected} readings that the node's other GPUs have."
         yield validity.MISSING(
             "error", message, check=check.name, stage=check.stage, node=records.node, gpu=records.gpu(local_rank)
         )
 
 
 def _gaps(records: NodeRecords, missing: list[str]) -> Iterator[Finding]:
-    """Why these records cannot be taken as the whole story."""
+    """Yields an error for each reason why the node's records are incomplete."""
     began, ended, lost, damaged = records.all(Began), records.all(Ended), records.all(Lost), records.all(Damaged)
     also = f" {lost[0].reason}" if lost else ""
     if damaged:
-        yield _RECORDS_DAMAGED("error", f"Its records are damaged: {damaged[0].reason}.")
+        yield _RECORDS_DAMAGED("error", f"The node's records are damaged: {damaged[0].reason}.")
     elif not began:
         yield _NO_RECORD("error", f"The node left no record.{also}", _CHECK_LINK if lost else None)
     elif len(ended) < len(began):
         where = f"during {missing[0]}" if missing else "before it had finished"
-        yield _FELL_SILENT("error", f"The node fell silent {where}.{also}", _CHECK_LINK if lost else None)
+        yield _FELL_SILENT("error", f"The node stopped responding {where}.{also}", _CHECK_LINK if lost else None)
     elif lost:
         yield _LOST("error", lost[0].reason)
     elif missing:

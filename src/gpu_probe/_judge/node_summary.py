@@ -1,6 +1,6 @@
-"""Boils one node's records of one stage down to its own findings, and what is to be held against other nodes.
+"""Reduces one node's records of one stage to its findings, and to the values to compare with other nodes.
 
-A large run's records do not fit into memory. Its digests do, and can be made side by side.
+The records of a large run do not fit into memory. Its summaries do, and they can be made in parallel.
 """
 
 import sys
@@ -27,14 +27,14 @@ from gpu_probe._rules.speeds import Timed
 
 
 class CheckSummary(msgspec.Struct):
-    """Of one check."""
+    """The part of a node's summary that belongs to one check."""
 
     findings: list[Finding] = []
-    """That are told with those between nodes."""
+    """These findings are reported together with those of the comparison between nodes."""
     has_wrong_values: bool | None = None
-    """None if no group of the node's ranks ran the check."""
+    """It is None if the check did not run in a process group of this node's ranks."""
     symptoms: list[tuple[int | None, str | None, Hashable]] = []
-    """Slot, GPU model, and what it showed."""
+    """Each entry has the local rank, the GPU model and the symptom."""
     speeds: list[Timed] = []
     marks: list[tuple[Voter, Marks]] = []
     evidence: Evidence[Any] | None = None
@@ -46,16 +46,16 @@ class NodeSummary(msgspec.Struct, kw_only=True):
     judged: Judged
     secondary_failures: list[Outcome] = []
     hardware: tuple[str, frozenset[str | None] | None]
-    """The machine's model, and its GPUs'."""
+    """The machine model and the set of GPU models."""
     machine: Machine
     parts: dict[str, CheckSummary]
     round_records: list[Record] = []
-    """The records that tell of the fabric's rounds."""
+    """The records that describe the fabric stage's rounds."""
 
 
 @dataclass(frozen=True)
 class SummarizedRun:
-    """A run, with each stage's digests of the nodes that left records."""
+    """A run that provides, for each stage, a summary of every node that left records."""
 
     manifest: Manifest
     of: Callable[[Stage], Mapping[str, NodeSummary]]
@@ -64,7 +64,11 @@ class SummarizedRun:
     def from_run(cls, run: Run) -> "SummarizedRun":
         def of(stage: Stage) -> dict[str, NodeSummary]:
             summarizer = Summarizer(run.manifest, stage)
-            return {node: summarizer.summarize(node, own) for (each, node), own in run.records.items() if each == stage}
+            return {
+                node: summarizer.summarize(node, records)
+                for (record_stage, node), records in run.records.items()
+                if record_stage == stage
+            }
 
         return cls(run.manifest, of)
 
@@ -115,7 +119,7 @@ class Summarizer:
         if (
             isinstance(check, GroupCheck)
             and not check.meets_other_nodes
-            and (group := groups.own_group(check, records))
+            and (group := groups.local_group(check, records))
         ):
             part.has_wrong_values = groups.has_wrong_values(group)
             findings = groups.judge_group(manifest, check, group, is_whole=True)
@@ -141,7 +145,7 @@ class Summarizer:
 
 
 def _compact(record: Record) -> Record:
-    """Drops what no rule reads. A reading's data is copied, or it would keep its whole file in memory."""
+    """Drops the fields that no rule reads. Copies a reading's data, which would else keep its whole file in memory."""
     record = replace(record, attempt="", node="", stage="", time=0)
     if isinstance(record, Reading):
         return replace(record, check=sys.intern(record.check), data=record.data.copy())

@@ -1,4 +1,4 @@
-"""Lays a retest over a run. An earlier finding goes only where the retest has answered the same question as well."""
+"""Merges a retest into a run. An earlier finding is cleared only if the retest repeated the same test as strictly."""
 
 import math
 import operator
@@ -20,53 +20,53 @@ from gpu_probe._model.records import INVENTORY, STAGES, Finding, Gpu, Manifest, 
 from gpu_probe._model.report import Machine, Report, Retest
 
 _NAMED_IN_A_PASS: tuple[part_names.Kind, ...] = ("gpu-pair", "rail", "port")
-_STILL_COUNT = "still count: it did not test the same part, over the same transport, against as strict a reference."
+_STILL_COUNT = "still count: the retest did not test the same part, on the same transport, with as strict a limit."
 
 
 def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) -> Report:
-    """`report` is of the `first` run and the retests so far. `retest` and `manifest` are the next one's."""
+    """Returns `report`, which covers the `first` run and earlier retests, merged with the next retest."""
     retest = renamed(retest, report.nodes)
-    known, answers = set(report.nodes), _Answers(first, report, manifest, retest)
+    known, results = set(report.nodes), _RetestResults(first, report, manifest, retest)
     known_checks = _checks.known(manifest.config)
-    newcomers = [node for node in retest.nodes if node not in known]
-    owed = [verdicts.LEFT_OUT("skip", check=s, stage=s, node=node) for s in first.stages for node in newcomers]
+    new_nodes = [node for node in retest.nodes if node not in known]
+    owed = [verdicts.LEFT_OUT("skip", check=s, stage=s, node=node) for s in first.stages for node in new_nodes]
     kept, cleared = list[Finding](), list[Finding]()
     for finding in (*report.findings, *owed):
-        (cleared if answers.settle(finding) else kept).append(finding)
+        (cleared if results.clears(finding) else kept).append(finding)
 
-    told = {(finding.node, finding.check) for finding in kept if finding.node in answers.machines}
+    reported = {(finding.node, finding.check) for finding in kept if finding.node in results.machines}
 
-    def is_news(finding: Finding) -> bool:
-        if not finding.named:  # What the retest left out is no gap in the run.
+    def is_new(finding: Finding) -> bool:
+        if not finding.named:  # A check that the retest left out is not a gap in the run.
             return finding.is_alarm and (finding.check in manifest.checks or finding.check not in known_checks)
         if finding.is_alarm or finding.waived or finding.code == verdicts.LEFT_OUT.name:
             return True
-        return (finding.node, finding.check) not in told or (finding.status == "pass" and answers.settle(finding))
+        return (finding.node, finding.check) not in reported or (finding.status == "pass" and results.clears(finding))
 
     problems = tuple(finding for finding in cleared if finding.is_alarm)
-    left = sum(
-        f.status in ("fail", "error") and bool(f.named) and set(f.named) <= answers.machines.keys() for f in kept
+    remaining = sum(
+        f.status in ("fail", "error") and bool(f.named) and set(f.named) <= results.machines.keys() for f in kept
     )
-    note = answers.note or f"{left:,} of its nodes' earlier problems {_STILL_COUNT}" * bool(left)
+    note = results.note or f"{remaining:,} earlier problems of these nodes {_STILL_COUNT}" * bool(remaining)
     summary = Retest(
         run_folder=retest.run_folder, created=retest.created, nodes=retest.nodes, cleared=problems, note=note
     )
-    kept += shared.moved_gpus(report.machines, answers.machines, first.stages[0])
+    kept += shared.moved_gpus(report.machines, results.machines, first.stages[0])
     machines = {machine.node: machine for machine in report.machines}
-    machines |= {node: machine for node, machine in answers.machines.items() if answers.is_whole(node)}
+    machines |= {node: machine for node, machine in results.machines.items() if results.has_all_gpus(node)}
     report = replace(
         report,
-        nodes=(*report.nodes, *newcomers),
+        nodes=(*report.nodes, *new_nodes),
         stages={stage: "incomplete" for stage in STAGES if stage in (*report.stages, *retest.stages)},
         retests=(*report.retests, summary),
         machines=tuple(machines.values()),
         links=tuple({(link.nodes, link.path): link for link in (*report.links, *retest.links)}.values()),
     )
-    return coverage.accounted(report, first, [*kept, *filter(is_news, retest.findings)])
+    return coverage.accounted(report, first, [*kept, *filter(is_new, retest.findings)])
 
 
 def weight(config: Config) -> tuple[int, float]:
-    """A run that has less of either can miss what another has found."""
+    """Returns the level and the burn-in time. A run with less of either can miss what another run found."""
     return LEVELS.index(config.level), config.burn_in_seconds
 
 
@@ -80,7 +80,7 @@ def loads_behind(finding: Finding, planned: Collection[str]) -> list[str]:
 
 
 def pair_behind(finding: Finding) -> tuple[str, str] | None:
-    """Returns the two nodes that must meet for a problem to show again. Each may do well with any other node."""
+    """Returns the two nodes that must be paired to reproduce a problem. Each may work well with any other node."""
     is_of_a_pair = len(finding.suspects) == 2 and _is_a(PairCheck, finding.check)
     return (finding.suspects[0], finding.suspects[1]) if is_of_a_pair else None
 
@@ -89,31 +89,31 @@ def _is_a(kind: type, name: str) -> bool:
     return isinstance(_checks.find(name), kind)
 
 
-class _Answers:
-    """What a retest has measured."""
+class _RetestResults:
+    """An index of what a retest measured, which decides which earlier findings it clears."""
 
     def __init__(self, first: Manifest, report: Report, manifest: Manifest, retest: Report) -> None:
         self._first, self._manifest, self._nodes = first, manifest, report.nodes
         self._gpus_before = {machine.node: len(machine.gpus) for machine in report.machines}
         self.machines: dict[str, Machine] = {machine.node: machine for machine in retest.machines}
         self._measured: dict[tuple[str, str, str | None], list[Finding]] = defaultdict(list)
-        """By node, check and speed. All of a check's are under None too."""
+        """The key is node, check and speed. All findings of a check are also listed under the speed None."""
         self._unjudged: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
         """Speeds that had no reference in the retest. They can still be compared with an earlier finding's limit."""
         self._parts: dict[tuple[str, str | None], set[str]] = defaultdict(set)
-        """By node and check. All checks' are under None too."""
+        """The key is node and check. The parts of all checks are also listed under the check None."""
         self._codes: set[tuple[str | None, str, str]] = set()
-        """Node, check and code."""
+        """Each entry has the node, the check and the code."""
         self._not_applicable: set[tuple[str, str]] = set()
-        self._unsettled: set[tuple[str, str | None]] = set()
-        """Node, and check or stage."""
+        self._incomplete: set[tuple[str, str | None]] = set()
+        """Each entry has a node, and a check or a stage that did not finish on it."""
         self._stages: set[tuple[str, Stage | None]] = set()
         for finding in retest.findings:
             self._codes.add((finding.node, finding.check, finding.code))
             for node in finding.named:
                 self._stages.add((node, finding.stage))
                 if finding.status == "error" or verdicts.is_unfinished(finding):
-                    self._unsettled |= {(node, finding.check), (node, finding.stage)}
+                    self._incomplete |= {(node, finding.check), (node, finding.stage)}
                 elif finding.status != "skip" or finding.waived:
                     for speed in {None, finding.speed}:
                         self._measured[node, finding.check, speed].append(finding)
@@ -124,14 +124,16 @@ class _Answers:
                 elif catalogue.code_of(finding).gap == "not-applicable":
                     self._not_applicable.add((node, finding.check))
 
-        hidden = _unseen(retest.findings) - _unseen(f for f in report.findings if f.node in self.machines)
-        self._sees_less = {(node, check) for node, check, _ in hidden}
-        self._met = MetPairs.of(retest)
+        hidden = _unavailable_readings(retest.findings) - _unavailable_readings(
+            f for f in report.findings if f.node in self.machines
+        )
+        self._lost_readings = {(node, check) for node, check, _ in hidden}
+        self._tested_pairs = MetPairs.of(retest)
         self._checks = {check.name: check for check in _checks.planned(first)}
         self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
         self._trains_less = any(map(operator.lt, manifest.config.training_size, first.config.training_size))
         transports = Counter(f.transport for f in report.findings if f.transport and f.transport != "nvlink")
-        self._usual_transport = max(transports, key=transports.__getitem__, default=None)
+        self._main_transport = max(transports, key=transports.__getitem__, default=None)
         ranks, ranks_before = manifest.config.ranks or 0, first.config.ranks or math.inf
         idle = ((node, check) for node, check, code in self._codes if code == FEWER_RANKS.name)
         self._has_fewer_ranks = set(idle if ranks < ranks_before else ())
@@ -139,7 +141,7 @@ class _Answers:
         self._other_commands = site_commands.changed(first.config, manifest.config) & set(manifest.checks)
         self.note = ""
         if self._is_lighter:
-            self.note = "Its level or duration is under the run's, so it counts for passive checks only."
+            self.note = "It had a lower level or duration than the run, so it counts for passive checks only."
         elif self._trains_less and "train" in manifest.stages:
             self.note = "It trained less than the run, so it does not count for training."
         elif self._has_fewer_ranks:
@@ -147,61 +149,65 @@ class _Answers:
         elif self._has_other_backend and "fabric" in manifest.stages:
             self.note = f"It used {manifest.config.backend}, unlike the run, so it does not count for the collectives."
         elif self._other_commands:
-            self.note = f"It ran another command for {', '.join(sorted(self._other_commands))}, which does not count."
-        elif not all(map(self.is_whole, self.machines)):
-            self.note = "Where it had fewer of a node's GPUs than the run, it does not count."
+            self.note = (
+                f"It ran a different command for {', '.join(sorted(self._other_commands))}, which does not count."
+            )
+        elif not all(map(self.has_all_gpus, self.machines)):
+            self.note = "It does not count for a node on which it had fewer GPUs than the run."
 
-    def is_whole(self, node: str) -> bool:
+    def has_all_gpus(self, node: str) -> bool:
         return node in self.machines and len(self.machines[node].gpus) >= self._gpus_before.get(node, 0)
 
-    def settle(self, finding: Finding) -> bool:
+    def clears(self, finding: Finding) -> bool:
         if finding.named and finding.named[0] not in self.machines:
             return False
-        if (pair := pair_behind(finding)) and not self._met.includes(finding.check, pair):
+        if (pair := pair_behind(finding)) and not self._tested_pairs.includes(finding.check, pair):
             return False
         nodes = finding.named or (self._nodes if finding.is_alarm else ())
-        return bool(nodes) and all(self.is_whole(node) and self._settle_for(node, finding) for node in nodes)
+        return bool(nodes) and all(self.has_all_gpus(node) and self._clears_for(node, finding) for node in nodes)
 
-    def _settle_for(self, node: str, finding: Finding) -> bool:
-        if not self._could_show_it(node, finding):
+    def _clears_for(self, node: str, finding: Finding) -> bool:
+        if not self._could_reproduce(node, finding):
             return False
         is_gap = finding.check in (*STAGES, "run") and (finding.status == "error" or verdicts.is_unfinished(finding))
         if is_gap and finding.stage:
-            return self._went_through(node, finding.stage)
-        if not self._counts_for(node, finding.check) or (node, finding.check) in self._unsettled:
+            return self._completed_stage(node, finding.stage)
+        if not self._counts_for(node, finding.check) or (node, finding.check) in self._incomplete:
             return False
         loads = loads_behind(finding, self._first.checks)
         if not all((node, load, None) in self._measured and self._counts_for(node, load) for load in loads):
             return False
         if verdicts.is_unfinished(finding) and self._does_not_apply(node, finding.check):
             return True
-        if (node, finding.check) in self._sees_less:
+        if (node, finding.check) in self._lost_readings:
             return False
         present = self.machines[node].gpus
         if finding.check == INVENTORY and len(present) < (finding.limit or 0):
             return False
-        answers = self._over_the_same_transport(node, finding.check, finding.speed, finding.transport)
+        results = self._over_the_same_transport(node, finding.check, finding.speed, finding.transport)
         if finding.speed and finding.is_alarm:
             unjudged = self._unjudged.get((node, finding.check, finding.speed), ())
-            answers += (each for each in unjudged if each.transport == finding.transport and finding.limit)
-        if _is_a(Monitor, finding.check):  # It has a result of its own in each stage.
-            answers = [each for each in answers if each.stage == finding.stage]
+            results += (result for result in unjudged if result.transport == finding.transport and finding.limit)
+        if _is_a(Monitor, finding.check):  # A monitor has a separate result in each stage.
+            results = [result for result in results if result.stage == finding.stage]
         if gpu := finding.gpu:
-            places = [(each, own) for each in answers for own in ([each.gpu] if each.gpu else present)]
-            answers = [each for each, own in places if _is_in_place_of(own, gpu)]
-        if any(_still_falls_short(each, finding) for each in answers):
+            with_gpus = [
+                (result, tested_gpu) for result in results for tested_gpu in ([result.gpu] if result.gpu else present)
+            ]
+            results = [result for result, tested_gpu in with_gpus if _is_same_or_replacement(tested_gpu, gpu)]
+        if any(_still_falls_short(result, finding) for result in results):
             return False
-        return self._has_the_parts(node, finding) and any(_is_as_strict(each, finding) for each in answers)
+        return self._has_the_parts(node, finding) and any(_is_as_strict(result, finding) for result in results)
 
-    def _could_show_it(self, node: str, finding: Finding) -> bool:
-        """A check can pass without the comparison, or the length of run, that the problem came from."""
+    def _could_reproduce(self, node: str, finding: Finding) -> bool:
+        """Returns whether the retest made the comparison, and ran long enough, to show the problem again."""
         code = catalogue.code_of(finding)
         if code.cleared_by and (None, finding.check, code.cleared_by.name) not in self._codes:
             return False
         return not any((node, finding.check, note.name) in self._codes for note in code.not_cleared_with)
 
     def _has_the_parts(self, node: str, finding: Finding) -> bool:
-        """The telemetry names no port in its pass, so for its findings the run's other checks show that one is up."""
+        """Returns whether the retest covered the finding's parts. For a monitor's port, any check may show it is up."""
         if finding.status == "skip" and not finding.waived and not verdicts.is_unfinished(finding):
             return True
         if _is_a(Monitor, finding.check):
@@ -214,24 +220,26 @@ class _Answers:
     def _over_the_same_transport(
         self, node: str, check: str, speed: str | None = None, transport: Transport | None = None
     ) -> list[Finding]:
-        """A gap in the links must be filled over the transport that the run's other nodes used."""
+        """Returns the retest's results on this transport. For a pair check, the default is the run's main transport."""
         if not transport and _is_a(PairCheck, check):
-            transport = self._usual_transport
-        return [each for each in self._measured.get((node, check, speed), ()) if transport in (None, each.transport)]
+            transport = self._main_transport
+        return [
+            result for result in self._measured.get((node, check, speed), ()) if transport in (None, result.transport)
+        ]
 
     def _does_not_apply(self, node: str, check: str) -> bool:
-        """That a retest had no other node is no reason."""
+        """Returns whether the check does not apply to the node. The lack of a second node is not a valid reason."""
         needs_others = check in self._checks and self._checks[check].meets_other_nodes and len(self._first.nodes) > 1
         return (node, check) in self._not_applicable and not needs_others
 
-    def _went_through(self, node: str, stage: Stage) -> bool:
+    def _completed_stage(self, node: str, stage: Stage) -> bool:
         checks = _checks.planned(self._first, stage)
-        meetings = (check for check in checks if check.meets_other_nodes and len(self._first.nodes) > 1)
+        multi_node_checks = (check for check in checks if check.meets_other_nodes and len(self._first.nodes) > 1)
         return (
             (node, stage) in self._stages
-            and (node, stage) not in self._unsettled
+            and (node, stage) not in self._incomplete
             and all(check.name in self._manifest.checks and self._counts_for(node, check.name) for check in checks)
-            and all(self._over_the_same_transport(node, check.name) for check in meetings)
+            and all(self._over_the_same_transport(node, check.name) for check in multi_node_checks)
         )
 
     def _counts_for(self, node: str, name: str) -> bool:
@@ -246,28 +254,28 @@ class _Answers:
         return not self._is_lighter or check.level == "passive"
 
 
-def _is_as_strict(answer: Finding, finding: Finding) -> bool:
-    """A speed must reach the limit that it missed, whatever the retest was compared with. A new failure replaces it."""
+def _is_as_strict(result: Finding, finding: Finding) -> bool:
+    """Returns whether the retest reached the limit that the speed missed, or has a new failure that replaces it."""
     if not finding.speed or finding.limit is None or finding.status in ("pass", "skip"):
         return True
-    return (answer.value or 0) >= finding.limit or (answer.waived or answer.status) in ("fail", finding.status)
+    return (result.value or 0) >= finding.limit or (result.waived or result.status) in ("fail", finding.status)
 
 
-def _still_falls_short(answer: Finding, finding: Finding) -> bool:
-    """A link that is as narrow as before may now pass or only warn, because the node's other links are narrow too."""
+def _still_falls_short(result: Finding, finding: Finding) -> bool:
+    """Detects a link that is as narrow as before, but now passes or only warns as the other links are narrow too."""
     passed = catalogue.code_of(finding).reached_in
-    if not passed or answer.code not in (finding.code, passed.name) or answer.status in ("fail", finding.status):
+    if not passed or result.code not in (finding.code, passed.name) or result.status in ("fail", finding.status):
         return False
-    return (answer.value or 0) < (finding.limit or 0)
+    return (result.value or 0) < (finding.limit or 0)
 
 
-def _unseen(findings: Iterable[Finding]) -> set[tuple[str | None, str, str]]:
+def _unavailable_readings(findings: Iterable[Finding]) -> set[tuple[str | None, str, str]]:
     notable = (finding for finding in findings if finding.status != "pass")
     return {(f.node, f.check, f.code) for f in notable if catalogue.code_of(f).is_unseen}
 
 
-def _is_in_place_of(now: Gpu | None, before: Gpu) -> bool:
-    """The GPU may have been replaced, or a new mainboard may have given it another address."""
+def _is_same_or_replacement(now: Gpu | None, before: Gpu) -> bool:
+    """Returns whether this is the same GPU, which a new mainboard may have moved, or a replacement in its place."""
     if now and now.uuid and now.uuid == before.uuid:
         return True
     return bool(now and (now.pci_address == before.pci_address if before.pci_address else now.index == before.index))

@@ -1,4 +1,4 @@
-"""Rules that read a node's own findings anew in the light of the other nodes'."""
+"""Rules that revise a node's findings by looking at the findings of the other nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from gpu_probe._rules.votes import is_most
 _SAME_UUID = Code(
     "inventory.uuid-repeated",
     "One GPU UUID appears more than once, so not all of these GPUs were really tested.",
-    "Check that each node name stands for a machine of its own, and that no records were copied. Then run again.",
+    "Check that each node name is a separate machine, and that no records were copied. Then run again.",
 )
 _MOVED = Code("inventory.gpu-moved", "A retest found one of this node's GPUs in another node.", "Test this node again.")
 _FIND_THE_SOURCE = (
@@ -27,15 +27,15 @@ _FIND_THE_SOURCE = (
 
 
 def with_suspects(findings: Sequence[Finding], nodes: int, ranks: int) -> list[Finding]:
-    """Folds a CUDA error that many nodes report alike into one finding, which has them as suspects.
+    """Merges a CUDA error that many nodes report into one finding, which lists them as suspects.
 
     An uncorrectable NVLink error reaches every rank that was using the link, and so does not show its source.
     """
-    alike = defaultdict(list)
+    by_error = defaultdict(list)
     for finding in findings:
         if finding.status == "fail" and finding.code in (ECC_UNCORRECTABLE.name, NVLINK_UNCORRECTABLE.name):
-            alike[finding.code, finding.check].append(finding)
-    folded = {key: one for key, same in alike.items() if (one := _folded(same, nodes, ranks))}
+            by_error[finding.code, finding.check].append(finding)
+    folded = {key: one for key, same in by_error.items() if (one := _folded(same, nodes, ranks))}
     if not folded:
         return list(findings)
     return [*(f for f in findings if f.status != "fail" or (f.code, f.check) not in folded), *folded.values()]
@@ -56,21 +56,21 @@ def _folded(same: Sequence[Finding], nodes: int, ranks: int) -> Finding | None:
 
 
 def repeated_uuids(machines: Iterable[Machine], stage: Stage) -> Iterator[Finding]:
-    owners, alike = defaultdict(list), defaultdict(list)
+    owners, by_nodes = defaultdict(list), defaultdict(list)
     for machine in machines:
         for gpu in machine.gpus:
             owners[gpu.uuid].append(machine.node)
     for uuid, nodes in owners.items():
         if uuid and len(nodes) > 1:
-            alike[tuple(dict.fromkeys(nodes))].append(uuid)
-    for suspects, uuids in alike.items():
+            by_nodes[tuple(dict.fromkeys(nodes))].append(uuid)
+    for suspects, uuids in by_nodes.items():
         more = f", as do {len(uuids) - 1} more" * (len(uuids) > 1)
         message = f"{uuids[0]} appears {len(owners[uuids[0]]):,} times{more}."
         yield _SAME_UUID("error", message, check=INVENTORY, stage=stage, suspects=suspects)
 
 
 def moved_gpus(before: Iterable[Machine], retested: Mapping[str, Machine], stage: Stage) -> Iterator[Finding]:
-    """A node that has given up a GPU is no longer the node that was tested."""
+    """Yields an error for a node whose GPU a retest found elsewhere. It is no longer the node that was tested."""
     homes = {gpu.uuid: machine.node for machine in retested.values() for gpu in machine.gpus if gpu.uuid}
     for machine in (machine for machine in before if machine.node not in retested):
         for gpu in (gpu for gpu in machine.gpus if gpu.uuid in homes):
@@ -79,16 +79,16 @@ def moved_gpus(before: Iterable[Machine], retested: Mapping[str, Machine], stage
 
 
 def with_missing_readings(findings: list[Finding], machines: Mapping[str, Machine]) -> list[Finding]:
-    """A reading that most GPUs of the same model and driver show does apply, and is an error where it is missing."""
-    unseen, explained = defaultdict(list), {(f.node, f.gpu, f.check) for f in findings if f.status == "error"}
+    """Turns an unavailable reading into an error if most GPUs of the same model and driver have that reading."""
+    unavailable, explained = defaultdict(list), {(f.node, f.gpu, f.check) for f in findings if f.status == "error"}
     for at, finding in enumerate(findings):
         if finding.status != "skip" or not finding.gpu or finding.waived:
             continue
         if catalogue.code_of(finding).is_unseen and (finding.node, finding.gpu, finding.check) not in explained:
-            unseen[finding.check, finding.code, _kind(machines[finding.node or ""], finding.gpu)].append(at)
-    alike = Counter(_kind(machine, gpu) for machine in machines.values() for gpu in machine.gpus if unseen)
-    for (_, _, kind), positions in unseen.items():
-        for at in positions if is_most(alike[kind] - len(positions), alike[kind]) else ():
+            unavailable[finding.check, finding.code, _kind(machines[finding.node or ""], finding.gpu)].append(at)
+    gpu_counts = Counter(_kind(machine, gpu) for machine in machines.values() for gpu in machine.gpus if unavailable)
+    for (_, _, kind), positions in unavailable.items():
+        for at in positions if is_most(gpu_counts[kind] - len(positions), gpu_counts[kind]) else ():
             message = f"{findings[at].message} Most other GPUs of its model have this reading."
             code = validity.MISSING
             findings[at] = replace(findings[at], status="error", code=code.name, message=message, action=code.action)
@@ -96,5 +96,5 @@ def with_missing_readings(findings: list[Finding], machines: Mapping[str, Machin
 
 
 def _kind(machine: Machine, gpu: Gpu) -> object:
-    """MIG hides some readings, and so does an older driver."""
-    return gpu.name, machine.versions.get("driver"), any(each.is_slice for each in machine.gpus)
+    """Returns a key for GPUs that should have the same readings. MIG and older drivers hide some readings."""
+    return gpu.name, machine.versions.get("driver"), any(device.is_slice for device in machine.gpus)

@@ -1,4 +1,4 @@
-"""From findings to the verdicts, and to where each node stands."""
+"""Derives the verdicts and each node's state from the findings."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,37 +17,37 @@ from gpu_probe._slurm.hostlists import expand_hosts
 
 NodeState = Literal["bad", "suspect", "incomplete", "warn", "pass"]
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
-"""The worst first."""
+"""The states are ordered from worst to best."""
 
-LEFT_OUT = Code("run.left-out", "Left out, as it did not pass an earlier stage.", gap="owed")
+LEFT_OUT = Code("run.left-out", "Left out, because the node did not pass an earlier stage.", gap="owed")
 STILL_RUNNING = Code(
     "run.still-running",
     "The report was written before the run's last stage.",
     "If the job has ended, `gpu-probe report` judges all that it measured.",
 )
-_STILL_OWED = Code("run.still-owed", "This part of its test is still owed.", TEST_AGAIN)
+_STILL_OWED = Code("run.still-owed", "This part of the node's test has not been done yet.", TEST_AGAIN)
 
 _NODE_NOT_TESTED = Code(
     "run.node-not-tested",
     "Not tested, but in expected_nodes.",
-    "Test it, and give `gpu-probe report` that run folder too.",
+    "Test the node, and pass that run folder to `gpu-probe report` too.",
 )
 
 
 def is_unfinished(finding: Finding) -> bool:
-    """A skip that stands for work still owed, and not for something that does not apply."""
+    """Returns whether the finding is a skip for a test that is still required, and not one that does not apply."""
     return finding.status == "skip" and catalogue.code_of(finding).gap == "owed"
 
 
 def concluded(report: Report, findings: Sequence[Finding]) -> Report:
-    """With these findings, and the verdicts that follow from them."""
+    """Returns the report with these findings, and with the verdicts that follow from them."""
     by_stage: dict[Stage | None, list[Finding]] = defaultdict(list)
     for finding in findings:
         by_stage[finding.stage].append(finding)
 
-    def verdict(found: Sequence[Finding]) -> Verdict:
-        nobody_came_through = all(finding.code == LEFT_OUT.name for finding in found)
-        return "incomplete" if nobody_came_through else verdict_of(found)
+    def verdict(stage_findings: Sequence[Finding]) -> Verdict:
+        all_left_out = all(finding.code == LEFT_OUT.name for finding in stage_findings)
+        return "incomplete" if all_left_out else verdict_of(stage_findings)
 
     return replace(
         report,
@@ -60,13 +60,13 @@ def concluded(report: Report, findings: Sequence[Finding]) -> Report:
 
 
 def for_acceptance(report: Report, config: Config) -> Report:
-    """Work that is owed counts once nothing else explains it, as do nodes that the site expects and the run lacks."""
+    """Adds errors for unfinished tests that no failure explains, and for expected nodes that the run lacks."""
     findings, first_stage = list(report.findings), next(iter(report.stages))
     if owed := [at for at, finding in enumerate(findings) if is_unfinished(finding)]:
-        culprits = failed_nodes(findings)
+        failed = failed_nodes(findings)
         for at in owed:
             skip = findings[at]
-            if not (skip.node in culprits if skip.code == LEFT_OUT.name else culprits):
+            if not (skip.node in failed if skip.code == LEFT_OUT.name else failed):
                 message = _STILL_OWED.meaning if skip.code in (LEFT_OUT.name, SECONDARY_FAILURE.name) else skip.message
                 code, action = _STILL_OWED.name, skip.action or _STILL_OWED.action
                 findings[at] = replace(skip, status="error", code=code, message=message, action=action)
@@ -77,22 +77,22 @@ def for_acceptance(report: Report, config: Config) -> Report:
 
 
 def node_states(report: Report) -> dict[str, NodeState]:
-    found: dict[str, NodeState] = dict.fromkeys(report.nodes, "pass")
+    states: dict[str, NodeState] = dict.fromkeys(report.nodes, "pass")
     for finding in (finding for finding in report.findings if finding.status != "pass"):
         if finding.suspects and finding.status in ("fail", "error"):
-            standing: NodeState = "suspect"
+            state: NodeState = "suspect"
         elif finding.status == "error" or is_unfinished(finding):
-            standing = "incomplete"
+            state = "incomplete"
         elif finding.is_alarm:
-            standing = "bad" if finding.status == "fail" else "warn"
+            state = "bad" if finding.status == "fail" else "warn"
         else:
             continue
-        # An error of the whole run leaves every node unproven.
-        for node in finding.named or (report.nodes if standing == "incomplete" else ()):
-            if node in found:
-                found[node] = min(found[node], standing, key=NODE_STATES.index)
-    return found
+        # An error of the whole run makes every node incomplete.
+        for node in finding.named or (report.nodes if state == "incomplete" else ()):
+            if node in states:
+                states[node] = min(states[node], state, key=NODE_STATES.index)
+    return states
 
 
 def nodes_that_are(report: Report, *wanted: NodeState) -> list[str]:
-    return [node for node, standing in node_states(report).items() if standing in wanted]
+    return [node for node, state in node_states(report).items() if state in wanted]

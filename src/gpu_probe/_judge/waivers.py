@@ -1,4 +1,4 @@
-"""A site's waivers. They set aside what was found, and never what could not be told."""
+"""Applies a site's waivers. They can waive a fail or a warning, but never an error."""
 
 import difflib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from gpu_probe._slurm.hostlists import expand_hosts
 
 
 def refuse_senseless(config: Config, also_known: Sequence[str] = ()) -> None:
-    """Raises UsageError before a run, rather than when it is judged. It also checks the expected nodes.
+    """Raises UsageError for a bad waiver or list of expected nodes, so that it is rejected before the run.
 
     `also_known` are the checks of a stored run, which may come from another config or from a missing plug-in.
     """
