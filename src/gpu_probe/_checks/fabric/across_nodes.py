@@ -1,4 +1,4 @@
-"""Judges the checks in which nodes meet. That takes all their records."""
+"""Judges the checks that run across nodes, which needs the records of all nodes."""
 
 import statistics
 from collections import defaultdict
@@ -30,14 +30,14 @@ from gpu_probe._rules.speeds import rounded
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _LEAST_SHARE = 0.25
-_LEAST_BYTES_A_RANK = 2**20  # With less, latency decides.
-_SHARE_THE_FOLDER = "Look in the job's log for tasks that did not start, and check that all nodes share the run folder."
+_LEAST_BYTES_A_RANK = 2**20  # With smaller messages, latency limits the speed.
+_CHECK_JOB_LOG = "Check the job's log for tasks that did not start, and check that all nodes share the run folder."
 
-_NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _SHARE_THE_FOLDER)
+_NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _CHECK_JOB_LOG)
 _ONE_NODE = Code("fabric.one-node", "The check needs two nodes, and the run has one.", gap="not-applicable")
-_MET_NOBODY = Code("fabric.met-nobody", "The node met no other.", _SHARE_THE_FOLDER)
-_NO_FAULT = Code("fabric.no-fault-found", "No fault was found with the node; `gpu-probe report` has the figures.")
-_TOOK_NO_PART = Code("fabric.took-no-part", "The node took no part.", gap="owed")
+_MET_NOBODY = Code("fabric.met-nobody", "The node was not tested with any other node.", _CHECK_JOB_LOG)
+_NO_FAULT = Code("fabric.no-fault-found", "No fault was found on the node. `gpu-probe report` shows the measurements.")
+_TOOK_NO_PART = Code("fabric.took-no-part", "The node did not take part in this check.", gap="owed")
 
 
 class MetPairs(msgspec.Struct, frozen=True):
@@ -61,7 +61,7 @@ class MetPairs(msgspec.Struct, frozen=True):
 def judge_across(
     manifest: Manifest, planned: Sequence[Check[Any]], nodes: Sequence[NodeRecords]
 ) -> tuple[list[Finding], list[Link]]:
-    """Returns the findings of all checks in which nodes meet, and the links for the report."""
+    """Returns the findings of all checks that run across nodes, and the links for the report."""
     rounds, checks = Rounds(manifest.config, nodes), [check for check in planned if check.meets_other_nodes]
     by_pairs = {check.name: PairResults(rounds, check) for check in checks if isinstance(check, PairCheck)}
     findings = list[Finding]()
@@ -71,16 +71,18 @@ def judge_across(
     for check in checks:
         if isinstance(check, GroupCheck):
             findings += _judge_all_ranks(manifest, check, rounds, of_links, failed_in_pairs)
-    left_out = failed_nodes(findings) | {records.node for records in nodes if not _saw_it_through(records, checks)}
+    left_out = failed_nodes(findings) | {records.node for records in nodes if not _finished_all(records, checks)}
     unfit = left_out - rounds.fit
     for check in checks:
         covered = {node for f in findings if f.check == check.name for node in f.named}
         for records in nodes:
-            own = _own_ending(check, records)
-            if not own and records.node not in covered and records.is_done(check, None):
-                own = [_why_untested(check, records.node, left_out, len(nodes), len(manifest.nodes))]
-            own = unless_required(manifest, check, own) if records.node not in unfit else own
-            findings += (replace(finding, check=check.name, node=records.node) for finding in own)
+            node_findings = _outcome_findings(check, records)
+            if not node_findings and records.node not in covered and records.is_done(check, None):
+                node_findings = [_why_untested(check, records.node, left_out, len(nodes), len(manifest.nodes))]
+            node_findings = (
+                unless_required(manifest, check, node_findings) if records.node not in unfit else node_findings
+            )
+            findings += (replace(finding, check=check.name, node=records.node) for finding in node_findings)
     return findings, list(of_links.links()) if of_links else []
 
 
@@ -92,26 +94,30 @@ def _unless_required_anywhere(manifest: Manifest, results: PairResults, findings
 def own_share(
     manifest: Manifest, last: Round | None, checks: Sequence[Check[Any]], records: NodeRecords
 ) -> Iterator[Finding]:
-    """For a node's own exit code: it does not read the others' records, but is told their problems at the end."""
+    """Yields the findings for a node's exit code, from its own records and the problems that the last round lists."""
     node, rounds_done = records.node, records.all(RoundDone)
     for check in checks:
-        told = [f for f in (last.problems if last else ()) if f.check == check.name and node in (f.named or [node])]
-        found = told + _own_ending(check, records)
-        if not found and last and last.gone and not any(round_done.nodes > 1 for round_done in rounds_done):
-            message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or fell silent."
-            found = [_NOBODY_ARRIVED("error", message)]
-        elif all(finding.status == "warn" for finding in found):
+        round_problems = [
+            f for f in (last.problems if last else ()) if f.check == check.name and node in (f.named or [node])
+        ]
+        findings = round_problems + _outcome_findings(check, records)
+        if not findings and last and last.gone and not any(round_done.nodes > 1 for round_done in rounds_done):
+            message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or stopped responding."
+            findings = [_NOBODY_ARRIVED("error", message)]
+        elif all(finding.status == "warn" for finding in findings):
             ran = any(reading.check == check.name for readings in records.readings.values() for reading in readings)
-            own = _NO_FAULT("pass", parts=groups.parts_used(check, records)) if ran else _TOOK_NO_PART("skip")
-            found += unless_required(manifest, check, [own])
-        yield from (replace(f, check=check.name, node=None if f in told and not f.node else node) for f in found)
+            result = _NO_FAULT("pass", parts=groups.parts_used(check, records)) if ran else _TOOK_NO_PART("skip")
+            findings += unless_required(manifest, check, [result])
+        yield from (
+            replace(f, check=check.name, node=None if f in round_problems and not f.node else node) for f in findings
+        )
 
 
-def _saw_it_through(records: NodeRecords, checks: Sequence[Check[Any]]) -> bool:
+def _finished_all(records: NodeRecords, checks: Sequence[Check[Any]]) -> bool:
     return all(records.is_done(check, None) for check in checks)
 
 
-def _own_ending(check: Check[Any], records: NodeRecords) -> list[Finding]:
+def _outcome_findings(check: Check[Any], records: NodeRecords) -> list[Finding]:
     outcome = records.outcomes.get((check.name, None))
     return [judge_outcome(outcome)] if outcome and outcome.state != "done" else []
 
@@ -133,7 +139,7 @@ def _judge_all_ranks(
         if number != tries[-1]:
             yield from groups.judge_causes(check, group)
             continue
-        # A stall that the pairs have since explained is not blamed on all nodes.
+        # If the pair tests have since explained a stall, it is not blamed on all nodes.
         explained = not rounds.all_finished(number) and any(r.records.node in failed_in_pairs for r in group.values())
         for finding in groups.judge_group(manifest, check, group, is_whole and not explained):
             unjudged = check is all_nodes.CHECK and finding.speed and finding.status == "skip"
@@ -141,11 +147,11 @@ def _judge_all_ranks(
                 yield finding
             elif finding.node == group[0].records.node:
                 speed = replace(finding, node=None)
-                yield _against_the_links(of_links, group, speed) if of_links else speed
+                yield _compare_with_links(of_links, group, speed) if of_links else speed
 
 
-def _against_the_links(results: PairResults, group: groups.Group, speed: Finding) -> Finding:
-    """No table has a figure for all nodes together. Their rails, and the links within a node, set a ceiling."""
+def _compare_with_links(results: PairResults, group: groups.Group, speed: Finding) -> Finding:
+    """Compares the all-reduce across all nodes with the most that its links allow, as no table has a value for it."""
     timed, by_rail = timing_of(group[0].seen), defaultdict[int, list[float]](list)
     for trial in results.trials["adapters"]:
         by_rail[trial.rail] += [trial.gbps] if trial.gbps else []
@@ -153,15 +159,15 @@ def _against_the_links(results: PairResults, group: groups.Group, speed: Finding
         return speed
     if timed.timings[-1].size_bytes < _LEAST_BYTES_A_RANK * timed.ranks and timed.timings[-1].size_bytes >= 2**30:
         return speed
-    within = results.rounds.within(group[0].records.node)
+    intra_node = results.rounds.within(group[0].records.node)
     local_size = min(part.records.devices.local_size for part in group.values())
-    if local_size > 1 and not within:
+    if local_size > 1 and not intra_node:
         return speed
     rails = sum(statistics.median(rates) for rail, rates in by_rail.items() if rail < local_size)
-    ceiling = min(rails, within or rails)
-    told = f"{speed.speed} at {rounded(speed.value or 0)} GB/s; its links allow {rounded(ceiling)}."
+    ceiling = min(rails, intra_node or rails)
+    message = f"{speed.speed} at {rounded(speed.value or 0)} GB/s; its links allow {rounded(ceiling)}."
     speed = replace(
-        speed, status="pass", code=all_nodes.FAST_ENOUGH.name, message=told, source="derived from its links"
+        speed, status="pass", code=all_nodes.FAST_ENOUGH.name, message=message, source="derived from its links"
     )
     speed = replace(speed, expected=round(ceiling, 2), limit=round(_LEAST_SHARE * ceiling, 2))
     if (speed.value or 0) >= _LEAST_SHARE * ceiling:

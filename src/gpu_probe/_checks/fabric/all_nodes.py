@@ -1,4 +1,4 @@
-"""Every collective across all nodes at once: right values, and the bus bandwidth by size."""
+"""Runs every collective across all nodes at once, verifies the values, and measures the bus bandwidth by size."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +11,12 @@ from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._model.traffic import Traffic, timing_of
 
-_OK = Code("all-nodes.ok", "Every collective gave right values across all nodes.")
+_OK = Code("all-nodes.ok", "Every collective gave correct values across all nodes.")
 FAST_ENOUGH = Code("all-nodes.fast-enough", "All-reduce across all nodes is as fast as it should be.")
 SLOW = Code(
     "all-nodes.slow",
     "All-reduce across all nodes is too slow.",
-    "The pairs do not show why: look at the switches' uplinks, routing and congestion, or run at deep.",
+    "The pair tests show no cause. Check the switches' uplinks, routing and congestion, or run with --level deep.",
 )
 _NOT_JUDGED = Code("all-nodes.speed-not-judged", "The speed across all nodes has no reference to be compared with.")
 
@@ -29,7 +29,7 @@ def measure(task: Task) -> Iterator[Traffic]:
     with group_setup.group(task) as group:
         timed = bandwidth.by_size(group, group_setup.largest(task, 4 * group_setup.GIB))
         size = timed.timings[-1].size_bytes
-        timed.timings = timed.timings if group.position == 0 else []  # All ranks' are the same.
+        timed.timings = timed.timings if group.position == 0 else []  # All ranks have the same timings.
         yield timed
         yield collectives.check_all(group, min(group_setup.large(task), size // 16))
 
@@ -43,21 +43,21 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
         "pass", f"{group_setup.results(evidence.readings)}, on {timed.ranks:,} ranks; {group_setup.latency(timed)}."
     )
     gbps, name = max(timed.top_gbps), f"All-reduce of {group_setup.amount(timed.timings[-1].size_bytes)} across all"
-    told = f"{name} at {gbps:.3g} GB/s"
+    message = f"{name} at {gbps:.3g} GB/s"
     figure: dict[str, Any] = {"value": round(gbps, 3), "unit": "GB/s", "speed": name}
     if not floor or evidence.config.rehearsal:
-        yield _NOT_JUDGED("skip", f"{told}; not judged.", **figure)
+        yield _NOT_JUDGED("skip", f"{message}; not judged.", **figure)
         return
     figure |= {"limit": floor, "source": "limits.all_nodes_min_busbw"}
     if gbps < floor:
-        yield SLOW("fail", f"{told}, under the site's floor.", **figure)
+        yield SLOW("fail", f"{message}, below the site's minimum.", **figure)
     else:
-        yield FAST_ENOUGH("pass", f"{told}.", **figure)
+        yield FAST_ENOUGH("pass", f"{message}.", **figure)
 
 
 CHECK = GroupCheck(
     name="all-nodes",
-    proves="Six collectives give right values across all nodes at once, at a bandwidth that fits their links.",
+    proves="Six collectives give correct values across all nodes at once, at a bandwidth that fits their links.",
     level="quick",
     reading=Traffic,
     measure=measure,

@@ -1,4 +1,4 @@
-"""Every collective gives right values, on groups of 1, 2, ... all of a node's ranks."""
+"""Checks that every collective gives correct values, on groups of 1, 2, ... up to all of a node's ranks."""
 
 from collections.abc import Iterator
 
@@ -10,16 +10,16 @@ from gpu_probe._model.task import Evidence, Task
 from gpu_probe._model.traffic import Traffic
 from gpu_probe._rules.outcomes import ON_CPU
 
-_OK = Code("collectives.ok", "Every collective gave right values among the node's ranks.")
+_OK = Code("collectives.ok", "Every collective gave correct values among the node's ranks.")
 _ONE_RANK = Code("collectives.one-rank", "The node has one rank, so no data passed between ranks.")
 
 
 def measure(task: Task) -> Iterator[Traffic]:
     from gpu_probe._checks.fabric.workloads import collectives
 
-    with group_setup.group(task) as everyone:
-        for size in range(1, everyone.size + 1):
-            if group := everyone.split([range(size)]):
+    with group_setup.group(task) as world:
+        for size in range(1, world.size + 1):
+            if group := world.split([range(size)]):
                 yield collectives.check_all(group, group_setup.large(task))
 
 
@@ -35,7 +35,7 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
 
 CHECK = GroupCheck(
     name="collectives",
-    proves="Six collectives give right values in every type and shape, on groups of 1 to all of a node's GPUs.",
+    proves="Six collectives give correct values in every dtype and shape, on groups of 1 to all of a node's GPUs.",
     level="quick",
     reading=Traffic,
     measure=measure,

@@ -1,4 +1,4 @@
-"""All-reduce and all-to-all across all nodes, held and verified, while the telemetry watches the ports' counters."""
+"""Runs sustained, verified all-reduce and all-to-all across all nodes, while the telemetry watches port counters."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from gpu_probe._model.traffic import Traffic
 
 _SHARE_OF_THE_BURN = 1 / 6
 
-_OK = Code("fabric-load.ok", "Every value stayed right under sustained traffic across all nodes.")
+_OK = Code("fabric-load.ok", "Every value stayed correct under sustained traffic across all nodes.")
 
 
 def seconds(config: Config) -> float:
@@ -29,14 +29,14 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
-    held, ranks = sum(each.seconds for each in evidence.readings), evidence.readings[0].ranks
-    load = f"{held:,.0f} s of all-reduce and all-to-all on {ranks:,} ranks"
+    duration, ranks = sum(traffic.seconds for traffic in evidence.readings), evidence.readings[0].ranks
+    load = f"{duration:,.0f} s of all-reduce and all-to-all on {ranks:,} ranks"
     yield _OK("pass", f"{group_setup.results(evidence.readings)}, in {load}.")
 
 
 CHECK = GroupCheck(
     name="fabric-load",
-    proves="Under sustained all-reduce and all-to-all across all nodes, every value stays right.",
+    proves="Under sustained all-reduce and all-to-all across all nodes, every value stays correct.",
     level="deep",
     reading=Traffic,
     measure=measure,

@@ -1,4 +1,4 @@
-"""What training code builds on the collectives works here. A failure blames hardware only if those fail too."""
+"""Checks the torch features that training uses. A failure blames hardware only if plain collectives fail too."""
 
 from collections.abc import Iterator
 
@@ -11,8 +11,8 @@ from gpu_probe._model.traffic import Traffic
 
 _FEATURES = 4
 
-_OK = Code("framework.ok", "DDP and the other features of torch gave the known answers.")
-_FEATURE_LEFT_OUT = Code("framework.feature-left-out", "One feature of torch cannot be tried here.")
+_OK = Code("framework.ok", "DDP and the other features of torch gave the expected results.")
+_FEATURE_LEFT_OUT = Code("framework.feature-left-out", "One feature of torch cannot be tested here.")
 
 
 def measure(task: Task) -> Iterator[Traffic]:
@@ -26,21 +26,23 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
-    tried, ranks = [each.subject for each in evidence.readings if each.results], evidence.readings[0].ranks
-    yield _OK("pass", f"Right on {ranks} rank{'s' * (ranks > 1)}: {', '.join(tried)}.")
+    tried, ranks = [traffic.subject for traffic in evidence.readings if traffic.results], evidence.readings[0].ranks
+    yield _OK("pass", f"Correct on {ranks} rank{'s' * (ranks > 1)}: {', '.join(tried)}.")
     yield from (
-        _FEATURE_LEFT_OUT("skip", f"{each.subject}: {each.left_out}.") for each in evidence.readings if each.left_out
+        _FEATURE_LEFT_OUT("skip", f"{traffic.subject}: {traffic.left_out}.")
+        for traffic in evidence.readings
+        if traffic.left_out
     )
 
 
 CHECK = GroupCheck(
     name="framework",
-    proves="SyncBatchNorm, sparse gradients, DDP and forked data loaders give the known answers on a node.",
+    proves="SyncBatchNorm, sparse gradients, DDP and forked data loaders give the expected results on a node.",
     level="quick",
     reading=Traffic,
     measure=measure,
     judge=judge,
     is_complete=lambda seen, local_rank, local_size: (
-        sum(bool(each.ranks and (each.results or each.left_out)) for each in seen) >= _FEATURES
+        sum(bool(part.ranks and (part.results or part.left_out)) for part in seen) >= _FEATURES
     ),
 )

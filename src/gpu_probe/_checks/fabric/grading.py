@@ -1,4 +1,4 @@
-"""Holds each measurement of a pair of nodes against the others of its kind."""
+"""Grades each measurement between two nodes by comparing it with the median of its peers."""
 
 import statistics
 from collections import defaultdict
@@ -7,19 +7,19 @@ from typing import Literal, NamedTuple
 
 Pair = tuple[str, str]
 Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
-"""`low` lies between the two lines. A pair that `works` has no peers to be held against."""
+"""`low` is between the two thresholds. `works` means that the pair finished, but has no peers to compare with."""
 BAD: tuple[Grade, ...] = ("wrong", "broken", "slow")
-"""The worst first."""
+"""The bad grades, from worst to best."""
 
 _MOST_OVERSUBSCRIBED = 4
 
 
 class Place(NamedTuple):
     kind: str = ""
-    """Only nodes of one kind are each other's peers."""
+    """Only nodes of the same kind are each other's peers."""
     switch: str | None = None
     domain: str = ""
-    """No pair reaches beyond it."""
+    """The NVLink domain. Only nodes of the same domain are paired."""
     rails: int = 0
 
 
@@ -30,12 +30,12 @@ class Trial(NamedTuple):
     pair: Pair
     rail: int
     gbps: float | None
-    """None if it did not finish."""
+    """It is None if the trial did not finish."""
     wrong: bool = False
 
 
 class Thresholds(NamedTuple):
-    """Shares of the peers' median."""
+    """The lowest shares of the peer median at which a trial is good, and at which it is not yet slow."""
 
     good: float
     slow: float
@@ -51,16 +51,16 @@ class Graded(NamedTuple):
 
 
 def grade(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thresholds) -> list[Graded]:
-    """`trials` are of one rail."""
+    """Grades the trials, which must all be of the same rail."""
 
     def link(trial: Trial) -> tuple[str | None, bool]:
         first, second = (places[node] for node in trial.pair)
         return first.kind if first.kind == second.kind else None, first.switch != second.switch
 
-    alike = defaultdict(list)
+    by_link = defaultdict(list)
     for trial in trials:
-        alike[link(trial)].append(trial)
-    peer_median = {key: _peer_median(peers, thresholds) for key, peers in alike.items() if key[0] is not None}
+        by_link[link(trial)].append(trial)
+    peer_median = {key: _peer_median(peers, thresholds) for key, peers in by_link.items() if key[0] is not None}
 
     def graded(trial: Trial) -> Graded:
         kind, crosses_switches = link(trial)
@@ -79,7 +79,7 @@ def grade(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thre
 
 
 def _peer_median(trials: Sequence[Trial], thresholds: Thresholds) -> float:
-    """The median of those that are not slow. Of all it would not do: one bad node in four spoils half the pairs."""
+    """Returns the median of the trials that are not slow. One bad node in four would spoil half of all trials."""
     rates = [(trial.pair, trial.gbps) for trial in trials if trial.gbps]
     best: dict[str, float] = {}
     for pair, gbps in rates:

@@ -1,4 +1,4 @@
-"""What the checks that a group of ranks runs have in common."""
+"""Helpers shared by the checks that run in a process group."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -29,27 +29,29 @@ def rank_info(task: Task, needs_two: bool = False) -> RankInfo:
 def group(task: Task, needs_two: bool = False) -> Iterator["RankGroup"]:
     from gpu_probe._checks.fabric.workloads import rendezvous
 
-    with rendezvous.met(rank_info(task, needs_two), task.config, task.gpus, task.local_rank or 0, task.check) as met:
-        yield met
+    with rendezvous.met(
+        rank_info(task, needs_two), task.config, task.gpus, task.local_rank or 0, task.check
+    ) as rank_group:
+        yield rank_group
 
 
 def large(task: Task) -> int:
-    """The elements of a large case."""
+    """Returns the number of elements in a large test case."""
     return 2**24 if rank_info(task).timed else 2**18
 
 
 def largest(task: Task, size: int) -> int:
-    """The bytes up to which to time."""
+    """Returns the largest message size to time, in bytes."""
     return size if rank_info(task).timed else _SMALL_BYTES
 
 
 def verified(readings: Sequence[Traffic]) -> list[int]:
-    """The size of the group, for each reading in which the rank has verified some results."""
-    return [each.ranks for each in readings if each.results and each.ranks]
+    """Returns the group size of each reading in which the rank verified some results."""
+    return [traffic.ranks for traffic in readings if traffic.results and traffic.ranks]
 
 
 def results(readings: Sequence[Traffic]) -> str:
-    return f"{sum(each.results for each in readings):,} results a rank are right"
+    return f"{sum(traffic.results for traffic in readings):,} results per rank are correct"
 
 
 def amount(size: int) -> str:

@@ -1,4 +1,4 @@
-"""Judges ranks that ran a check together: names the one behind a wrong value or a stall, and not its victims."""
+"""Judges the ranks of one process group. It names the rank that caused a wrong value or a stall, not its victims."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,12 +27,14 @@ from gpu_probe._rules.outcomes import (
 )
 from gpu_probe._rules.votes import is_most
 
-_NARROW_DOWN = "Read the stacks in the records and the fabric logs in the run folder, and run again on fewer ranks."
-_OTHER_TORCH = "Try another build of torch, and tell gpu-probe's maintainers."
+_NARROW_DOWN = (
+    "Read the stack traces in the records and the fabric logs in the run folder, and run again on fewer ranks."
+)
+_OTHER_TORCH = "Try another build of torch, and report this to gpu-probe's maintainers."
 
 _FRAMEWORK_WRONG = Code(
     "framework.wrong-values",
-    "A feature of torch gave a wrong result, which plain collectives do not bear out.",
+    "A feature of torch gave a wrong result, but plain collectives did not.",
     _OTHER_TORCH,
 )
 _WRONG_VALUES = Code("group.wrong-values", "Wrong values passed between ranks.", RETEST)
@@ -44,16 +46,16 @@ _STALLED = Code(
 
 
 class RankResult(msgspec.Struct, frozen=True, gc=False):
-    """One process's share in a check."""
+    """The result of one process in a check."""
 
     records: NodeRecords
     local_rank: int | None
     seen: Sequence[Traffic]
     example: str | None
-    """Of a wrong value."""
+    """An example of a wrong value, if there was one."""
     outcome: Outcome | None
     flaw: Finding | None
-    """A reading that is impossible or missing. The process then proves nothing, and blames no link."""
+    """An error for an impossible or missing reading. The process then neither passes nor blames a link."""
 
     @classmethod
     def of(
@@ -80,8 +82,8 @@ class RankResult(msgspec.Struct, frozen=True, gc=False):
         return self.outcome.state if self.outcome else None
 
     @property
-    def own_problem(self) -> Finding | None:
-        """As opposed to having waited for another."""
+    def root_problem(self) -> Finding | None:
+        """The rank's own problem, or None if it had none or only waited for another rank."""
         problem = self.flaw
         if self.outcome and self.state not in ("done", "skipped") and not is_secondary_failure(self.outcome):
             problem = judge_outcome(self.outcome)
@@ -89,10 +91,10 @@ class RankResult(msgspec.Struct, frozen=True, gc=False):
 
 
 Group = Mapping[int, RankResult]
-"""By rank."""
+"""The results of a process group, keyed by rank."""
 
 
-def own_group(check: GroupCheck[Any], records: NodeRecords) -> Group:
+def local_group(check: GroupCheck[Any], records: NodeRecords) -> Group:
     keys = ((check.name, local_rank) for local_rank in records.local_ranks(check))
     return {
         key[1] or 0: RankResult.of(records, check, key[1], records.readings[key], records.outcomes.get(key))
@@ -101,37 +103,37 @@ def own_group(check: GroupCheck[Any], records: NodeRecords) -> Group:
 
 
 def judge_group(manifest: Manifest, check: GroupCheck[Any], group: Group, is_whole: bool) -> list[Finding]:
-    """A group that is not whole has lost a node, which is named elsewhere."""
+    """Judges one process group. If `is_whole` is False, the group lost a node, which another finding names."""
     nodes, parts = _nodes(group), list(group.values())
     findings = [*judge_causes(check, group)]
     if secondary_failures := [part.outcome for part in parts if part.outcome and is_secondary_failure(part.outcome)]:
-        if any(part.own_problem for part in parts) or not is_whole or not all(part.outcome for part in parts):
+        if any(part.root_problem for part in parts) or not is_whole or not all(part.outcome for part in parts):
             findings += (SECONDARY_FAILURE("skip", node=n) for n in nodes)
         else:
             findings.append(_stall(check, secondary_failures, nodes))
     elif skipped := next((part.outcome for part in parts if part.state == "skipped"), None):
-        # With all the run's nodes there, it would have had enough ranks.
+        # With all of the run's nodes present, the check would have had enough ranks.
         is_short = check.meets_other_nodes and len(nodes) < len(manifest.nodes)
         findings += (
             replace(SECONDARY_FAILURE("skip") if is_short else judge_outcome(skipped), node=node) for node in nodes
         )
     elif not findings and 0 in group and all(part.state == "done" for part in parts):
         findings += _judge_finished(manifest, check, group)
-    elif len(nodes) > 1 and (not is_whole or any(part.own_problem for part in parts)):
+    elif len(nodes) > 1 and (not is_whole or any(part.root_problem for part in parts)):
         causes = failed_nodes(findings)
         findings += (SECONDARY_FAILURE("skip", node=node) for node in nodes if node not in causes)
     return [replace(finding, check=check.name) for finding in unless_required(manifest, check, findings)]
 
 
 def _judge_finished(manifest: Manifest, check: GroupCheck[Any], group: Group) -> Iterator[Finding]:
-    """A pass is each node's, for the GPUs that its ranks ran on."""
+    """Judges a group in which all ranks finished. Each node gets its own pass, for the GPUs that its ranks used."""
     first, members = group[0], {part.records.node: part.records for part in group.values()}
     evidence = Evidence(first.seen, manifest.config, first.records.devices.gpus, cpus=first.records.cpus)
     if check.gpu_sets and first.records.inventory:
         evidence = replace(evidence, gpu_inventory=first.records.inventory.gpu_inventory)
     for finding in check.judge(evidence) if first.seen else [validity.MISSING("error")]:
         if finding.is_alarm:
-            yield _of_all(finding, tuple(members))
+            yield _for_nodes(finding, tuple(members))
         else:
             for node, records in members.items():
                 is_result = finding.status == "pass" and not finding.parts and not finding.speed
@@ -143,10 +145,10 @@ def parts_used(check: Check[Any], records: NodeRecords) -> tuple[str, ...]:
 
 
 def judge_causes(check: GroupCheck[Any], group: Group) -> Iterator[Finding]:
-    """What counts even where the group is tried again."""
+    """Yields the wrong values and the ranks' own problems, which count even if the group is run again."""
     yield from _wrong_values(check, group) if has_wrong_values(group) else ()
     for rank, part in group.items():
-        if problem := part.own_problem:
+        if problem := part.root_problem:
             yield replace(problem, check=check.name, rank=None if part.local_rank is None else rank)
 
 
@@ -156,45 +158,45 @@ def has_wrong_values(group: Group) -> bool:
 
 def has_wrong_collectives(records: NodeRecords) -> bool:
     """Whether plain collectives gave wrong values within the node. Its partners would then see wrong values too."""
-    return has_wrong_values(own_group(collectives.CHECK, records))
+    return has_wrong_values(local_group(collectives.CHECK, records))
 
 
 def ends_the_stage(check: GroupCheck[Any], records: NodeRecords) -> bool:
     """If plain collectives do not finish within the node, every further check would only wait for its timeout."""
-    return check is collectives.CHECK and any(result.state != "done" for result in own_group(check, records).values())
+    return check is collectives.CHECK and any(result.state != "done" for result in local_group(check, records).values())
 
 
-def _wrong_ways(group: Group) -> set[tuple[int, int]]:
-    seen = [(rank, each) for rank, part in group.items() for each in part.seen]
-    copies = {(copy.source, copy.target) for _, each in seen for copy in each.copies if copy.example}
-    return copies | {(sender, rank) for rank, each in seen for sender in each.senders}
+def _wrong_transfers(group: Group) -> set[tuple[int, int]]:
+    seen = [(rank, traffic) for rank, part in group.items() for traffic in part.seen]
+    copies = {(copy.source, copy.target) for _, traffic in seen for copy in traffic.copies if copy.example}
+    return copies | {(sender, rank) for rank, traffic in seen for sender in traffic.senders}
 
 
 def _wrong_values(check: GroupCheck[Any], group: Group) -> Iterator[Finding]:
     nodes, first = _nodes(group), next(iter(group.values()))
     example = next(part.example for part in group.values() if part.example)
-    plain = own_group(collectives.CHECK, first.records) if len(nodes) == 1 else {}
+    plain = local_group(collectives.CHECK, first.records) if len(nodes) == 1 else {}
     if check is framework.CHECK and not has_wrong_values(plain):
-        message = f"A wrong result, which plain collectives do not bear out: {example}."
+        message = f"A torch feature gave a wrong result, but plain collectives did not: {example}."
         yield _FRAMEWORK_WRONG("error", message, check=check.name, node=nodes[0])
         return
-    named, suspects = culprits(_wrong_ways(group) | _wrong_ways(plain))
+    named, suspects = culprits(_wrong_transfers(group) | _wrong_transfers(plain))
     fail = _WRONG_VALUES("fail", check=check.name, value=max(1, _count(group)), unit="wrong results", limit=0)
     fail = replace(fail, source="what each rank works out by itself")
     for rank in sorted(named):
         part, local_rank = (
             (group[rank], group[rank].local_rank) if rank in group and first.local_rank is not None else (first, rank)
         )
-        message = f"What this rank sends or receives arrives wrong: {example}."
-        found = replace(fail, message=message, node=part.records.node, gpu=part.records.gpu(local_rank), rank=rank)
+        message = f"Data that this rank sends or receives is corrupted: {example}."
+        finding = replace(fail, message=message, node=part.records.node, gpu=part.records.gpu(local_rank), rank=rank)
         if rank not in group and len(nodes) > 1:
             suspects.add(rank)
         else:
-            yield blamed_on_software(found) if is_most(len(named), len(group)) else found
+            yield blamed_on_software(finding) if is_most(len(named), len(group)) else finding
     if suspects or not named:
         which = f"ranks {', '.join(map(str, sorted(suspects)[:8]))}" if suspects else "the ranks"
         among = _nodes({rank: group[rank] for rank in suspects if rank in group}) or nodes
-        message = f"Wrong values passed between {which}, and no single one stands out: {example}."
+        message = f"Wrong values passed between {which}, and no single rank is the clear cause: {example}."
         yield replace(fail, message=message, suspects=among)
 
 
@@ -207,10 +209,10 @@ def _stall(check: GroupCheck[Any], secondary_failures: Sequence[Outcome], nodes:
     message = f"The group did not finish, and the records do not show which rank is the cause: {first.description}."
     known = BY_CAUSE.get(first.cause or "")
     action = known.action if known else _OTHER_TORCH if check is framework.CHECK else None
-    return _of_all(_STALLED("error", message, action), nodes)
+    return _for_nodes(_STALLED("error", message, action), nodes)
 
 
-def _of_all(finding: Finding, nodes: tuple[str, ...]) -> Finding:
+def _for_nodes(finding: Finding, nodes: tuple[str, ...]) -> Finding:
     return replace(finding, node=nodes[0]) if len(nodes) == 1 else replace(finding, suspects=nodes)
 
 

@@ -10,7 +10,7 @@ class Layout(NamedTuple):
 
 
 def layout(world: int, tensor: int, pipeline: int, pipeline_before_data: bool) -> Layout:
-    """Ranks count up through tensor, data, pipeline, or tensor, pipeline, data. Any beyond a whole replica sit out."""
+    """Ranks are ordered tensor, data, pipeline, or tensor, pipeline, data. Ranks beyond a whole replica are idle."""
     data = world // (tensor * pipeline)
     used = range(data * tensor * pipeline)
 

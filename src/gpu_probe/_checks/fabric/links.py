@@ -1,4 +1,4 @@
-"""Tests each GPU's rail between two nodes at a time: the values must be right, and the bandwidth like its peers'.
+"""Tests each GPU's rail between two nodes at a time, for correct values and for a bandwidth like that of its peers.
 
 One pair cannot show which end is at fault. `__init__.py` in this folder describes how the rounds find that out.
 """
@@ -17,7 +17,7 @@ from gpu_probe._rules import validity
 
 _SIBLING_SECONDS = 5
 
-_OK = Code("links.ok", "The node's rails carried right values to other nodes.")
+_OK = Code("links.ok", "The node's rails carried correct values to other nodes.")
 _WRONG_VALUES = Code("links.wrong-values", "A node's rail carried wrong values to several known good nodes.", RETEST)
 
 
@@ -27,7 +27,7 @@ def measure(task: Task) -> Iterator[Traffic]:
     rank_info = group_setup.rank_info(task)
 
     def with_the_other_rails() -> None:
-        """Rails that share an adapter must share it while they are timed, too."""
+        """Rails that share a NIC must be timed together, so that they share its bandwidth."""
         scratch.wait_for_siblings(
             rank_info.key.partition("/")[0], task.local_rank or 0, rank_info.beside, _SIBLING_SECONDS
         )
@@ -35,7 +35,7 @@ def measure(task: Task) -> Iterator[Traffic]:
     with group_setup.group(task) as group:
         timed = bandwidth.by_size(group, group_setup.largest(task, group_setup.GIB), with_the_other_rails)
         yield timed
-        # By what the link has shown that it can carry in time.
+        # The size is limited to what the link has shown that it can carry in time.
         yield collectives.check_all(
             group, min(group_setup.large(task), timed.timings[-1].size_bytes // 64), small_too=False
         )
@@ -49,7 +49,7 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
     if not timed or len(group_setup.verified(evidence.readings)) < 2:
         yield validity.MISSING("error", "Some of the rank's results are not recorded.")
     elif not example:
-        yield _OK("pass", f"All values are right; {group_setup.latency(timed)}.")
+        yield _OK("pass", f"All values are correct; {group_setup.latency(timed)}.")
 
 
 def bandwidth(evidence: Evidence[Traffic]) -> float | None:
@@ -59,7 +59,7 @@ def bandwidth(evidence: Evidence[Traffic]) -> float | None:
 
 CHECK = PairCheck(
     name="links",
-    proves="Every GPU's rail carries right values between nodes, at its peers' speed and near its port's rate.",
+    proves="Every GPU's rail carries correct values between nodes, at its peers' speed and near its port's rate.",
     level="quick",
     reading=Traffic,
     measure=measure,

@@ -1,4 +1,4 @@
-"""All-reduce among a node's GPUs, by size: as fast as the table and the other nodes say."""
+"""Measures all-reduce among a node's GPUs by size, and compares it with the built-in table and with other nodes."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _LARGEST = 4 * group_setup.GIB
 _LINKS_OF_NVLS_MODELS = 18
 _LEAST_WITHOUT_NVLS = 0.7  # H200 keeps 77% and B200 81%.
 _NO_PEER_ACCESS = (
-    "The cause is that NCCL copied through the host, for want of peer access.",
+    "The cause is that NCCL copied through the host, because the GPUs have no peer access.",
     "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, and check `nvidia-smi topo -p2p r`, ACS and the IOMMU.",
 )
 _NO_NVLS = (
@@ -25,7 +25,7 @@ _NO_NVLS = (
     "Unset NCCL_NVLS_ENABLE and NCCL_ALGO, and check the fabric manager and NCCL's version (2.17 or later).",
 )
 
-_OK = Code("node-bandwidth.ok", "All-reduce among the node's ranks gave right sums at every size.")
+_OK = Code("node-bandwidth.ok", "All-reduce among the node's ranks gave correct sums at every size.")
 
 
 def measure(task: Task) -> Iterator[Traffic]:
@@ -33,7 +33,7 @@ def measure(task: Task) -> Iterator[Traffic]:
 
     with group_setup.group(task, needs_two=True) as group:
         seen = bandwidth.by_size(group, group_setup.largest(task, _LARGEST))
-        seen.timings = seen.timings if group.position == 0 else []  # All ranks' are the same.
+        seen.timings = seen.timings if group.position == 0 else []  # All ranks have the same timings.
         yield seen
 
 
@@ -42,7 +42,7 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
         yield group_setup.NO_TIMING
         return
     yield _OK(
-        "pass", f"Right sums up to {group_setup.amount(timed.timings[-1].size_bytes)}; {group_setup.latency(timed)}."
+        "pass", f"Correct sums up to {group_setup.amount(timed.timings[-1].size_bytes)}; {group_setup.latency(timed)}."
     )
 
 
@@ -51,13 +51,13 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
     if not timed:
         return
     model, size = str(gpus[0].name) if gpus else "", timed.timings[-1].size_bytes
-    size, reference = normal.all_reduce(model, timed.ranks, {each.size_bytes for each in timed.timings}) or (size, None)
+    size, reference = normal.all_reduce(model, timed.ranks, {item.size_bytes for item in timed.timings}) or (size, None)
     if (
         not reference and timed.timings[-1].seconds > TOO_SLOW_TO_GROW
-    ):  # Far too slow to have reached the table's sizes.
+    ):  # It was too slow to reach the sizes in the table.
         _, reference = normal.all_reduce(model, timed.ranks, [_LARGEST]) or (size, None)
-    values = [float(f"{each.bus_gbps(timed.ranks):.6g}") for each in timed.timings if each.size_bytes == size]
-    route = next((each.route for each in evidence.readings if each.route), Route())
+    values = [float(f"{item.bus_gbps(timed.ranks):.6g}") for item in timed.timings if item.size_bytes == size]
+    route = next((item.route for item in evidence.readings if item.route), Route())
     fallback = _NO_PEER_ACCESS if route.through_host else None
     has_nvls = tables.model(model).nvlinks == _LINKS_OF_NVLS_MODELS and reference and timed.ranks > 4
     if has_nvls and reference and route.nvls is False and max(values) >= _LEAST_WITHOUT_NVLS * reference.value:
@@ -68,7 +68,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         unit="GB/s",
         values=values,
         reference=reference,
-        # Other GPUs of the same node may be joined by other links. A size that was cut short stays among its peers.
+        # Other GPUs of a node may have other links. A test that stopped at a small size keeps its peers.
         peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
         ceiling=normal.most_all_reduce_gbps(model),
         depends_on_host=not tables.is_whole_board(model, timed.ranks),
@@ -86,16 +86,16 @@ def _without_the_table(evidence: Evidence[Traffic], timed: Traffic, model: str, 
     if not (reference := normal.over_nvlink(model, timed.ranks, last.size_bytes, limits)):
         return None
     if site := normal.sites_all_reduce(limits):
-        # The site's figure is for all of the node's GPUs, and for large messages.
+        # The site's limit is for all of the node's GPUs, and for large messages.
         is_large = last.size_bytes >= group_setup.GIB or last.seconds > TOO_SLOW_TO_GROW
         return site if is_large and timed.ranks == len(evidence.gpus) else None
-    # The floor is too loose to vouch for a small message.
+    # This minimum is too loose to pass a small message.
     return reference if last.size_bytes >= normal.BANDWIDTH_BOUND_BYTES or gbps < reference.warn else None
 
 
 CHECK = GroupCheck(
     name="node-bandwidth",
-    proves="All-reduce among a node's GPUs is right at every size, at the usual bus bandwidth.",
+    proves="All-reduce among a node's GPUs is correct at every size, and reaches the expected bus bandwidth.",
     level="quick",
     reading=Traffic,
     measure=measure,

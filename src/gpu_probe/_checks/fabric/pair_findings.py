@@ -1,4 +1,4 @@
-"""Puts into findings what the rounds of pairs show: the node, rail, path or switch at fault, or the suspects."""
+"""Turns the diagnosis of the pairs into findings that name the faulty node, rail, path or switch, or the suspects."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._checks.fabric import grading, port_rates
-from gpu_probe._checks.fabric.pair_diagnosis import Fault, due_rails, is_widespread
+from gpu_probe._checks.fabric.pair_diagnosis import Fault, is_widespread, testable_rails
 from gpu_probe._checks.fabric.pair_results import PairResults
 from gpu_probe._checks.fabric.port_rates import PortRates
 from gpu_probe._checks.fabric.rounds import PATHS
@@ -26,8 +26,8 @@ _FAR_TOO_SLOW = 0.5
 _BY_KIND = {
     "node": Code(
         "links.node-faulty",
-        "A node's rail is slow or broken with several proven nodes.",
-        "Exclude the node, and check the adapter, its cable, the switch port and the node's firewall.",
+        "A node's rail is slow or broken with several known good nodes.",
+        "Exclude the node, and check the NIC, its cable, the switch port and the node's firewall.",
     ),
     "switch": Code(
         "links.switch-faulty",
@@ -42,24 +42,24 @@ _BY_KIND = {
     "passing": Code(
         "links.path-failed-once",
         "The path between two nodes failed once, and then worked.",
-        "Run again. If it comes back, check the ports and the route between these nodes.",
+        "Run again. If it happens again, check the ports and the route between these nodes.",
     ),
     "uneven": Code(
         "links.network-uneven",
         "Many nodes are fast with some partners and slow with others.",
-        "Check the switches' uplinks. If the network is built so, give Slurm its topology.conf.",
+        "Check the switches' uplinks. If this is by design, describe the network in Slurm's topology.conf.",
     ),
     "undecided": Code(
         "links.undecided",
-        "A link is slow or broken, and no proven node shows which end is at fault.",
-        "Run again with proven nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
+        "A link is slow or broken, and no known good node shows which end is at fault.",
+        "Run again with known good nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
     ),
 }
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
 
-ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tried.")
+ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tested.")
 _SOME_PAIRS_TRIED = Code(
-    "links.some-pairs-tried", "Only some of the pairs of nodes were tried.", "--level deep tries all."
+    "links.some-pairs-tried", "Only some of the pairs of nodes were tested.", "--level deep tests all pairs."
 )
 _TOO_FEW_CPUS = Code(
     "links.too-few-cpus",
@@ -69,12 +69,12 @@ _TOO_FEW_CPUS = Code(
 _OTHER_GPUS = Code(
     "links.slow-with-other-gpus",
     "A node's rails are slow, but its only peers have another GPU model.",
-    "Test it together with another node of its own model.",
+    "Test it together with another node that has the same GPU model.",
 )
 _LIKE_PEERS = Code("links.like-peers", "The node's slowest rail is as fast as its peers'.")
 _NOT_JUDGED = Code("links.speed-not-judged", "The speed of the node's rails could not be compared with peers.")
 _NVLINK_SLOW = Code(
-    "links.nvlink-slow", "NVLink between nodes has under half the speed that it has within the node.", _NVLINK_ACTION
+    "links.nvlink-slow", "NVLink between nodes has less than half of its speed within the node.", _NVLINK_ACTION
 )
 _NO_SUCH_RAIL = Code("links.no-such-rail", "No other node has these rails.", gap="not-applicable")
 
@@ -82,14 +82,16 @@ _NO_SUCH_RAIL = Code("links.no-such-rail", "No other node has these rails.", gap
 def judge_pairs(results: PairResults) -> list[Finding]:
     findings = [*results.end_problems(), *_warnings(results)]
     for path in PATHS:
-        alike, faults = defaultdict(list), results.diagnoses[path].faults
+        merged, faults = defaultdict(list), results.diagnoses[path].faults
         for fault in faults:
             merges = fault.kind == "uneven" or (fault.kind == "undecided" and len(fault.nodes) == 1)
-            alike[fault.kind, fault.evidence.grade, fault.switch or (None if merges else fault.nodes)].append(fault)
-        showing: dict[str, set[str]] = defaultdict(set)
+            merged[fault.kind, fault.evidence.grade, fault.switch or (None if merges else fault.nodes)].append(fault)
+        nodes_by_grade: dict[str, set[str]] = defaultdict(set)
         for fault in faults:
-            showing[fault.evidence.grade].update(fault.nodes)
-        findings += (_finding(results, path, same, len(showing[grade])) for (_, grade, _), same in alike.items())
+            nodes_by_grade[fault.evidence.grade].update(fault.nodes)
+        findings += (
+            _finding(results, path, same, len(nodes_by_grade[grade])) for (_, grade, _), same in merged.items()
+        )
     if results.check.has_rule(PortRates):
         findings += port_rates.judge_rails(results, failed_nodes(findings), _named(findings))
     alarms = [finding for finding in findings if finding.is_alarm]
@@ -100,7 +102,7 @@ def judge_pairs(results: PairResults) -> list[Finding]:
 
 
 def _warnings(results: PairResults) -> Iterator[Finding]:
-    """Yields each warning of the check's own judge once for each pair. One pair does not show which end it is."""
+    """Yields each warning of the check's `judge` once for each pair. One pair cannot show which end causes it."""
     warnings: dict[tuple[str, grading.Pair], Finding] = {}
     for path, trials in results.trials.items():
         for trial in trials:
@@ -120,15 +122,15 @@ def _named(findings: Sequence[Finding]) -> set[str]:
     return {node for finding in findings if finding.is_alarm for node in finding.named}
 
 
-def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], alike: int) -> Finding:
-    """`faults` are one and the same on several rails, or nodes of a switch. `alike` nodes have such a symptom."""
+def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affected: int) -> Finding:
+    """Merges one fault on several rails, or on a switch's nodes. `affected` is how many nodes have this symptom."""
     fault = min(faults, key=lambda fault: fault.evidence.trial.gbps or 0)
     kind, (trial, grade, peer_median) = fault.kind, fault.evidence
-    nodes = tuple(dict.fromkeys(node for each in faults for node in each.nodes))
-    records, bad = results.nodes[fault.nodes[0]], sorted({each.rail for each in faults})
+    nodes = tuple(dict.fromkeys(node for other in faults for node in other.nodes))
+    records, bad = results.nodes[fault.nodes[0]], sorted({other.rail for other in faults})
     code = _BY_KIND[kind]
     finding = code(
-        _status(results, fault, is_widespread(alike, len(results.places[path]))),
+        _status(results, fault, is_widespread(affected, len(results.places[path]))),
         f"{_subject(results, path, fault, bad)} {_symptom(results, fault)}.",
         _NVLINK_ACTION if path == "nvlink" else None,
         parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind == "node" else ())),
@@ -138,16 +140,16 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], alike
         failure = _failure(results, trial)
         finding = replace(finding, code=failure.code, action=finding.action if path == "nvlink" else failure.action)
     if grade in ("slow", "low") and trial.gbps and peer_median:
-        line = results.thresholds.good if grade == "low" else results.thresholds.slow
+        threshold = results.thresholds.good if grade == "low" else results.thresholds.slow
         finding = replace(
-            finding, value=_figure(trial.gbps), unit="GB/s", limit=_figure(line * peer_median), speed=_name(path)
+            finding, value=_figure(trial.gbps), unit="GB/s", limit=_figure(threshold * peer_median), speed=_name(path)
         )
         finding = replace(finding, expected=_figure(peer_median), source="the median of its peers")
     if cause := _other_cause(results, path, fault):
         status: Status = "error" if finding.status == "fail" else finding.status
         message = f"{finding.message} {cause.message}"
         finding = replace(finding, status=status, code=cause.code, message=message, action=cause.action)
-    if grade == "wrong" and alike > 2 and is_most(alike, len(results.places[path])):
+    if grade == "wrong" and affected > 2 and is_most(affected, len(results.places[path])):
         finding = blamed_on_software(finding)
     if kind != "node":
         return replace(finding, suspects=nodes)
@@ -155,7 +157,7 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], alike
 
 
 def _ports(results: PairResults, node: str, trial: grading.Trial, rails: Sequence[int]) -> tuple[str, ...]:
-    """A retest must use the same ones."""
+    """Returns the ports of these rails. A retest must use the same ports."""
     return part_names.ports(
         sorted({port for rail in rails for port in results.route(node, trial._replace(rail=rail)).ports})
     )
@@ -165,7 +167,7 @@ def _status(results: PairResults, fault: Fault, widespread: bool) -> Status:
     trial, grade, peer_median = fault.evidence
     if grade == "wrong":
         return "fail"
-    # One path, or many nodes, may be a little slow by how the network is built and routed.
+    # One path, or many nodes, may be a little slow because of the network's design and routing.
     enough = results.config.limits.rail_min_gbytes_per_s or _FAR_TOO_SLOW * (peer_median or 0)
     mild = grade == "slow" and (trial.gbps or 0) >= enough and (widespread or fault.kind not in ("node", "switch"))
     if (mild and fault.kind != "switch") or grade == "low" or fault.kind == "passing":
@@ -182,12 +184,12 @@ def _subject(results: PairResults, path: Purpose, fault: Fault, bad: Sequence[in
     ):
         what += f" ({', '.join(sorted(ports))})"
     return {
-        "node": f"With {len(fault.partners)} proven nodes ({fold_hosts(fault.partners[:4])}), its {what}",
-        "switch": f"Switch {fault.switch} is the likely cause: to proven nodes beyond it, the {what}",
-        "path": f"In two tries, the {what} between these two",
-        "passing": f"In one of two tries, the {what} between these two",
-        "uneven": f"These are fast with some nodes and slow with many: at worst, the {what}",
-        "undecided": f"No proven node could tell which end is at fault: the {what}",
+        "node": f"With {len(fault.partners)} known good nodes ({fold_hosts(fault.partners[:4])}), its {what}",
+        "switch": f"Switch {fault.switch} is the likely cause: to known good nodes on other switches, the {what}",
+        "path": f"In two tries, the {what} between these nodes",
+        "passing": f"In one of two tries, the {what} between these nodes",
+        "uneven": f"These nodes are fast with some partners and slow with many. At worst, the {what}",
+        "undecided": f"No known good node could show which end is at fault: the {what}",
     }[fault.kind]
 
 
@@ -198,9 +200,9 @@ def _symptom(results: PairResults, fault: Fault) -> str:
         return f"failed the check. {_failure(results, trial).message.rstrip('.')}"
     if grade == "broken" or not trial.gbps or not peer_median:
         details = (end.outcome.description for end in ends if end.outcome and not end.is_done)
-        return f"did not get through: {next(details, 'there is no result')[:200]}"
+        return f"did not work: {next(details, 'there is no result')[:200]}"
     loss = min(1 - trial.gbps / peer_median, 0.99)
-    return f"ran at {rounded(trial.gbps)} GB/s, {loss:.0%} slow; expected {rounded(peer_median)}"
+    return f"ran at {rounded(trial.gbps)} GB/s, {loss:.0%} below the expected {rounded(peer_median)}"
 
 
 def _other_cause(results: PairResults, path: Purpose, fault: Fault) -> Finding | None:
@@ -210,12 +212,12 @@ def _other_cause(results: PairResults, path: Purpose, fault: Fault) -> Finding |
         records, outcome = results.nodes[node], results.end(node, trial).outcome
         if cause := port_rates.fallback(results, node, path, trial, slow=grade != "broken"):
             return replace(cause, message=f"The cause is that {cause.message}")
-        if outcome and (cause := by_cause(outcome.cause, "That cause is known.")):
+        if outcome and (cause := by_cause(outcome.cause, "This error has a known cause.")):
             return cause
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
             return _TOO_FEW_CPUS("error", f"{node} has too few CPUs to feed its GPUs.")
-    if grade in ("slow", "low") and fault.kind == "node" and results.rounds.is_alone_with_its_gpus(fault.nodes[0]):
-        return _OTHER_GPUS("error", "Its only peers have another GPU model, which may account for that.")
+    if grade in ("slow", "low") and fault.kind == "node" and results.rounds.has_unique_gpu_model(fault.nodes[0]):
+        return _OTHER_GPUS("error", "Its only peers have another GPU model, which may explain this.")
     return None
 
 
@@ -231,11 +233,14 @@ def _results(results: PairResults, path: Purpose, alarms: Sequence[Finding]) -> 
     for alarm in alarms:
         for node in alarm.named:
             alarmed[node].update(alarm.parts if alarm.status != "warn" else ())
-    due, kinds = due_rails(results.places[path]), Counter(place.kind for place in results.places[path].values())
+    testable, kinds = (
+        testable_rails(results.places[path]),
+        Counter(place.kind for place in results.places[path].values()),
+    )
     for node, by_rail in results.best[path].items():
         place: dict[str, Any] = {"node": node, "transport": results.rounds.transport(node, path)}
-        own, count = part_names.rails(range(results.nodes[node].devices.local_size)), len(partners[node])
-        tested = (rail for rail in by_rail if (node, rail) in passes and own[rail] not in alarmed[node])
+        rail_parts, count = part_names.rails(range(results.nodes[node].devices.local_size)), len(partners[node])
+        tested = (rail for rail in by_rail if (node, rail) in passes and rail_parts[rail] not in alarmed[node])
         if passed := {rail: passes[node, rail] for rail in tested}:
             slowest = passed[min(passed, key=lambda rail: by_rail[rail].gbps or 0)]
             over = "NVLink" if path == "nvlink" else "the network"
@@ -243,48 +248,57 @@ def _results(results: PairResults, path: Purpose, alarms: Sequence[Finding]) -> 
             ports = {port for rail in passed for port in results.route(node, by_rail[rail]).ports}
             parts = (*part_names.rails(passed), *part_names.ports(sorted(ports)))
             yield replace(slowest, message=message, parts=parts, **place)
-        if results.check.bandwidth and node not in named and node in due:
+        if results.check.bandwidth and node not in named and node in testable:
             yield replace(_speed(results, path, node, kinds[results.places[path][node].kind]), **place)
-        untested = (rail for rail in range(due.get(node, 0)) if rail not in by_rail and own[rail] not in alarmed[node])
+        untested = (
+            rail
+            for rail in range(testable.get(node, 0))
+            if rail not in by_rail and rail_parts[rail] not in alarmed[node]
+        )
         if owed := part_names.rails(untested):
             yield SECONDARY_FAILURE("skip", parts=owed, **place)
-        if beyond := tuple(part for rail, part in enumerate(own) if rail >= due.get(node, 0) and rail not in by_rail):
-            yield _NO_SUCH_RAIL("skip", f"{len(beyond)} of its {len(own)} rails had no partner.", parts=beyond, **place)
+        if unmatched := tuple(
+            part for rail, part in enumerate(rail_parts) if rail >= testable.get(node, 0) and rail not in by_rail
+        ):
+            yield _NO_SUCH_RAIL(
+                "skip", f"{len(unmatched)} of its {len(rail_parts)} rails had no partner.", parts=unmatched, **place
+            )
 
 
 def _speed(results: PairResults, path: Purpose, node: str, peers: int) -> Finding:
     slowest = min(results.best[path][node].values(), key=lambda trial: trial.gbps or 0)
     gbps = slowest.gbps or 0
-    told = f"{_name(path)} at {rounded(gbps)} GB/s"
+    summary = f"{_name(path)} at {rounded(gbps)} GB/s"
     figure: dict[str, Any] = {"value": _figure(gbps), "unit": "GB/s", "speed": _name(path)}
     fills_the_rails = results.check.has_rule(PortRates) and results.thresholds == grading.JUDGED
-    within = results.rounds.within(node) if path == "nvlink" and fills_the_rails else None
-    if within and gbps < _FAR_TOO_SLOW * within:
+    intra_node = results.rounds.within(node) if path == "nvlink" and fills_the_rails else None
+    if intra_node and gbps < _FAR_TOO_SLOW * intra_node:
         message, source = (
-            f"{told}: under half of the {rounded(within)} within the node.",
+            f"{summary}: less than half of the {rounded(intra_node)} within the node.",
             "derived from the all-reduce within the node",
         )
-        return _NVLINK_SLOW("warn", message, limit=_figure(within / 2), source=source, **figure)
+        return _NVLINK_SLOW("warn", message, limit=_figure(intra_node / 2), source=source, **figure)
     if results.thresholds == grading.UNTIMED:
-        return _NOT_JUDGED("skip", f"{told}; not judged, as ranks share a GPU.", **figure)
+        return _NOT_JUDGED("skip", f"{summary}; not judged, because ranks share a GPU.", **figure)
     if peers < FEWEST_PEERS:
-        return _NOT_JUDGED("skip", f"{told}; too few peers to compare.", **figure)
+        return _NOT_JUDGED("skip", f"{summary}; too few peers to compare.", **figure)
     if results.thresholds == grading.REHEARSED:
-        return _LIKE_PEERS("pass", f"{told}; with gloo, only a quarter of the peers' would fail.", **figure)
+        return _LIKE_PEERS("pass", f"{summary}; with gloo, it fails only below a quarter of the peer median.", **figure)
     if peer_median := results.diagnoses[path].peer_median[slowest]:
         figure |= {"expected": _figure(peer_median), "limit": _figure(results.thresholds.slow * peer_median)}
         figure["source"] = "the median of its peers"
-    return _LIKE_PEERS("pass", f"{told}; in line with its peers.", **figure)
+    return _LIKE_PEERS("pass", f"{summary}; in line with its peers.", **figure)
 
 
 def _pairs_tried(results: PairResults, path: Purpose) -> Iterator[Finding]:
-    if met := len({trial.pair for trial in results.trials[path]}):
+    if tested := len({trial.pair for trial in results.trials[path]}):
         domains = Counter(place.domain for place in results.places[path].values())
         pairs = sum(math.comb(nodes, 2) for nodes in domains.values())
-        told = f"{met:,} of {pairs:,} pairs of nodes were tried by {path} ({math.floor(1000 * met / pairs) / 10:g}%)."
-        action = "Raise fabric.pairs_budget for more." if results.config.level == "deep" else "--level deep tries all."
-        finding = ALL_PAIRS_TRIED("pass", told) if met == pairs else _SOME_PAIRS_TRIED("skip", told, action)
-        yield replace(finding, value=round(100 * met / pairs, 2), unit="% of pairs")
+        over, percent = "NVLink" if path == "nvlink" else "NICs", math.floor(1000 * tested / pairs) / 10
+        message = f"{tested:,} of {pairs:,} pairs of nodes were tested over {over} ({percent:g}%)."
+        action = "Raise fabric.pairs_budget for more." if results.config.level == "deep" else "--level deep tests all."
+        finding = ALL_PAIRS_TRIED("pass", message) if tested == pairs else _SOME_PAIRS_TRIED("skip", message, action)
+        yield replace(finding, value=round(100 * tested / pairs, 2), unit="% of pairs")
 
 
 def _name(path: Purpose) -> str:

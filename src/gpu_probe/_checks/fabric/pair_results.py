@@ -34,7 +34,7 @@ class End(NamedTuple):
 
     outcome: Outcome | None
     findings: tuple[Finding, ...]
-    """What the check's own `judge` says, and an error if a reading is impossible or missing."""
+    """The findings of the check's `judge`, and an error if a reading is impossible or missing."""
     gbps: float | None
     route: Route
 
@@ -83,7 +83,7 @@ class PairResults:
 
     @property
     def not_applicable(self) -> set[str]:
-        """The nodes on which the check said that it does not apply."""
+        """The nodes on which the check reported that it does not apply."""
         return {node for (node, _, _), problem in self._end_problems.items() if problem.status == "skip"}
 
     def end(self, node: str, trial: Trial) -> End:
@@ -98,7 +98,7 @@ class PairResults:
         return Counter([port for rail in rails for port in self._end(node, number, rail).route.ports])
 
     def end_problems(self) -> Iterator[Finding]:
-        """Yields what went wrong at one end of a rail, and says nothing about the link."""
+        """Yields the problems that belong to one end of a rail, and so show nothing about the link."""
         for (_, _, rail), problem in self._end_problems.items():
             yield replace(problem, parts=part_names.rails([rail]))
 
@@ -116,7 +116,7 @@ class PairResults:
             ends = [self._end(node, number, rail) for node in pair]
             gbps = min(end.gbps or 0 for end in ends) or None
             wrong = any(end.first("fail") for end in ends)
-            # With a node that died or had a problem of its own, a stall says nothing about the link.
+            # If a node crashed or had its own problem, a stall shows nothing about the link.
             is_cut_short = any((number, node) not in self._rounds_done for node in pair)
             if any((node, number, rail) in self._end_problems for node in pair):
                 gbps, is_cut_short = None, True
@@ -147,7 +147,7 @@ class PairResults:
 
     @functools.cached_property
     def _end_problems(self) -> dict[tuple[str, int, int], Finding]:
-        """By node, round and rail. A node that has finished a round owes a result for each rail of the pair."""
+        """The problems by node, round and rail. A node that finished a round must have a result for each rail."""
         ends = [(node, number, rail) for node, number, check, rail in self.rounds.outcomes if check == self.check.name]
         for (number, node), done in self._rounds_done.items():
             if done.partner in self.nodes:
@@ -173,7 +173,7 @@ class PairResults:
         return None
 
     def _ceiling(self, node: str, route: Route) -> float:
-        """A rail that is far faster than the ports that NCCL names has not gone through them."""
+        """Returns the highest plausible GB/s. A rail far faster than the ports that NCCL names did not use them."""
         nics = self.rounds.ready_nodes[node].adapters
         rate_of = {nic.name: nic.gbps for nic in nics if nic.kind in RDMA_KINDS}
         rates = [rate_of.get(port) or 0 for port in route.ports]

@@ -1,4 +1,4 @@
-"""Decides which nodes are each other's peers on the network: by their NICs, and not by their board's name."""
+"""Decides which nodes are each other's peers on the network, by their NICs and not by their mainboard's name."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from gpu_probe._model.records import Nic
 
 
 class Build(NamedTuple):
-    """What a node brings to the fabric stage."""
+    """The hardware of a node that matters to the fabric stage."""
 
     hardware: str
     """The node's own description of its machine model, GPUs and ranks. Nodes with the same one are always peers."""
@@ -20,7 +20,7 @@ class Build(NamedTuple):
 def kinds(builds: Mapping[str, Build]) -> dict[str, str]:
     """Gives each node a name that it shares with its peers.
 
-    With another GPU model the same NIC may run at another speed, so only a node with no other peer joins those.
+    The same NIC may run at another speed with another GPU model, so only a node with no other peer joins such a class.
     """
     groups = defaultdict(list)
     for build in builds.values():
@@ -36,12 +36,12 @@ def kinds(builds: Mapping[str, Build]) -> dict[str, str]:
 
 
 def _nics(nics: Sequence[Nic]) -> object:
-    """Returns the usual kind and rate, and the rounded number of such NICs."""
+    """Returns the most common kind and rate, and the rounded number of such NICs."""
     counts = Counter((nic.kind, nic.gbps or 0) for nic in nics)
-    usual = max(counts, key=lambda nic: (counts[nic], nic), default=None)
-    return usual and (usual, _rounded(counts[usual]))
+    most_common = max(counts, key=lambda nic: (counts[nic], nic), default=None)
+    return most_common and (most_common, _rounded(counts[most_common]))
 
 
 def _rounded(count: int) -> int:
-    """Rounds up to a power of two, since a node that has lost a NIC or a GPU is still of its kind."""
+    """Rounds up to a power of two, so that a node that has lost a NIC or a GPU keeps its peers."""
     return 1 << (count - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Copies between each two GPUs of a node arrive whole, and no GPU or pair is slower at it than the others."""
+"""Checks that copies between every two GPUs of a node are correct, and that no GPU or pair is slower than the rest."""
 
 import itertools
 import os
@@ -32,7 +32,7 @@ _NO_PEER_ACCESS = (
 )
 
 _PAIRS_MISSING = Code("peer-copies.pairs-missing", "Copies between some GPUs are not recorded.", "Run again.")
-_OK = Code("peer-copies.ok", "Copies between the GPUs arrived whole.")
+_OK = Code("peer-copies.ok", "Copies between the GPUs were correct.")
 _PAIR_SLOW = Code(
     "peer-copies.pair-slow", "Two GPUs copy more slowly than the other pairs of their NVLink board.", CHECK_LINKS
 )
@@ -41,12 +41,12 @@ _PAIR_INDIRECT = Code(
     "peer-copies.no-peer-access", "Two GPUs of an NVLink board have no peer access.", _NO_PEER_ACCESS[1]
 )
 
-_Way = tuple[int, int]
-"""The slots of the source and of the target."""
+_Direction = tuple[int, int]
+"""The local ranks of the source and of the target."""
 
 
 def batches(gpus: int) -> list[tuple[int, ...]]:
-    """The slots for one process after another, so that every two meet."""
+    """Splits the local ranks into batches, one for each process, so that every two GPUs share a batch."""
     if gpus <= _MOST_AT_ONCE:
         return [tuple(range(gpus))]
     half = _MOST_AT_ONCE // 2
@@ -68,35 +68,37 @@ def measure(task: Task) -> Iterator[Traffic]:
 
 
 def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
-    copies = {(copy.source, copy.target): copy for each in evidence.readings for copy in each.copies}
-    rates = {way: max(_rates(copy), default=0) for way, copy in copies.items()}
-    ways = list(itertools.permutations(range(len(evidence.gpus)), 2))
-    if missing := [way for way in ways if way not in copies]:
-        message = f"Only {len(ways) - len(missing)} of {len(ways)} ways between the GPUs are recorded."
+    copies = {(copy.source, copy.target): copy for item in evidence.readings for copy in item.copies}
+    rates = {path: max(_rates(copy), default=0) for path, copy in copies.items()}
+    paths = list(itertools.permutations(range(len(evidence.gpus)), 2))
+    if missing := [path for path in paths if path not in copies]:
+        message = f"Only {len(paths) - len(missing)} of {len(paths)} GPU-to-GPU paths are recorded."
         yield _PAIRS_MISSING("error", message, parts=_pairs(evidence, missing))
-    elif impossible := [way for way in ways if not rates[way]]:
+    elif impossible := [path for path in paths if not rates[path]]:
         gbps = copies[impossible[0]].gbps
-        value = next((each for each in gbps if not validity.is_possible(each, MOST_NVLINK_GBPS)), None)
+        value = next((item for item in gbps if not validity.is_possible(item, MOST_NVLINK_GBPS)), None)
         finding = validity.impossible_speed(f"The copy {_named(evidence, impossible[:1])}", value, "GB/s")
         yield replace(finding, parts=_pairs(evidence, impossible))
-    elif ways:
-        rates, indirect = {way: rates[way] for way in ways}, [way for way in ways if not copies[way].direct]
+    elif paths:
+        rates, indirect = {path: rates[path] for path in paths}, [path for path in paths if not copies[path].direct]
         span = f"{min(rates.values()):,.0f} to {max(rates.values()):,.0f} GB/s"
-        message = f"Right on all {len(ways)} ways, {len(ways) - len(indirect)} of them with peer access, at {span}."
+        message = (
+            f"Correct on all {len(paths)} paths, {len(paths) - len(indirect)} of them with peer access, at {span}."
+        )
         yield _OK("pass", message, parts=part_names.of_gpus("gpu-pair", evidence.gpus))
         if _is_all_to_all(evidence, rates):
-            yield from _without_peer_access(evidence, indirect, len(ways))
-            yield from _slow_pairs(evidence, {way: gbps for way, gbps in rates.items() if copies[way].direct})
+            yield from _without_peer_access(evidence, indirect, len(paths))
+            yield from _slow_pairs(evidence, {path: gbps for path, gbps in rates.items() if copies[path].direct})
 
 
 def _rates(copy: Copy) -> list[float]:
-    """Returns none if one of them cannot be true."""
+    """Returns the copy's rates, or an empty list if one of them is impossible."""
     possible = [gbps for gbps in copy.gbps if validity.is_possible(gbps, MOST_NVLINK_GBPS)]
     return possible if len(possible) == len(copy.gbps) else []
 
 
-def _is_all_to_all(evidence: Evidence[Traffic], rates: Mapping[_Way, float]) -> bool:
-    """Whether NVLink joins every two GPUs alike. For a model that is not in the table, the speeds show it."""
+def _is_all_to_all(evidence: Evidence[Traffic], rates: Mapping[_Direction, float]) -> bool:
+    """Returns whether NVLink connects all GPU pairs equally. For a model not in the table, the speeds decide."""
     if evidence.config.limits.nvlinks == 0:
         return False
     if (model := tables.model(evidence.gpus[0].name)).nvlinks:
@@ -104,69 +106,71 @@ def _is_all_to_all(evidence: Evidence[Traffic], rates: Mapping[_Way, float]) -> 
     return sum(gbps > _FASTER_THAN_PCIE_GBPS for gbps in rates.values()) >= 0.75 * len(rates)
 
 
-def _without_peer_access(evidence: Evidence[Traffic], indirect: list[_Way], ways: int) -> Iterator[Finding]:
-    """A virtual machine with a part of a board may have no NVLink at all."""
+def _without_peer_access(evidence: Evidence[Traffic], indirect: list[_Direction], paths: int) -> Iterator[Finding]:
+    """Reports paths with no peer access. A virtual machine with only part of a board may have no NVLink at all."""
     if indirect:
-        by_design = len(indirect) == ways and len(evidence.gpus) < tables.GPUS_A_BOARD
-        message = f"{len(indirect)} of {ways} ways have no peer access: {_named(evidence, indirect)}."
+        by_design = len(indirect) == paths and len(evidence.gpus) < tables.GPUS_A_BOARD
+        message = f"{len(indirect)} of {paths} paths have no peer access: {_named(evidence, indirect)}."
         yield _PAIR_INDIRECT("warn" if by_design else "error", message, parts=_pairs(evidence, indirect))
 
 
-def _slow_pairs(evidence: Evidence[Traffic], rates: Mapping[_Way, float]) -> Iterator[Finding]:
+def _slow_pairs(evidence: Evidence[Traffic], rates: Mapping[_Direction, float]) -> Iterator[Finding]:
     """The reference is the median pair. If most pairs are slow, it is the median of the fast ones."""
-    usual = statistics.median(rates.values() or [0])
-    if len(fast := [gbps for gbps in rates.values() if usual < _PAIR_FAIL * gbps]) >= FEWEST_PEERS:
-        usual = statistics.median(fast)
-    if 0 < usual < _FASTER_THAN_PCIE_GBPS and tables.is_whole_board(evidence.gpus[0].name, len(evidence.gpus)):
-        finding = _BOARD_SLOW("warn", f"Most pairs of GPUs copy at {usual:.3g} GB/s, which PCIe alone could do.")
-        yield with_limit(finding, usual, "GB/s", _FASTER_THAN_PCIE_GBPS, tables.OURS)
-    if not (slow := sorted((way for way in rates if rates[way] < _PAIR_WARN * usual), key=rates.__getitem__)):
+    peer_median = statistics.median(rates.values() or [0])
+    if len(fast := [gbps for gbps in rates.values() if peer_median < _PAIR_FAIL * gbps]) >= FEWEST_PEERS:
+        peer_median = statistics.median(fast)
+    if 0 < peer_median < _FASTER_THAN_PCIE_GBPS and tables.is_whole_board(evidence.gpus[0].name, len(evidence.gpus)):
+        finding = _BOARD_SLOW("warn", f"Most pairs of GPUs copy at {peer_median:.3g} GB/s, which PCIe alone could do.")
+        yield with_limit(finding, peer_median, "GB/s", _FASTER_THAN_PCIE_GBPS, tables.OURS)
+    if not (slow := sorted((path for path in rates if rates[path] < _PAIR_WARN * peer_median), key=rates.__getitem__)):
         return
     gbps = rates[slow[0]]
-    status: Status = "fail" if gbps < _PAIR_FAIL * usual else "warn"
-    limit = round((_PAIR_FAIL if status == "fail" else _PAIR_WARN) * usual, 2)
-    message = f"Copies {_named(evidence, slow)} ran as slowly as {gbps:.3g} GB/s; other pairs reach {usual:,.0f}."
+    status: Status = "fail" if gbps < _PAIR_FAIL * peer_median else "warn"
+    limit = round((_PAIR_FAIL if status == "fail" else _PAIR_WARN) * peer_median, 2)
+    message = f"Copies {_named(evidence, slow)} ran as slowly as {gbps:.3g} GB/s; other pairs reach {peer_median:,.0f}."
     common = set.intersection(*map(set, slow))
     gpu = evidence.gpus[min(common)] if len(common) == 1 else None
-    finding = _PAIR_SLOW(status, message, gpu=gpu, parts=_pairs(evidence, slow), expected=round(usual, 2))
+    finding = _PAIR_SLOW(status, message, gpu=gpu, parts=_pairs(evidence, slow), expected=round(peer_median, 2))
     if confounder := evidence.tool_confounder(*evidence.gpus):
         finding = disturbed(finding, confounder, evidence.config)
     yield with_limit(finding, gbps, "GB/s", limit, "the node's other GPU pairs")
 
 
-def _pairs(evidence: Evidence[Traffic], ways: list[_Way]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(part_names.gpu_pair(*(evidence.gpus[local_rank] for local_rank in way)) for way in ways))
-
-
-def _named(evidence: Evidence[Traffic], ways: list[_Way]) -> str:
-    names = (
-        "from GPU {} to {}".format(*(evidence.gpus[local_rank].label for local_rank in way))
-        for way in ways[:_MOST_NAMED]
+def _pairs(evidence: Evidence[Traffic], paths: list[_Direction]) -> tuple[str, ...]:
+    return tuple(
+        dict.fromkeys(part_names.gpu_pair(*(evidence.gpus[local_rank] for local_rank in path)) for path in paths)
     )
-    return ", ".join(names) + f" and {len(ways) - _MOST_NAMED} more" * (len(ways) > _MOST_NAMED)
+
+
+def _named(evidence: Evidence[Traffic], paths: list[_Direction]) -> str:
+    names = (
+        "from GPU {} to {}".format(*(evidence.gpus[local_rank].label for local_rank in path))
+        for path in paths[:_MOST_NAMED]
+    )
+    return ", ".join(names) + f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
 
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
-    """The slower of each GPU's best way out and best way in, since a node's ways may differ by design."""
-    ways: dict[tuple[int, str], tuple[float, Copy]] = {}
-    for copy in (copy for each in evidence.readings for copy in each.copies):
+    """Yields the slower of each GPU's best outgoing and best incoming copy, as paths may differ by design."""
+    paths: dict[tuple[int, str], tuple[float, Copy]] = {}
+    for copy in (copy for item in evidence.readings for copy in item.copies):
         rate = max(_rates(copy), default=0)
-        for way in ((copy.source, "out"), (copy.target, "in")):
-            if rate > ways.get(way, (0,))[0]:
-                ways[way] = rate, copy
+        for path in ((copy.source, "out"), (copy.target, "in")):
+            if rate > paths.get(path, (0,))[0]:
+                paths[path] = rate, copy
     confounder = evidence.tool_confounder(*evidence.gpus)
     for local_rank, gpu in enumerate(evidence.gpus):
-        if (local_rank, "out") not in ways or (local_rank, "in") not in ways:
+        if (local_rank, "out") not in paths or (local_rank, "in") not in paths:
             continue
-        _, best = min(ways[local_rank, "out"], ways[local_rank, "in"], key=itemgetter(0))
+        _, best = min(paths[local_rank, "out"], paths[local_rank, "in"], key=itemgetter(0))
         on_a_board = tables.is_whole_board(gpu.name, len(evidence.gpus))
         yield Speed(
             name="Copies between GPUs",
             unit="GB/s",
             values=_rates(best),
             reference=None,
-            # Off a whole board, a GPU's place decides: its peers are those in the same place on other nodes.
-            peers=(gpu.name, None if on_a_board else (local_rank, tuple(each.index for each in evidence.gpus))),
+            # Without a whole NVLink board, a GPU's peers are the GPUs in the same position on other nodes.
+            peers=(gpu.name, None if on_a_board else (local_rank, tuple(item.index for item in evidence.gpus))),
             ceiling=MOST_NVLINK_GBPS,
             depends_on_host=not on_a_board,
             action=CHECK_LINKS,
@@ -178,7 +182,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
 
 CHECK = GroupCheck(
     name="peer-copies",
-    proves="Copies between each two GPUs of a node arrive whole, at their peers' bandwidth.",
+    proves="Copies between every two GPUs of a node are correct, and as fast as their peers.",
     level="quick",
     reading=Traffic,
     measure=measure,

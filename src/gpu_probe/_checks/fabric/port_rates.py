@@ -1,4 +1,4 @@
-"""Holds each rail against its port's rate, so that a fabric that is slow everywhere does not pass by its peers."""
+"""Compares each rail with its port's rate, so that a fabric that is equally slow everywhere does not pass."""
 
 import statistics
 from collections import defaultdict
@@ -21,7 +21,7 @@ _WARN, _ERROR = 0.7, 0.5
 _NEAR_THE_RATE = 0.85
 _SOCKETS_BESIDE_RDMA = Code(
     "links.sockets-beside-rdma",
-    "NCCL used TCP sockets beside an active RDMA port.",
+    "NCCL used TCP sockets although an RDMA port is active.",
     "Unset NCCL_IB_DISABLE and NCCL_NET, check NCCL_IB_HCA, and give the container /dev/infiniband and libibverbs "
     "(for EFA, aws-ofi-nccl).",
 )
@@ -33,32 +33,34 @@ _NO_GPUDIRECT = Code(
 _SOCKETS = Code(
     "links.sockets-slow",
     "NCCL used TCP sockets.",
-    "Tune NCCL_SOCKET_NTHREADS, or accept the figure with limits.rail_min_gbytes_per_s.",
+    "Tune NCCL_SOCKET_NTHREADS, or accept this speed with limits.rail_min_gbytes_per_s.",
 )
 _NO_MNNVL = Code(
     "links.no-mnnvl", "NCCL did not use NVLink between the nodes.", "Start nvidia-imex, and unset NCCL_MNNVL_ENABLE."
 )
-_LOOK = (
-    "Check the adapters' PCIe links, MTU, flow control and the switches' uplinks; or set limits.rail_min_gbytes_per_s."
+_CHECK_NICS = (
+    "Check the NICs' PCIe links, MTU, flow control and the switches' uplinks; or set limits.rail_min_gbytes_per_s."
 )
 
 _RATE_UNKNOWN = Code(
-    "links.rate-unknown", "A rail's port tells no rate to hold it against.", "Set limits.rail_min_gbytes_per_s."
+    "links.rate-unknown", "A rail's port reports no rate to compare it with.", "Set limits.rail_min_gbytes_per_s."
 )
 _UNDER_PORT_RATE = Code(
-    "links.under-port-rate", "A rail is far slower than its port's rate, or than limits.rail_min_gbytes_per_s.", _LOOK
+    "links.under-port-rate",
+    "A rail is far slower than its port's rate, or than limits.rail_min_gbytes_per_s.",
+    _CHECK_NICS,
 )
 _NEAR_PORT_RATE = Code("links.near-port-rate", "The node's slowest rail is near enough to its port's rate.")
 _PORTS_IDLE = Code(
     "links.ports-idle",
-    "The node's rails crowd onto a few ports, while others are idle.",
-    "Check NCCL_IB_HCA. If they serve storage, leave them out of limits.ports.",
+    "The node's rails share a few ports, while other ports are idle.",
+    "Check NCCL_IB_HCA. If the idle ports are for storage, leave them out of limits.ports.",
 )
 
 
 @dataclass(frozen=True)
 class PortRates:
-    """The rule for a pair check that fills its rails: compares them with their ports' rates, and with each other."""
+    """The rule for a pair check that saturates its rails: compares them with their ports' rates and with each other."""
 
 
 class _Rail(NamedTuple):
@@ -66,7 +68,7 @@ class _Rail(NamedTuple):
     trial: Trial
     ports: str
     allowed: float
-    """GB/s."""
+    """The GB/s that the rail's ports allow, or the site's minimum."""
 
     @property
     def share(self) -> float:
@@ -74,23 +76,23 @@ class _Rail(NamedTuple):
 
 
 def fallback(results: PairResults, node: str, path: Purpose, trial: Trial, slow: bool = True) -> Finding | None:
-    """Returns an error that names the slower way which NCCL took from this node, if it took one."""
+    """Returns an error that names the slower transport that NCCL fell back to on this node, if it did."""
     route = results.route(node, trial)
     if path == "nvlink":
-        return _NO_MNNVL("error") if route.gpudirect is not None else None  # It made a connection through an adapter.
+        return _NO_MNNVL("error") if route.gpudirect is not None else None  # NCCL connected through a NIC.
     if route.network == "Socket" and (idle := results.rounds.rdma(node)):
-        message = f"NCCL used TCP sockets beside the active {idle[0].kind} port {idle[0].name}."
+        message = f"NCCL used TCP sockets although the {idle[0].kind} port {idle[0].name} is active."
         return _SOCKETS_BESIDE_RDMA("error", message)
     return _NO_GPUDIRECT("error") if slow and route.network != "Socket" and route.gpudirect is False else None
 
 
 def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) -> Iterator[Finding]:
     """Judges the nodes that have no fail or error yet."""
-    told = set(failed_nodes)
+    reported = set(failed_nodes)
     for node, finding in sorted(_wrong_transports(results).items()):
-        if node not in told:
+        if node not in reported:
             yield finding
-            told.add(node)
+            reported.add(node)
     if results.thresholds != grading.JUDGED:
         return
     best: dict[tuple[str, int], _Rail] = {}
@@ -100,26 +102,26 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
         for node, (ports, allowed) in zip(trial.pair, ends, strict=False):
             if not allowed:
                 unrated.add(node)
-            elif node not in told:
-                rail = _Rail(node, trial, ports, min(each for _, each in ends if each))
+            elif node not in reported:
+                rail = _Rail(node, trial, ports, min(item for _, item in ends if item))
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.share)
-    slow = list(slow_rails.under_the_other_rails(results, told | warned))
-    of_a_switch = {(node, each.rail) for each in slow if each.is_everywhere for node in each.nodes}
+    slow = list(slow_rails.under_the_other_rails(results, reported | warned))
+    of_a_switch = {(node, item.rail) for item in slow if item.is_everywhere for node in item.nodes}
     floor = results.config.limits.rail_min_gbytes_per_s
     shares = list(_judge_shares(results, [rail for key, rail in best.items() if floor or key not in of_a_switch]))
     named = {node for finding in shares if finding.is_alarm for node in finding.named}
     yield from shares
-    yield from (each.finding for each in slow if each.is_everywhere or not named.issuperset(each.nodes))
-    yield from slow_rails.under_the_fastest_nodes(results, told | warned)
+    yield from (item.finding for item in slow if item.is_everywhere or not named.issuperset(item.nodes))
+    yield from slow_rails.under_the_fastest_nodes(results, reported | warned)
     if not floor:
         yield from (
-            finding for (node, rail), each in best.items() if not rail for finding in _idle_ports(results, each)
+            finding for (node, rail), item in best.items() if not rail for finding in _idle_ports(results, item)
         )
     yield from (_RATE_UNKNOWN("skip", node=n) for n in sorted(unrated))
 
 
 def could_be_faster(results: PairResults) -> bool:
-    """Whether the usual rail leaves so much of its port's rate unused that some nodes may be far faster."""
+    """Returns whether the median rail is so far below its port's rate that some nodes may be far faster."""
     trials = (
         [trial for trial in results.trials["adapters"] if trial.gbps] if results.thresholds == grading.JUDGED else []
     )
@@ -128,13 +130,13 @@ def could_be_faster(results: PairResults) -> bool:
 
 
 def _wrong_transports(results: PairResults) -> dict[str, Finding]:
-    found = {}
+    by_node = {}
     for path, trials in results.trials.items():
         for trial in trials:
-            for node in (node for node in trial.pair if node not in found and not trial.rail):
+            for node in (node for node in trial.pair if node not in by_node and not trial.rail):
                 if cause := fallback(results, node, path, trial, slow=False):
-                    found[node] = replace(cause, node=node, transport=results.rounds.transport(node, path))
-    return found
+                    by_node[node] = replace(cause, node=node, transport=results.rounds.transport(node, path))
+    return by_node
 
 
 def _judge_shares(results: PairResults, rails: list[_Rail]) -> Iterator[Finding]:
@@ -151,70 +153,75 @@ def _judge_shares(results: PairResults, rails: list[_Rail]) -> Iterator[Finding]
             )
             low["error" if cause and status == "fail" else status, rail.ports, cause].append(rail)
 
-    def about(rail: _Rail, finding: Finding, line: float) -> Finding:
+    def with_figures(rail: _Rail, finding: Finding, threshold: float) -> Finding:
         finding = replace(
             finding, value=round(rail.trial.gbps or 0, 3), unit="GB/s", source=source, speed="Rail by its port"
         )
         finding = replace(finding, transport=results.rounds.transport(rail.node, "adapters"))
-        return replace(finding, expected=round(rail.allowed, 2), limit=round(rail.allowed * (1 if floor else line), 2))
+        return replace(
+            finding, expected=round(rail.allowed, 2), limit=round(rail.allowed * (1 if floor else threshold), 2)
+        )
 
-    for (status, ports, cause), alike in low.items():
-        rail, why = alike[0], f"The cause is that {cause.message}" if cause else ""
+    for (status, ports, cause), similar in low.items():
+        rail, why = similar[0], f"The cause is that {cause.message}" if cause else ""
         message = (
             f"The rail through {ports} ran at {rounded(rail.trial.gbps or 0)} GB/s, {rail.share:.0%} of {source}. {why}"
         )
-        # No proven peer has shown which end it is.
-        suspects = tuple(sorted({each.node for each in alike} if len(alike) > 1 else rail.trial.pair))
+        # No known good peer has shown which end is at fault.
+        suspects = tuple(sorted({other.node for other in similar} if len(similar) > 1 else rail.trial.pair))
         finding = replace(cause or _UNDER_PORT_RATE(status), status=status, message=message.strip(), suspects=suspects)
-        finding = replace(finding, parts=part_names.rails({each.trial.rail for each in alike}))
-        yield about(rail, finding, _WARN if status == "warn" else _ERROR)
+        finding = replace(finding, parts=part_names.rails({other.trial.rail for other in similar}))
+        yield with_figures(rail, finding, _WARN if status == "warn" else _ERROR)
     for rail in (rail for rail in slowest.values() if rail.share >= (1 if floor else _WARN)):
         direct = "" if results.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
         message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source}{direct}."
-        yield about(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), _WARN)
+        yield with_figures(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), _WARN)
 
 
 def _allowed(results: PairResults, node: str, trial: Trial) -> tuple[str, float | None]:
-    """The rail's ports, and the GB/s that is its share of them."""
+    """Returns a name for the rail's ports, and the rail's share of their rate in GB/s."""
     records, rates = (
         results.nodes[node],
-        {adapter.name: adapter.gbps for adapter in results.rounds.ready_nodes[node].adapters},
+        {nic.name: nic.gbps for nic in results.rounds.ready_nodes[node].adapters},
     )
     route = results.route(node, trial)
-    name = " and ".join(route.ports) or f"GPU {trial.rail}'s adapter"
+    name = " and ".join(route.ports) or f"GPU {trial.rail}'s NIC"
     if floor := results.config.limits.rail_min_gbytes_per_s:
         return name, floor
     if route.ports and all(rates.get(port) for port in route.ports):
         rails_by_port = results.rails_by_port(node, trial.round)
         return name, sum((rates[port] or 0) / rails_by_port[port] for port in route.ports) / 8
-    rdma = [adapter for adapter in results.rounds.rdma(node) if adapter.gbps]
+    rdma = [nic for nic in results.rounds.rdma(node) if nic.gbps]
     if not rdma or route.network == "Socket":
         return name, None
-    # A plug-in need not name its ports. Some may serve storage, so no more than one is expected but of EFA's.
-    slowest, each = min(rdma, key=lambda adapter: adapter.gbps or 0), len(rdma) / _all_gpus(records)
-    share = each if slowest.kind == "EFA" else min(1, each)
+    # A network plug-in may not name its ports. Some may be for storage, so expect one per rail, except with EFA.
+    slowest, nics_per_gpu = min(rdma, key=lambda nic: nic.gbps or 0), len(rdma) / _all_gpus(records)
+    share = nics_per_gpu if slowest.kind == "EFA" else min(1, nics_per_gpu)
     return f"{slowest.kind} ports such as {slowest.name}", share * (slowest.gbps or 0) / 8
 
 
 def _idle_ports(results: PairResults, rail: _Rail) -> Iterator[Finding]:
-    """Rails that crowd onto a few ports each reach their share, and still waste the others."""
+    """Warns if the rails share a few ports. Each rail then reaches its share, but the other ports are wasted."""
     records, rails_by_port, rdma = (
         results.nodes[rail.node],
         results.rails_by_port(rail.node, rail.trial.round),
         results.rounds.rdma(rail.node),
     )
-    used = [adapter for adapter in rdma if adapter.name in rails_by_port]
-    alike = [adapter.name for adapter in rdma if used and adapter.gbps == used[0].gbps]
+    used = [nic for nic in rdma if nic.name in rails_by_port]
+    same_rate = [nic.name for nic in rdma if used and nic.gbps == used[0].gbps]
     local_size = records.devices.local_size
-    # The first test spares most nodes the reading of their inventory.
-    if 0 < 2 * len(used) <= len(alike) and 2 * len(used) <= min(1, len(alike) / _all_gpus(records)) * local_size:
-        idle = ", ".join(name for name in alike if name not in rails_by_port)
+    # The first condition avoids reading the inventory of most nodes.
+    if (
+        0 < 2 * len(used) <= len(same_rate)
+        and 2 * len(used) <= min(1, len(same_rate) / _all_gpus(records)) * local_size
+    ):
+        idle = ", ".join(name for name in same_rate if name not in rails_by_port)
         message = (
-            f"All its rails go through {', '.join(sorted(rails_by_port))}, while these are active and idle: {idle}."
+            f"All its rails go through {', '.join(sorted(rails_by_port))}, while these active ports are idle: {idle}."
         )
         yield _PORTS_IDLE("warn", message, node=rail.node)
 
 
 def _all_gpus(records: NodeRecords) -> int:
-    """Other jobs' too."""
+    """Returns the node's number of GPUs, including those of other jobs."""
     return max(len(records.inventory.gpu_inventory.bus) if records.inventory else 0, records.devices.local_size)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_probe._checks.fabric import collectives, grading, node_bandwidth
 from gpu_probe._checks.fabric.grading import Place
-from gpu_probe._checks.fabric.groups import Group, RankResult, has_wrong_collectives, own_group
+from gpu_probe._checks.fabric.groups import Group, RankResult, has_wrong_collectives, local_group
 from gpu_probe._checks.fabric.peer_classes import Build, kinds
 from gpu_probe._checks.health.ports import is_named
 from gpu_probe._model.check import GroupCheck
@@ -32,7 +32,7 @@ PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
 RDMA_KINDS = ("InfiniBand", "RoCE", "EFA")
 
 _Key = tuple[str, int, str, int]
-"""Node, round, check and slot."""
+"""The node, the round, the check and the local rank."""
 
 
 class Rounds:
@@ -58,7 +58,7 @@ class Rounds:
 
     @functools.cached_property
     def fit(self) -> set[str]:
-        """Those with no problem of their own."""
+        """The nodes that have no problem of their own."""
         unfit = {node for (_, node), round_done in self.rounds_done.items() if not round_done.fit}
         return {node for node, ready in self.ready_nodes.items() if ready.fit} - unfit
 
@@ -66,7 +66,9 @@ class Rounds:
     def thresholds(self) -> grading.Thresholds:
         if self.config.backend == "gloo":
             return grading.REHEARSED
-        return grading.JUDGED if all(each.timed for each in self.ready_nodes.values() if each.fit) else grading.UNTIMED
+        return (
+            grading.JUDGED if all(ready.timed for ready in self.ready_nodes.values() if ready.fit) else grading.UNTIMED
+        )
 
     @functools.cached_property
     def places(self) -> dict[Purpose, dict[str, Place]]:
@@ -84,17 +86,17 @@ class Rounds:
         }
 
     def rdma(self, node: str) -> list[Nic]:
-        """Where the site names its ports, the others may serve storage or the NVSwitches."""
-        named, adapters = self.config.limits.ports, self.ready_nodes[node].adapters
-        return [each for each in adapters if each.kind in RDMA_KINDS and (not named or is_named(each.name, named))]
+        """Returns the node's RDMA ports, or only those that the site names. Others may serve storage or NVSwitches."""
+        named, nics = self.config.limits.ports, self.ready_nodes[node].adapters
+        return [nic for nic in nics if nic.kind in RDMA_KINDS and (not named or is_named(nic.name, named))]
 
     def transport(self, node: str, path: Purpose) -> Transport:
-        """What the node's rails should go over. It is an error of its own if NCCL took a slower way."""
+        """Returns the transport that the node's rails should use. A fallback by NCCL is a separate error."""
         if self.config.backend == "gloo":
             return "gloo"
         return "nvlink" if path == "nvlink" else "rdma" if self.rdma(node) else "socket"
 
-    def is_alone_with_its_gpus(self, node: str) -> bool:
+    def has_unique_gpu_model(self, node: str) -> bool:
         models = self._build(node).gpu_models
         return all(self._build(other).gpu_models != models for other in self.ready_nodes if other != node)
 
@@ -104,12 +106,12 @@ class Rounds:
         return Build(ready.hardware, models, devices.local_size, self.rdma(node) or ready.adapters)
 
     def within(self, node: str) -> float | None:
-        """The bus bandwidth among the node's own GPUs."""
-        timed = timing_of(own_group(node_bandwidth.CHECK, self.nodes[node])[0].seen)
+        """Returns the bus bandwidth among the node's own GPUs."""
+        timed = timing_of(local_group(node_bandwidth.CHECK, self.nodes[node])[0].seen)
         return max(timed.top_gbps) if timed else None
 
     def tries(self) -> list[int]:
-        """The rounds in which all nodes were one group."""
+        """Returns the numbers of the rounds in which all nodes were one group."""
         return sorted({number for (number, _), round_done in self.rounds_done.items() if round_done.purpose == "all"})
 
     def group(self, number: int, check: GroupCheck[Any]) -> tuple[Group, bool]:
@@ -129,14 +131,16 @@ class Rounds:
         return RankResult.of(self.nodes[node], check, local_rank, self.readings.get(key, ()), self.outcomes.get(key))
 
     def all_finished(self, number: int) -> bool:
-        rounds_done = [round_done for (each, _), round_done in self.rounds_done.items() if each == number]
-        states = {outcome.state for (_, each, _, _), outcome in self.outcomes.items() if each == number}
+        rounds_done = [
+            round_done for (round_number, _), round_done in self.rounds_done.items() if round_number == number
+        ]
+        states = {outcome.state for (_, round_number, _, _), outcome in self.outcomes.items() if round_number == number}
         return bool(rounds_done) and rounds_done[0].nodes == len(rounds_done) and states <= {"done", "skipped"}
 
 
 def records_for_rounds(stored: Iterable[Record], records: NodeRecords) -> Iterator[Record]:
     """Yields those of a node's records that `Rounds` reads. The records of all nodes must fit into memory."""
-    # Wrong values in the node's own collectives can tell which of its ranks spoils a later group.
+    # Wrong values in the node's own collectives can show which of its ranks corrupts a later group.
     whole = (INVENTORY, collectives.CHECK.name) if has_wrong_collectives(records) else (INVENTORY,)
     for record in stored:
         if not isinstance(record, Result):

@@ -1,4 +1,4 @@
-"""What the nodes do next in the fabric stage, given all records so far. Pure, so any node comes to the same."""
+"""Plans the fabric stage's next round from the records so far. It is pure, so every node computes the same plan."""
 
 import itertools
 from collections import Counter
@@ -46,7 +46,7 @@ def next_round(
         results = PairResults(rounds, check)
         candidates = present - results.not_applicable
         past = [past for past in earlier if past.check in (check.name, None)]
-        if due := _pairs_to_settle(results, candidates, past):
+        if due := _deciding_pairs(results, candidates, past):
             return round_of(*due, check=check.name)
         if may_sweep and (stalled or rounds.config.level == "deep") and (unmet := _unmet_pairs(results, candidates)):
             sweeps.append(round_of(*unmet, check=check.name, sweep=True))
@@ -56,7 +56,7 @@ def next_round(
 
     members = tuple(node for node in rounds.nodes if node in present)
     is_same_group = bool(tries) and members == tries[-1].meetings[0].nodes
-    if sweeps and is_same_group:  # If all nodes stall for no known reason, a pair that has not met yet may be why.
+    if sweeps and is_same_group:  # If all nodes stall for no known reason, an untested pair may be the cause.
         return sweeps[0]
     is_due = not tries or (stalled and not is_same_group and len(tries) < MOST_TRIES)
     if members and is_due and any(isinstance(check, GroupCheck) and check.meets_other_nodes for check in checks):
@@ -65,8 +65,8 @@ def next_round(
     return round_of(None, [], problems=tuple(finding for finding in findings if finding.is_alarm))
 
 
-def _pairs_to_settle(results: PairResults, present: Set[str], past: Sequence[Round]) -> _Pairs | None:
-    """Returns the next pairs that could settle which nodes are good."""
+def _deciding_pairs(results: PairResults, present: Set[str], past: Sequence[Round]) -> _Pairs | None:
+    """Returns the next pairs that could decide which nodes are good."""
     for path in PATHS:
         if _follow_ups(past, path) < MOST_FOLLOW_UPS and (
             pairs := pairing.next_pairs(results.places[path], results.trials[path], results.diagnoses[path], present)
@@ -95,5 +95,5 @@ def _rendezvous(rounds: Rounds, members: Sequence[str]) -> Rendezvous:
 
 
 def _follow_ups(earlier: Sequence[Round], path: Purpose) -> int:
-    latest = itertools.takewhile(lambda each: not each.sweep and each.purpose != "all", reversed(earlier))
-    return sum(each.purpose == path for each in latest)
+    latest = itertools.takewhile(lambda past: not past.sweep and past.purpose != "all", reversed(earlier))
+    return sum(past.purpose == path for past in latest)

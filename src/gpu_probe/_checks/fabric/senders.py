@@ -1,15 +1,15 @@
-"""Which rank of a group is behind wrong values."""
+"""Finds the rank of a process group that causes wrong values."""
 
 from collections.abc import Set
 
 
 def culprits(wrong: Set[tuple[int, int]]) -> tuple[set[int], set[int]]:
-    """Those that are named, and the suspects. `wrong` has a (sender, receiver) for each way that data went wrong.
+    """Returns the faulty ranks and the suspects. `wrong` has a (sender, receiver) for each corrupted transfer.
 
-    Counting wrong senders would not do: in a ring one bad rank spoils what it passes on for all the others.
+    Counting wrong senders would not work: in a ring, one bad rank corrupts the data that it forwards for all others.
     """
-    named = {sender for sender, receiver in wrong if sender == receiver}
-    rest = [set(way) for way in wrong if named.isdisjoint(way)]
+    faulty = {sender for sender, receiver in wrong if sender == receiver}
+    rest = [set(transfer) for transfer in wrong if faulty.isdisjoint(transfer)]
     if rest and len(common := set.intersection(*rest)) == 1:
-        return named | common, set()
-    return named, set().union(*rest)
+        return faulty | common, set()
+    return faulty, set().union(*rest)

@@ -1,4 +1,4 @@
-"""The next-best references for a rail that is as fast as its peers: the node's other rails, and the fastest nodes."""
+"""Compares a rail that is as fast as its peers with two more references: the node's other rails, and fast nodes."""
 
 import statistics
 from collections import defaultdict
@@ -18,18 +18,18 @@ _SLOW_EVERYWHERE = Code(
     "links.rail-slow-everywhere",
     "One rail is slower than the other rails on most nodes, which points to its switch.",
     "Check that rail's leaf switch, its uplinks and their error counts. "
-    "If it is built so, set limits.rail_min_gbytes_per_s.",
+    "If this is by design, set limits.rail_min_gbytes_per_s.",
 )
 _SLOWER_THAN_OWN = Code(
     "links.rail-under-others",
     "One rail is slower than the node's other rails, and no third node shows which end is at fault.",
     "Check that rail's NICs, cables and switch, and test with more nodes. "
-    "If it is built so, set limits.rail_min_gbytes_per_s.",
+    "If this is by design, set limits.rail_min_gbytes_per_s.",
 )
 _MAJORITY_SLOW = Code(
     "links.majority-slow",
     "Most nodes have far slower rails than three or more others with the same NICs.",
-    "Compare their NIC firmware, PCIe links and switches. If the network is built so, give Slurm its topology.conf.",
+    "Compare their NIC firmware, PCIe links and switches. If this is by design, describe it in Slurm's topology.conf.",
 )
 
 
@@ -41,7 +41,7 @@ class SlowRail(NamedTuple):
 
 
 def under_the_other_rails(results: PairResults, named: Set[str]) -> Iterator[SlowRail]:
-    """Leaves out the nodes that are `named` already, and a rail that reaches the site's floor."""
+    """Yields the rails that are slower than their nodes' others, except on `named` nodes or at the site's minimum."""
     slow: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
     tested: dict[int, int] = defaultdict(int)
     for node, trials in results.best["adapters"].items():
@@ -51,44 +51,44 @@ def under_the_other_rails(results: PairResults, named: Set[str]) -> Iterator[Slo
             peer_median = sorted(rates.values(), reverse=True)[min(FEWEST_PEERS - 1, (len(rates) - 1) // 2)]
             for rail, gbps in rates.items():
                 tested[rail] += 1
-                if gbps < _line(results, peer_median):
+                if gbps < _threshold(results, peer_median):
                     slow[rail][node] = gbps, peer_median
     for rail, nodes in sorted(slow.items()):
         gbps, peer_median = map(statistics.median, zip(*nodes.values(), strict=True))
         is_everywhere = len(nodes) >= FEWEST_PEERS and is_most(len(nodes), tested[rail])
         message = (
             f"Rail {rail} ran at {rounded(gbps)} GB/s on {len(nodes):,} of {tested[rail]:,} nodes, "
-            f"{1 - gbps / peer_median:.0%} under their other rails."
+            f"{1 - gbps / peer_median:.0%} below their other rails."
         ) + " Its switch is the likely cause." * is_everywhere
         code, suspects = (_SLOW_EVERYWHERE, ()) if is_everywhere else (_SLOWER_THAN_OWN, tuple(sorted(nodes)))
-        finding = _held_to(
+        finding = _slow_finding(
             code, message, gbps, peer_median, "the nodes' other rails", suspects, part_names.rails([rail])
         )
         yield SlowRail(rail, tuple(nodes), is_everywhere, finding)
 
 
 def under_the_fastest_nodes(results: PairResults, named: Set[str]) -> Iterator[Finding]:
-    """Compares pairs within a switch only with each other, as the uplinks may be slower by design."""
+    """Compares nodes with the fastest. Pairs within a switch are kept apart, as uplinks may be slower by design."""
     places, best = results.places["adapters"], defaultdict[object, dict[str, float]](dict)
     for node, trials in results.best["adapters"].items():
         middle = sorted(trials.values(), key=lambda trial: trial.gbps or 0)[len(trials) // 2]
-        first, second = (places[each] for each in middle.pair)
+        first, second = (places[member] for member in middle.pair)
         if first.kind == second.kind and node not in named:
             best[first.kind, first.switch != second.switch][node] = middle.gbps or 0
     for rates in best.values():
         median = statistics.median(rates.values())
-        if len(fast := [gbps for gbps in rates.values() if median < _line(results, gbps)]) >= FEWEST_PEERS:
+        if len(fast := [gbps for gbps in rates.values() if median < _threshold(results, gbps)]) >= FEWEST_PEERS:
             top = statistics.median(fast)
-            slow = tuple(sorted(node for node, gbps in rates.items() if gbps < _line(results, top)))
+            slow = tuple(sorted(node for node, gbps in rates.items() if gbps < _threshold(results, top)))
             message = f"Their rails ran at {rounded(median)} GB/s, and those of {len(fast):,} others at {rounded(top)}."
-            yield _held_to(_MAJORITY_SLOW, message, median, top, "the fastest nodes", slow, ())
+            yield _slow_finding(_MAJORITY_SLOW, message, median, top, "the fastest nodes", slow, ())
 
 
-def _line(results: PairResults, reference: float) -> float:
+def _threshold(results: PairResults, reference: float) -> float:
     return min(_WARN * reference, results.config.limits.rail_min_gbytes_per_s or reference)
 
 
-def _held_to(
+def _slow_finding(
     code: Code,
     message: str,
     gbps: float,

@@ -1,4 +1,4 @@
-"""Times all-reduce by rising size, as far as the time allows, so that a very slow link is measured too."""
+"""Times all-reduce at growing sizes for as long as the time allows, so that a very slow link is measured too."""
 
 import statistics
 import time
@@ -21,38 +21,38 @@ _BATCHES = 3
 
 
 def by_size(group: RankGroup, largest: int, before_the_largest: Callable[[], object] = lambda: None) -> Traffic:
-    """`largest` is in bytes: 1,024 times a power of four."""
+    """Times all-reduce up to `largest` bytes, which must be 1,024 times a power of four."""
     if group.device.type == "cuda":
-        room = -group.highest(-torch.cuda.mem_get_info(group.device)[0]) / 2
-        while largest > max(room, _SECOND):
+        usable_bytes = -group.highest(-torch.cuda.mem_get_info(group.device)[0]) / 2
+        while largest > max(usable_bytes, _SECOND):
             largest //= _GROWTH
-    seen, size, expected = Traffic(ranks=group.size), _SMALLEST, 0.0
+    traffic, size, expected = Traffic(ranks=group.size), _SMALLEST, 0.0
     while True:
         if size == largest:
             before_the_largest()
-        buffer = _verified(group, size, seen)
+        buffer = _verified(group, size, traffic)
         batch = _LAST_BATCH_SECONDS if size == largest else _BATCH_SECONDS
         repeats = max(1, min(_MOST_IN_A_BATCH, int(batch / expected))) if expected else 1
         seconds = _timed(group, buffer, repeats)
-        seen.timings.append(Timing(size, seconds))
+        traffic.timings.append(Timing(size, seconds))
         agreed = group.highest(seconds)
         if size == largest or agreed > TOO_SLOW_TO_GROW:
-            seen.timings.append(Timing(size, _timed(group, buffer, repeats)))
-            return seen
+            traffic.timings.append(Timing(size, _timed(group, buffer, repeats)))
+            return traffic
         size, expected = max(size * _GROWTH, _SECOND), agreed * 2
         del buffer
         torch.cuda.empty_cache()
 
 
-def _verified(group: RankGroup, size: int, seen: Traffic) -> torch.Tensor:
-    """The first all-reduce of a size warms it up too. It is of integers, whose sums round no wrong bit away."""
+def _verified(group: RankGroup, size: int, traffic: Traffic) -> torch.Tensor:
+    """Verifies and warms up one size. It uses integers, because rounding could hide a wrong bit in a float sum."""
     count = size // 4
     period = min(count, _PERIOD)
     share, total = payloads.addend_and_sum(size, period, torch.int32, group.device, group.position, group.size)
     buffer = fault_hook.tap("sent", share.repeat(count // period))
     dist.all_reduce(buffer, group=group.handle)
     for part in buffer.view(-1, period).split(_VERIFIED_AT_ONCE):
-        payloads.verify(seen, f"all-reduce of {size:,} bytes", part, total)
+        payloads.verify(traffic, f"all-reduce of {size:,} bytes", part, total)
     return buffer.view(torch.float32).zero_()
 
 
@@ -65,5 +65,5 @@ def _timed(group: RankGroup, buffer: torch.Tensor, repeats: int) -> float:
             dist.all_reduce(fault_hook.tap("timed", buffer), group=group.handle)
         group.wait()
         batches.append((time.perf_counter() - began) / repeats)
-    # On a CPU other processes only ever add time. On a GPU the best batch may be one that had the adapter to itself.
+    # On a CPU, other processes only add time. On a GPU, the best batch may have had a shared NIC to itself.
     return float(f"{statistics.median(batches) if group.device.type == 'cuda' else min(batches):.4g}")

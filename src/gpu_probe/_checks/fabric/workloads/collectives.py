@@ -1,4 +1,4 @@
-"""Each collective, over types and shapes, with every value held against what the rank can work out by itself."""
+"""Runs each collective over dtypes and shapes, and compares every value with one that the rank computes locally."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 _SHAPES: tuple[Shape, ...] = ((), (37, 11), (2, 3, 1, 2, 3, 2, 5))
 _LARGE_TYPES = torch.int64, torch.float32, torch.bfloat16
-_MOST_PARTNERS = 256  # Of a rank in an all-to-all: NCCL keeps buffers for each.
+_MOST_PARTNERS = 256  # This limits a rank's all-to-all partners, as NCCL keeps buffers for each.
 _MANY_RANKS = 1 << 20
 # Later versions of torch have renamed these.
 _gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -45,10 +45,10 @@ class _Case(NamedTuple):
     name: str
     sending: torch.Tensor
     exchange: Callable[[torch.Tensor, torch.Tensor], object]
-    """Takes what is sent, and where to receive."""
-    right: torch.Tensor
+    """Runs the collective, given the tensor to send and the tensor to receive into."""
+    expected: torch.Tensor
     senders: Sequence[int] = ()
-    """By position."""
+    """The position in the group of the sender of each part of the result."""
     in_place: bool = False
 
 
@@ -65,28 +65,30 @@ def _all_reduce(group: RankGroup, data: _Data) -> _Case:
 def _reduce_scatter(group: RankGroup, data: _Data) -> _Case:
     count, shape = group.size * math.prod(data.shape), (group.size, *data.shape)
     share, total = payloads.addend_and_sum(data.number, count, data.dtype, group.device, group.position, group.size)
-    own = data.joined(total.view(shape)[group.position : group.position + 1])
+    local_part = data.joined(total.view(shape)[group.position : group.position + 1])
     sending = data.joined(share.view(shape))
-    return _Case("reduce-scatter", sending, lambda sent, into: _scatter_flat(into, sent, group=group.handle), own)
+    return _Case(
+        "reduce-scatter", sending, lambda sent, into: _scatter_flat(into, sent, group=group.handle), local_part
+    )
 
 
 def _all_gather(group: RankGroup, data: _Data) -> _Case:
-    everyone = range(group.size)
-    sending, right = data.joined(data.sent(group, [group.position])), data.joined(data.sent(group, everyone))
+    all_positions = range(group.size)
+    sending, expected = data.joined(data.sent(group, [group.position])), data.joined(data.sent(group, all_positions))
     return _Case(
-        "all-gather", sending, lambda sent, into: _gather_flat(into, sent, group=group.handle), right, everyone
+        "all-gather", sending, lambda sent, into: _gather_flat(into, sent, group=group.handle), expected, all_positions
     )
 
 
 def _broadcast(group: RankGroup, data: _Data) -> _Case:
     root = data.number % group.size
-    right = data.sent(group, [root])[0]
+    expected = data.sent(group, [root])[0]
 
     def exchange(sent: torch.Tensor, _: torch.Tensor) -> None:
         dist.broadcast(sent, group.members[root], group=group.handle)
 
-    sending = right if group.position == root else torch.zeros_like(right)
-    return _Case("broadcast", sending, exchange, right, [root], in_place=True)
+    sending = expected if group.position == root else torch.zeros_like(expected)
+    return _Case("broadcast", sending, exchange, expected, [root], in_place=True)
 
 
 def _all_to_all(group: RankGroup, data: _Data) -> _Case:
@@ -98,10 +100,10 @@ def _all_to_all(group: RankGroup, data: _Data) -> _Case:
         if stride == 1:
             dist.all_to_all_single(into, sent, group=group.handle)
             return
-        # Empty parts would not do: NCCL connects for those too.
-        own = partners.index(group.position)
-        into[own] = sent[own]
-        others = [(slice(at, at + 1), partner) for at, partner in enumerate(partners) if at != own]
+        # Empty parts would not help, because NCCL opens connections for those too.
+        local_index = partners.index(group.position)
+        into[local_index] = sent[local_index]
+        others = [(slice(at, at + 1), partner) for at, partner in enumerate(partners) if at != local_index]
         _swap(
             group,
             [(sent[part], partner) for part, partner in others],
@@ -131,12 +133,12 @@ def _swap(
         work.wait()
 
 
-def _run(group: RankGroup, case: _Case, seen: Traffic) -> None:
+def _run(group: RankGroup, case: _Case, traffic: Traffic) -> None:
     sent = fault_hook.tap("sent", case.sending.clone())
-    got = sent if case.in_place else torch.zeros_like(case.right)
+    got = sent if case.in_place else torch.zeros_like(case.expected)
     case.exchange(sent, got)
     what = f"{case.name} of {str(sent.dtype).removeprefix('torch.')} {list(sent.shape)}"
-    payloads.verify(seen, what, got, case.right, [group.members[position] for position in case.senders])
+    payloads.verify(traffic, what, got, case.expected, [group.members[position] for position in case.senders])
 
 
 def _large(group: RankGroup, elements: int) -> Shape:
@@ -144,49 +146,49 @@ def _large(group: RankGroup, elements: int) -> Shape:
 
 
 def check_all(group: RankGroup, elements: int, small_too: bool = True) -> Traffic:
-    """`elements` is the size of the large cases, over all ranks."""
+    """Verifies every collective. `elements` is the size of the large cases, summed over all ranks."""
     small = itertools.product(payloads.TYPES, _SHAPES) if small_too else ()
     large = ((dtype, _large(group, elements)) for dtype in _LARGE_TYPES)
     kinds = _all_reduce, _reduce_scatter, _all_gather, _broadcast, _all_to_all, _send_and_receive
-    seen = Traffic(ranks=group.size)
+    traffic = Traffic(ranks=group.size)
     for number, (dtype, shape) in enumerate((*small, *large)):
         for kind in kinds if group.size > 1 else kinds[:-1]:
-            _run(group, kind(group, _Data(dtype, shape, number)), seen)
-    return seen
+            _run(group, kind(group, _Data(dtype, shape, number)), traffic)
+    return traffic
 
 
-def check_sums(group: RankGroup, elements: int, seen: Traffic) -> None:
+def check_sums(group: RankGroup, elements: int, traffic: Traffic) -> None:
     for number, dtype in enumerate(_LARGE_TYPES, group.members[0] * len(_LARGE_TYPES)):
-        _run(group, _all_reduce(group, _Data(dtype, (elements + 1,), number)), seen)
-    _run(group, _all_gather(group, _Data(torch.int64, _SHAPES[1], group.members[0])), seen)  # It shows who sent what.
+        _run(group, _all_reduce(group, _Data(dtype, (elements + 1,), number)), traffic)
+    _run(group, _all_gather(group, _Data(torch.int64, _SHAPES[1], group.members[0])), traffic)  # It names the sender.
 
 
-def check_pipeline(group: RankGroup, elements: int, seen: Traffic) -> None:
-    """Each stage waits for the one before it, forward and then backward."""
+def check_pipeline(group: RankGroup, elements: int, traffic: Traffic) -> None:
+    """Passes data along a pipeline, forward and then backward. Each stage waits for the one before it."""
     for number, (name, step) in enumerate((("a forward pass", 1), ("a backward pass", -1))):
         data = _Data(torch.bfloat16, (elements + 1,), number)
         if 0 <= group.position - step < group.size:
             sender = group.members[group.position - step]
-            right = data.sent(group, [sender])[0]
-            dist.recv(got := torch.zeros_like(right), sender, group.handle)
-            payloads.verify(seen, name, got, right, [sender])
+            expected = data.sent(group, [sender])[0]
+            dist.recv(got := torch.zeros_like(expected), sender, group.handle)
+            payloads.verify(traffic, name, got, expected, [sender])
         if 0 <= group.position + step < group.size:
             sent = fault_hook.tap("sent", data.sent(group, [group.members[group.position]])[0])
             dist.send(sent, group.members[group.position + step], group.handle)
 
 
 def hold(group: RankGroup, elements: int, seconds: float, longest_window: float) -> Iterator[Traffic]:
-    """All-reduce and all-to-all in turn, with fresh data in each window."""
+    """Alternates all-reduce and all-to-all for `seconds`, with new data in each window."""
     for number in itertools.count():
-        seen, opened = Traffic(ranks=group.size), time.monotonic()
+        traffic, opened = Traffic(ranks=group.size), time.monotonic()
         cases = (
             _all_reduce(group, _Data(torch.float32, (elements,), number)),
             _all_to_all(group, _Data(torch.int64, _large(group, elements // 2), number)),
         )
-        while seen.seconds < min(longest_window, seconds):
+        while traffic.seconds < min(longest_window, seconds):
             for case in cases:
-                _run(group, case, seen)
-            seen.seconds = group.highest(time.monotonic() - opened)  # So that all stop after the same turn.
-        yield seen
-        if (seconds := seconds - seen.seconds) <= 0:
+                _run(group, case, traffic)
+            traffic.seconds = group.highest(time.monotonic() - opened)  # All ranks must stop after the same iteration.
+        yield traffic
+        if (seconds := seconds - traffic.seconds) <= 0:
             return

@@ -1,4 +1,4 @@
-"""What training frameworks build on the collectives, each held against the same work done by one rank."""
+"""Runs the features that training builds on collectives, and compares each with the same work done on one rank."""
 
 import torch
 import torch.distributed as dist
@@ -14,12 +14,12 @@ _FIT_STEPS = 30
 _TOLERANCE = 1e-4
 
 
-def sync_batch_norm(group: RankGroup, seen: Traffic) -> None:
+def sync_batch_norm(group: RankGroup, traffic: Traffic) -> None:
     if group.device.type != "cuda" or group.size < 2:
-        seen.left_out = "it needs two ranks, on GPUs"
+        traffic.left_out = "it needs two ranks, on GPUs"
         return
     generator = torch.Generator().manual_seed(0)
-    # Ranks differ in mean and spread, so that statistics of one alone are far off.
+    # The ranks' data differ in mean and variance, so that the statistics of one rank alone are far off.
     batches = [torch.randn(2, 8, _WIDTH, 3, 3, generator=generator) * (1 + rank) + rank for rank in range(group.size)]
 
     def results(norm: nn.Module, inputs: torch.Tensor, slopes: torch.Tensor) -> list[torch.Tensor]:
@@ -28,21 +28,21 @@ def sync_batch_norm(group: RankGroup, seen: Traffic) -> None:
         assert inputs.grad is not None
         return [outputs.detach(), inputs.grad, norm.get_buffer("running_mean"), norm.get_buffer("running_var")]
 
-    own = slice(8 * group.position, 8 * (group.position + 1))
+    local_rows = slice(8 * group.position, 8 * (group.position + 1))
     joined = results(nn.BatchNorm2d(_WIDTH).double(), *(part.clone() for part in torch.cat(batches, 1).double()))
     shared = results(nn.SyncBatchNorm(_WIDTH).to(group.device), *(p.to(group.device) for p in batches[group.position]))
-    rights = joined[0][own], joined[1][own], *joined[2:]
-    for what, got, right in zip(
-        ("output", "gradient", "running mean", "running variance"), shared, rights, strict=True
+    references = joined[0][local_rows], joined[1][local_rows], *joined[2:]
+    for what, got, expected in zip(
+        ("output", "gradient", "running mean", "running variance"), shared, references, strict=True
     ):
-        _verify_close(seen, f"SyncBatchNorm's {what}", got, right)
+        _verify_close(traffic, f"SyncBatchNorm's {what}", got, expected)
 
 
-def sparse_rows(group: RankGroup, seen: Traffic) -> None:
-    """NCCL has no sparse all-reduce, so rows and their ids are gathered, as frameworks do it."""
+def sparse_rows(group: RankGroup, traffic: Traffic) -> None:
+    """Gathers sparse rows and their ids, as frameworks do, because NCCL has no sparse all-reduce."""
 
     def touched(rank: int) -> torch.Tensor:
-        return (torch.arange(_TOUCHED) // 2 * 7 + 3 * rank) % _ROWS  # Each twice, and some by several ranks.
+        return (torch.arange(_TOUCHED) // 2 * 7 + 3 * rank) % _ROWS  # Rows repeat within and across ranks.
 
     def gradient(rank: int, sparse: bool, device: torch.device) -> torch.Tensor:
         table = torch.zeros(_ROWS, _WIDTH, device=device, requires_grad=True)
@@ -51,36 +51,36 @@ def sparse_rows(group: RankGroup, seen: Traffic) -> None:
         assert table.grad is not None
         return table.grad
 
-    def gathered(mine: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.zeros_like(mine) for _ in range(group.size)]
-        dist.all_gather(parts, mine.contiguous(), group.handle)
+    def gathered(local: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.zeros_like(local) for _ in range(group.size)]
+        dist.all_gather(parts, local.contiguous(), group.handle)
         return parts
 
-    own = gradient(group.position, True, group.device).coalesce()
-    ids, values = torch.cat(gathered(own.indices()), 1), torch.cat(gathered(own.values()))
-    pushed = torch.sparse_coo_tensor(ids, values, own.shape, check_invariants=True).coalesce()
+    local_gradient = gradient(group.position, True, group.device).coalesce()
+    ids, values = torch.cat(gathered(local_gradient.indices()), 1), torch.cat(gathered(local_gradient.values()))
+    pushed = torch.sparse_coo_tensor(ids, values, local_gradient.shape, check_invariants=True).coalesce()
     dense = torch.stack([gradient(rank, False, torch.device("cpu")) for rank in range(group.size)]).sum(0)
     every_row = torch.arange(_ROWS, device=group.device)
     wanted = {"the same": every_row, "different": touched(group.position + 1), "sliced": every_row[group.position :: 3]}
     for name, rows in wanted.items():
         pulled = pushed.index_select(0, rows.to(group.device)).to_dense().cpu()
-        payloads.verify(seen, f"sparse rows pulled by {name} ids", pulled, dense[rows.cpu()])
+        payloads.verify(traffic, f"sparse rows pulled by {name} ids", pulled, dense[rows.cpu()])
 
 
-def forked_loader(group: RankGroup, seen: Traffic) -> None:
-    collectives.check_sums(group, _ROWS, seen)  # By now the backend has surely started.
+def forked_loader(group: RankGroup, traffic: Traffic) -> None:
+    collectives.check_sums(group, _ROWS, traffic)  # This makes sure that the backend starts before the fork.
     data = payloads.rows(range(16), _WIDTH, torch.int64, torch.device("cpu"))
     loader = DataLoader(TensorDataset(data), batch_size=4, num_workers=2, multiprocessing_context="fork")
     batches = []
     for [batch] in loader:
         batches.append(batch.to(group.device))
-        collectives.check_sums(group, _ROWS, seen)
-    payloads.verify(seen, "the batches of forked workers", torch.cat(batches).cpu(), data)
-    collectives.check_sums(group, _ROWS, seen)
+        collectives.check_sums(group, _ROWS, traffic)
+    payloads.verify(traffic, "the batches of forked workers", torch.cat(batches).cpu(), data)
+    collectives.check_sums(group, _ROWS, traffic)
 
 
-def tiny_fit(group: RankGroup, seen: Traffic) -> None:
-    """Each rank's data bears on its own weights only, so none reaches the answer without the others' gradients."""
+def tiny_fit(group: RankGroup, traffic: Traffic) -> None:
+    """Fits a tiny model. Each rank's data affects only some weights, so it needs the gradients of all ranks."""
     features = 4 * group.size
     answer = torch.linspace(-2, 3, features, dtype=torch.float64, device=group.device)
     inputs = torch.eye(features, dtype=torch.float64, device=group.device)[group.position :: group.size]
@@ -89,14 +89,14 @@ def tiny_fit(group: RankGroup, seen: Traffic) -> None:
     for _ in range(_FIT_STEPS):
         (shared(inputs).flatten() - inputs @ answer).square().sum().backward()
         assert model.weight.grad is not None
-        model.weight.data -= group.size / 4 * model.weight.grad  # Halves the error.
+        model.weight.data -= group.size / 4 * model.weight.grad  # Each step halves the error.
         model.weight.grad = None
-    _verify_close(seen, "the weights of a DDP fit", model.weight.detach().flatten(), answer)
+    _verify_close(traffic, "the weights of a DDP fit", model.weight.detach().flatten(), answer)
 
 
-def _verify_close(seen: Traffic, what: str, got: torch.Tensor, right: torch.Tensor) -> None:
-    got, right = got.double().cpu(), right.cpu()
-    payloads.verify(seen, what, torch.where(got.isclose(right, _TOLERANCE, _TOLERANCE), right, got), right)
+def _verify_close(traffic: Traffic, what: str, got: torch.Tensor, expected: torch.Tensor) -> None:
+    got, expected = got.double().cpu(), expected.cpu()
+    payloads.verify(traffic, what, torch.where(got.isclose(expected, _TOLERANCE, _TOLERANCE), expected, got), expected)
 
 
 FEATURES = {

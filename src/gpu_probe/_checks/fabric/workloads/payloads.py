@@ -1,4 +1,4 @@
-"""Data that any rank can work out for any other, and the count of what arrived otherwise."""
+"""Generates test data that any rank can compute for any other rank, and counts the results that differ from it."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from gpu_probe._checks.workloads import repeatable
 from gpu_probe._model.traffic import Traffic
 
 ADDENDS = 8
-"""Of any element of a sum. With more, 16-bit sums would round."""
+"""The most ranks that contribute to one element of a sum. With more, 16-bit sums would be rounded."""
 # Each type holds whole numbers exactly up to 2 to this power.
 _EXACT_BITS = {
     torch.int64: 62,
@@ -25,7 +25,7 @@ _MOST_SENDERS = 64
 
 
 def rows(keys: Sequence[int], count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A row of its own for each key. No value is 0, so an untouched buffer never passes."""
+    """Returns a different row for each key. No value is 0, so an untouched buffer never passes."""
     mixed = torch.tensor(keys, device=device).unsqueeze(1) * _MIXERS[0] + torch.arange(count, device=device)
     for mixer in _MIXERS[1:]:
         mixed *= mixer
@@ -36,23 +36,23 @@ def rows(keys: Sequence[int], count: int, dtype: torch.dtype, device: torch.devi
 def addend_and_sum(
     key: int, count: int, dtype: torch.dtype, device: torch.device, position: int, size: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's share of a sum, and the sum: exact in any order, and no more work however many ranks there are."""
+    """Returns this rank's addend and the sum. The sum is exact in any order, and costs the same for any group size."""
     base, addends = rows([key], count, dtype, device)[0].to(torch.int64), min(size, ADDENDS)
-    turn = (torch.arange(count, device=device) + position) % size
-    return ((base + turn) * (turn < addends)).to(dtype), (base * addends + sum(range(addends))).to(dtype)
+    offset = (torch.arange(count, device=device) + position) % size
+    return ((base + offset) * (offset < addends)).to(dtype), (base * addends + sum(range(addends))).to(dtype)
 
 
-def verify(seen: Traffic, what: str, got: torch.Tensor, right: torch.Tensor, senders: Sequence[int] = ()) -> None:
-    """With `senders`, the result is made of as many equal parts, one from each."""
-    seen.results += 1
-    differs = got != right
+def verify(traffic: Traffic, what: str, got: torch.Tensor, expected: torch.Tensor, senders: Sequence[int] = ()) -> None:
+    """Compares a result with the expected one. With `senders`, the result has one equal part from each sender."""
+    traffic.results += 1
+    differs = got != expected
     if not differs.any():
         return
-    seen.wrong += 1
+    traffic.wrong += 1
     if senders:
         bad = differs.reshape(len(senders), -1).any(1).nonzero().flatten().tolist()
-        seen.senders = sorted({*seen.senders, *(senders[part] for part in bad)})[:_MOST_SENDERS]
-    if not seen.example:
+        traffic.senders = sorted({*traffic.senders, *(senders[part] for part in bad)})[:_MOST_SENDERS]
+    if not traffic.example:
         at = repeatable.first_position(differs.cpu().numpy()) if got.dim() else ()
-        found, expected = got[at].item(), right.expand_as(got)[at].item()
-        seen.example = f"in {what}, {list(at)} is {found}, not {expected}"
+        got_value, expected_value = got[at].item(), expected.expand_as(got)[at].item()
+        traffic.example = f"in {what}, {list(at)} is {got_value}, not {expected_value}"

@@ -1,4 +1,4 @@
-"""Forms a group of ranks for the fabric stage, at a store that one of their nodes keeps."""
+"""Forms a process group for the fabric stage, through a TCPStore on one of its nodes."""
 
 import contextlib
 import functools
@@ -18,13 +18,13 @@ from gpu_probe._model.records import Gpu
 from gpu_probe._model.traffic import RankInfo
 from gpu_probe._platform import addresses, host
 
-_A_DAY = timedelta(days=1)  # The supervisor's deadline comes first, so that it sees who is waiting.
+_A_DAY = timedelta(days=1)  # The supervisor's timeout must come first, so that it sees which ranks wait.
 
 
 @dataclass(frozen=True)
 class RankGroup:
     members: Sequence[int]
-    """By their ranks in the whole group."""
+    """The members' global ranks."""
     position: int
     device: torch.device
     handle: dist.ProcessGroup | None = None
@@ -38,19 +38,19 @@ class RankGroup:
             torch.cuda.synchronize(self.device)
 
     def highest(self, value: float) -> float:
-        """For decisions that all must take alike."""
+        """Returns the maximum over all ranks, for decisions on which all ranks must agree."""
         tensor = torch.tensor([value], dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.handle)
         return float(tensor.item())
 
     def split(self, parts: Sequence[Sequence[int]]) -> "RankGroup | None":
-        """This rank's own part of the whole group. All ranks must ask, with the same parts."""
-        own = None
+        """Returns the subgroup that contains this rank. All ranks must call this with the same `parts`."""
+        subgroup = None
         for members in parts:
             handle: Any = None if len(members) == self.size else dist.new_group(list(members), timeout=_A_DAY)
             if self.position in members:
-                own = RankGroup(members, members.index(self.position), self.device, handle)
-        return own
+                subgroup = RankGroup(members, members.index(self.position), self.device, handle)
+        return subgroup
 
 
 def open_store() -> dist.TCPStore:
@@ -59,17 +59,17 @@ def open_store() -> dist.TCPStore:
 
 @contextlib.contextmanager
 def met(rank_info: RankInfo, config: Config, gpus: tuple[Gpu, ...], local_rank: int, check: str) -> Iterator[RankGroup]:
-    """The group outlasts the check. No rank ends before all are done, or it would take their data with it."""
-    store, team = _meet(rank_info, config.backend, gpus, local_rank)
-    yield team
-    team.wait()
+    """Yields the process group, which later checks reuse. No rank leaves early, or others would lose its data."""
+    store, rank_group = _init_process_group(rank_info, config.backend, gpus, local_rank)
+    yield rank_group
+    rank_group.wait()
     if store.add(f"{check}/done", 1) == rank_info.size:
         store.set(f"{check}/over", "")
     store.wait([f"{check}/over"])
 
 
 @functools.cache
-def _meet(
+def _init_process_group(
     rank_info: RankInfo, backend: Backend, gpus: tuple[Gpu, ...], local_rank: int
 ) -> tuple[dist.Store, RankGroup]:
     if backend == "nccl":
@@ -86,8 +86,8 @@ def _meet(
 
 
 def _address(names: Sequence[str]) -> str:
-    """A loopback address comes last: it is right only where several nodes share one machine."""
-    found = [address for name in names if (address := addresses.resolve(name))]
-    if not found:
+    """Resolves the store's host. A loopback address comes last, as it works only if the nodes share one machine."""
+    resolved = [address for name in names if (address := addresses.resolve(name))]
+    if not resolved:
         raise SetupError(f"the name {names[0]} cannot be resolved here", "Add the nodes to DNS or to /etc/hosts.")
-    return min(found, key=addresses.is_loopback)
+    return min(resolved, key=addresses.is_loopback)
