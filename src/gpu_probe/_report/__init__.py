@@ -1,4 +1,4 @@
-"""One file a format. Each is imported when it is asked for, as some libraries are slow to load."""
+"""Renders reports, with one module for each format. Each is imported on demand, as some libraries load slowly."""
 
 import importlib
 from collections.abc import Iterable, Sequence
@@ -25,14 +25,14 @@ STORED_FORMATS = tuple(_STORED_AS)
 
 
 def render(report: Report, form: str) -> Iterable[bytes]:
-    """In pieces, since a large run's JSON is hundreds of megabytes."""
+    """Renders the report in chunks, because the JSON of a large run has hundreds of megabytes."""
     module, function = _RENDERERS[form]
     whole: str | Iterable[bytes] = getattr(importlib.import_module(f"{__name__}.{module}"), function)(report)
     return [whole.encode(errors="replace")] if isinstance(whole, str) else whole
 
 
 def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[bytes] = ()) -> None:
-    """No earlier report is left beside these, nor in their place if this fails. `text` spares rendering that again."""
+    """Stores the reports, and removes older ones even on failure. `text` is the text report, if already rendered."""
     folder = RunFolder(Path(report.run_folder))
     paths = {form: folder.path / name for form, name in _STORED_AS.items()}
     drafts = {form: draft_for(paths[form]) for form in forms}
@@ -43,7 +43,7 @@ def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[
 
     try:
         try:
-            with ThreadPoolExecutor(1) as beside:  # The JSON spends its time waiting for the disk.
+            with ThreadPoolExecutor(1) as beside:  # Writing the JSON mostly waits for the disk.
                 json = beside.submit(write, "json")
                 write("text")
                 write("html")

@@ -1,4 +1,4 @@
-"""Slurm host lists. Suspects, and nodes that were not wholly tested, are in neither."""
+"""Renders the bad and the good nodes as Slurm host lists. Suspects and partly tested nodes are in neither."""
 
 from gpu_probe._judge.verdicts import nodes_that_are
 from gpu_probe._model.report import Report

@@ -1,4 +1,4 @@
-"""The report as one page with no script and nothing to fetch, to be sent to a vendor as evidence."""
+"""Renders the report as one self-contained page with no script, which can be sent to a vendor as evidence."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _MOST_PROBLEMS, _MOST_ROWS = 100, 2000
 
 
 class _Lines(str):
-    """Its line ends are ours."""
+    """Text whose line breaks gpu-probe wrote itself, so that the template keeps them."""
 
 
 def render(report: Report) -> str:
@@ -28,7 +28,7 @@ def render(report: Report) -> str:
     if attempts[0].manifest.attempt != report.attempt:
         raise UsageError(f"another run has started in {report.run_folder}")
     brief = without_plain_passes(report)
-    found, (bad, doubted) = problems(brief.findings), to_exclude(brief)
+    all_problems, (bad, suspects) = problems(brief.findings), to_exclude(brief)
     counts = Counter(node_states(brief).values())
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -43,16 +43,16 @@ def render(report: Report) -> str:
         words=words,
         frame=charts,
         signs=tables.CELLS,
-        counts={standing: counts[standing] for standing in NODE_STATES if counts[standing]},
-        problems=found[:_MOST_PROBLEMS],
-        more_problems=len(found[_MOST_PROBLEMS:]),
-        rows_each=_MOST_ROWS // max(1, len(found[:_MOST_PROBLEMS])),
-        exclude=words.for_a_shell(bad + doubted) if bad or doubted else "",
-        doubted=words.folded(doubted),
+        counts={state: counts[state] for state in NODE_STATES if counts[state]},
+        problems=all_problems[:_MOST_PROBLEMS],
+        more_problems=len(all_problems[_MOST_PROBLEMS:]),
+        rows_each=_MOST_ROWS // max(1, len(all_problems[:_MOST_PROBLEMS])),
+        exclude=words.for_a_shell(bad + suspects) if bad or suspects else "",
+        doubted=words.folded(suspects),
         waived=[finding for finding in brief.findings if finding.waived],
         baseline=[f for f in brief.findings if f.check == BASELINE and f.status == "pass"],
         heat_map=tables.heat_map(report),
-        distributions=sorted(tables.distributions(report), key=lambda each: not each.outliers),
+        distributions=sorted(tables.distributions(report), key=lambda distribution: not distribution.outliers),
         link_matrices=list(tables.link_matrices(report)),
         figures=figures.gather(brief, attempts),
         not_checked=list(_not_checked(brief))[:_MOST_PROBLEMS],
@@ -65,26 +65,26 @@ def render(report: Report) -> str:
 
 
 def _not_checked(report: Report) -> Iterator[tuple[str, str, str]]:
-    """Checks, nodes and reason."""
-    alike = defaultdict(list)
+    """Yields the checks, the nodes and the reason for each thing that was not checked."""
+    by_reason = defaultdict(list)
     for finding in report.findings:
         if finding.status == "skip" and not finding.waived:
             why = f"{finding.speed}: measured, but not judged." if finding.speed else finding.message
-            alike[f"{why} {finding.action}"].append(finding)
-    for why, group in alike.items():
+            by_reason[f"{why} {finding.action}"].append(finding)
+    for why, group in by_reason.items():
         nodes = {finding.node for finding in group if finding.node}
         where = words.in_short(nodes) if 0 < len(nodes) < len(report.nodes) else "all"
         yield ", ".join(dict.fromkeys(finding.check for finding in group)), where, why
 
 
 def _builds(report: Report) -> Iterator[tuple[str, str]]:
-    """Nodes, and what they have in common."""
-    alike = defaultdict(list)
+    """Returns the host list and the description of each combination of hardware and versions."""
+    by_build = defaultdict(list)
     for machine in report.machines:
         gpus = (f"{count} x {name}" for name, count in Counter(gpu.name for gpu in machine.gpus).items())
         versions = (f"{name} {version}" for name, version in machine.versions.items())
-        alike["; ".join(filter(None, (machine.model, *gpus, *versions)))].append(machine.node)
-    return ((words.folded(nodes), build) for build, nodes in alike.items() if build)
+        by_build["; ".join(filter(None, (machine.model, *gpus, *versions)))].append(machine.node)
+    return ((words.folded(nodes), build) for build, nodes in by_build.items() if build)
 
 
 def _every_gpu(report: Report) -> Iterator[str]:

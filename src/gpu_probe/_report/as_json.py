@@ -1,4 +1,4 @@
-"""The report as one JSON object, with every finding."""
+"""Renders the report as one JSON object, with every finding."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,11 @@ import msgspec
 from gpu_probe._model.report import Report
 
 _LONG_LISTS = ("coverage", "findings", "machines", "links")
-_AT_ONCE = 16384  # Its thread waits for its turn after each piece.
+_AT_ONCE = 16384  # Chunks are large, because the writing thread must wait for the GIL after each one.
 
 
 def render(report: Report) -> Iterator[bytes]:
-    """The long lists have an entry a line, for grep."""
+    """Writes the long lists with one entry on each line, so that grep works on them."""
     fields = msgspec.structs.asdict(report) | {"run_folder": report.run_folder.encode(errors="replace").decode()}
     yield pretty({name: value for name, value in fields.items() if name not in _LONG_LISTS}).removesuffix(b"\n}\n")
     encoder = msgspec.json.Encoder()

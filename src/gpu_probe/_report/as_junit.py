@@ -1,4 +1,4 @@
-"""JUnit XML: a suite for each node, and a case for each check."""
+"""Renders JUnit XML, with a test suite for each node and a test case for each check."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence

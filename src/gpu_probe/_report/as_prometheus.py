@@ -1,4 +1,4 @@
-"""A file for node_exporter's textfile collector. docs/reports.md lists the metrics."""
+"""Renders a file for node_exporter's textfile collector. docs/reports.md lists the metrics."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ class Metric(NamedTuple):
     meaning: str
     labels: Sequence[str]
     values: Mapping[Any, float]
-    """By a tuple of the labels' values."""
+    """The values, keyed by a tuple of label values."""
 
 
 def render(report: Report) -> list[bytes]:
@@ -40,12 +40,12 @@ def render(report: Report) -> list[bytes]:
     metrics = [
         Metric("verdict", "1 for the run's verdict.", ["verdict"], verdicts),
         Metric("run_timestamp_seconds", "When the run began.", ["kind"], began),
-        Metric("node_state", "1 for where the node stands.", ["node", "state"], states),
-        Metric("problems", "Findings that are no pass or skip.", ["node", "gpu", "check", "status"], problems),
-        Metric("lowest_speed", "Of the node's GPUs, in the unit named.", ["node", "check", "speed", "unit"], lowest),
+        Metric("node_state", "1 for the node's state.", ["node", "state"], states),
+        Metric("problems", "Number of findings other than pass or skip.", ["node", "gpu", "check", "status"], problems),
+        Metric("lowest_speed", "Lowest speed among the node's GPUs.", ["node", "check", "speed", "unit"], lowest),
         Metric("waiver_expiry_timestamp_seconds", "When a waiver ends.", ["check", "nodes", "gpu", "reason"], expiries),
     ]
-    return exposed(metrics, level=report.level)  # Which tells a hook's series from those of acceptance.
+    return exposed(metrics, level=report.level)  # The level separates a hook's series from an acceptance test's.
 
 
 def exposed(metrics: Iterable[Metric], **on_all: str) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""The report on one screen: the verdict, what to do, what was covered and what was not."""
+"""Renders the report on one screen: the verdict, what to do, what was covered and what was not."""
 
 import itertools
 import textwrap
@@ -22,9 +22,9 @@ _MOST_CLEARED = 8
 def render(report: Report) -> str:
     brief = without_plain_passes(report)
     head = [words.headline(brief), words.scope(brief), f"Run folder: {report.run_folder}"]
-    bad, doubted = to_exclude(brief)
-    foot = [f"Not blamed, but suspects or not wholly tested: {words.folded(doubted)}"] if doubted else []
-    foot += [f"--exclude={words.for_a_shell(bad + doubted)}"] if bad or doubted else []
+    bad, suspects = to_exclude(brief)
+    foot = [f"Not failed, but suspect or not fully tested: {words.folded(suspects)}"] if suspects else []
+    foot += [f"--exclude={words.for_a_shell(bad + suspects)}"] if bad or suspects else []
     return _page(head, problems(brief.findings), report.findings, len(report.nodes), foot, list(_sign_off(brief)))
 
 
@@ -35,13 +35,13 @@ def render_explanation(explanation: Explanation) -> str:
         return finding.code == NOT_UNDERSTOOD.name
 
     def fold(f: Finding) -> Hashable:
-        # Saved output need not say which GPUs share a node, so only equal findings are folded.
+        # Saved output may not show which GPUs share a node, so only equal findings are merged.
         return (f.origin or "").rpartition(":")[0] if is_quote(f) else (f.status, f.code, f.parts, f.value)
 
     def describe(problem: Problem) -> Iterable[str]:
         if not is_quote(problem.findings[0]):
             return _problem(problem)
-        return _quotes(problem.findings, NOT_UNDERSTOOD.meaning, 2 if problem is found[0] else 1)
+        return _quotes(problem.findings, NOT_UNDERSTOOD.meaning, 2 if problem is all_problems[0] else 1)
 
     head = [
         words.meaning(explanation.verdict, "the output shows a fault"),
@@ -49,8 +49,8 @@ def render_explanation(explanation: Explanation) -> str:
     ]
     alarms = (finding for finding in explanation.findings if finding.is_alarm)
     ordered = sorted(alarms, key=lambda finding: (words.severity(finding), not is_quote(finding)))
-    found = [Problem(group, []) for group in _grouped(ordered, fold)]
-    return _page(head, found, explanation.findings, 0, [], [], describe)
+    all_problems = [Problem(group, []) for group in _grouped(ordered, fold)]
+    return _page(head, all_problems, explanation.findings, 0, [], [], describe)
 
 
 def _quotes(group: Sequence[Finding], meaning: str, most_lines: int) -> Iterator[str]:
@@ -63,12 +63,14 @@ def _quotes(group: Sequence[Finding], meaning: str, most_lines: int) -> Iterator
 
 
 def _sign_off(report: Report) -> Iterator[str]:
-    """Printed even where that makes the page longer than a screen."""
+    """Yields the waivers, retests and baseline results. They are printed even if the page then exceeds a screen."""
     for use in report.waivers:
         yield from _wrap(words.waiver(use), "", hanging="  ")
-    for retest, told in zip(report.retests, words.retests(report), strict=True):
-        yield from _wrap(told, "", hanging="  ")
-        cleared = (f"Was {_title(each.findings)}: {each.findings[0].message}" for each in problems(retest.cleared))
+    for retest, summary in zip(report.retests, words.retests(report), strict=True):
+        yield from _wrap(summary, "", hanging="  ")
+        cleared = (
+            f"Was {_title(problem.findings)}: {problem.findings[0].message}" for problem in problems(retest.cleared)
+        )
         yield from _fit([_wrap(line, "  ", 2, hanging="  ") for line in cleared], 2 * _MOST_CLEARED)
     for finding in report.findings:
         if finding.check == BASELINE and finding.status == "pass":
@@ -77,14 +79,14 @@ def _sign_off(report: Report) -> Iterator[str]:
 
 def _page(
     head: Sequence[str],
-    found: Sequence[Problem],
+    all_problems: Sequence[Problem],
     findings: Sequence[Finding],
     nodes: int,
     foot: Sequence[str],
     sign_off: Sequence[str],
     describe: Callable[[Problem], Iterable[str]] | None = None,
 ) -> str:
-    alarms = [finding for problem in found for finding in (*problem.findings, *problem.effects)]
+    alarms = [finding for problem in all_problems for finding in (*problem.findings, *problem.effects)]
     alarms += filter(attrgetter("waived"), findings)
     failed_nodes, named = {f.check for f in alarms}, {(f.check, f.node, f.gpu) for f in alarms if f.gpu}
     passes: dict[tuple[str, bool | str], list[Finding]] = defaultdict(list)
@@ -95,7 +97,7 @@ def _page(
         elif f.status == "skip" and not f.waived:
             skips.append(f)
         elif f.status == "pass" and not (f.check in failed_nodes and (f.check, f.node, f.gpu) in named):
-            # What holds between GPUs is told apart from each GPU's own, and a run's figures from each other.
+            # Comparisons between GPUs are listed apart from each GPU's own result, and a run's figures separately.
             passes[f.check, f.node is None and f.code].append(f)
     passes = {key: group for key, group in passes.items() if key[0] != BASELINE or key[1] is False}
     passed = [
@@ -104,9 +106,9 @@ def _page(
     ]
     skipped = list(_not_checked(skips, nodes, {check for check, _ in passes}))
     speeds = [(group[0].check, _passed(group, False)) for group in timed.values()]
-    entries = [list((describe or _problem)(problem)) for problem in found]
+    entries = [list((describe or _problem)(problem)) for problem in all_problems]
 
-    # Problems get the room first, but what passed and what was not checked are always named.
+    # Problems get space first, but the checks that passed or did not run are always named.
     room = _HEIGHT - len(head) - len(foot) - 1
     least = _LEAST_SECTION * (bool(passed) + bool(skipped))
     body = [*_fit(entries, room - least - 1), ""] if entries else []
@@ -121,7 +123,7 @@ def _page(
 
 
 def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
-    """The first entry whole in any case, and as many more as fit: whole, or else by their first line."""
+    """Yields the first entry in full, and as many more as fit: in full, or else only their first line."""
     if sum(map(len, entries)) <= height or len(entries) == 1:
         yield from itertools.chain(*entries)
         return
@@ -152,14 +154,16 @@ def _problem(problem: Problem) -> Iterator[str]:
     group, first = problem.findings, problem.findings[0]
     title = _title(group)
     is_list = len({node for finding in group for node in finding.named}) > 1
-    yield from [printable(title)] if is_list else _wrap(title, "", 2)  # A node list is kept whole, to be copied.
+    yield from [printable(title)] if is_list else _wrap(title, "", 2)  # An unwrapped node list can be copied.
     message = words.message_and_limit(first)
     if any(finding.message != first.message for finding in group):
-        message = f"{'The slowest' if first.speed else 'For one'},{words.where([first]).removeprefix(',')}: {message}"
+        message = (
+            f"{'The slowest' if first.speed else 'For example'},{words.where([first]).removeprefix(',')}: {message}"
+        )
     yield from _wrap(f"{first.code}: {message}" if first.code else message, "  ", 5)
     if problem.effects:
         checks = ", ".join(dict.fromkeys(finding.check for finding in problem.effects))
-        yield from _wrap(f"With it, {count(len(problem.effects), 'more finding')} there: {checks}.", "  ", 1)
+        yield from _wrap(f"Related: {count(len(problem.effects), 'more finding')} there, in {checks}.", "  ", 1)
     if first.action:
         yield from _wrap(f"Do: {first.action}", "  ", 3)
 
@@ -170,15 +174,15 @@ def _origin(group: Sequence[Finding]) -> str:
 
 
 def _passed(group: Sequence[Finding], not_everywhere: bool) -> str:
-    """Where results differ, the lowest speaks for all."""
+    """Describes a group of passes in one line. If their results differ, it shows the lowest."""
     values = [finding.value or 0 for finding in group]
     lowest = group[values.index(min(values))]
     if not_everywhere:
         return f"{lowest.check} (only {count(len(group), 'other')}): {lowest.message}"
     if len(group) == 1:
         return f"{lowest.check}: {lowest.message}"
-    alike = all(finding.message == lowest.message for finding in group)
-    which = "each" if alike else "lowest" if lowest.value else "first"
+    all_equal = all(finding.message == lowest.message for finding in group)
+    which = "each" if all_equal else "lowest" if lowest.value else "first"
     return f"{lowest.check} ({which} of {len(group)}): {lowest.message}"
 
 
@@ -193,7 +197,7 @@ def _not_checked(skips: Iterable[Finding], all_nodes: int, passed: set[str]) -> 
 
 
 def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> list[str]:
-    """Each entry is its checks' names and its text. Those whose text does not fit are still named."""
+    """Formats entries of check names and text. If an entry's text does not fit, its checks are still named."""
     if not entries:
         return []
     for most_lines in (4, 3, 2, 1):
@@ -201,8 +205,8 @@ def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> lis
         if len(lines) < height:
             return [f"{title}:", *lines]
     for shown in range(height - 2, -1, -1):
-        told = {name for name, _ in entries[:shown]}
-        names = ", ".join(dict.fromkeys(name for name, _ in entries[shown:] if name not in told))
+        listed = {name for name, _ in entries[:shown]}
+        names = ", ".join(dict.fromkeys(name for name, _ in entries[shown:] if name not in listed))
         rest = _wrap(f"Also {names or 'more of these'}." if shown else f"{names}.", "  ", 2, hanging="  ")
         if shown + len(rest) < height:
             break

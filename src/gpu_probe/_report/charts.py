@@ -1,4 +1,4 @@
-"""The geometry of the page's charts. The template draws them."""
+"""Computes the geometry of the HTML page's charts. The template draws them."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ Point = tuple[float, float]
 class Curve(NamedTuple):
     points: Sequence[Point]
     label: str = ""
-    """Only for one that is to stand out."""
+    """Only a curve that should be highlighted has a label."""
 
 
 @dataclass
@@ -29,14 +29,14 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     lines: list[str] = field(default_factory=list)
     marked: list[tuple[str, str]] = field(default_factory=list)
-    """Points and label."""
+    """The points and the label of each highlighted curve."""
     bars: list[tuple[float, float, float, bool]] = field(default_factory=list)
-    """Left, top, width, and whether it is under the limit."""
+    """Each bar's left edge, top and width, and whether it is below the limit."""
     rules: list[tuple[float, str]] = field(default_factory=list)
 
 
 def curves(title: str, x_label: str, drawn: Sequence[Curve], by_size: bool = False) -> Chart | None:
-    """`by_size`: x is in bytes, on a logarithmic axis."""
+    """Lays out a line chart. With `by_size`, x is in bytes, on a logarithmic axis."""
     kept = [Curve([(math.log2(x) if by_size else x, y) for x, y in c.points], c.label) for c in drawn if c.points]
     if not kept:
         return None
@@ -65,7 +65,7 @@ def histogram(title: str, unit: str, values: Sequence[float], limit: float | Non
         counts[min(int((x_at(value) - LEFT) / width), _BINS - 1), value < (limit or 0)] += times
     y_at, y_ticks = _axis(0, max(*counts.values(), 4), BOTTOM, TOP)
     chart = Chart(title, unit, _labelled(x_at, x_ticks), _labelled(y_at, y_ticks))
-    # One outlier among thousands must still show.
+    # One outlier among thousands must still be visible.
     tops = {key: min(y_at(count), BOTTOM - 5) for key, count in counts.most_common()}
     chart.bars = [(round(LEFT + at * width, 1), round(top, 1), round(width, 1), low) for (at, low), top in tops.items()]
     chart.rules = [(round(x_at(value), 1), f"{name} {_number(value)}") for name, value in marks.items()]
@@ -75,7 +75,7 @@ def histogram(title: str, unit: str, values: Sequence[float], limit: float | Non
 def _axis(
     low: float, high: float, start: float, end: float, step: float | None = None
 ) -> tuple[Callable[[float], float], list[float]]:
-    """Where a value lies, and round values for ticks."""
+    """Returns a function that maps a value to its position, and round values for the ticks."""
     high = high if high > low else low + 1
     if not step:
         power = 10 ** math.floor(math.log10((high - low) / 5))

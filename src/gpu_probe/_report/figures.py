@@ -1,4 +1,4 @@
-"""The page's curves, from the records of the nodes that have problems and of a sample of the others."""
+"""Builds the HTML page's curves from the records of the nodes that have problems, and of a sample of the others."""
 
 import contextlib
 import math
@@ -41,37 +41,37 @@ class Figures(NamedTuple):
 
 
 def gather(report: Report, attempts: Sequence[Attempt]) -> Figures:
-    """Each node's curves are from the last of `attempts` that has them."""
+    """Takes each node's curves from the last of `attempts` that has them."""
     alarms = [finding for finding in report.findings if finding.is_alarm and finding.node]
     named = list(dict.fromkeys(f.node or "" for f in sorted(alarms, key=lambda finding: finding.status != "fail")))
     others = sorted(set(report.nodes) - set(named), key={node: at for at, node in enumerate(report.nodes)}.__getitem__)
     nodes = [*named[:_MOST_NAMED], *others[:: math.ceil(len(others) / _MOST_OTHERS) or 1]]
-    found: dict[str, list[Curve]] = defaultdict(list)
+    by_name: dict[str, list[Curve]] = defaultdict(list)
     copies, runs = None, [attempt.load(*nodes) for attempt in attempts]
     for node in nodes:
-        latest = {stage: own for run in runs for (stage, whose), own in run.records.items() if whose == node}
+        latest = {stage: stored for run in runs for (stage, owner), stored in run.records.items() if owner == node}
         at_fault = {(f.check, f.gpu.uuid if f.gpu else None) for f in alarms if f.node == node}
-        for records in (NodeRecords(node, own) for own in latest.values()):
+        for records in (NodeRecords(node, stored) for stored in latest.values()):
             for name, curve in (*_burn(records, at_fault), *_by_size(records, at_fault), *_loss(records, at_fault)):
-                found[name].append(curve)
+                by_name[name].append(curve)
             copies = copies or _copies(records)
 
     def drawn(titles: dict[str, str], x_label: str, by_size: bool = False) -> list[Chart]:
-        return [c for name, title in titles.items() if (c := charts.curves(title, x_label, found[name], by_size))]
+        return [c for name, title in titles.items() if (c := charts.curves(title, x_label, by_name[name], by_size))]
 
     sizes = drawn({name: f"{title}, GB/s" for name, title in _BY_SIZE.items()}, "size", by_size=True)
     return Figures(nodes, drawn(_UNDER_LOAD, "seconds"), sizes, drawn({"loss": "Loss of each rank"}, "step"), copies)
 
 
 def _readings(records: NodeRecords, check: str, local_rank: int | None, layout: type[T]) -> list[T]:
-    """The findings tell of those that cannot be read."""
+    """Returns the readings, or none if they cannot be decoded. The findings already report that."""
     with contextlib.suppress(msgspec.ValidationError):
         return [reading.decoded(layout) for reading in records.readings.get((check, local_rank), ())]
     return []
 
 
 _AtFault = set[tuple[str, str | None]]
-"""Check, and the GPU's UUID."""
+"""Each entry has the check and the GPU's UUID."""
 
 
 def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
@@ -101,8 +101,13 @@ def _by_size(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Cu
             gpu = records.gpu(local_rank)
             is_named = bool(at_fault & {(check, None), (check, gpu and gpu.uuid)})
             label = records.node + f" rail {local_rank}" * (check == links.CHECK.name)
-            for seen in [seen for seen in _readings(records, check, local_rank, Traffic) if seen.timings][-1:]:
-                yield check, Curve([(t.size_bytes, t.bus_gbps(seen.ranks)) for t in seen.timings], label * is_named)
+            for traffic in [traffic for traffic in _readings(records, check, local_rank, Traffic) if traffic.timings][
+                -1:
+            ]:
+                yield (
+                    check,
+                    Curve([(t.size_bytes, t.bus_gbps(traffic.ranks)) for t in traffic.timings], label * is_named),
+                )
 
 
 def _loss(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
@@ -115,7 +120,7 @@ def _loss(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve
 
 
 def _copies(records: NodeRecords) -> tables.Matrix | None:
-    copies = [copy for seen in _readings(records, peer_copies.CHECK.name, None, Traffic) for copy in seen.copies]
+    copies = [copy for traffic in _readings(records, peer_copies.CHECK.name, None, Traffic) for copy in traffic.copies]
     rates = {
         (copy.source, copy.target): None if copy.example else max(filter(None, copy.gbps), default=None)
         for copy in copies

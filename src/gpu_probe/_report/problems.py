@@ -1,4 +1,4 @@
-"""Folds findings into the things that someone has to do: one for each root cause, however many nodes have it."""
+"""Groups findings into problems to act on: one for each root cause, however many nodes have it."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -16,44 +16,44 @@ from gpu_probe._rules.outcomes import failed_nodes
 
 class Problem(NamedTuple):
     findings: list[Finding]
-    """Alike but for their figures and places. The worst is first."""
+    """Findings that differ only in their values and locations. The worst is first."""
     effects: list[Finding]
-    """What else went wrong on the same GPUs or nodes."""
+    """The other findings on the same GPUs or nodes, which probably have the same cause."""
 
 
 def problems(findings: Iterable[Finding]) -> list[Problem]:
-    """The worst first."""
-    found: dict[Hashable, Problem] = defaultdict(lambda: Problem([], []))
+    """Returns the problems, the worst first."""
+    by_kind: dict[Hashable, Problem] = defaultdict(lambda: Problem([], []))
     causes: dict[tuple[str, str | None], Hashable] = {}
-    """By node and: a GPU, "failed" for its first failure, or "gone" for a lost GPU."""
+    """The key is a node and one of: a GPU, "failed" for the node's first failure, or "gone" for a lost GPU."""
     alarms = (finding for finding in findings if finding.is_alarm)
     for finding in sorted(alarms, key=lambda finding: (severity(finding), not _is_gone(finding))):
         kind, node = _kind(finding), finding.node or ""
         places = ["gone", _place(finding.gpu), "failed" if finding.status == "error" else None]
         cause = next((causes[node, place] for place in places if node and place and (node, place) in causes), kind)
         if cause != kind and not (_is_gone(finding) and finding.gpu and (node, _place(finding.gpu)) not in causes):
-            found[cause].effects.append(finding)
+            by_kind[cause].effects.append(finding)
             continue
-        found[kind].findings.append(finding)
+        by_kind[kind].findings.append(finding)
         for place in (_place(finding.gpu), "failed" * (finding.status == "fail"), "gone" * _is_gone(finding)):
             causes.setdefault((node, place), kind)
-    for problem in found.values():
+    for problem in by_kind.values():
         problem.findings.sort(key=lambda finding: (finding.value or 0) if finding.speed else 0)
-    return list(found.values())
+    return list(by_kind.values())
 
 
 def without_plain_passes(report: Report) -> Report:
-    """They are nearly all of a fleet's findings, and most of a page has no use for them."""
+    """Drops ordinary passes. They are nearly all of a cluster's findings, and most of a page does not need them."""
     return replace(report, findings=tuple(f for f in report.findings if f.status != "pass" or f.check == BASELINE))
 
 
 def to_exclude(report: Report) -> tuple[list[str], list[str]]:
-    """The bad nodes, and others that a job should stay off. None of those if that would be all."""
-    in_trouble = failed_nodes(report.findings)
-    stand = node_states(report) if in_trouble else {}
-    bad = [node for node, standing in stand.items() if standing == "bad"]
-    doubted = [node for node, standing in stand.items() if standing != "bad" and node in in_trouble]
-    return bad, doubted if len(bad) + len(doubted) < len(report.nodes) else []
+    """Returns the bad nodes, and other nodes that a job should avoid, unless avoiding those would leave none."""
+    failed = failed_nodes(report.findings)
+    states = node_states(report) if failed else {}
+    bad = [node for node, state in states.items() if state == "bad"]
+    suspects = [node for node, state in states.items() if state != "bad" and node in failed]
+    return bad, suspects if len(bad) + len(suspects) < len(report.nodes) else []
 
 
 def _kind(finding: Finding) -> Hashable:

@@ -1,4 +1,4 @@
-"""The command that repeats a run."""
+"""Builds the commands that repeat a run."""
 
 import json
 import shlex
@@ -37,7 +37,7 @@ def commands(manifest: Manifest) -> str:
     return "\n".join(map(words.printable, lines))
 
 
-def _changes(given: dict[str, Any], usual: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _changes(given: dict[str, Any], defaults: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         if name == "checks":
             yield from (
@@ -46,8 +46,8 @@ def _changes(given: dict[str, Any], usual: dict[str, Any], prefix: str) -> Itera
                 for key in section
             )
         elif isinstance(value, dict):
-            yield from _changes(value, usual[name], f"{name}.")
-        elif value != usual[name] and name not in _NOT_OF_THE_TEST:
+            yield from _changes(value, defaults[name], f"{name}.")
+        elif value != defaults[name] and name not in _NOT_OF_THE_TEST:
             yield prefix + name, value
 
 

@@ -1,4 +1,4 @@
-"""The page's tables. Each stays small however many nodes there are."""
+"""Builds the HTML page's tables. Each stays small however many nodes there are."""
 
 import math
 import statistics
@@ -13,7 +13,7 @@ from gpu_probe._report import charts, words
 from gpu_probe._rules.speeds import rounded
 
 CELLS = {"fail": "X", "suspect": "S", "error": "?", "warn": "!", "waived": "W", "pass": "\u2713", "skip": "\u2013"}
-"""The worst first, each with the sign that stands for it."""
+"""The symbol for each kind of cell, from worst to best."""
 _RANK = {name: rank for rank, name in enumerate(CELLS)}
 _MOST_ROWS, _MOST_ALONE = 300, 16
 _MOST_ACROSS, _MOST_WITH_FIGURES = 48, 16
@@ -24,7 +24,7 @@ _SLOW = 0.9
 class HeatMap(NamedTuple):
     checks: list[str]
     rows: list[tuple[str, int, list[str]]]
-    """Nodes, how many, and each check's cell."""
+    """Each row has the host list, the number of nodes, and a cell for each check."""
     nodes_left_out: int
 
 
@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
     title: str
     labels: list[str]
     cells: list[list[tuple[str, str, str]]]
-    """Class, sign and figure."""
+    """Each cell has a CSS class, a symbol and a value."""
     note: str
 
 
@@ -44,7 +44,7 @@ class Distribution(NamedTuple):
 
 
 def heat_map(report: Report) -> HeatMap:
-    """Beyond a few nodes, those with equal rows share one."""
+    """Builds the table of nodes and checks. If there are many nodes, those with equal results share a row."""
     worst: dict[str, dict[str, int]] = {node: {} for node in report.nodes}
     for finding in report.findings:
         is_suspect = finding.suspects and finding.is_alarm
@@ -54,63 +54,67 @@ def heat_map(report: Report) -> HeatMap:
                 row[finding.check] = rank
     seen = set().union(*worst.values())
     checks = [*(name for name in CHECKS if name in seen), *sorted(seen - set(CHECKS))]
-    alike = defaultdict(list)
+    by_cells = defaultdict(list)
     for node, row in worst.items():
         cells = tuple(row.get(check, len(_RANK)) for check in checks)
-        alike[cells, len(worst) <= _MOST_ALONE and node].append(node)
-    ordered = sorted(alike.items(), key=lambda item: min(item[0][0], default=0))
+        by_cells[cells, len(worst) <= _MOST_ALONE and node].append(node)
+    ordered = sorted(by_cells.items(), key=lambda item: min(item[0][0], default=0))
     names = [*CELLS, ""]
-    rows = [(words.folded(own), len(own), [names[at] for at in cells]) for (cells, _), own in ordered[:_MOST_ROWS]]
-    return HeatMap(checks, rows, sum(len(own) for _, own in ordered[_MOST_ROWS:]))
+    rows = [
+        (words.folded(nodes), len(nodes), [names[at] for at in cells]) for (cells, _), nodes in ordered[:_MOST_ROWS]
+    ]
+    return HeatMap(checks, rows, sum(len(nodes) for _, nodes in ordered[_MOST_ROWS:]))
 
 
 def distributions(report: Report) -> Iterator[Distribution]:
-    for (check, speed, model), found in speeds_by_kind(report).items():
-        unit = found[0].unit or ""
-        values = [finding.value or 0 for finding in found]
+    for (check, speed, model), findings in speeds_by_kind(report).items():
+        unit = findings[0].unit or ""
+        values = [finding.value or 0 for finding in findings]
         outliers = sorted(
-            (f for f in found if f.status != "pass" and (f.is_alarm or f.waived)),
+            (f for f in findings if f.status != "pass" and (f.is_alarm or f.waived)),
             key=lambda finding: finding.value or 0,
         )
-        strictest = max(outliers or found, key=lambda finding: finding.limit or 0)
+        strictest = max(outliers or findings, key=lambda finding: finding.limit or 0)
         chart = charts.histogram(f"{check}: {speed}", unit, values, strictest.limit, strictest.expected)
         span = f"{rounded(min(values))} to {rounded(max(values))}, median " * (len(values) > 1)
         limit = f"Source of the limit: {strictest.source}." if strictest.limit else "It has no limit of its own."
-        figures = words.count(len(values), "figure") + (f" of {model}" if model else "")
+        figures = words.count(len(values), "value") + (f" of {model}" if model else "")
         note = f"{figures}: {span}{rounded(statistics.median(values))} {unit}. {limit}"
         yield Distribution(chart, note, outliers[:_MOST_OUTLIERS], len(outliers[_MOST_OUTLIERS:]))
 
 
 def link_matrices(report: Report) -> Iterator[Matrix]:
     at = {node: position for position, node in enumerate(report.nodes)}
-    for path, name in (("adapters", "adapters"), ("nvlink", "NVLink")):
-        pairs = ((link.nodes[::way], link.gbps) for link in report.links if link.path == path for way in (1, -1))
+    for path, name in (("adapters", "NICs"), ("nvlink", "NVLink")):
+        pairs = (
+            (link.nodes[::direction], link.gbps) for link in report.links if link.path == path for direction in (1, -1)
+        )
         rates = {(at[one], at[other]): gbps for (one, other), gbps in pairs}
-        if found := matrix(f"The slowest rail between two nodes, by {name}", report.nodes, rates):
-            yield found
+        if table := matrix(f"The slowest rail between two nodes, over {name}", report.nodes, rates):
+            yield table
 
 
 def matrix(title: str, labels: Sequence[str], rates: Mapping[tuple[int, int], float | None]) -> Matrix | None:
-    """Among many, a cell is a block of them, and shows its lowest. None is a way that failed."""
+    """Builds a table of rates, where None means failed. With many labels, a cell shows the lowest of a block."""
     if not rates or not labels:
         return None
     block, lowest = math.ceil(len(labels) / _MOST_ACROSS), dict[tuple[int, int], float]()
     for (row, column), gbps in rates.items():
         key = row // block, column // block
         lowest[key] = min(gbps or 0, lowest.get(key, math.inf))
-    usual = statistics.median([gbps for gbps in rates.values() if gbps] or [0])
+    median = statistics.median([gbps for gbps in rates.values() if gbps] or [0])
     names = [words.in_short(labels[first : first + block]) for first in range(0, len(labels), block)]
 
     def cell(gbps: float | None) -> tuple[str, str, str]:
         if gbps is None:
             return "", "", ""
-        kind = "fail" if not gbps else "warn" if gbps < _SLOW * usual else "pass"
+        kind = "fail" if not gbps else "warn" if gbps < _SLOW * median else "pass"
         figure = f"{rounded(gbps)} GB/s" if gbps else "failed"
         has_room = gbps and len(names) <= _MOST_WITH_FIGURES
         return kind, rounded(gbps) + " !" * (kind == "warn") if has_room else CELLS[kind], figure
 
     cells = [[cell(lowest.get((row, column))) for column in range(len(names))] for row in range(len(names))]
     note = (
-        f"GB/s, with a median of {rounded(usual)}. ! is over 10% under that, X failed, and an empty cell was not tried."
+        f"GB/s, with a median of {rounded(median)}. ! is more than 10% below that, X failed, and empty was not tested."
     )
     return Matrix(title, names, cells, note + f" A cell shows the lowest between two blocks of {block}." * (block > 1))

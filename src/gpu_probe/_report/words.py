@@ -14,7 +14,7 @@ _WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
 
 
 def printable(text: str) -> str:
-    """Outside text must not move the cursor or start a line of its own."""
+    """Replaces control characters, so that text from outside cannot move the cursor or start a new line."""
     return text if text.isprintable() else "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -42,13 +42,13 @@ def for_a_shell(nodes: Iterable[str]) -> str:
 
 
 def meaning(verdict: Verdict, on_fail: str) -> str:
-    told = {
+    text = {
         "pass": "no fault found",
         "warn": "no fault found, but read the warnings",
         "fail": on_fail,
-        "incomplete": "the probe could not tell, and blames no hardware",
+        "incomplete": "the probe could not decide, and blames no hardware",
     }[verdict]
-    return f"{verdict.upper()}: {told}."
+    return f"{verdict.upper()}: {text}."
 
 
 def headline(report: Report) -> str:
@@ -58,8 +58,8 @@ def headline(report: Report) -> str:
         line = line.replace("no fault found", "no fault found beyond what is waived")
     if report.rehearsal:
         line = f"REHEARSAL, no NVIDIA GPU was tested. {line}"
-    put_in = "no fault" if report.drill == CONTROL else f"the fault {report.drill}"
-    return f"DRILL, with {put_in}. {line}" if report.drill else line
+    injected = "no fault" if report.drill == CONTROL else f"the fault {report.drill}"
+    return f"DRILL, with {injected}. {line}" if report.drill else line
 
 
 def scope(report: Report) -> str:
@@ -68,7 +68,7 @@ def scope(report: Report) -> str:
 
 
 def where(group: Sequence[Finding]) -> str:
-    """Follows a check's name."""
+    """Returns the nodes, GPUs and ranks of the findings, as text to follow a check's name."""
     if group[0].suspects:
         return f", suspects {folded(node for finding in group for node in finding.suspects)}"
     nodes = {finding.node for finding in group if finding.node}
@@ -124,5 +124,5 @@ def waiver(use: WaiverUse) -> str:
 
 def retests(report: Report) -> Iterator[str]:
     for retest in report.retests:
-        cleared = f"It takes the place of {count(len(retest.cleared), 'earlier problem')}. {retest.note}".strip()
+        cleared = f"It replaces {count(len(retest.cleared), 'earlier problem')}. {retest.note}".strip()
         yield f"RETEST of {in_short(retest.nodes)}, {retest.created}, in {retest.run_folder}. {cleared}"
