@@ -1,4 +1,4 @@
-"""The command line: one file a command, each with `add_arguments` and `run`."""
+"""The command line. Each command has one module, with `add_arguments` and `run`."""
 
 import argparse
 import sys
@@ -33,7 +33,10 @@ _EXIT_CODES = "exit codes: 0 pass or warn, 1 fail, 2 wrong command line, config 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="gpu-probe", description="Is this cluster fit to train on?", epilog=_EXIT_CODES, allow_abbrev=False
+        prog="gpu-probe",
+        description="Test whether a GPU cluster is ready for training.",
+        epilog=_EXIT_CODES,
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"gpu-probe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -51,14 +54,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def guarded(command: Callable[[], int]) -> int:
-    """Runs a command. Python's own exit code for an exception is 1, which here would blame the hardware."""
+    """Runs a command and handles its exceptions. Python would exit with 1, which here means a hardware fault."""
     with streams.made_safe() as results:
         code = _exit_code_of(command)
         sys.stdout.flush()
         if results.has_no_reader:
-            return _complain("stdout is closed, so not all results were printed", code)
+            return _print_error("stdout is closed, so not all results were printed", code)
         if results.error:
-            return _complain(f"cannot write the results to stdout: {results.error.strerror}", code or 3)
+            return _print_error(f"cannot write the results to stdout: {results.error.strerror}", code or 3)
         return code
 
 
@@ -67,18 +70,18 @@ def _exit_code_of(command: Callable[[], int]) -> int:
         with progress.shown():
             return command()
     except UsageError as error:
-        return _complain(str(error), 2)
+        return _print_error(str(error), 2)
     except SetupError as setup_error:
-        return _complain(f"{setup_error}. {setup_error.action}", 3)
+        return _print_error(f"{setup_error}. {setup_error.action}", 3)
     except OSError as error:
-        return _complain(f"cannot go on: {error}", 3)
+        return _print_error(f"cannot continue: {error}", 3)
     except KeyboardInterrupt:
-        return _complain("interrupted", 3)
+        return _print_error("interrupted", 3)
     except Exception:
         traceback.print_exc()
-        return _complain("stopped by a bug of its own, which says nothing about the hardware", 3)
+        return _print_error("stopped by a bug in gpu-probe. This is not a hardware fault", 3)
 
 
-def _complain(message: str, code: int) -> int:
+def _print_error(message: str, code: int) -> int:
     print(f"gpu-probe: {printable(message)}", file=sys.stderr)
     return code

@@ -1,13 +1,13 @@
-"""Used by the batch file, which asks it what to do next."""
+"""Internal: the Slurm batch file calls this to learn what to do next."""
 
-# On stdin it gets `scontrol --details show job` and a line "Reachable=NODE,...". Its orders start with "@":
+# On stdin it gets `scontrol --details show job` and a line "Reachable=NODE,...". Its instructions start with "@":
 #
 #   @mount PATH                             mount this too from now on
 #   @srun STAGE SECONDS COUNT OPTION...     start one srun of the next stage
 #   @watch STAGE FOLDER SILENCE             wait for those, while records grow in FOLDER
 #   @exit CODE                              the report is out; end the job
 #
-# Exit code 0 means that it answered, since a container that cannot start exits 1, like a failed run.
+# Exit code 0 means that it answered. A container that cannot start exits 1, just like a failed run.
 # Users keep their copies of the batch file, so these lines and flags must not change.
 import argparse
 import logging
@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     attempt = folder.current() if arguments.after else _plan(folder, arguments, job)
     upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
     if upcoming:
-        if arguments.after:  # In case this job is never heard of again.
+        if arguments.after:  # Store an interim report, in case the job dies in the next stage.
             _library.try_to_store(judging.judge_so_far(attempt, upcoming.stage))
-        _order(attempt, upcoming, job)
+        _print_instructions(attempt, upcoming, job)
     else:
         _conclude(attempt, arguments.format)
     return 0
@@ -62,7 +62,7 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, job: Job) -> Attempt
     if not config.train.data_path:
         # Home is not mounted in the container, and the results folder is known to be shared.
         config = overlay(config, {"train": {"data_path": str(folder.path.parent / "data")}})
-    # A node that Slurm has dropped already is still one that the job was meant to test.
+    # A node that Slurm has already dropped is still one that the job was meant to test.
     nodes = tuple(dict.fromkeys((*slurm_env.job_nodes(), *job.granted)))
     manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=job.granted)
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN, job.seconds_left)
@@ -70,12 +70,12 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, job: Job) -> Attempt
     return folder.publish(manifest)
 
 
-def _order(attempt: Attempt, upcoming: batch_job.NextStage, job: Job) -> None:
+def _print_instructions(attempt: Attempt, upcoming: batch_job.NextStage, job: Job) -> None:
     config = attempt.manifest.config
     if upcoming.stage == "train" and config.train.data != "synthetic":
         print("@mount", config.train.data_path)
     for gpus, nodes in upcoming.nodes_by_gpus.items():
-        log.info("%s stage on %s, GPUs a node: %d", upcoming.stage, fold_hosts(nodes), gpus)
+        log.info("%s stage on %s, GPUs per node: %d", upcoming.stage, fold_hosts(nodes), gpus)
         place = [_gpu_option(gpus, job), f"--nodelist={fold_hosts(nodes)}"]
         # Slurm can refuse a step for the GPUs that a node outside it lacks, unless that node is excluded.
         if others := set(attempt.manifest.nodes) - set(nodes):
@@ -85,7 +85,10 @@ def _order(attempt: Attempt, upcoming: batch_job.NextStage, job: Job) -> None:
 
 
 def _gpu_option(gpus: int, job: Job) -> str:
-    """Slurm refuses a step more GPUs a node, or a task, than the job has. An exclusive job has its last node's."""
+    """Returns srun's GPU option.
+
+    Slurm refuses a step with more GPUs per node or per task than the job has. An exclusive job has its last node's.
+    """
     if not gpus:
         return "--gres=none"
     return f"--gres=gpu:{gpus}" if job.limits_gpus_a_task else f"--gpus-per-task={gpus}"

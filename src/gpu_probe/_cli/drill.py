@@ -1,4 +1,4 @@
-"""Put known faults into real runs on this machine, and score what the probe makes of them."""
+"""Inject known faults into real runs on this machine, and score how well the probe detects them."""
 
 import argparse
 import re
@@ -24,9 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", dest="faults", action="append", metavar="FAULTS", help=about)
     parser.add_argument("--list", action="store_true", help="list the faults, and run none")
     parser.add_argument("--controls", type=int, default=1, metavar="N", help="healthy runs of each kind (default 1)")
-    parser.add_argument("--skip", action="append", metavar="CHECKS", help="turn these off, to see what is then missed")
+    parser.add_argument(
+        "--skip", action="append", metavar="CHECKS", help="skip these checks, to see which faults are missed"
+    )
     parser.add_argument("--device", metavar="cuda|cpu", help="default cuda; cpu is a rehearsal")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="for the scorecard and a run folder for each fault")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="folder for the scorecard and each fault's run")
     options.add_config(parser)
     parser.add_argument("--format", choices=BRIEF_FORMATS, default="text", type=str.lower)
 
@@ -36,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     names = re.findall(r"[^,\s]+", ",".join(arguments.faults or ()).lower().replace("_", "-"))
     if arguments.faults and not names:
-        raise UsageError("--only names no fault: `gpu-probe drill --list` has them")
+        raise UsageError("--only names no fault: `gpu-probe drill --list` lists them")
     if not 1 <= arguments.controls <= _MOST_CONTROLS:
         raise UsageError(f"--controls must be 1 to {_MOST_CONTROLS}")
     faults, site = spec.select(names), options.config(arguments)
@@ -46,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     folder = _folder(arguments.out)
     drill = runner.Drill(site, folder)
     _remove_scorecards(folder)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the run under way is ended in order.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # This lets the current run shut down cleanly.
     card = drill.run(faults, not names or spec.CONTROLS in names, arguments.controls)
     rendered = {"text": scorecard.as_text(card).encode(errors="replace"), "json": as_json.pretty(card)}
     try:
@@ -59,14 +61,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _folder(out: Path | None) -> Path:
-    """Under srun every node drills by itself."""
+    """Returns the drill's folder. Under srun, every node runs its own drill in its own subfolder."""
     launch = planning.this_launch()
     folder = (out or default_folder(f"drill-{launch.attempt}")).absolute()
     return folder / host.node_name() if launch.nodes[1:] else folder
 
 
 def _remove_scorecards(folder: Path) -> None:
-    """An earlier one must not stand in for a drill that is cut short."""
+    """Removes old scorecards, so that they are not taken for the result of a drill that is interrupted."""
     try:
         for name in _STORED_AS.values():
             (folder / name).unlink(missing_ok=True)

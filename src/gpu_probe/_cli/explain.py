@@ -14,7 +14,7 @@ from gpu_probe._report import as_json, as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="- is standard input")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="saved output; - is standard input")
     options.add_limits(parser)
 
 
@@ -40,11 +40,11 @@ def _explain_file(name: str, config: Config) -> list[Finding]:
     try:
         with Path(name).open("rb") as file:
             if os.fstat(file.fileno()).st_size > text.MOST_BYTES:
-                raise UsageError(f"cannot read {name} ({text.TOO_LARGE}): cut out the part that matters")
+                raise UsageError(f"cannot read {name} ({text.TOO_LARGE}): extract the relevant part")
             return explain(file, _readable(name), config)
     except OSError as error:
-        cure = ": name the files in it, or for a run folder use `gpu-probe report`" if Path(name).is_dir() else ""
-        raise UsageError(f"cannot read {name} ({error.strerror}){cure}") from None
+        hint = ": name the files in it, or for a run folder use `gpu-probe report`" if Path(name).is_dir() else ""
+        raise UsageError(f"cannot read {name} ({error.strerror}){hint}") from None
 
 
 def _readable(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Test links and collectives. Under srun, start one task a node; alone, it tests this node's GPUs."""
+"""Test links and collectives. Under srun, start one task per node; alone, it tests this node's GPUs."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Trends and repeat offenders across the runs in a results folder. Needs no GPU and no torch."""
+"""Show trends and repeatedly failing nodes across the runs in a results folder. Needs no GPU and no torch."""
 
 import argparse
 from pathlib import Path
@@ -20,21 +20,21 @@ def run(arguments: argparse.Namespace) -> int:
     from gpu_probe._history import formats, index, trends
 
     runs, left_out = runs_in(arguments.results_dir)
-    meant = [run for run in runs if not run.manifest.drill]
-    chosen = [run for run in meant if not run.manifest.config.rehearsal] or meant
+    without_drills = [run for run in runs if not run.manifest.drill]
+    chosen = [run for run in without_drills if not run.manifest.config.rehearsal] or without_drills
     if not chosen:
-        why = next(iter(left_out), "drills do not count" if runs else "none is right under it")
+        why = next(iter(left_out), "drills do not count" if runs else "none is directly under it")
         raise UsageError(f"{arguments.results_dir} holds no run folder that can be used: {why}")
     if others := len(runs) - len(chosen):
         left_out.append(f"{words.count(others, 'run')} as a drill or a rehearsal")
 
     names = {node for run in chosen for node in run.manifest.nodes}
     full = {name for name in names if "." in name}
-    found, short_forms = trends.Trends(), respelt(full, names - full)
+    collected, short_forms = trends.Trends(), respelt(full, names - full)
     for attempt in chosen:
-        found.add(index.renamed(index.brief(attempt), short_forms))
+        collected.add(index.renamed(index.brief(attempt), short_forms))
     index.forget_removed_runs(arguments.results_dir)
-    history = found.history(chosen[0].manifest.config.rehearsal, list(map(words.printable, left_out)))
+    history = collected.history(chosen[0].manifest.config.rehearsal, list(map(words.printable, left_out)))
     render = {"text": formats.as_text, "prometheus": formats.as_prometheus}.get(arguments.format)
     output.show(render(history) if render else [as_json.pretty(history)], arguments.output)
     return 0

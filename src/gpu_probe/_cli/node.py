@@ -1,4 +1,4 @@
-"""Run this node's checks. Under srun, start one task a node."""
+"""Run this node's checks. Under srun, start one task per node."""
 
 import argparse
 

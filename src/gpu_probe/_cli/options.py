@@ -1,4 +1,4 @@
-"""The options that commands share, and the settings they stand for."""
+"""The options that several commands share, and their conversion to settings."""
 
 import argparse
 from collections.abc import Collection
@@ -12,12 +12,12 @@ from gpu_probe._report import BRIEF_FORMATS
 _TRAINING = {
     "epochs": ("N", "default 8; 1 in a rehearsal"),
     "batches_per_epoch": ("N", "default 50; 12 in a rehearsal"),
-    "batch_size": ("N", "images for each rank (default 1024; 8 in a rehearsal)"),
+    "batch_size": ("N", "images per rank (default 1024; 8 in a rehearsal)"),
     "lr": ("RATE", "learning rate (default 0.01)"),
-    "seed": ("N", "of the first weights and of the images' order (default 0)"),
-    "data": ("auto|cifar10|synthetic", "auto (the default) takes CIFAR10 if it is there or downloads promptly"),
+    "seed": ("N", "seed for the initial weights and the image order (default 0)"),
+    "data": ("auto|cifar10|synthetic", "auto (the default) uses CIFAR10 if it is present or downloads quickly"),
     "data_path": ("DIR", "where CIFAR10 is, or is downloaded to"),
-    "master_addr": ("HOST", "how the nodes reach the first one (default: its host name)"),
+    "master_addr": ("HOST", "address of the first node (default: its host name)"),
     "master_port": ("PORT", "default: derived from the Slurm job id"),
 }
 _FABRIC = {
@@ -25,7 +25,7 @@ _FABRIC = {
     "pipeline_model_parallel_size": ("N", "default 1"),
     "use_tp_pp_dp_mapping": (None, "rank order tensor, pipeline, data instead of tensor, data, pipeline"),
     "distributed_backend": ("nccl|gloo", "default nccl; gloo in a rehearsal"),
-    "distributed_timeout_minutes": ("MINUTES", "for a group to get on, and for a silent or late node (default 1)"),
+    "distributed_timeout_minutes": ("MINUTES", "timeout for a stalled group, or a silent or late node (default 1)"),
 }
 _TOP_LEVEL = (
     "level",
@@ -42,8 +42,8 @@ _TOP_LEVEL = (
 
 
 def add_judging(parser: argparse.ArgumentParser, formats: Collection[str] = BRIEF_FORMATS) -> None:
-    parser.add_argument("--require", action="append", metavar="CHECKS", help="these may not be skipped")
-    parser.add_argument("--expected-nodes", metavar="LIST", help="a run that lacks one of these is incomplete")
+    parser.add_argument("--require", action="append", metavar="CHECKS", help="these checks must not be skipped")
+    parser.add_argument("--expected-nodes", metavar="LIST", help="the run is incomplete without these nodes")
     add_limits(parser, formats)
 
 
@@ -52,7 +52,7 @@ def add_run_folders(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="TOML settings; flags win over it")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="TOML settings; flags override them")
 
 
 def add_limits(parser: argparse.ArgumentParser, formats: Collection[str] = BRIEF_FORMATS) -> None:
@@ -63,12 +63,14 @@ def add_limits(parser: argparse.ArgumentParser, formats: Collection[str] = BRIEF
 
 def add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--level", metavar="|".join(LEVELS), help="default standard")
-    parser.add_argument("--duration", metavar="TIME", help="of the burn (10s; 30m at deep) and gpu-burn (30s)")
-    parser.add_argument("--only", action="append", metavar="CHECKS", help="run just these, separated by commas")
-    parser.add_argument("--skip", action="append", metavar="CHECKS", help="leave these out")
+    parser.add_argument(
+        "--duration", metavar="TIME", help="length of the burn-in (default 10s; 30m at deep) and of gpu-burn (30s)"
+    )
+    parser.add_argument("--only", action="append", metavar="CHECKS", help="run only these checks, separated by commas")
+    parser.add_argument("--skip", action="append", metavar="CHECKS", help="skip these checks")
     parser.add_argument("--device", metavar="cuda|cpu|mps", help="default cuda; any other is a rehearsal")
-    parser.add_argument("--ranks", metavar="N", help="ranks a node (default: one a GPU; 2 in a rehearsal)")
-    parser.add_argument("--share-gpus", action="store_const", const=True, help="other processes on a GPU are expected")
+    parser.add_argument("--ranks", metavar="N", help="ranks per node (default: one per GPU; 2 in a rehearsal)")
+    parser.add_argument("--share-gpus", action="store_const", const=True, help="also test GPUs that are in use")
     parser.add_argument("--out", type=Path, metavar="RUN_DIR", help="default: a new folder in ./gpu-probe-results")
     add_judging(parser)
     # Every stage takes the others' options too, since the batch file gives PROBE_ARGS to all.
@@ -95,7 +97,7 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
 
 
 def settings(arguments: argparse.Namespace) -> list[overrides.Overrides]:
-    """The config file's settings, then the flags'."""
+    """Returns the settings of the config file, followed by those of the flags."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     flags: dict[str, Any] = {name: given[name] for name in _TOP_LEVEL if name in given}
     flags["fabric"] = {name: given[name] for name in _FABRIC if name in given}

@@ -1,4 +1,4 @@
-"""Where results go."""
+"""Writes results to stdout or to a file."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ from gpu_probe._platform.files import write_whole
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, metavar="FILE", help="write here, not to stdout")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="write to this file instead of stdout")
 
 
 def show(content: Iterable[bytes], path: Path | None = None) -> None:
@@ -22,10 +22,10 @@ def show(content: Iterable[bytes], path: Path | None = None) -> None:
         sys.stdout.buffer.flush()
         return
     try:
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # An example is /dev/stdout.
             with path.open("wb") as file:
                 file.writelines(content)
         else:
-            write_whole(path, content)  # A collector of metrics may read it at any moment.
+            write_whole(path, content)  # A metrics collector may read the file at any moment.
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

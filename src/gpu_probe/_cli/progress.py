@@ -1,4 +1,4 @@
-"""Progress on stderr: a live line on a terminal, plain timestamped lines anywhere else."""
+"""Shows progress on stderr: a live line on a terminal, and plain timestamped lines anywhere else."""
 
 import contextlib
 import logging

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_folders(parser)
     parser.add_argument("--baseline", type=Path, metavar="RUN_DIR", help="compare speeds with this accepted run")
-    parser.add_argument("--store", action="store_true", help="also leave text, JSON and HTML in the first run folder")
+    parser.add_argument("--store", action="store_true", help="also save text, JSON and HTML in the first run folder")
     output.add_option(parser)
     options.add_judging(parser, _report.FORMATS)
 

@@ -19,7 +19,7 @@ def run_alone(stage: Stage, arguments: argparse.Namespace) -> int:
     attempt, report, storage_error = _library.run_stage(stage, *options.settings(arguments), out=arguments.out)
     if not report:
         log.error(
-            "%s: this node is left out, as it has not passed the earlier stages in %s", stage, attempt.folder.path
+            "%s: this node is left out, because it has not passed the earlier stages in %s", stage, attempt.folder.path
         )
         return exit_code("incomplete", strict=False)
     return unless_stopped_early(show_node_report(report, arguments), storage_error)
@@ -31,7 +31,7 @@ def show_node_report(report: Report, arguments: argparse.Namespace) -> int:
 
 
 def unless_stopped_early(code: int, storage_error: StorageError | None) -> int:
-    """A run that stopped early cannot pass, but a failure that was stored before that stands."""
+    """Returns the exit code. A run that stopped early cannot pass, but a failure stored before that still counts."""
     if not storage_error:
         return code
     log.error("stopped early: %s. %s", storage_error, storage_error.action)
@@ -39,7 +39,7 @@ def unless_stopped_early(code: int, storage_error: StorageError | None) -> int:
 
 
 def conclude_run(attempt: Attempt, form: str) -> Report:
-    """Judges the whole run, prints its report, and leaves the reports in its folder."""
+    """Judges the whole run, prints its report, and stores the reports in its folder."""
     report = judging.judge(attempt)
     shown = _report.render(report, form)
     try:

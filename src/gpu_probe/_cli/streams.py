@@ -1,4 +1,4 @@
-"""Standard streams that are closed, broken or full. None of that may stop a command or change its verdict."""
+"""Handles closed, broken or full standard streams, so that they cannot stop a command or change its verdict."""
 
 import codecs
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 
 class Outlet(io.RawIOBase):
-    """Notes its first error, and drops all that follows."""
+    """An output stream that records its first error, and discards all later output."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -20,7 +20,7 @@ class Outlet(io.RawIOBase):
 
     @property
     def has_no_reader(self) -> bool:
-        """Unlike with a full disk, nobody then takes a part of the output for the whole."""
+        """Whether the reader is gone. Unlike with a full disk, nobody can then mistake partial output for all of it."""
         return bool(self.error and self.error.errno in (errno.EPIPE, errno.EBADF, errno.ECONNRESET))
 
     def fileno(self) -> int:
@@ -45,8 +45,8 @@ class Outlet(io.RawIOBase):
 
 @contextlib.contextmanager
 def made_safe() -> Iterator[Outlet]:
-    """Yields what lies under stdout. Streams that a caller has replaced are left to it."""
-    # A socket or a record file would otherwise get a closed stream's number, and its output.
+    """Wraps stdout and stderr, unless a caller has replaced them, and yields the raw stream under stdout."""
+    # Otherwise a socket or a record file could get a closed stream's descriptor, and receive its output.
     while (spare := os.open(os.devnull, os.O_RDONLY)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
@@ -60,7 +60,7 @@ def made_safe() -> Iterator[Outlet]:
 
 
 def _text(outlet: Outlet, errors: str) -> TextIO:
-    """In the encoding of file names, so that a printed path can be used."""
+    """Wraps the stream in the file system's encoding, so that a printed path can be used as it is."""
     encoding = codecs.lookup(sys.getfilesystemencoding()).name
     return io.TextIOWrapper(
         io.BufferedWriter(outlet), "utf-8" if encoding == "ascii" else encoding, errors, line_buffering=True

@@ -1,4 +1,4 @@
-"""Train ResNet50 under DDP. Starts torchrun itself; under srun, start one task a node."""
+"""Train ResNet50 under DDP. Starts torchrun itself; under srun, start one task per node."""
 
 import argparse
 import os
@@ -18,14 +18,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def run_as_rank(arguments: argparse.Namespace) -> int:
-    """What `gpu_probe.train` does. With no torchrun above it, it starts one."""
+    """Implements `gpu_probe.train`. If it is not running under torchrun, it starts torchrun."""
     if arguments.supervisor:
         rank.run(arguments.supervisor)
     if not standalone_rank.under_torchrun():
         return run(arguments)
     journal = standalone_rank.run(arguments.out, options.settings(arguments))
-    # One rank speaks and exits for the node, as another's non-zero exit would have torchrun cut it short.
-    # Siblings that do not end are stuck waiting for this rank, and then that is just what is needed.
-    speaks = not standalone_rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0"
-    report = _library.judge_this_node(journal.attempt, "train") if speaks else None
+    # One rank reports and sets the exit code, because another rank's non-zero exit would make torchrun kill it.
+    # If the other ranks do not end, they are stuck waiting for this one, and torchrun should kill them.
+    reports = not standalone_rank.siblings_have_ended(journal) or os.environ["LOCAL_RANK"] == "0"
+    report = _library.judge_this_node(journal.attempt, "train") if reports else None
     return rank.leave(stage.show_node_report(report, arguments) if report else 0)
