@@ -140,7 +140,7 @@ def _gaps(records: NodeRecords, missing: list[str]) -> Iterator[Finding]:
         yield _NO_RECORD("error", f"The node left no record.{also}", _CHECK_LINK if lost else None)
     elif len(ended) < len(began):
         where = f"during {missing[0]}" if missing else "before it had finished"
-        yield _FELL_SILENT("error", f"The node stopped responding {where}.{also}", _CHECK_LINK if lost else None)
+        yield _FELL_SILENT("error", f"The node stopped reporting {where}.{also}", _CHECK_LINK if lost else None)
     elif lost:
         yield _LOST("error", lost[0].reason)
     elif missing:

@@ -102,7 +102,7 @@ def own_share(
         ]
         findings = round_problems + _outcome_findings(check, records)
         if not findings and last and last.gone and not any(round_done.nodes > 1 for round_done in rounds_done):
-            message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or stopped responding."
+            message = f"No other node took part: {fold_hosts(last.gone)} did not arrive, or stopped reporting."
             findings = [_NOBODY_ARRIVED("error", message)]
         elif all(finding.status == "warn" for finding in findings):
             ran = any(reading.check == check.name for readings in records.readings.values() for reading in readings)
