@@ -11,7 +11,7 @@ from gpu_probe._checks.fabric.across_nodes import judge_across
 from gpu_probe._checks.training.stalls import judge_secondary_failures
 from gpu_probe._judge import coverage, shared, verdicts, waivers
 from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
-from gpu_probe._judge.peers import judge_peers, judge_ranks, own_findings
+from gpu_probe._judge.peers import findings_by_node, judge_peers, judge_ranks
 from gpu_probe._model.check import Monitor
 from gpu_probe._model.codes import TEST_AGAIN, Code
 from gpu_probe._model.records import STAGES, Finding, Manifest, Run, Stage
@@ -53,11 +53,11 @@ def judge(
     run: Run | SummarizedRun,
     stages: Sequence[Stage] | None = None,
     nodes: Sequence[str] | None = None,
-    told: Sequence[Finding] = (),
+    fabric_findings: Sequence[Finding] = (),
     peers: Sequence[SummarizedRun] = (),
     today: date | None = None,
 ) -> Report:
-    """Judges the whole run, or some of its stages and nodes. `told` has the fabric findings from the other nodes.
+    """Judges the whole run, or some of its stages and nodes. `fabric_findings` come from the remaining nodes.
 
     The latest results of other nodes in the `peers` runs also count as peers. `today` decides which waivers apply.
     """
@@ -73,10 +73,10 @@ def judge(
             del earlier_peers[same_node]
         stage_findings, stage_links = _judge_stage(scope, stage, summaries, left_out, waived, earlier_peers)
         findings += stage_findings
-        findings += (replace(finding, stage=stage) for finding in told if stage == "fabric")
+        findings += (replace(finding, stage=stage) for finding in fabric_findings if stage == "fabric")
         links += stage_links
         notable = [finding for finding in stage_findings if finding.status != "pass"]
-        left_out |= failed_nodes([*notable, *told])
+        left_out |= failed_nodes([*notable, *fabric_findings])
         waived |= {node for finding in notable if finding.waived in ("fail", "error") for node in finding.named}
         machines = {node: summaries[node].machine for node in scope.nodes if node in summaries} | machines
         del summaries  # Free the memory before the next stage is loaded.
@@ -127,7 +127,7 @@ def _judge_stage(
     whole_run, summarizer, absent = len(nodes) == len(manifest.nodes), Summarizer(manifest, stage), left_out | waived
     present = {n: summaries.get(n) or summarizer.summarize(n, []) for n in nodes if n in summaries or n not in absent}
     checks, with_peers = _checks.planned(manifest, stage), list((dict(earlier_peers) | present).values())
-    by_node, links = own_findings(checks, with_peers), list[Link]()
+    by_node, links = findings_by_node(checks, with_peers), list[Link]()
     findings = [finding for check in checks for finding in judge_ranks(manifest, check, present.values())]
     for node in nodes:
         if node in present:

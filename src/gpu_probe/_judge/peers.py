@@ -51,7 +51,7 @@ def judge_ranks(manifest: Manifest, check: Check[Any], nodes: Iterable[NodeSumma
     return (replace(finding, check=check.name) for finding in findings)
 
 
-def own_findings(checks: Sequence[Check[Any]], nodes: Sequence[NodeSummary]) -> dict[str, list[Finding]]:
+def findings_by_node(checks: Sequence[Check[Any]], nodes: Sequence[NodeSummary]) -> dict[str, list[Finding]]:
     """Returns the findings by node. A symptom that most GPUs of a model share is blamed on the software."""
     widespread: dict[str, set[tuple[str, int | None]]] = defaultdict(set)
     for name in (check.name for check in checks if check.has_rule(Symptom)):
@@ -76,7 +76,11 @@ def judge_alone(manifest: Manifest, stage: Stage, check: Check[Any], records: No
     }
     summary = Summarizer(manifest, stage).of_checks(records, [check], judged)
     among_its_gpus = () if check.has_rule(AcrossNodes) else judge_peers(manifest, check, [summary], whole_run=False)
-    return [*own_findings([check], [summary])[records.node], *judge_ranks(manifest, check, [summary]), *among_its_gpus]
+    return [
+        *findings_by_node([check], [summary])[records.node],
+        *judge_ranks(manifest, check, [summary]),
+        *among_its_gpus,
+    ]
 
 
 def classes(check: Check[Any], nodes: Sequence[NodeSummary]) -> list[list[NodeSummary]]:

@@ -133,7 +133,7 @@ def _why_untested(check: Check[Any], node: str, left_out: set[str], present: int
 def _judge_all_ranks(
     manifest: Manifest, check: GroupCheck[Any], rounds: Rounds, of_links: PairResults | None, failed_in_pairs: Set[str]
 ) -> Iterator[Finding]:
-    tries = rounds.tries()
+    tries = rounds.all_node_rounds()
     for number in tries:
         group, is_whole = rounds.group(number, check)
         if number != tries[-1]:
@@ -159,7 +159,7 @@ def _compare_with_links(results: PairResults, group: groups.Group, speed: Findin
         return speed
     if timed.timings[-1].size_bytes < _LEAST_BYTES_A_RANK * timed.ranks and timed.timings[-1].size_bytes >= 2**30:
         return speed
-    intra_node = results.rounds.within(group[0].records.node)
+    intra_node = results.rounds.intra_node_gbps(group[0].records.node)
     local_size = min(part.records.devices.local_size for part in group.values())
     if local_size > 1 and not intra_node:
         return speed

@@ -29,7 +29,7 @@ def rank_info(task: Task, needs_two: bool = False) -> RankInfo:
 def group(task: Task, needs_two: bool = False) -> Iterator["RankGroup"]:
     from gpu_probe._checks.fabric.workloads import rendezvous
 
-    with rendezvous.met(
+    with rendezvous.process_group(
         rank_info(task, needs_two), task.config, task.gpus, task.local_rank or 0, task.check
     ) as rank_group:
         yield rank_group

@@ -271,7 +271,7 @@ def _speed(results: PairResults, path: Purpose, node: str, peers: int) -> Findin
     summary = f"{_name(path)} at {rounded(gbps)} GB/s"
     figure: dict[str, Any] = {"value": _figure(gbps), "unit": "GB/s", "speed": _name(path)}
     fills_the_rails = results.check.has_rule(PortRates) and results.thresholds == grading.JUDGED
-    intra_node = results.rounds.within(node) if path == "nvlink" and fills_the_rails else None
+    intra_node = results.rounds.intra_node_gbps(node) if path == "nvlink" and fills_the_rails else None
     if intra_node and gbps < _FAR_TOO_SLOW * intra_node:
         message, source = (
             f"{summary}: less than half of the {rounded(intra_node)} within the node.",

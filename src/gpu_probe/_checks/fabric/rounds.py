@@ -105,12 +105,12 @@ class Rounds:
         models = frozenset(gpu.name for gpu in devices.gpus)
         return Build(ready.hardware, models, devices.local_size, self.rdma(node) or ready.adapters)
 
-    def within(self, node: str) -> float | None:
+    def intra_node_gbps(self, node: str) -> float | None:
         """Returns the bus bandwidth among the node's own GPUs."""
         timed = timing_of(local_group(node_bandwidth.CHECK, self.nodes[node])[0].seen)
         return max(timed.top_gbps) if timed else None
 
-    def tries(self) -> list[int]:
+    def all_node_rounds(self) -> list[int]:
         """Returns the numbers of the rounds in which all nodes were one group."""
         return sorted({number for (number, _), round_done in self.rounds_done.items() if round_done.purpose == "all"})
 

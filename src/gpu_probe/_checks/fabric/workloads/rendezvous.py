@@ -58,7 +58,9 @@ def open_store() -> dist.TCPStore:
 
 
 @contextlib.contextmanager
-def met(rank_info: RankInfo, config: Config, gpus: tuple[Gpu, ...], local_rank: int, check: str) -> Iterator[RankGroup]:
+def process_group(
+    rank_info: RankInfo, config: Config, gpus: tuple[Gpu, ...], local_rank: int, check: str
+) -> Iterator[RankGroup]:
     """Yields the process group, which later checks reuse. No rank leaves early, or others would lose its data."""
     store, rank_group = _init_process_group(rank_info, config.backend, gpus, local_rank)
     yield rank_group
