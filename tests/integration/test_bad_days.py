@@ -253,7 +253,7 @@ DAMAGE = {
     "a later kind": (replacing(b'"kind":"devices"', b'"kind":"topology"'), "from a later gpu-probe"),
     "a senseless count": (replacing(b'"slots":', b'"slots":99999999999'), "line 3 of"),
     "not UTF-8": (replacing(b'"hostname":"', b'"hostname":"\xff'), "line 1 of"),
-    "cut short": (lambda path: os.truncate(path, path.stat().st_size - 20), "fell silent"),
+    "cut short": (lambda path: os.truncate(path, path.stat().st_size - 20), "stopped reporting"),
     "another kind of file": (lambda path: path.write_bytes(b"?\n" * 10 * MIB), "line 1 of"),
     "outsized": (lambda path: sparse(path, 4096 * MIB + 1), "larger than 4,096 MiB"),
     "a pipe": (a_pipe, "not a regular file"),
@@ -293,7 +293,7 @@ def test_no_changed_byte_stops_the_report(name):
         at = dice.randrange(len(whole))
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << dice.randrange(8)]) + whole[at + 1 :])
         result = command("report", folder, "--format", dice.choice(["text", "json", "html"]))
-        assert "bug of its own" not in result.stderr, (whole[max(0, at - 40) : at + 1], result.stderr)
+        assert "a bug in gpu-probe" not in result.stderr, (whole[max(0, at - 40) : at + 1], result.stderr)
         path.write_bytes(whole)
 
 
@@ -316,7 +316,7 @@ def test_paths_with_spaces_and_other_alphabets(tools, monkeypatch, locale):
 
 @pytest.mark.parametrize("option", ["--out", "--data_path", "--nodes", "--master_addr"])
 def test_a_name_that_is_not_text_is_refused(option):
-    assert refused(command("plan", option, os.fsdecode(b"caf\xe9")), "is not text")
+    assert refused(command("plan", option, os.fsdecode(b"caf\xe9")), "is not valid text")
     assert not list(Path().iterdir())
 
 
@@ -564,7 +564,7 @@ def test_a_worker_or_rank_that_floods_its_output_keeps_its_last_words(fault, sma
 @pytest.mark.parametrize(
     ("content", "says"),
     [
-        (b"duration = 30s\r\n", "`duration = 30s`. TOML wants key = value, with words and times in plain quotes"),
+        (b"duration = 30s\r\n", "`duration = 30s`. Write key = value. Put words and times in plain quotes"),
         ("level =\xa0'quick'".encode(), "`level =\\xa0'quick'`"),
         ("# Zürich".encode("cp1252"), "save it as UTF-8"),
         (b"[limits]\nlevel = 'quick'", "level belongs above the first [section]"),

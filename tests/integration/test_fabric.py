@@ -79,7 +79,7 @@ def test_nothing_outlives_a_killed_supervisor(fault):
         rank_and_nursery = announced_pids(marker)
         supervisor.kill()
     wait_for(lambda: not alive(rank_and_nursery), 30)
-    assert judged("report", "run").problems[0]["message"] == "The node fell silent during node-bandwidth."
+    assert judged("report", "run").problems[0]["message"] == "The node stopped reporting during node-bandwidth."
 
 
 def test_one_rank_skips_what_needs_two(tools, fault):

@@ -94,7 +94,7 @@ def test_metrics_give_the_verdict_each_nodes_state_and_each_problem(mixed):
 def test_host_lists_leave_out_what_is_not_proven(mixed):
     assert hosts(*mixed) == (A, "gpu[0003-0004]")
     assert command("report", *mixed).stdout.splitlines()[-2:] == [
-        f"Not blamed, but suspects or not wholly tested: {B}",
+        f"Not failed, but suspect or not fully tested: {B}",
         "--exclude=gpu[0001-0002]",
     ]
 

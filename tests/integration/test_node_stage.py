@@ -106,7 +106,7 @@ def test_ending_the_supervisor_leaves_no_load_and_no_pass(fault, number):
     assert supervisor.wait() == (-number if number == signal.SIGKILL else 3)
     wait_for(lambda: not alive(pids), 10)
     report = judged("report", "run")
-    says = "fell silent" if number == signal.SIGKILL else f"interrupted by {number.name}"
+    says = "stopped reporting" if number == signal.SIGKILL else f"interrupted by {number.name}"
     assert (report.verdict, says in report.problems[0]["message"]) == ("incomplete", True)
 
 

@@ -40,7 +40,7 @@ def test_the_page_leads_with_the_verdict_and_holds_the_evidence(browser):
     texts = opened(browser, store("run", slow(B, 3, 0.8)))
     assert texts("h1") == [f"FAIL: do not train on {B}."]
     assert texts("h2") == [
-        *("What to do", "Nodes and checks", "Speeds", "Links", "Bus bandwidth by size", "Through the burn"),
+        *("What to do", "Nodes and checks", "Speeds", "Links", "Bus bandwidth by size", "During the burn-in"),
         *("Training", "Not checked", "Machines and versions", "To repeat the test"),
     ]
     assert all(each in texts("#actions")[0] for each in (made_up_runs.uuid(B, 3), "serial 165000200003", "limit"))

@@ -113,7 +113,7 @@ def test_a_lost_gpu_is_one_problem(node):
     shown = probe("node", "--level=passive", "--out=run").stdout
     assert len(judged("report", "run").alarms) > 1
     assert len(re.findall(r"^(FAIL|ERROR|WARN) ", shown, re.MULTILINE)) == 1, shown
-    assert address(3) in shown and "With it, " in shown
+    assert address(3) in shown and "Related: " in shown
 
 
 def test_a_check_that_failed_somewhere_is_never_listed_as_plainly_passed():

@@ -174,7 +174,7 @@ def test_ranks_do_not_outlive_a_killed_supervisor(fault):
     supervisor.kill()
     supervisor.wait()
     wait_for(lambda: not alive(rank_and_torchrun), 30)
-    assert judged("report", "run").problems[0]["message"] == "The node fell silent during train."
+    assert judged("report", "run").problems[0]["message"] == "The node stopped reporting during train."
 
 
 def test_a_port_in_use_comes_with_its_cure():

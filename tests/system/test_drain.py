@@ -56,7 +56,7 @@ def test_a_reason_is_kept_and_too_many_are_refused(cluster):
     run("scontrol", "update", "NodeName=node1", "State=DRAIN", "Reason=new cables", check=True)
     stored("many", wrong(A, 2), narrow(B, 0), narrow(C, 0))
     refused = command("drain", "many", "--force")
-    assert (refused.returncode, "would then hold 2 of 4 nodes, and may hold 1" in refused.stderr) == (3, True)
+    assert (refused.returncode, "would have drained 2 of 4 nodes (limit 1)" in refused.stderr) == (3, True)
     assert cluster.reasons == {"node1": "new cables"}
     # Those that it holds from earlier runs count too.
     assert [command("drain", stored(node, narrow(node, 0))).returncode for node in (B, C)] == [0, 3]

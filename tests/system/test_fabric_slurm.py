@@ -63,7 +63,7 @@ def test_a_cut_pair_is_found_under_deep_and_both_ends_are_only_suspects(cluster)
     cut(cluster, 3, 4)
     job = submit(cluster, "--level deep --duration 6 --only fabric-load")
     [problem] = assert_named_alone(job, cluster, 1, "node3", "node4")
-    assert (problem["node"], "between these two did not get through" in problem["message"]) == (None, True)
+    assert (problem["node"], "between these nodes did not work" in problem["message"]) == (None, True)
     assert job.result.having(check="links", node=None, unit="% of pairs")[0]["value"] == 100
     assert len(job.result.having(check="fabric-load", status="pass")) == cluster.size - 2
 
@@ -91,7 +91,7 @@ def test_a_task_that_is_killed_or_stopped_amid_a_round_stops_nobody_else(cluster
     _, nursery = announced_pids(marker)
     cluster.manage("exec", node, "bash", "-c", f"kill -{harm} $(cut -d' ' -f4 /proc/{nursery}/stat)")
     [problem] = assert_named_alone(job, cluster, 3, node)
-    assert problem["message"] == "The node fell silent during links."
+    assert problem["message"] == "The node stopped reporting during links."
 
 
 @on_both_sizes(in_ci=4)

@@ -125,7 +125,7 @@ def test_rehearsals_and_damaged_folders_are_left_out_and_said_to_be():
     assert (found["runs"], found["changes"], len(found["left_out"])) == (1, [], 2)
 
 
-@pytest.mark.parametrize(("path", "says"), [("nowhere", "cannot read"), ("results/0", "name the folder above")])
+@pytest.mark.parametrize(("path", "says"), [("nowhere", "cannot read"), ("results/0", "give its parent folder")])
 def test_a_wrong_folder_is_named(path, says):
     runs([])
     result = command("history", path)

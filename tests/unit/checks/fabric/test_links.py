@@ -24,12 +24,12 @@ def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
     fabric = Fabric(64, healthy).run()
     assert (fabric.report.verdict, purposes(fabric)) == ("pass", ["adapters", "all"])
     assert [each.limit for each in fabric.having(speed="Slowest rail", status="pass")] == [43.2] * 64
-    assert fabric.having(unit="% of pairs")[0].message == "32 of 2,016 pairs of nodes were tried by adapters (1.5%)."
+    assert fabric.having(unit="% of pairs")[0].message == "32 of 2,016 pairs of nodes were tested over NICs (1.5%)."
     assert "through mlx5_0:1, reaches 96% of its port's rate" in fabric.having(speed="Rail by its port")[0].message
 
 
 @pytest.mark.parametrize("nodes", [3, 4, 5, 64])
-@pytest.mark.parametrize(("result", "says"), [(20, "58% slow"), (None, "did not get through"), (WRONG, "Wrong values")])
+@pytest.mark.parametrize(("result", "says"), [(20, "58% below"), (None, "did not work"), (WRONG, "Wrong values")])
 def test_a_bad_node_is_named_and_left_out_of_the_group_of_all(nodes, result, says):
     fabric = Fabric(nodes, with_bad({"n1"}, result)).run()
     assert (fabric.named, says in fabric.alarms[0].message, fabric.alarms[0].gpu) == ([("fail", "n1")], True, None)
@@ -210,7 +210,7 @@ def test_sockets_beside_an_active_port_are_an_error_with_the_cure():
     sockets = falling_back({"n0", "n1", "n2", "n3"}, Route(network="Socket", ports=("eth0",), gpudirect=False))
     fabric = Fabric(4, healthy, route=sockets).run()
     assert fabric.named == [("error", f"n{number}") for number in range(4)]
-    assert fabric.alarms[0].message == "NCCL used TCP sockets beside the active InfiniBand port mlx5_0:1."
+    assert fabric.alarms[0].message == "NCCL used TCP sockets although the InfiniBand port mlx5_0:1 is active."
     assert "NCCL_IB_DISABLE" in fabric.alarms[0].action
 
 
