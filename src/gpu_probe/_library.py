@@ -98,8 +98,8 @@ def judge_stored(run_folders: Sequence[Path], *settings: Settings) -> tuple[Repo
         raise unknown_name("check", name, known)
     _checks.refuse_bad_settings(given, known)
     waivers.refuse_senseless(given, known)
-    first = judging.by_rules_of(first, overlay(stored.config, *settings))
-    return judging.judge(first, retests), first.manifest.config
+    rules = overlay(stored.config, *settings)
+    return judging.judge(first, retests, rules=rules), judging.by_rules_of(first, rules).manifest.config
 
 
 def try_to_store(report: Report, forms: Sequence[str] = _report.STORED_FORMATS, text: Iterable[bytes] = ()) -> None:

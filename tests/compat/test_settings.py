@@ -42,7 +42,7 @@ def test_unknown_settings_are_listed_and_the_faults_still_found():
     assert "limits.sm_min_tflops" in note["message"]
 
 
-@pytest.mark.parametrize(("section", "key"), [(None, "level"), (None, "backend"), ("train", "data")])
+@pytest.mark.parametrize(("section", "key"), [(None, "level"), ("train", "data")])
 def test_so_is_an_unknown_choice_for_a_known_setting(section, key):
     def choose(settings):
         settings.get(section, settings)[key] = "later"
@@ -51,6 +51,18 @@ def test_so_is_an_unknown_choice_for_a_known_setting(section, key):
     assert codes(result) == {("fail", "matmul.wrong-values")}
     [note] = result.having(code="run.unknown-settings")
     assert key in note["message"]
+
+
+def test_a_retest_at_an_unknown_level_clears_no_load_check():
+    store("first", wrong(A, 1), days_ago=1, **NODE_STAGE)
+    stored_by_a_later_release(lambda settings: settings.update(level="later"))
+    assert report("first", "run").code == 1
+
+
+def test_an_unknown_device_is_not_guessed():
+    store("run", device="cpu", **NODE_STAGE)
+    Path("run/manifest.json").write_text(Path("run/manifest.json").read_text().replace('"cpu"', '"later"'))
+    assert command("report", "run").returncode == 2
 
 
 def test_a_waiver_with_an_unknown_setting_waives_nothing_as_the_setting_may_narrow_it():

@@ -31,9 +31,12 @@ def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
     return Attempt(attempt.folder, replace(attempt.manifest, config=config))
 
 
-def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = None) -> Report:
+def judge(
+    first: Attempt, later: Sequence[Attempt] = (), today: date | None = None, rules: Config | None = None
+) -> Report:
     """The retests are held to the first run's limits, and its other nodes are their peers."""
     _refuse_misfits(first, later)
+    as_run, first = first.manifest.config, by_rules_of(first, rules) if rules else first
     seen: list[SummarizedRun] = []
     with contextlib.ExitStack() as cleanup:
 
@@ -43,8 +46,12 @@ def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = No
             return replace(_judge.judge(seen[-1], peers=seen[:-1], today=today), run_folder=str(attempt.folder.path))
 
         report = judge_next(first)
-        for attempt in (by_rules_of(attempt, first.manifest.config) for attempt in later):
-            report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest)
+        for stored in later:
+            # A retest may have the settings with which the run was made, or those by which it is now judged.
+            changed = retests.changed_checks(as_run, stored.manifest.config)
+            changed &= retests.changed_checks(first.manifest.config, stored.manifest.config)
+            attempt = by_rules_of(stored, first.manifest.config)
+            report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest, changed)
         accepted = verdicts.for_acceptance(report, first.manifest.config)
         return accepted if accepted.nodes == report.nodes else coverage.accounted(accepted, first.manifest)
 

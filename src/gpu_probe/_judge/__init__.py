@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_probe import _checks
+from gpu_probe import __version__, _checks
 from gpu_probe._checks.fabric.across_nodes import judge_across
 from gpu_probe._checks.training.stalls import judge_secondary_failures
 from gpu_probe._judge import coverage, shared, verdicts, waivers
@@ -171,10 +171,12 @@ def _left_out_checks(manifest: Manifest, required_stages: Sequence[Stage]) -> It
         why = (
             _checks.plugins.failures().get(name) or "neither this version of gpu-probe nor an installed plug-in has it"
         )
-        action = f"Install the plug-in that has this check, or gpu-probe {manifest.version}, and report again."
+        upgrade = f", or gpu-probe {manifest.version}" if manifest.version != __version__ else ""
+        action = f"Install the plug-in that has this check{upgrade} on this machine, and make the report again."
         yield _UNKNOWN_CHECK("error", f"The results of this check cannot be judged here: {why}.", action, check=name)
     if manifest.unknown_settings:
-        message = f"This version does not know these settings of the run: {', '.join(manifest.unknown_settings)}."
+        names = ", ".join(manifest.unknown_settings)
+        message = f"This version does not know these settings of the run, or their values, and ignored them: {names}."
         yield _UNKNOWN_SETTINGS("skip", message, f"Use gpu-probe {manifest.version} to apply them.", check="run")
     for check in (check for check in known.values() if check.name not in manifest.checks):
         if check.name in manifest.config.require and check.stage in required_stages:

@@ -3,19 +3,19 @@
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpu_probe import _checks
 from gpu_probe._checks.fabric.across_nodes import MetPairs
-from gpu_probe._checks.tools import site_commands
 from gpu_probe._judge import catalogue, coverage, shared, verdicts
 from gpu_probe._judge.node import FEWER_RANKS
 from gpu_probe._judge.renaming import renamed
 from gpu_probe._model import part_names
 from gpu_probe._model.check import GpuCheck, Monitor, PairCheck
-from gpu_probe._model.config import LEVELS, Config
+from gpu_probe._model.config import LEVELS, Config, SiteCommand
 from gpu_probe._model.records import INVENTORY, STAGES, Finding, Gpu, Manifest, Stage, Transport
 from gpu_probe._model.report import Machine, Report, Retest
 
@@ -23,10 +23,13 @@ _NAMED_IN_A_PASS: tuple[part_names.Kind, ...] = ("gpu-pair", "rail", "port")
 _STILL_COUNT = "still count: the retest did not test the same part, on the same transport, with as strict a limit."
 
 
-def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) -> Report:
-    """Returns `report`, which covers the `first` run and earlier retests, merged with the next retest."""
+def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest, changed: Set[str]) -> Report:
+    """Returns `report`, which covers the `first` run and earlier retests, merged with the next retest.
+
+    The retest does not count for the `changed` checks, which it ran with another command or other settings.
+    """
     retest = renamed(retest, report.nodes)
-    known, results = set(report.nodes), _RetestResults(first, report, manifest, retest)
+    known, results = set(report.nodes), _RetestResults(first, report, manifest, retest, changed)
     known_checks = _checks.known(manifest.config)
     new_nodes = [node for node in retest.nodes if node not in known]
     owed = [verdicts.LEFT_OUT("skip", check=s, stage=s, node=node) for s in first.stages for node in new_nodes]
@@ -65,6 +68,18 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest) 
     return coverage.accounted(report, first, [*kept, *filter(is_new, retest.findings)])
 
 
+def changed_checks(before: Config, after: Config) -> set[str]:
+    """Returns the checks whose `[checks.NAME]` sections differ in a way that could change what they measure."""
+    old, new = ({name: _what_runs(section) for name, section in config.checks.items()} for config in (before, after))
+    return {name for name in (*old, *new) if old.get(name, {}) != new.get(name, {})}
+
+
+def _what_runs(section: dict[str, Any]) -> dict[str, Any]:
+    if "command" not in section:
+        return section  # A plug-in's limits cannot be told from its other settings.
+    return {key: section.get(key, getattr(SiteCommand(""), key)) for key in ("command", "per", "exit_codes")}
+
+
 def weight(config: Config) -> tuple[int, float]:
     """Returns the level and the burn-in time. A run with less of either can miss what another run found."""
     return LEVELS.index(config.level), config.burn_in_seconds
@@ -92,7 +107,7 @@ def _is_a(kind: type, name: str) -> bool:
 class _RetestResults:
     """An index of what a retest measured, which decides which earlier findings it clears."""
 
-    def __init__(self, first: Manifest, report: Report, manifest: Manifest, retest: Report) -> None:
+    def __init__(self, first: Manifest, report: Report, manifest: Manifest, retest: Report, changed: Set[str]) -> None:
         self._first, self._manifest, self._nodes = first, manifest, report.nodes
         self._gpus_before = {machine.node: len(machine.gpus) for machine in report.machines}
         self.machines: dict[str, Machine] = {machine.node: machine for machine in retest.machines}
@@ -130,7 +145,8 @@ class _RetestResults:
         self._lost_readings = {(node, check) for node, check, _ in hidden}
         self._tested_pairs = MetPairs.of(retest)
         self._checks = {check.name: check for check in _checks.planned(first)}
-        self._is_lighter = any(map(operator.lt, weight(manifest.config), weight(first.config)))
+        has_unknown_level = "level" in (*first.unknown_settings, *manifest.unknown_settings)
+        self._is_lighter = has_unknown_level or any(map(operator.lt, weight(manifest.config), weight(first.config)))
         self._trains_less = any(map(operator.lt, manifest.config.training_size, first.config.training_size))
         transports = Counter(f.transport for f in report.findings if f.transport and f.transport != "nvlink")
         self._main_transport = max(transports, key=transports.__getitem__, default=None)
@@ -138,7 +154,7 @@ class _RetestResults:
         idle = ((node, check) for node, check, code in self._codes if code == FEWER_RANKS.name)
         self._has_fewer_ranks = set(idle if ranks < ranks_before else ())
         self._has_other_backend = manifest.config.backend != first.config.backend
-        self._other_commands = site_commands.changed(first.config, manifest.config) & set(manifest.checks)
+        self._changed = changed & set(first.checks) & set(manifest.checks)
         self.note = ""
         if self._is_lighter:
             self.note = "It had a lower level or duration than the run, so it counts for passive checks only."
@@ -148,10 +164,8 @@ class _RetestResults:
             self.note = "It had fewer ranks than the run, so it does not count for the fabric or for training."
         elif self._has_other_backend and "fabric" in manifest.stages:
             self.note = f"It used {manifest.config.backend}, unlike the run, so it does not count for the collectives."
-        elif self._other_commands:
-            self.note = (
-                f"It ran a different command for {', '.join(sorted(self._other_commands))}, which does not count."
-            )
+        elif self._changed:
+            self.note = f"It does not count for {', '.join(sorted(self._changed))}, whose command or settings differed."
         elif not all(map(self.has_all_gpus, self.machines)):
             self.note = "It does not count for a node on which it had fewer GPUs than the run."
 
@@ -243,7 +257,7 @@ class _RetestResults:
         )
 
     def _counts_for(self, node: str, name: str) -> bool:
-        if name in self._other_commands:
+        if name in self._changed:
             return False
         if not (check := self._checks.get(name) or _checks.find(name)):
             return not self._is_lighter

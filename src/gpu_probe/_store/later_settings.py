@@ -1,40 +1,36 @@
-"""Opens a manifest that a later release wrote, without the settings that this release does not know."""
+"""Opens the config that a later release stored, without the settings that this release does not know."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
 from msgspec import inspect
-from msgspec.structs import replace
 
-from gpu_probe._model.config import Config, Waiver
-from gpu_probe._model.records import Manifest
+from gpu_probe._model.config import Config
 
-
-class StoredSettings(msgspec.Struct):
-    """A manifest's config as it was stored, with all its keys."""
-
-    config: dict[str, Any] = {}
+_NO_DEFAULT_WILL_DO = ("device",)  # Whether a run tested real GPUs must not be guessed.
 
 
-def noted(manifest: Manifest, stored: StoredSettings) -> Manifest:
-    """Lists the unknown settings in the manifest. Drops any waiver that has one, as it may restrict the waiver."""
-    if not (unknown := tuple(dict.fromkeys(_unknown_keys(stored.config, inspect.type_info(Config), "")))):
-        return manifest
-    as_stored = zip(manifest.config.waivers, stored.config.get("waivers", ()), strict=True)
-    waivers = tuple(waiver for waiver, keys in as_stored if not any(_unknown_keys(keys, inspect.type_info(Waiver), "")))
-    return replace(manifest, unknown_settings=unknown, config=replace(manifest.config, waivers=waivers))
+def drop_unknown(stored_config: Any) -> tuple[str, ...]:
+    """Removes the unknown keys and choices from a decoded config, and returns the names of those that were in use."""
+    return tuple(dict.fromkeys(_drop(stored_config, inspect.type_info(Config), "")))
 
 
-def _unknown_keys(stored: Any, layout: inspect.Type, prefix: str) -> Iterator[str]:
-    """Yields the unknown keys, except those that are null or empty and so were not in use."""
-    if isinstance(layout, inspect.VarTupleType):
-        for item in stored:
-            yield from _unknown_keys(item, layout.item_type, prefix)
-    elif isinstance(layout, inspect.StructType):
-        known: Mapping[str, inspect.Type] = {field.encode_name: field.type for field in layout.fields}
-        for key, value in stored.items():
-            if key in known:
-                yield from _unknown_keys(value, known[key], f"{prefix}{key}.")
-            elif value not in (None, "", [], {}):
-                yield prefix + key
+def _drop(stored: Any, layout: inspect.Type, prefix: str) -> list[str]:
+    unknown: list[str] = []
+    if isinstance(layout, inspect.VarTupleType) and isinstance(stored, list):
+        by_item = [_drop(item, layout.item_type, prefix) for item in stored]
+        # A waiver goes as a whole, because its unknown setting may restrict it.
+        stored[:] = [item for item, names in zip(stored, by_item, strict=True) if not names]
+        unknown += (name for names in by_item for name in names)
+    elif isinstance(layout, inspect.StructType) and isinstance(stored, dict):
+        known = {field.encode_name: field.type for field in layout.fields}
+        for key, value in list(stored.items()):
+            if key in known and not _is_unknown_choice(key, value, known[key]):
+                unknown += _drop(value, known[key], f"{prefix}{key}.")
+            elif stored.pop(key) not in (None, "", [], {}):
+                unknown.append(prefix + key)
+    return unknown
+
+
+def _is_unknown_choice(key: str, value: Any, layout: inspect.Type) -> bool:
+    is_choice = isinstance(value, str) and key not in _NO_DEFAULT_WILL_DO
+    return is_choice and isinstance(layout, inspect.LiteralType) and value not in layout.values

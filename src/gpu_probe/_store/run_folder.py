@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 import msgspec
@@ -54,9 +54,7 @@ class RunFolder:
         stamp = _read(path, _Versioned)
         if stamp and stamp.schema != SCHEMA:
             raise UsageError(f"{path} has schema {stamp.schema}, and this version reads {SCHEMA}: upgrade gpu-probe")
-        manifest = _read(path, Manifest)
-        stored = _read(path, later_settings.StoredSettings)
-        return later_settings.noted(manifest, stored) if manifest and stored else None
+        return _read(path, Manifest)
 
     def current(self) -> "Attempt":
         if manifest := self.manifest():
@@ -239,7 +237,10 @@ def _decode(content: bytes, name: str) -> Sequence[Record]:
 
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(read_plain(path, _MOST_MANIFEST_BYTES), type=kind)
+        stored = msgspec.json.decode(read_plain(path, _MOST_MANIFEST_BYTES), type=dict[str, Any])
+        if unknown := later_settings.drop_unknown(stored.get("config")):
+            stored["unknown_settings"] = unknown
+        return msgspec.convert(stored, kind)
     except FileNotFoundError:
         return None
     except OSError as error:

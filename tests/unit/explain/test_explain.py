@@ -81,7 +81,9 @@ def test_csv_that_has_been_through_a_spreadsheet(delimiter):
 def test_any_two_logs_in_one_file_give_the_findings_of_both():
     tools = [text for text, _ in LOGS.values() if not text.startswith("[") and findings(text)[-1].check != "explain"]
     # Two logs that lack their own start or end cannot be told from one.
-    whole = [text for text in tools if "it is truncated" not in str(substance(text)) and not text.startswith("Couldn't")]
+    whole = [
+        text for text in tools if "it is truncated" not in str(substance(text)) and not text.startswith("Couldn't")
+    ]
     for first, second in zip(whole * 3, [*whole, *whole[7:], *whole[:7], *reversed(whole)], strict=True):
         if verdict(first) != "incomplete":
             both = substance(f"{first}\nsrun: step 2\n{second}")

@@ -57,15 +57,6 @@ def checks(config: Config) -> dict[str, Check[Any]]:
     return {name: _check(name, command) for name, command in _commands(config).items()}
 
 
-def changed(before: Config, after: Config) -> set[str]:
-    """Returns the names of the checks of `before` for which `after` runs another command, or reads it differently."""
-    old, new = (
-        {name: (site.command, site.per, site.exit_codes) for name, site in _commands(config).items()}
-        for config in (before, after)
-    )
-    return {name for name in old if old[name] != new.get(name)}
-
-
 def _commands(config: Config) -> dict[str, SiteCommand]:
     """A section that a later release stored may not fit. Its check is then reported as unknown."""
     commands = {}
