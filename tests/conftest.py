@@ -78,7 +78,10 @@ def isolated(tmp_path, monkeypatch, request):
 
 @pytest.fixture
 def fault(monkeypatch, tmp_path):
-    """Switches on a fault of stand_ins/faults. Returns the file in which it announces itself."""
+    """Switches on a fault of stand_ins/faults/injected_faults.py. Returns the file in which it announces itself.
+
+    With any fault, even "none", stand-in GPUs compute on the CPU.
+    """
 
     def inject(kind):
         monkeypatch.setenv("PYTHONPATH", str(STAND_INS / "faults"), prepend=":")
@@ -91,7 +94,7 @@ def fault(monkeypatch, tmp_path):
 
 @pytest.fixture
 def small_model(monkeypatch):
-    """Goes through the same loop as ResNet50, in a fraction of the time."""
+    """Trains a small model, which goes through the same loop as ResNet50 in a fraction of the time."""
     monkeypatch.setenv("PYTHONPATH", str(STAND_INS / "faults"), prepend=":")
     monkeypatch.setenv("TEST_SMALL_MODEL", "0")
 

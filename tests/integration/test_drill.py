@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import PROBE, REPO, alive, config, judged, probe, uuid, wait_for
+from helpers import DATA, PROBE, REPO, alive, config, judged, probe, uuid, wait_for
 from msgspec.structs import replace
 from stored_runs import store
 
+from gpu_probe._checks.workloads.faults import HOOKS
 from gpu_probe._drill import scoring, spec
 from gpu_probe._drill.edits import EDITS
-from gpu_probe._drill.hooks import HOOKS
 from gpu_probe._engine import judging
 from gpu_probe._model.records import Finding, Gpu
 from gpu_probe._store.run_folder import RunFolder
@@ -46,12 +46,28 @@ def rehearsed(faults, *options):
 
 def test_every_fault_has_one_way_in_and_is_in_the_manual():
     assert set(EDITS) == {name for name, fault in FAULTS.items() if fault.enters == "readings"}
-    assert set(HOOKS) == set(FAULTS) - set(EDITS)
+    assert set(HOOKS) == set(FAULTS) - set(EDITS) - {"failed-command"}
     listed = json.loads(probe("drill", "--list", "--format=json").stdout)["faults"]
     assert len(listed) >= 30
     assert {row["area"] for row in listed} == {"state", "arithmetic", "memory", "speed", "fabric", "training", "hangs"}
     manual = (REPO / "docs/detection.md").read_text()
     assert [row["name"] for row in listed if f"`{row['name']}`" not in manual] == []
+
+
+def test_every_fault_expects_codes_that_exist():
+    known = set((DATA / "codes.txt").read_text().split())
+    assert [name for name, fault in FAULTS.items() if not fault.codes or set(fault.codes) - known] == []
+
+
+def test_a_sites_command_that_fails_on_one_node_is_caught_there():
+    card = rehearsed(["failed-command"])
+    finding = card.scores["failed-command"]["finding"]
+    assert card.code == 0, card
+    assert card.caught == {"failed-command"}
+    assert finding["code"] == "command.failed"
+    assert finding["node"] == "drill4"
+    passes = judged("report", "drill/failed-command").having(code="command.ok")
+    assert [passed["node"] for passed in passes] == ["drill1", "drill2", "drill3"]
 
 
 def test_the_recorded_faults_are_caught_and_every_run_is_stamped():
@@ -107,7 +123,7 @@ def test_the_machines_own_readings_are_used_and_its_own_alarm_counts_once(node, 
     faults = {*NEEDS_LINKS, "lost-gpu", "low-power-limit", "steady-lowest-bit"}
     card = Card(f"--only={','.join(faults)}", "--skip=environment,arithmetic,transfer,memory,burn")
     assert (card.code, card.caught, card.not_run) == (1, faults - card.not_run, {"steady-lowest-bit"}), card
-    assert (card.json["rehearsal"], card.text.count("ALARM with no fault put in")) == (False, 1)
+    assert (card.json["rehearsal"], card.text.count("ALARM with no fault injected")) == (False, 1)
     assert {(finding["check"], finding["gpu"]["index"]) for finding in card.json["findings"]} == {("thermal", 1)}
 
 
@@ -172,7 +188,9 @@ def test_each_mark_can_be_lost(brake):
         assert lost(alarm, replace(alarm, **elsewhere)) == ("nobody_else_blamed",)
     assert lost(replace(alarm, gpu=None)) == ("right_culprit",)
     assert lost(alarm, Finding("error", "Of no node.")) == ("nobody_else_blamed",)
-    assert lost(replace(alarm, action="Buy a new one.")) == ("right_action",)
+    assert lost(replace(alarm, message="Other words.", action="Other words.")) == ()
+    assert lost(replace(alarm, code="thermal.too-hot")) == ("right_action",)
+    assert lost(replace(alarm, action="")) == ("right_action",)
     only_an_error = replace(FAULTS["power-brake"], statuses=("error",))
     assert lost(replace(alarm, status="error"), alarm, fault=only_an_error) == ("nobody_else_blamed",)
 
@@ -186,7 +204,7 @@ def test_each_mark_can_be_lost(brake):
         (["--controls=0"], 2, "1 to 1000"),
         (["--device=cpu", "--only=state", "--out=/proc/none"], 2, "cannot write"),
         ([], 3, "no NVIDIA GPU can be used"),
-        (["--device=cpu", "--only=slow"], 3, "Not run, as a rehearsal does not judge speed: slow."),
+        (["--device=cpu", "--only=slow"], 3, "Not run, because a rehearsal does not judge speed: slow."),
     ],
 )
 def test_a_drill_that_cannot_run_is_no_pass(tools, options, code, says):
@@ -206,8 +224,20 @@ def test_no_variable_and_no_setting_switches_a_fault_on(monkeypatch):
     result = judged("node", "--device=cpu", "--ranks=1", "--only=memory")
     assert (result.verdict, result.report["drill"]) == ("pass", None)
     assert probe("node", config('drill = "stuck-bit"')).returncode == 2
-    source = "".join(path.read_text() for path in (REPO / "src/gpu_probe/_drill").glob("*.py"))
-    assert set(re.findall(r"environ\W+(\w+)|getenv", source)) == {"RANK", "WORLD_SIZE"}
+    package = REPO / "src/gpu_probe"
+    sources = [*package.glob("_drill/*.py"), *package.glob("_checks/workloads/fault*.py")]
+    assert [path.name for path in sources if re.search(r"environ\b|getenv", path.read_text())] == []
+
+
+def test_a_run_folder_can_select_a_built_in_fault_but_no_module():
+    Path("planted.py").write_text("open('imported', 'w')")
+    probe("plan", "--inject=nan", "--device=cpu", "--ranks=1", "--only=matmul", "--skip=telemetry", "--out=run")
+    manifest = Path("run/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"nan"', '"planted"'))
+    result = judged("node", "--out=run")
+    assert result.report["drill"] == "planted"
+    assert [problem["code"] for problem in result.problems] == ["check.crashed"]
+    assert not Path("imported").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])

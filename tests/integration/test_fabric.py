@@ -20,7 +20,7 @@ def passed(result):
 
 
 def test_a_node_alone_passes_with_torch_imported_once(monkeypatch, tmp_path, fault):
-    births = fault("fabric-few-partners")  # So that 4 ranks take the all-to-all of a large group too.
+    forks = fault("fabric-few-partners")  # So that 4 ranks take the all-to-all of a large group too.
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     result = judged(*CPU, *TWO_BY_TWO, "--use-tp-pp-dp-mapping", "--level=deep", "--duration=6", "--out=run")
     assert (result.verdict, passed(result)) == ("pass", {*ON_A_NODE, "fabric-load"}), result
@@ -29,7 +29,7 @@ def test_a_node_alone_passes_with_torch_imported_once(monkeypatch, tmp_path, fau
         r["data"]["ranks"] for r in records("run", "reading") if (r["check"], r.get("slot")) == ("collectives", 0)
     ]
     assert groups == [1, 2, 3, 4]
-    assert len(births.read_text().split()) == 1 + 1 + 4 * 3  # The store, the copies, each rank with its two loaders.
+    assert len(forks.read_text().split()) == 1 + 1 + 4 * 3  # The store, the copies, each rank with its two loaders.
     [log] = tmp_path.glob("run/*/logs/fabric.*.log")
     assert sum(line.split("|")[-1].strip() == "torch" for line in log.read_text().splitlines()) == 1
 
@@ -59,7 +59,7 @@ def test_a_feature_that_is_wrong_while_collectives_are_right_blames_no_hardware(
 @pytest.mark.parametrize(
     ("kind", "rank", "says"),
     [
-        ("crash", 1, "died without a word"),
+        ("crash", 1, "exited without reporting an error"),
         ("hang", None, "no progress for 15 s"),
         pytest.param("freeze", 1, "frozen", marks=pytest.mark.long),
     ],
@@ -76,9 +76,9 @@ def test_a_rank_that_dies_or_hangs_costs_its_check_and_no_other(fault, kind, ran
 def test_nothing_outlives_a_killed_supervisor(fault):
     marker = fault("fabric-pause@slot1")
     with subprocess.Popen([*PROBE, *CPU, "--only", "node-bandwidth", "--out", "run"]) as supervisor:
-        rank_and_nursery = announced_pids(marker)
+        rank_and_fork_server = announced_pids(marker)
         supervisor.kill()
-    wait_for(lambda: not alive(rank_and_nursery), 30)
+    wait_for(lambda: not alive(rank_and_fork_server), 30)
     assert judged("report", "run").problems[0]["message"] == "The node fell silent during node-bandwidth."
 
 

@@ -79,10 +79,14 @@ def test_a_check_that_hangs_and_ignores_term_ends_at_its_deadline(tools, fault):
     assert not alive(announced_pids(marker))
 
 
+@pytest.mark.long
 def test_a_worker_that_will_not_die_is_abandoned_and_its_gpu_gets_no_more_load(tools, fault):
-    fault("unkillable")
+    fault("hang")
     tools.install("gpu_burn", burn_log(WELL))
-    result = judged("node", "--only", "matmul,gpu-burn", "--skip", "telemetry", config("[timeouts]\ncheck = 6"))
+    # The supervisor's signals do nothing, as with a process that is stuck in the driver.
+    program = "import os, sys, gpu_probe._cli as c; os.kill = lambda pid, number: None; sys.exit(c.main())"
+    options = ["--only=matmul,gpu-burn", "--skip=telemetry", config("[timeouts]\ncheck = 6"), "--format=json"]
+    result = Verdict(run(sys.executable, "-c", program, "node", *options))
     assert (result.code, [problem["check"] for problem in result.problems]) == (3, ["matmul", "gpu-burn", "node"])
     assert not (tools.folder / "gpu_burn.call").exists()
 

@@ -97,7 +97,7 @@ def test_a_run_that_diverges_on_all_ranks_blames_no_node():
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("kind", "says"), [("late-python", "never joined"), ("late-import", "in the import of torch. It stands at")]
+    ("kind", "says"), [("late-python", "never joined"), ("late-import", "in the import of torch. Its stack ends at")]
 )
 def test_a_rank_that_never_joins_is_named_and_leaves_no_process(fault, kind, says):
     marker = fault(f"{kind}@rank1")
@@ -196,7 +196,7 @@ def test_under_the_users_own_torchrun_a_hung_rank_is_named(fault):
     result = Verdict(run(*TORCHRUN, "-m", "gpu_probe.train", *options))
     [problem] = result.alarms
     assert (result.code, problem["rank"]) == (1, 1)  # The code is torchrun's.
-    assert re.search(r"in step 2, after the all-reduce of step 1. It stands at \S+ in pause", problem["message"])
+    assert re.search(r"in step 2, after the all-reduce of step 1. Its stack ends at \S+ in pause", problem["message"])
 
 
 def test_under_the_users_own_torchrun_every_rank_leaves_a_record():

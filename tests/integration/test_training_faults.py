@@ -12,7 +12,7 @@ CAUGHT = {
     "unsteady-gradient": ("replay", "fail", r"different bits from step 2"),
     "drifting-replica": ("train", "fail", r"parameters end different from those that 2 other ranks agree on"),
     "nan-gradient": ("train", "fail", r"not finite at step 2"),
-    "killed-rank": ("train", "error", r"died without a word, in step 3, after the all-reduce of step 2"),
+    "killed-rank": ("train", "error", r"exited without reporting an error, in step 3, after the all-reduce of step 2"),
     "hung-rank": ("train", "error", r"hung for \d+ s.* in step 3, after the all-reduce of step 2.* threading.py:\d+"),
     "corrupted-checkpoint": ("checkpoint", "fail", r"came back changed"),
 }

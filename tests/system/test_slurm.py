@@ -133,7 +133,7 @@ def test_a_training_rank_that_hangs_is_named_alone(cluster, fault, node):
     fault(f"train-hang@{node}")
     job = cluster.submit(*THREE, PROBE_ARGS=f"--device cpu --ranks 2 --only train {config('timeouts.step = 10')}")
     assert (job.wait().codes, job.named) == ((3, 0, 3), [node])
-    assert all("waiting for no other, in step 2" in problem["message"] for problem in job.result.problems)
+    assert all("waiting for no other rank, in step 2" in problem["message"] for problem in job.result.problems)
 
 
 @pytest.mark.long

@@ -6,8 +6,8 @@ import logging
 import msgspec
 
 from gpu_probe import _library
+from gpu_probe._checks.workloads import faults
 from gpu_probe._cli import options
-from gpu_probe._drill import hooks
 from gpu_probe._model.errors import unknown_name
 from gpu_probe._model.records import STAGES
 from gpu_probe._platform import host
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise unknown_name("stage", name, STAGES)
     stages = [stage for stage in STAGES if stage in named]
     if arguments.inject:
-        hooks.named(arguments.inject)
+        faults.named(arguments.inject)
     attempt = _library.plan(options.config(arguments), arguments.out, nodes, stages, drill=arguments.inject)
     manifest, folder = attempt.manifest, attempt.folder
     log.info("planned %s on %s", ", ".join(manifest.checks), fold_hosts(nodes))

@@ -1,1 +1,1 @@
-"""Known faults, put into a real run to show that it catches them."""
+"""Injects known faults into real runs, to show that the probe catches them."""

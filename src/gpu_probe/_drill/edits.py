@@ -1,4 +1,4 @@
-"""The faults that enter one node's recorded readings, since no drill may give them to real hardware."""
+"""Holds the faults that enter one node's recorded readings, because no drill may cause them in real hardware."""
 
 import copy
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gpu_probe._checks.health.ports import is_named
-from gpu_probe._drill.spec import SLICES_VARY, Lacking
+from gpu_probe._drill.spec import SLICES_VARY, CannotInject
 from gpu_probe._model.records import Manifest
 from gpu_probe._parsers import kernel_log
 from gpu_probe._rules import tables
@@ -16,22 +16,24 @@ Line = dict[str, Any]
 
 
 class Node:
-    """Its records, as JSON. The fault goes to its first GPU."""
+    """A node's records, as JSON. The fault goes to the node's first GPU."""
 
     def __init__(self, lines: list[Line], manifest: Manifest) -> None:
         self.lines, self.manifest, self.limits = lines, manifest, manifest.config.limits
         self.gpu: Line = next(line for line in lines if line["kind"] == "devices")["gpus"][0]
 
     def readings(self, check: str) -> list[Line]:
-        own = [line for line in self.lines if line.get("check") == check and not line.get("slot")]
-        if not (found := [line["data"] for line in own if "data" in line]):
-            raise Lacking(next((line["detail"] for line in own if "detail" in line), f"{check} measured nothing"))
-        return found
+        lines = [line for line in self.lines if line.get("check") == check and not line.get("slot")]
+        if not (readings := [line["data"] for line in lines if "data" in line]):
+            raise CannotInject(
+                next((line["detail"] for line in lines if "detail" in line), f"{check} measured nothing")
+            )
+        return readings
 
     def state(self, check: str, *needed: str) -> Line:
-        return _showing(self.own(self.readings(check)), *needed)
+        return _showing(self.of_gpu(self.readings(check)), *needed)
 
-    def own(self, sections: list[Line]) -> Line:
+    def of_gpu(self, sections: list[Line]) -> Line:
         return next(section for section in sections if section["gpu"]["index"] == self.gpu["index"])
 
     def gpu_inventory(self) -> Line:
@@ -39,7 +41,7 @@ class Node:
         return gpu_inventory
 
     def last_counts(self) -> Line:
-        """Those at the end of the load, which were left out if they had not changed."""
+        """Returns the counters at the end of the load. It adds them first, as unchanged counters are not stored."""
         windows = [window for window in self.readings("telemetry") if "counts" in window]
         latest = next(window["counts"] for window in reversed(windows) if "memory" in window["counts"])
         counts: Line = copy.deepcopy(latest) | {"time": windows[-1]["counts"]["time"]}
@@ -54,9 +56,9 @@ Edit = Callable[[Node], object]
 
 
 def _showing(section: Line, *fields: str) -> Line:
-    """A fault that the hardware could not tell of must not count as caught."""
+    """Returns the section if it has the fields. A fault that the hardware cannot report must not count as caught."""
     for field in (field for field in fields if section.get(field) is None):
-        raise Lacking(f"the GPU does not show its {field}")
+        raise CannotInject(f"the GPU does not show its {field}")
     return section
 
 
@@ -72,13 +74,13 @@ def _lose_the_gpu(node: Node) -> None:
 
 def _hold_the_gpu(node: Node) -> None:
     if node.manifest.config.share_gpus:
-        raise Lacking("share_gpus allows it")
+        raise CannotInject("share_gpus allows it")
     node.gpu_inventory()["busy"].append({"gpu": node.gpu, "pids": [4242], "used_mib": 9000})
 
 
 def _turn_ecc_off(node: Node) -> None:
     if node.limits.ecc is False or (node.limits.ecc is None and tables.model(node.gpu["name"]).ecc_optional):
-        raise Lacking("ECC is not asked for here")
+        raise CannotInject("ECC is not asked for here")
     node.state("memory-health", "ecc")["ecc"] = False
 
 
@@ -100,7 +102,7 @@ def _halve_the_power_limit(node: Node) -> None:
 
 def _pcie(node: Node, needed: str) -> Line:
     if (link := node.state("pcie", needed)).get("c2c"):
-        raise Lacking("the GPU is not attached by PCIe")
+        raise CannotInject("the GPU is not attached by PCIe")
     return link
 
 
@@ -110,14 +112,14 @@ def _narrow_the_link(node: Node) -> None:
 
 def _drop_an_nvlink(node: Node) -> None:
     if not (links := node.state("nvlink")).get("up"):
-        raise Lacking("the GPU has no NVLink")
+        raise CannotInject("the GPU has no NVLink")
     links.setdefault("down", []).append(links["up"].pop())
 
 
 def _active_port(node: Node, ports: list[Line]) -> Line:
     needed = (port for port in ports if not node.limits.ports or is_named(port["name"], node.limits.ports))
     if not (port := next((port for port in needed if port.get("state") == "ACTIVE"), None)):
-        raise Lacking("the node has no active InfiniBand, RoCE or EFA port")
+        raise CannotInject("the node has no active InfiniBand, RoCE or EFA port")
     return port
 
 
@@ -127,7 +129,7 @@ def _drop_a_port(node: Node) -> None:
 
 def _flap_a_port(node: Node) -> None:
     if "link_downed" not in (counts := _active_port(node, node.last_counts().get("ports", [])).get("counts", {})):
-        raise Lacking("the port does not count how often it went down")
+        raise CannotInject("the port does not count how often it went down")
     counts["link_downed"] += 1
 
 
@@ -138,7 +140,7 @@ def _log_an_xid(node: Node) -> None:
 
 def _hear_an_xid(node: Node) -> None:
     if not (window := node.readings("telemetry")[-1]).get("hears_xids"):
-        raise Lacking("neither the kernel log nor NVML tells of Xids here")
+        raise CannotInject("neither the kernel log nor NVML reports Xids here")
     window.setdefault("events", []).append(node.xid(79))
 
 
@@ -156,7 +158,7 @@ def _log_a_nic_fault(node: Node) -> None:
 
 
 def _hear_a_pcie_error(node: Node) -> None:
-    # NVML does not tell of this, so the kernel log must be readable.
+    # NVML does not report this, so the kernel log must be readable.
     if "kernel-log" in node.manifest.checks:
         node.readings("kernel-log")
     address = _showing(node.gpu, "pci_address")["pci_address"]
@@ -165,14 +167,14 @@ def _hear_a_pcie_error(node: Node) -> None:
 
 
 def _count_an_ecc_error(node: Node) -> None:
-    _showing(node.own(node.last_counts()["memory"]), "uncorrected")["uncorrected"] += 1
+    _showing(node.of_gpu(node.last_counts()["memory"]), "uncorrected")["uncorrected"] += 1
 
 
 def _in_the_burn(node: Node, field: str, value: object) -> None:
     if "burn" not in node.manifest.checks:  # Then the fault never shows.
         return
     if not (windows := [w for w in node.readings("telemetry") if w.get("load") == "burn" and "gpus" in w]):
-        raise Lacking("the burn was not sampled")
+        raise CannotInject("the burn was not sampled")
     for table in (window["gpus"][0] for window in windows):
         _showing({field: table[field][0]}, field)
         table[field] = [value] * len(table[field])
@@ -192,7 +194,7 @@ def _slower(check: str, field: str, share: float, **setting: object) -> Edit:
     def edit(node: Node) -> None:
         for reading in (reading for reading in node.readings(check) if field in reading):
             if reading["setting"]["card"].get("is_slice"):
-                raise Lacking(SLICES_VARY)
+                raise CannotInject(SLICES_VARY)
             reading[field] *= 1 - share
             reading["setting"].update(setting)
 

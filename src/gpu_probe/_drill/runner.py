@@ -13,9 +13,9 @@ from gpu_probe._checks import CHECKS
 from gpu_probe._checks.compute import burn
 from gpu_probe._drill import runs, scorecard, scoring
 from gpu_probe._drill.edits import EDITS, Node
-from gpu_probe._drill.scenarios import Planner
+from gpu_probe._drill.scenarios import Planner, site_command
 from gpu_probe._drill.scoring import Control, Score
-from gpu_probe._drill.spec import SLICES_VARY, Fault, Lacking, Scenario
+from gpu_probe._drill.spec import SLICES_VARY, CannotInject, Fault, Scenario
 from gpu_probe._engine import judging, parallel_sizes
 from gpu_probe._model.config import Config
 from gpu_probe._model.errors import SetupError
@@ -63,7 +63,7 @@ class Drill:
             hardware=self._hardware,
             seconds=round(time.monotonic() - self._began, 1),
             folder=words.printable(str(self._folder)),
-            findings=tuple(finding for each in everything for finding in each.false_alarms),
+            findings=tuple(finding for result in everything for finding in result.false_alarms),
             faults=scores,
             controls=tuple(self._controls),
         )
@@ -88,7 +88,7 @@ class Drill:
             return
         report, seconds = self._run(f"control-{scenario}-{number}", scenario, manifest)
         alarms = tuple(finding for finding in report.findings if finding.is_alarm)
-        if "node" not in manifest.stages and any(gpu.is_slice for each in report.machines for gpu in each.gpus):
+        if "node" not in manifest.stages and any(gpu.is_slice for node in report.machines for gpu in node.gpus):
             self._unusable[scenario] = "it takes whole GPUs, and MIG is on"
             return
         if report.verdict == "incomplete" and number == 1:
@@ -117,8 +117,8 @@ class Drill:
             try:
                 report, seconds = self._run(fault.name, fault.scenario, manifest, fault)
                 score = replace(scoring.score(fault, manifest, report, control.false_alarms), seconds=seconds)
-            except Lacking as lack:
-                score = replace(score, not_run=str(lack))
+            except CannotInject as error:
+                score = replace(score, not_run=str(error))
         log.info("%s: %s", fault.name, scorecard.outcome(score))
         return score
 
@@ -132,7 +132,7 @@ class Drill:
         if copies:
             runs.write(attempt, copies)
         else:
-            runs.live(attempt)
+            runs.live(attempt, site_command(fault) if scenario == "command" else None)
         report = judging.judge(attempt)
         _report.store(report, _report.BRIEF_FORMATS)
         return report, round(time.monotonic() - began, 1)
@@ -143,7 +143,7 @@ class Drill:
         try:
             if fault:
                 EDITS[fault.name](nodes[manifest.nodes[-1]])
-        except Lacking:
+        except CannotInject:
             # A check that is turned off has left no reading to edit, and then the fault is missed.
             if fault and not all(check in CHECKS and check not in manifest.checks for check in fault.checks):
                 raise

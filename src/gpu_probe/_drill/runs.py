@@ -1,4 +1,4 @@
-"""Makes a planned run's records: by the real command, or from those of another run."""
+"""Makes a planned run's records, either by running the real command or by copying those of another run."""
 
 import contextlib
 import json
@@ -8,23 +8,27 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpu_probe._drill.edits import Node
+from gpu_probe._drill.scenarios import COMMAND_CHECK
 from gpu_probe._engine import parent_watchdog
 from gpu_probe._model.records import Manifest
 from gpu_probe._platform import processes, scratch
 from gpu_probe._store.run_folder import Attempt
 
 H100 = Path(__file__).with_name("h100.jsonl")
-"""The node stage of a real one, for a machine that has no GPU of its own."""
+"""These records of a real H100's node stage stand in on a machine that has no GPU."""
 
 
-def live(attempt: Attempt) -> None:
-    """Each of its nodes is a process on this machine."""
+def live(attempt: Attempt, site_command: str | None = None) -> None:
+    """Runs the attempt's stage, with a process on this machine for each node."""
     [stage], nodes = attempt.manifest.stages, attempt.manifest.nodes
     command = [stage, f"--out={attempt.folder.path}"]
     with contextlib.ExitStack() as cleanup:
         folder = scratch.make_scratch()  # A supervisor that is killed would leave its own behind.
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        # These tasks are no step of Slurm's, even if the drill is.
+        if site_command:  # A stage never takes a command from a run folder.
+            (folder / "site.toml").write_text(f"[checks.{COMMAND_CHECK}]\ncommand = {json.dumps(site_command)}\n")
+            command.append(f"--config={folder / 'site.toml'}")
+        # These tasks are not a Slurm step, even if the drill is one.
         env = {"TMPDIR": str(folder), "SLURM_STEP_ID": None, **({"OMP_NUM_THREADS": "1"} if nodes[1:] else {})}
         tasks: list[processes.Child] = []
         cleanup.callback(processes.stop, tasks)
@@ -36,7 +40,7 @@ def live(attempt: Attempt) -> None:
 
 
 def copies(manifest: Manifest, healthy: Path) -> dict[str, Node]:
-    """The `healthy` records, for each node."""
+    """Returns a copy of the `healthy` records for each node."""
     lines = healthy.read_bytes().splitlines()
     return {
         node: Node([json.loads(line) | {"attempt": manifest.attempt, "node": node} for line in lines], manifest)

@@ -1,6 +1,6 @@
 """Plans the drill's runs: the site's own settings, at sizes that are enough to show a fault."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +21,8 @@ from gpu_probe._rules.votes import FEWEST_PEERS
 from gpu_probe._slurm.hostlists import expand_hosts
 
 NODES = ("drill1", "drill2", "drill3", "drill4")
-"""Names for several nodes on this one machine."""
+"""A scenario with several nodes runs them all on this machine, under these names."""
+COMMAND_CHECK = "drill-command"
 
 _ON_A_NODE = [
     name
@@ -39,18 +40,27 @@ _BURN_SECONDS = 2
 _LEAST_DEADLINE = 10
 
 
+def site_command(fault: Fault | None) -> str:
+    """Returns the drill's own site command. With a fault, it exits with code 1 on the last node only."""
+    return f'test "$GPU_PROBE_NODE" != {NODES[-1]}' if fault else "true"
+
+
 class Planner:
     def __init__(self, site: Config, gpus: int) -> None:
-        """What the site has turned off stays off, so that the drill tests its config too."""
+        """Checks that the site has turned off stay off, so that the drill tests its config too."""
         self._on = {check.name for check in _checks.select(site)}
         self._gpus = gpus
-        own: dict[str, Any] = {"only": (), "skip": (), "require": (), "expected_nodes": None, "duration": None}
-        self._site = replace(site, **own, level="quick", ranks=None, fabric=Fabric(), train=Train(data="synthetic"))
+        reset: dict[str, Any] = {"only": (), "skip": (), "require": (), "expected_nodes": None, "duration": None}
+        self._site = replace(site, **reset, level="quick", ranks=None, fabric=Fabric(), train=Train(data="synthetic"))
 
     def plan(self, scenario: Scenario, fault: Fault | None, control_seconds: float = 0) -> Manifest | None:
-        """None if every check of the arena is off."""
+        """Returns the manifest of a fault's run or of a control, or None if all of the scenario's checks are off."""
+        if scenario == "command":
+            commands = {COMMAND_CHECK: {"command": site_command(fault)}}
+            config = replace(self._site, device="cpu", ranks=1, waivers=(), checks=commands, only=(COMMAND_CHECK,))
+            return _manifest(config, NODES, fault)
         checks = [name for name in _CHECKS[scenario] if name in self._on and name != telemetry.CHECK.name]
-        if fault and scenario != "copies":  # Where its own checks are off, the others get their chance.
+        if fault and scenario != "copies":  # If the fault's checks are off, the others get their chance.
             checks = [name for name in checks if name in fault.checks] or checks
         if not checks:
             return None
@@ -59,15 +69,14 @@ class Planner:
         if fault and scenario == "node" and not config.rehearsal:
             config = replace(config, duration=_BURN_SECONDS)
         if fault and fault.enters == "process":
-            config = _impatient(config, control_seconds)
+            config = _with_short_timeouts(config, control_seconds)
         watched = [telemetry.CHECK.name] * (telemetry.CHECK.name in self._on and not config.rehearsal)
         config = _with_only(config, [*checks, *watched * any(CHECKS[name].loads_gpus for name in checks)])
-        manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes)
-        return replace(manifest, drill=fault.name if fault else CONTROL)
+        return _manifest(config, nodes, fault)
 
     def _setting(self, scenario: Scenario) -> tuple[Config, tuple[str, ...]]:
         site, here = self._site, (node_name(),)
-        if scenario == "copies":  # A rehearsal's are of an H100, which the site's limits are not about.
+        if scenario == "copies":  # A rehearsal copies an H100's records, to which the site's limits do not apply.
             return Config(level="quick", waivers=site.waivers) if site.rehearsal else site, NODES
         if scenario == "links":
             return replace(site, device="cpu", ranks=1), NODES
@@ -78,8 +87,13 @@ class Planner:
         return overlay(site, {"ranks": max(FEWEST_PEERS, self._gpus), "train": sizes}), here
 
 
+def _manifest(config: Config, nodes: Sequence[str], fault: Fault | None) -> Manifest:
+    manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes)
+    return replace(manifest, drill=fault.name if fault else CONTROL)
+
+
 def _this_nodes(waivers: Iterable[Waiver]) -> Iterator[Waiver]:
-    """Under whatever names it goes in the drill."""
+    """Yields the waivers of this node, changed so that they apply under any name that it has in the drill."""
     here = node_name()
     for waiver in waivers:
         if not waiver.nodes or here in in_terms_of(expand_hosts(waiver.nodes), [here]):
@@ -87,13 +101,13 @@ def _this_nodes(waivers: Iterable[Waiver]) -> Iterator[Waiver]:
 
 
 def _with_only(config: Config, checks: Collection[str]) -> Config:
-    """`train` stands for its whole stage, and telemetry comes by itself."""
+    """Selects exactly `checks`. That takes `skip`, because `train` means its whole stage and telemetry is implied."""
     implied = [telemetry.CHECK.name, *(_CHECKS["training"] if train.CHECK.name in checks else ())]
     return replace(config, only=tuple(checks), skip=tuple(name for name in implied if name not in checks))
 
 
-def _impatient(config: Config, control_seconds: float) -> Config:
-    """The usual deadlines take minutes. These follow from the control, so that a slow machine meets them too."""
+def _with_short_timeouts(config: Config, control_seconds: float) -> Config:
+    """Shortens the timeouts, which take minutes. They follow the control's time, so that a slow machine meets them."""
     whole, half, quarter = (max(_LEAST_DEADLINE, round(control_seconds / part)) for part in (1, 2, 4))
     timeouts = replace(config.timeouts, check=whole, step=quarter)
     return replace(config, timeouts=timeouts, fabric=Fabric(distributed_timeout_minutes=half / 60))

@@ -1,4 +1,4 @@
-"""A drill's result, and its text."""
+"""Holds a drill's result, and renders it as text."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _WIDTH = 100
 
 
 class Scorecard(msgspec.Struct, frozen=True, kw_only=True):
-    """Its fields are public, as the JSON scorecard's: they may be added to, and never changed."""
+    """The JSON scorecard. Its fields are public: new ones may be added, but none may change."""
 
     schema: int = SCHEMA
     version: str = __version__
@@ -28,7 +28,7 @@ class Scorecard(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float
     folder: str
     findings: tuple[Finding, ...]
-    """All false alarms."""
+    """These are the false alarms of all runs."""
     faults: tuple[Score, ...]
     controls: tuple[Control, ...]
 
@@ -59,7 +59,7 @@ def _lines(card: Scorecard) -> Iterator[str]:
     if not any(control.false_alarms for control in healthy):
         healthy += (control for control in card.controls if control.false_alarms)
     caught = f"{sum(fault.is_caught for fault in tried)} of {words.count(len(tried), 'fault')} caught"
-    caught = caught if tried else "no fault was put in"
+    caught = caught if tried else "no fault was injected"
     alarms = sum(bool(control.false_alarms) for control in healthy)
     rehearsal = "REHEARSAL, no NVIDIA GPU was tested. " * card.rehearsal
     runs = words.count(len(healthy), "healthy run")
@@ -81,15 +81,15 @@ def _lines(card: Scorecard) -> Iterator[str]:
 
 def _problems(card: Scorecard) -> Iterator[str]:
     alarms = (finding for control in card.controls for finding in control.false_alarms)
-    for problem in problems(alarms):  # The copies repeat what the real run has said.
-        told = words.in_a_line(problem.findings[0])
-        yield f"ALARM with no fault put in, so a false one or this machine's own: {told}"
+    for problem in problems(alarms):  # The copies repeat what the real run has reported.
+        line = words.in_a_line(problem.findings[0])
+        yield f"ALARM with no fault injected, so it is false or this machine has a real fault: {line}"
     for fault in (fault for fault in card.faults if not fault.not_run and not fault.is_caught):
-        said = " ".join(map(words.in_a_line, fault.false_alarms or filter(None, [fault.finding]))) or "nothing."
-        why = f"The report says: {said}" if fault.run_folder else "All checks that could see it are turned off."
+        reported = " ".join(map(words.in_a_line, fault.false_alarms or filter(None, [fault.finding]))) or "nothing."
+        why = f"The report says: {reported}" if fault.run_folder else "All checks that could see it are turned off."
         yield f"{outcome(fault)} {fault.name}: {fault.what}. {why}"
 
 
 def _not_run(faults: Sequence[Score]) -> Iterator[str]:
     for why in dict.fromkeys(filter(None, (fault.not_run for fault in faults))):
-        yield f"Not run, as {why}: {', '.join(fault.name for fault in faults if fault.not_run == why)}."
+        yield f"Not run, because {why}: {', '.join(fault.name for fault in faults if fault.not_run == why)}."

@@ -1,4 +1,4 @@
-"""Holds a report against the fault that was put in. Pure."""
+"""Compares a report with the fault that was injected. These functions are pure."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from gpu_probe._model.report import Report
 
 
 class Score(msgspec.Struct, frozen=True, kw_only=True):
-    """Its fields are public, as those of the JSON scorecard."""
+    """The result of one fault. Its fields are public, because they are those of the JSON scorecard."""
 
     name: str
     area: str
@@ -19,14 +19,15 @@ class Score(msgspec.Struct, frozen=True, kw_only=True):
     enters: Entry
     scenario: Scenario = msgspec.field(name="arena")
     not_run: str | None = None
-    """Why it cannot be given to this machine."""
+    """Says why the fault cannot be injected on this machine."""
     detected: bool = False
     right_culprit: bool = False
     nobody_else_blamed: bool = False
     right_action: bool = False
+    """The finding has one of the fault's codes, and an action."""
     seconds: float | None = None
     finding: Finding | None = None
-    """The one that tells of it best."""
+    """This is the finding that reports the fault best."""
     false_alarms: tuple[Finding, ...] = ()
     run_folder: str | None = None
 
@@ -40,7 +41,7 @@ class Score(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Control(msgspec.Struct, frozen=True, kw_only=True):
-    """A run with no fault. Public, like `Score`."""
+    """The result of a run with no fault. Its fields are public, like those of `Score`."""
 
     scenario: Scenario = msgspec.field(name="arena")
     seconds: float
@@ -65,35 +66,36 @@ class _Culprit(NamedTuple):
         return set(finding.named) == {self.node} and not other_gpu and not other_rank
 
 
-def score(fault: Fault, manifest: Manifest, report: Report, standing: Sequence[Finding]) -> Score:
-    """`standing` are the control's alarms, which count against the control and not for or against the fault."""
-    known, culprit = set(map(_kind, standing)), _culprit(fault, manifest, report)
+def score(fault: Fault, manifest: Manifest, report: Report, control_alarms: Sequence[Finding]) -> Score:
+    """Scores a report. The `control_alarms` count against the control, and not for or against the fault."""
+    known, culprit = set(map(_kind, control_alarms)), _culprit(fault, manifest, report)
     alarms = [finding for finding in report.findings if finding.is_alarm and _kind(finding) not in known]
-    telling = [finding for finding in alarms if finding.check in fault.checks and finding.status in fault.statuses]
-    naming = [finding for finding in telling if culprit.is_named_by(finding, fault.blames == "storage")]
-    advising = [finding for finding in naming or telling if _advises(fault, finding)]
-    if not telling and any(_advises(fault, f) and culprit.is_alone_in(f) for f in standing if f.check in fault.checks):
+    detecting = [finding for finding in alarms if finding.check in fault.checks and finding.status in fault.statuses]
+    naming = [finding for finding in detecting if culprit.is_named_by(finding, fault.blames == "storage")]
+    expected = [finding for finding in naming or detecting if _is_expected(fault, finding)]
+    before = (finding for finding in control_alarms if finding.check in fault.checks and culprit.is_alone_in(finding))
+    if not detecting and any(_is_expected(fault, finding) for finding in before):
         return msgspec.structs.replace(Score.of(fault), not_run="the machine has that alarm already")
     # To fail hardware for what is not its fault is a false blame too.
     false = [f for f in alarms if not culprit.is_alone_in(f) or (f.status == "fail" and "fail" not in fault.statuses)]
     return msgspec.structs.replace(
         Score.of(fault),
-        detected=bool(telling),
+        detected=bool(detecting),
         right_culprit=bool(naming),
         nobody_else_blamed=not false,
-        right_action=bool(advising),
-        finding=next(iter(advising or naming or telling or alarms), None),
+        right_action=bool(expected),
+        finding=next(iter(expected or naming or detecting or alarms), None),
         false_alarms=tuple(false),
         run_folder=report.run_folder,
     )
 
 
-def _advises(fault: Fault, finding: Finding) -> bool:
-    return fault.action.lower() in finding.action.lower()
+def _is_expected(fault: Fault, finding: Finding) -> bool:
+    return finding.code in fault.codes and bool(finding.action.strip())
 
 
 def _culprit(fault: Fault, manifest: Manifest, report: Report) -> _Culprit:
-    """Where the drill's workers and ranks put a fault: the last node's first GPU, or training's last rank."""
+    """Returns where the engine injects a fault: in the last node's first GPU, or in training's last rank."""
     node = manifest.nodes[-1]
     if fault.blames != "gpu":
         return _Culprit(node, None, None)

@@ -1,4 +1,4 @@
-"""What a fault is: where it is put, and what the report then has to say. `faults.toml` lists them."""
+"""Describes a fault: where it is injected, and what the report must then say. `faults.toml` lists them."""
 
 import functools
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import msgspec
 from gpu_probe._model.errors import unknown_name
 from gpu_probe._model.records import Status
 
-Entry = Literal["data", "timing", "process", "readings"]
-Scenario = Literal["node", "copies", "collectives", "links", "training"]
-"""A kind of run. `copies` are the records of the healthy `node` run, once for each of several nodes."""
+Entry = Literal["data", "timing", "process", "readings", "command"]
+Scenario = Literal["node", "copies", "collectives", "links", "training", "command"]
+"""A scenario is a kind of run. `copies` are the records of the healthy `node` run, once for each of several nodes."""
 
 CONTROLS = "controls"
 SLICES_VARY = "no speed can fail a MIG slice"
@@ -25,21 +25,21 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     enters: Entry = "readings"
     scenario: Scenario = "copies"
     checks: tuple[str, ...]
-    """One of these has to tell of it. A stage's name stands for a gap in its records."""
+    """One of these checks must report the fault. A stage's name stands for a gap in its records."""
+    codes: tuple[str, ...]
+    """The finding must have one of these codes, and an action."""
     statuses: tuple[Status, ...] = ("fail",)
-    """Two where it depends on the node's other GPUs, or on the site's limits."""
-    action: str = "exclude the node and test it again"
-    """Words of the right one. They are written out, so that a change to a check's action shows here."""
+    """A fault has two statuses if the right one depends on the node's other GPUs, or on the site's limits."""
     blames: Literal["gpu", "node", "storage"] = "gpu"
-    """Storage is no node's own, so its users can only be suspects."""
+    """Storage belongs to no node, so the nodes that use it can only be suspects."""
     needs_majority: bool = False
-    """Of GPUs, which ranks that share one cannot give."""
+    """The fault shows only against a majority of GPUs, which ranks that share a GPU cannot form."""
     is_timed: bool = False
-    """It shows in a speed that a rehearsal does not judge."""
+    """The fault shows in a speed, which a rehearsal does not judge."""
 
 
-class Lacking(Exception):
-    """The fault cannot be given to this machine."""
+class CannotInject(Exception):
+    """The fault cannot be injected on this machine."""
 
 
 @functools.cache
@@ -47,13 +47,13 @@ def faults() -> dict[str, Fault]:
     areas = msgspec.toml.decode(Path(__file__).with_name("faults.toml").read_bytes(), type=dict[str, dict[str, Fault]])
     return {
         name: msgspec.structs.replace(fault, name=name, area=area)
-        for area, own in areas.items()
-        for name, fault in own.items()
+        for area, in_area in areas.items()
+        for name, fault in in_area.items()
     }
 
 
 def select(names: Sequence[str]) -> list[Fault]:
-    """Those named and those of the areas named, or else all."""
+    """Returns the named faults and those of the named areas. With no names, it returns all faults."""
     known = list(dict.fromkeys((*faults(), *(fault.area for fault in faults().values()), CONTROLS)))
     for name in (name for name in names if name not in known):
         raise unknown_name("fault", name, known)

@@ -1,1 +1,1 @@
-"""Runs the stages and keeps the run folder. The supervising process never imports torch or opens NVML."""
+"""Plans and runs the stages, and writes their records. The supervising process never imports torch or opens NVML."""

@@ -1,4 +1,4 @@
-"""The batch file's decisions: who is lost, who goes on, and which sruns that takes."""
+"""Decides for the batch script which nodes are lost, which go on to the next stage, and which sruns to start."""
 
 import contextlib
 import math
@@ -23,16 +23,16 @@ from gpu_probe._store.run_folder import Attempt
 class NextStage:
     stage: Stage
     nodes_by_gpus: dict[int, list[str]]
-    """One srun for each GPU count. A single srun would give every node the same share, and leave GPUs untested."""
+    """Each GPU count gets an srun. A single srun would give every node the same share, and leave GPUs untested."""
     seconds: int
-    """A last resort. The stage's own deadlines and the silence limit come first."""
+    """This time limit is a last resort. The stage's own deadlines and the silence limit come first."""
 
 
 def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> NextStage | None:
-    """Notes the nodes that are lost, and plans the stage that follows `after`, if there is one and anyone is left."""
+    """Records the lost nodes, and plans the stage that follows `after`, if there is one and any node is left."""
     manifest = attempt.manifest
     remaining = manifest.stages[manifest.stages.index(after) + 1 if after else 0 :]
-    # A node that has lost its link may still reach the storage, so whole records do not prove that it is there.
+    # A node that has lost its link may still reach the storage, so complete records do not prove it reachable.
     for node in summarizing.survivors(attempt, after) if after else manifest.nodes:
         if job.granted and node not in job.granted:
             _note_loss(attempt, after or remaining[0], node, "Slurm took it out of the job as failed.")
@@ -54,13 +54,15 @@ def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
     yield config.timeouts.silence + _checks.FIRST_CHECK.deadline(config)
     for check in _checks.planned(attempt.manifest, stage):
         yield check.deadline(config) * (2 if check.has_rule(Speeds) else 1)  # It may be measured again.
-        if check.meets_other_nodes:  # Each round can cost the deadline, and as much again to notice a silence.
+        if check.stage == "fabric":
+            yield config.fabric.timeout_seconds  # The ranks get this long for their rendezvous.
+        if check.meets_other_nodes:  # A round can cost its rendezvous, the deadline, and the wait for a silent node.
             rounds = 2 * scheduler.MOST_FOLLOW_UPS if isinstance(check, PairCheck) else scheduler.MOST_TRIES
-            yield rounds * (check.deadline(config) + config.fabric.timeout_seconds) + config.fabric.pairs_budget
+            yield rounds * (check.deadline(config) + 2 * config.fabric.timeout_seconds) + config.fabric.pairs_budget
     if stage == "train":
         yield config.training_size[0] * config.timeouts.step
 
 
 def _note_loss(attempt: Attempt, stage: Stage, node: str, reason: str) -> None:
-    with contextlib.suppress(UsageError):  # Noted already, by a helper that then did not finish.
+    with contextlib.suppress(UsageError):  # An earlier call has recorded the loss, and then did not finish.
         Journal(attempt, stage, node, writer="batch").write(Lost(reason=reason))

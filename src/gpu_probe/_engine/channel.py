@@ -1,4 +1,4 @@
-"""JSON lines over a local socket, between the supervisor and one worker or rank."""
+"""Carries JSON lines over a local socket, between the supervisor and one worker or rank."""
 
 import contextlib
 import socket
@@ -10,7 +10,7 @@ from gpu_probe._model.task import Task
 
 
 class Hello(msgspec.Struct, frozen=True, tag_field="kind", tag="hello"):
-    """A rank's first words, since another process started it and not the supervisor."""
+    """The first message of a rank that torchrun or the fork server started. It tells the supervisor the rank's pid."""
 
     local_rank: int
     rank: int
@@ -18,18 +18,22 @@ class Hello(msgspec.Struct, frozen=True, tag_field="kind", tag="hello"):
 
 
 class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
+    """Asks a worker to run one check."""
+
     task: Task
     stack_file: str
-    """Where to write the stack on SIGUSR1 or SIGTERM."""
+    """The worker writes its stack to this file on SIGUSR1 or SIGTERM."""
     progress_file: str = ""
-    """For a training rank."""
+    """A training rank writes its progress marker to this file."""
     is_last: bool = False
     env: dict[str, str] = {}
-    """For a process that was forked, and so could not be started with them."""
+    """Variables for a forked rank, which could not be started with them."""
+    fault: str | None = None
+    """In a drill, the name of the built-in fault to inject."""
 
 
 class Listening(msgspec.Struct, frozen=True, tag_field="kind", tag="listening"):
-    """The node's store is open."""
+    """Says that the node's TCPStore is open."""
 
     port: int
 
@@ -40,24 +44,24 @@ _MESSAGE = msgspec.json.Decoder(Message)
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
+        self.socket = connection
         self._partial = b""
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self.socket.fileno()
 
     def send(self, message: Message) -> None:
-        with contextlib.suppress(ConnectionError):  # `receive` tells of a dead peer.
-            self._socket.sendall(msgspec.json.encode(message) + b"\n")
+        with contextlib.suppress(ConnectionError):  # `receive` reports a dead peer.
+            self.socket.sendall(msgspec.json.encode(message) + b"\n")
 
     def receive(self) -> list[Message] | None:
-        """The messages that one read completes, or None once the other end is gone."""
+        """Returns the messages that one read completes, or None once the other end is gone."""
         try:
-            chunk = self._socket.recv(1 << 20)
+            chunk = self.socket.recv(1 << 20)
         except ConnectionError:
             return None
         *lines, self._partial = (self._partial + chunk).split(b"\n")
         return [_MESSAGE.decode(line) for line in lines] if chunk else None
 
     def close(self) -> None:
-        self._socket.close()
+        self.socket.close()

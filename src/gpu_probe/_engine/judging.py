@@ -1,4 +1,4 @@
-"""Judges stored runs: one, or one with its retests."""
+"""Judges a stored run, alone or together with its retests."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ _FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes"
 
 
 def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
-    """How a run is judged can change afterwards. What was run cannot."""
+    """Returns the attempt with the judging settings of `rules`. The settings that say what was run stay."""
     stored = attempt.manifest.config
     config = replace(stored, **{name: getattr(rules, name) for name in _FOR_JUDGING})
     # A plug-in's settings hold its limits. A site's command is what was run.
@@ -32,7 +32,7 @@ def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
 
 
 def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = None) -> Report:
-    """The retests are held to the first run's limits, and its other nodes are their peers."""
+    """Judges a run and its `later` retests, which get the first run's limits and its other nodes as peers."""
     _refuse_misfits(first, later)
     seen: list[SummarizedRun] = []
     with contextlib.ExitStack() as cleanup:
@@ -50,7 +50,7 @@ def judge(first: Attempt, later: Sequence[Attempt] = (), today: date | None = No
 
 
 def judge_so_far(attempt: Attempt, upcoming: Stage) -> Report:
-    """What stands if the job goes no further."""
+    """Returns the report that stands if the job ends before the `upcoming` stage."""
     stages = attempt.manifest.stages
     with summarizing.load(attempt, over := stages[: stages.index(upcoming)]) as run:
         report = _judge.judge(run, over)

@@ -1,10 +1,9 @@
-"""Runs the telemetry beside a stage's loads. It is told by a file which load is under way."""
+"""Runs a monitor beside a stage's loads. A phase file tells the monitor which load is running."""
 
 import contextlib
 import queue
 import shutil
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ from msgspec.structs import replace
 
 from gpu_probe._engine import worker
 from gpu_probe._engine.channel import Request
-from gpu_probe._engine.pool import start_worker
-from gpu_probe._engine.supervisor import GRACE_SECONDS, Supervisor
+from gpu_probe._engine.deadline import Deadline
+from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.worker_group import WorkerGroup
 from gpu_probe._model.check import Check, Monitor
 from gpu_probe._model.records import Gpu, Outcome, Reading
 from gpu_probe._model.task import Task
@@ -23,44 +23,55 @@ from gpu_probe._store.journal import Journal
 
 
 @contextlib.contextmanager
-def watching(supervisor: Supervisor, check: Monitor[Any], gpus: Sequence[Gpu]) -> Iterator[Path]:
-    """In a worker of its own: the readings after a load has crashed or hung are the ones that matter most."""
-    phase_file, allowed = supervisor.scratch / "phase", check.deadline(supervisor.config)
-    phase_file.touch()
-    watcher = start_worker(supervisor, "monitor", None, {}, 1)
-    task = replace(supervisor.request(check, None, gpus).task, phase_file=str(phase_file))
-    watcher.channel.send(Request(task, str(supervisor.scratch / "stack-monitor")))
-    heard: set[type] = set()
+def running(supervisor: Supervisor, check: Monitor[Any], gpus: Sequence[Gpu]) -> Iterator[Path]:
+    """Runs the monitor, and yields its phase file. Its deadline applies to its first reading, and again to its end.
 
-    def record(*results: Reading | Outcome) -> None:
-        for result in results:
-            supervisor.journal.write(result)
-            heard.add(type(result))
-        if Outcome in heard:
-            supervisor.background.pop(watcher, None)
+    It has a worker of its own, because the readings after a load has crashed or hung matter most.
+    """
+    phase_file, timeout = supervisor.scratch / "phase", check.deadline(supervisor.config)
+    phase_file.touch()
+    process = WorkerGroup(supervisor).spawn(None, supervisor.environment(1), supervisor.scratch / "monitor.log")
+    task = replace(supervisor.request(check, None, gpus).task, phase_file=str(phase_file))
+    process.channel.send(Request(task, str(supervisor.scratch / "stack-monitor")))
+    received: set[type] = set()
+
+    def record(result: Reading | Outcome) -> None:
+        supervisor.journal.write(result)
+        received.add(type(result))
+        if Outcome in received:
+            supervisor.background.pop(process.channel, None)
+
+    def receive() -> None:
+        messages = process.channel.receive()
+        for message in [process.crash(check.name)] if messages is None else messages:
+            if isinstance(message, Reading | Outcome):
+                record(message)
 
     def wait_for(kind: type) -> None:
-        deadline = time.monotonic() + allowed
-        while not heard & {kind, Outcome}:
-            if interruption := supervisor.interruption(check.name, None):
-                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            if time.monotonic() >= deadline:
-                record(interruption or _late(check, allowed))
-            supervisor.wait([])
+        deadline = Deadline(supervisor.clock, timeout)
+        while not received & {kind, Outcome}:
+            if interruption := supervisor.interruption(check.name):
+                deadline.shorten()
+            if deadline.has_passed():
+                record(interruption or _late(check, timeout))
+            supervisor.wait()
 
-    supervisor.background[watcher] = lambda: record(*watcher.receive(check))
+    supervisor.background[process.channel] = receive
     wait_for(Reading)
     yield phase_file
     phase_file.unlink()
     wait_for(Outcome)
-    watcher.channel.close()
+    process.channel.close()
     supervisor.log_findings(check)
 
 
 @contextlib.contextmanager
-def watching_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load: str) -> Iterator[Callable[[], None]]:
-    """For a rank with no supervisor. What it yields writes the readings so far: the journal has one writer."""
-    phase_file, allowed = scratch.make_scratch() / "phase", check.deadline(task.config)
+def running_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load: str) -> Iterator[Callable[[], None]]:
+    """Runs the monitor in a rank that has no supervisor.
+
+    It yields a function that stores the readings so far, because only one thread may write to the journal.
+    """
+    phase_file, timeout = scratch.make_scratch() / "phase", check.deadline(task.config)
     phase_file.write_text(load)
     results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
 
@@ -78,10 +89,10 @@ def watching_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load
         yield write
     finally:
         shutil.rmtree(phase_file.parent)
-    thread.join(allowed)
+    thread.join(timeout)
     write()
     if thread.is_alive():
-        journal.write(_late(check, allowed))
+        journal.write(_late(check, timeout))
 
 
 def _late(check: Monitor[Any], seconds: float) -> Outcome:

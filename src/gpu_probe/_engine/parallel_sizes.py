@@ -20,18 +20,18 @@ def refuse_misfit(manifest: Manifest, nodes: Sequence[str]) -> None:
     if config.rehearsal and config.backend == "nccl":
         raise UsageError(f"--distributed-backend nccl needs GPUs: with --device {config.device}, use gloo")
     tensor, pipeline = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size
-    if tensor * pipeline > 1 and (world := _world(manifest, nodes)) % (tensor * pipeline):
+    if tensor * pipeline > 1 and (world := _world_size(manifest, nodes)) % (tensor * pipeline):
         raise UsageError(
             f"--tensor-model-parallel-size {tensor} times --pipeline-model-parallel-size {pipeline} "
             f"does not divide the {world} ranks of this run"
         )
 
 
-def _world(manifest: Manifest, nodes: Sequence[str]) -> int:
-    """0 where it cannot be known yet."""
+def _world_size(manifest: Manifest, nodes: Sequence[str]) -> int:
+    """Returns the world size, or 0 if it cannot be known yet."""
     config = manifest.config
-    if each := config.ranks or REHEARSAL_RANKS * config.rehearsal:
-        return each * len(nodes)
+    if per_node := config.ranks or REHEARSAL_RANKS * config.rehearsal:
+        return per_node * len(nodes)
     if manifest.granted_gpus:
         return sum(manifest.granted_gpus.values())
     if tuple(nodes) == (host.node_name(),):
@@ -44,5 +44,5 @@ def count_gpus(timeout_seconds: float) -> int:
     try:
         return int(counter.communicate(timeout=timeout_seconds)[0] or 0)
     except subprocess.TimeoutExpired:
-        counter.kill()  # And abandoned: it may be stuck in the driver. The inventory will tell.
+        counter.kill()  # It may be stuck in the driver, so it is not waited for. The inventory will report that.
         return 0

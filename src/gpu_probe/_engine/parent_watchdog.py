@@ -1,4 +1,4 @@
-"""`python -m ...tether PARENT MODULE ARGUMENT...` runs MODULE, and ends it if PARENT dies.
+"""`python -m ...parent_watchdog PARENT MODULE ARGUMENT...` runs MODULE, and ends it if PARENT dies.
 
 A torchrun that is still waiting for its peers would otherwise outlive a killed supervisor, and hold the port.
 """

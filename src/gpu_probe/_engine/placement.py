@@ -1,4 +1,4 @@
-"""Where a GPU's worker runs, and with which variables."""
+"""Chooses the CPUs on which a GPU's worker runs, and its environment variables."""
 
 import contextlib
 import os
@@ -20,8 +20,8 @@ _UNSET = (
     "PYTORCH_TUNABLEOP_ENABLED",
 )
 _SET = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # Without a fixed one, cuBLAS need not repeat itself.
-    # The host's references take half the time when freed arrays are kept, not faulted in anew.
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is deterministic only with a fixed workspace.
+    # The host's reference products take half the time if malloc keeps freed arrays, and so avoids page faults.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**29),
 }
@@ -32,7 +32,7 @@ def variables(gpu: Gpu | None) -> dict[str, str | None]:
 
 
 def bind(pid: int, gpu: Gpu, gpus: Sequence[Gpu]) -> None:
-    """To the GPU's NUMA node, where its memory then lies too, if the job has a CPU there for each of its GPUs."""
+    """Binds the worker, and so its memory, to the GPU's NUMA node, if the job has a CPU there for each GPU there."""
     if near := sysfs.cpus_near(gpu):
         usable = near & os.sched_getaffinity(0)
         if len(usable) >= sum(sysfs.cpus_near(other) == near for other in gpus):

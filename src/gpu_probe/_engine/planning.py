@@ -24,12 +24,12 @@ from gpu_probe._store.run_folder import Attempt, RunFolder
 
 @dataclass(frozen=True)
 class Launch:
-    """The tasks that were started together with this one."""
+    """Describes the tasks that were started together with this one."""
 
     nodes: tuple[str, ...]
     step: str | None
     attempt: str
-    """What they all call a new attempt, with no need to talk."""
+    """The name of a new attempt. All tasks of a launch derive the same one, without communicating."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def make_manifest(
     stages: Sequence[Stage] = STAGES,
     granted_gpus: Mapping[str, int] | None = None,
 ) -> Manifest:
-    """Plans those of `stages` that have a selected check."""
+    """Returns a manifest that plans those of `stages` that have a selected check."""
     waivers.refuse_senseless(config)
     selected = _checks.select(config)
     by_stage = {stage: checks for stage in stages if (checks := _checks.of_stage(selected, stage))}
@@ -93,7 +93,7 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Settings], launch:
         if stage == "node":
             _refuse_stored_commands(current, alone.config)
             time_limit.refuse_overrun(current, time_limit.FOR_A_STAGE)
-        if stage == "fabric" and config.fabric != current.config.fabric:  # The plan's own were tried with the plan.
+        if stage == "fabric" and config.fabric != current.config.fabric:  # `plan` has checked its own settings.
             parallel_sizes.refuse_misfit(replace(current, config=config, stages=(stage,)), current.nodes)
         attempt = Attempt(folder, current)
         if stage not in current.stages:
@@ -121,7 +121,7 @@ def enter(folder: RunFolder, stage: Stage, settings: Sequence[Settings], launch:
 def settle_node_list(
     attempt: Attempt, stage: Stage, config: Config, launch: str | None, present: Sequence[str] | None
 ) -> NodeList:
-    """Settles who takes part: those that came through the earlier stages, and are `present` if that is known."""
+    """Agrees on the stage's nodes: those that passed the earlier stages and, if that is known, are `present`."""
     nodes = summarizing.survivors(attempt, stage)
     if present is not None:
         here = set(present)
@@ -135,17 +135,17 @@ def settle_node_list(
 
 
 def _named_as_in(nodes: Sequence[str], launch: Launch) -> Launch:
-    """A plan may have full host names where Slurm has short ones, or the other way round."""
+    """Renames the launch's nodes as in the plan, which may have full host names for short ones, or the reverse."""
     before = host.node_name()
     host.take_name_from(nodes)
     named = zip(launch.nodes, in_terms_of(launch.nodes, nodes), strict=True)
     return Launch(
-        tuple(host.node_name() if own == before else form for own, form in named), launch.step, launch.attempt
+        tuple(host.node_name() if name == before else form for name, form in named), launch.step, launch.attempt
     )
 
 
 def _extended(current: Manifest, later: Manifest) -> tuple[str, ...]:
-    """Without a check that the earlier stages would then be found to lack."""
+    """Adds the later stage's checks, except any that the earlier stages would then be found to lack."""
 
     def planned(names: Sequence[str]) -> list[object]:
         return [_checks.planned(replace(current, checks=tuple(names)), stage) for stage in current.stages]
@@ -163,7 +163,7 @@ def _is_open(attempt: Attempt, stage: Stage, node: str, launch: Launch) -> bool:
 
 
 def _refuse_narrowing(folder: RunFolder, current: Manifest, stage: Stage, launch: Launch) -> None:
-    """A new attempt that covers less would take the old one's failures out of the report."""
+    """Refuses a new attempt that covers less, because it would take the old one's failures out of the report."""
     if dropped := set(current.nodes) - set(launch.nodes):
         lost = f"the results of {fold_hosts(dropped)}"
     elif STAGES.index(current.stages[0]) < STAGES.index(stage):
@@ -176,7 +176,7 @@ def _refuse_narrowing(folder: RunFolder, current: Manifest, stage: Stage, launch
 
 
 def _refuse_stored_commands(manifest: Manifest, given: Config) -> None:
-    """Nothing in a run folder is ever executed: others may be able to write to it."""
+    """Refuses a command that only the run folder names. Others may be able to write there, so it is never executed."""
     for name in manifest.checks:
         if "command" in manifest.config.checks.get(name, {}) and "command" not in given.checks.get(name, {}):
             raise UsageError(
@@ -186,7 +186,7 @@ def _refuse_stored_commands(manifest: Manifest, given: Config) -> None:
 
 
 def _refuse_changes(manifest: Manifest, given: Config, stage: Stage) -> None:
-    """The run is judged by its manifest, so a stage must not quietly do something else."""
+    """Refuses settings that differ from the manifest's, because the run is judged by its manifest."""
     planned, binding = manifest.config, ["device"]
     if stage == "node":
         binding = [name for name in asdict(given) if name not in ("ranks", "timeouts", "fabric", "train")]

@@ -1,4 +1,4 @@
-"""One training rank under a supervisor."""
+"""Runs one training rank under a supervisor."""
 
 import contextlib
 import os
@@ -19,20 +19,20 @@ def run(address: str) -> NoReturn:
         if outcome.state != "done":
             print(outcome.trace, end="", file=sys.stderr)
             leave(1)
-    close_the_group()
+    destroy_process_group()
     leave(0)
 
 
 def leave(code: int) -> NoReturn:
-    """At once: a broken process group can hang in its destructor."""
+    """Exits at once, because a broken process group can hang in its destructor."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError):
             stream.flush()
     os._exit(code)
 
 
-def close_the_group() -> None:
+def destroy_process_group() -> None:
     from gpu_probe._checks.workloads import group
 
-    with contextlib.suppress(RuntimeError):  # All is on record, and a peer may be gone by now.
+    with contextlib.suppress(RuntimeError):  # All results are recorded, and a peer may be gone by now.
         group.leave()

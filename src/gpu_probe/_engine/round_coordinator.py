@@ -1,12 +1,11 @@
-"""How the nodes agree on each round, through the run folder, with no node that the others depend on.
+"""Lets the nodes agree on each round of the fabric stage through the run folder. No node is a single point of failure.
 
-Every node waits for the round's file. A few also follow the others' records, and write it once all have finished or
-fallen silent. The first to write it decides.
+Every node waits for the round's file. A few nodes, the planners, also follow the others' records. They write the file
+once all nodes have finished the last round or fallen silent. The first planner to write it decides.
 """
 
 import logging
 import math
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,14 +22,14 @@ from gpu_probe._slurm.hostlists import fold_hosts
 log = logging.getLogger(__name__)
 
 _ALL_PLAN_UP_TO, _PLANNERS = 16, 3
-_LOOKS_A_SECOND = 1000  # By all nodes together at the round's file, and by each planner at records.
-_LEAST_SILENCE = 15  # A healthy supervisor can be this long in ending a process.
+_POLLS_A_SECOND = 1000  # All nodes together poll the round's file this often, and each planner polls records so.
+_LEAST_SILENCE = 15  # A healthy supervisor can need this many seconds to terminate a process.
 _SECONDS_TO_SPARE = 300
 
 
 class RoundCoordinator:
     def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._attempt = supervisor, supervisor.plan.attempt
+        self._supervisor, self._attempt, self._clock = supervisor, supervisor.plan.attempt, supervisor.clock
         self._config, self._nodes = supervisor.plan.node_list.config, supervisor.plan.node_list.nodes
         self._silence = max(self._config.fabric.timeout_seconds, _LEAST_SILENCE)
         self._rounds: list[Round] = []
@@ -40,49 +39,50 @@ class RoundCoordinator:
         self._checks = _checks.planned(self._attempt.manifest, "fabric")
 
     def next_round(self) -> Round | None:
-        """None if the stage is interrupted."""
-        number, began, look_at = len(self._rounds) + 1, time.monotonic(), 0.0
+        """Waits for the next round and returns it, or returns None if the stage is interrupted."""
+        number, began, poll_at = len(self._rounds) + 1, self._clock.monotonic(), 0.0
         gone = set(self._rounds[-1].gone if self._rounds else ())
         plan_from = began + self._delay([node for node in self._nodes if node not in gone])
-        heard: dict[str, float] | None = None
-        while not self._supervisor.interruption("", None):
-            if (now := time.monotonic()) >= look_at:
-                look_at = now + len(self._nodes) / _LOOKS_A_SECOND
+        last_seen: dict[str, float] | None = None
+        while not self._supervisor.interruption():
+            if (now := self._clock.monotonic()) >= poll_at:
+                poll_at = now + len(self._nodes) / _POLLS_A_SECOND
                 if agreed := self._attempt.round(number):
                     return self._adopt(agreed)
                 if now >= plan_from:
-                    heard = dict.fromkeys(self._awaited(), now) if heard is None else heard
-                    gone |= self._listen(heard, number - 1)
-                    if not heard:
+                    last_seen = dict.fromkeys(self._awaited(), now) if last_seen is None else last_seen
+                    gone |= self._follow_records(last_seen, number - 1)
+                    if not last_seen:
                         return self._adopt(self._attempt.agree_on_round(self._propose(gone)))
-            self._supervisor.wait([])
+            self._supervisor.wait()
         return None
 
     def _delay(self, present: Sequence[str]) -> float:
-        """Before this node plans too. The planners are far apart, and if all are lost ever more nodes step in."""
+        """Returns the seconds after which this node plans too.
+
+        The planners are far apart in the node list. If all of them are lost, more and more nodes take over.
+        """
         position, apart = present.index(self._supervisor.journal.node), math.ceil(len(present) / _PLANNERS)
         if len(present) <= _ALL_PLAN_UP_TO or position % apart == 0:
             return 0
         return self._silence * (3 + math.log2(position))
 
     def _awaited(self) -> Sequence[str]:
-        return (
-            [node for meeting in self._rounds[-1].meetings for node in meeting.nodes] if self._rounds else self._nodes
-        )
+        return [node for group in self._rounds[-1].meetings for node in group.nodes] if self._rounds else self._nodes
 
-    def _listen(self, heard: dict[str, float], number: int) -> set[str]:
-        """Takes those that have finished out of `heard`, and those that never will, which it returns."""
+    def _follow_records(self, last_seen: dict[str, float], number: int) -> set[str]:
+        """Removes from `last_seen` the nodes that have finished round `number` or never will. Returns the latter."""
         gone = set()
-        for node in list(heard):
+        for node in list(last_seen):
             if self._read(node):
-                heard[node] = time.monotonic()
+                last_seen[node] = self._clock.monotonic()
             last = self._records[node][::-1]
             if any(
                 isinstance(r, RoundDone) and r.round == number if number else isinstance(r, NodeReady) for r in last
             ):
-                del heard[node]
-            elif time.monotonic() - heard[node] > self._silence or (last and isinstance(last[0], Ended)):
-                del heard[node]
+                del last_seen[node]
+            elif self._clock.monotonic() - last_seen[node] > self._silence or (last and isinstance(last[0], Ended)):
+                del last_seen[node]
                 gone.add(node)
         return gone
 
@@ -99,10 +99,11 @@ class RoundCoordinator:
         for node in self._nodes:  # A node that has only now begun to plan has missed the earlier rounds.
             self._read(node)
         nodes = [NodeRecords(node, self._records[node]) for node in self._nodes]
-        may_sweep = time.monotonic() < self._sweep_ends
+        may_sweep = self._clock.monotonic() < self._sweep_ends
         facts = self._attempt.manifest, self._checks, self._config, nodes, self._rounds, gone, may_sweep
-        with ThreadPoolExecutor(1) as aside:  # Among thousands it takes so long that this node would seem silent.
-            proposal = aside.submit(scheduler.next_round, *facts)
+        # With thousands of nodes, planning takes so long that this node would seem silent without its heartbeats.
+        with ThreadPoolExecutor(1) as executor:
+            proposal = executor.submit(scheduler.next_round, *facts)
             while wait([proposal], timeout=1).not_done:
                 self._supervisor.journal.beat()
         return proposal.result()
@@ -111,12 +112,12 @@ class RoundCoordinator:
         if lost := set(agreed.gone) - set(self._rounds[-1].gone if self._rounds else ()):
             log.info("fabric: going on without %s", fold_hosts(lost))
         if agreed.sweep and self._sweep_ends == math.inf:
-            self._sweep_ends = time.monotonic() + self._budget()
+            self._sweep_ends = self._clock.monotonic() + self._budget()
         self._rounds.append(agreed)
         return agreed
 
     def _budget(self) -> float:
-        """Less than the config's, if what comes after would not fit into the job."""
+        """Returns the seconds for trying all pairs: `fabric.pairs_budget`, or less if the job's time limit is near."""
         left = slurm_env.seconds_left()
         spare = _SECONDS_TO_SPARE + sum(check.load_seconds(self._config) for check in self._checks)
         return min(self._config.fabric.pairs_budget, math.inf if left is None else max(left - spare, left / 4))

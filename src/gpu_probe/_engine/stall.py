@@ -1,38 +1,46 @@
-"""What to record of a training rank when its node's ranks have stopped getting on."""
+"""Builds the outcome of a training rank when its node's ranks have stopped making progress."""
 
 import re
-import time
 from pathlib import PurePath
 
+from gpu_probe._engine.deadline import Clock
 from gpu_probe._model.records import Outcome
-from gpu_probe._platform.progress_marker import Place
+from gpu_probe._platform.progress_marker import Progress
 
-CANCELLED = Outcome(check="", state="cancelled", detail="ended because a rank had failed")
+CANCELLED = Outcome(check="", state="cancelled", detail="the check was ended because a rank had failed")
 
-_HUNG = "If it is alone in this, exclude the node, and read its kernel log and the stack in its records. If not, raise"
+_HUNG_ACTION = (
+    "If no other rank hung, exclude the node, and read its kernel log and the stack in its records. "
+    "If others hung too, raise timeouts.{}."
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+),? in (\S+)')
-_OWN_THREAD = "Current thread"
+_CURRENT_THREAD = "Current thread"
 
 
-def whereabouts(place: Place | None) -> str:
-    if not place:
+def location(progress: Progress | None) -> str:
+    """Returns the end of a sentence that says what the rank was doing."""
+    if not progress:
         return ""
-    after = f", after {place.last_collective}" if place.last_collective and not place.waits else ""
-    return f", in {place.doing}{after}"
+    after = f", after {progress.last_collective}" if progress.last_collective and not progress.is_waiting else ""
+    return f", in {progress.activity}{after}"
 
 
-def is_stuck(place: Place | None, allowed: float) -> bool:
-    """Half the time is enough: another node's deadline may have come a little sooner, and ended the job."""
-    return bool(place and not place.waits and time.monotonic() - place.since >= allowed / 2)
+def is_stuck(progress: Progress | None, timeout: float, clock: Clock) -> bool:
+    """Returns whether the rank hangs in work that needs no other rank.
+
+    Half the timeout is enough, because another node's deadline may have come a little sooner and ended the job.
+    """
+    return bool(progress and not progress.is_waiting and clock.monotonic() - progress.since >= timeout / 2)
 
 
-def outcome(place: Place | None, stack: str, allowed: float, is_stepping: bool) -> Outcome:
-    """For the caller to say whose it is. `stack` has the innermost frame first."""
-    if not place or not is_stuck(place, allowed):
-        late = f"no {'further' if is_stepping else 'first'} step within {allowed:g} s"
-        return Outcome(check="", state="timeout", detail=late + whereabouts(place), trace=stack)
-    frame = _FRAME.search(stack, max(0, stack.find(_OWN_THREAD)))
-    at = f". It stands at {PurePath(frame[1]).name}:{frame[2]} in {frame[3]}" if frame else ""
-    detail = f"the rank hung for {time.monotonic() - place.since:.0f} s, waiting for no other{whereabouts(place)}{at}"
-    action = f"{_HUNG} timeouts.{'step' if is_stepping else 'start'}."
+def outcome(progress: Progress | None, stack: str, timeout: float, is_stepping: bool, clock: Clock) -> Outcome:
+    """Returns an outcome whose check and rank the caller fills in. `stack` has the innermost frame first."""
+    if not progress or not is_stuck(progress, timeout, clock):
+        late = f"the rank finished no {'further' if is_stepping else 'first'} step within {timeout:g} s"
+        return Outcome(check="", state="timeout", detail=late + location(progress), trace=stack)
+    frame = _FRAME.search(stack, max(0, stack.find(_CURRENT_THREAD)))
+    at = f". Its stack ends at {PurePath(frame[1]).name}:{frame[2]} in {frame[3]}" if frame else ""
+    seconds = clock.monotonic() - progress.since
+    detail = f"the rank hung for {seconds:.0f} s while it was waiting for no other rank{location(progress)}{at}"
+    action = _HUNG_ACTION.format("step" if is_stepping else "start")
     return Outcome(check="", state="hung", detail=detail, action=action, trace=stack)

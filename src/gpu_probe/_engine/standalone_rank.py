@@ -1,4 +1,4 @@
-"""One training rank under a torchrun that the user started, and so with no supervisor."""
+"""Runs one training rank under a torchrun that the user started. Such a rank has no supervisor."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from gpu_probe import _checks
 from gpu_probe._engine import monitor, planning, stall, worker
-from gpu_probe._engine.rank import close_the_group
+from gpu_probe._engine.rank import destroy_process_group
 from gpu_probe._model.check import Check, TrainingCheck
 from gpu_probe._model.config import Config, Limits
 from gpu_probe._model.errors import UsageError
@@ -34,7 +34,7 @@ _SIBLING_SECONDS = 10
 
 
 class _Agreement(msgspec.Struct):
-    """What rank 0 tells the others."""
+    """Rank 0 sends this to the other ranks: the run's folder and manifest, or why it refuses to run."""
 
     folder: str = ""
     manifest: Manifest | None = None
@@ -42,22 +42,22 @@ class _Agreement(msgspec.Struct):
 
 
 def under_torchrun() -> bool:
-    """RANK is no sign of it: Pyxis sets that too."""
+    """Returns whether torchrun started this process. RANK does not show that, because Pyxis sets it too."""
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def run(out: Path | None, settings: Sequence[Settings]) -> Journal:
-    """With no supervisor to write for it, each rank keeps a record file of its own."""
+    """Runs the train stage in this rank, which writes a record file of its own, and returns its journal."""
     from gpu_probe._checks.workloads import group
 
     node, local_rank, local_size = host.node_name(), int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     given = overlay(Config(), *settings)
-    # Before the ranks meet: after that, a sibling on a GPU would look like a stranger.
+    # The inventory comes before the rendezvous. Later, a rank on a GPU would look like another job's process.
     inventory_results = list(worker.measure(Task(check=INVENTORY, config=given)))
-    told = group.ask_first_rank(
+    answer = group.ask_first_rank(
         node, lambda nodes: msgspec.json.encode(_plan(out, settings, nodes)), given.timeouts.start
     )
-    agreement = msgspec.json.decode(told, type=_Agreement)
+    agreement = msgspec.json.decode(answer, type=_Agreement)
     if not agreement.manifest:
         raise UsageError(agreement.refusal)
     host.take_name_from(agreement.manifest.nodes)
@@ -84,11 +84,9 @@ def run(out: Path | None, settings: Sequence[Settings]) -> Journal:
 def _train(journal: Journal, task: Task) -> None:
     planned = _checks.planned(journal.attempt.manifest, "train")
     checks = [check for check in planned if isinstance(check, TrainingCheck)]
-    watches = monitor.planned_in(planned) if task.local_rank == 0 else None
-    watcher = (
-        monitor.watching_in_a_thread(journal, watches, task, checks[0].name) if watches else contextlib.nullcontext()
-    )
-    with watcher as write_telemetry:
+    check = monitor.planned_in(planned) if task.local_rank == 0 else None
+    running = monitor.running_in_a_thread(journal, check, task, checks[0].name) if check else contextlib.nullcontext()
+    with running as write_telemetry:
         for result in _measure_in_time(task, checks, int(os.environ["RANK"])):
             journal.write(result)
             if write_telemetry:
@@ -96,7 +94,7 @@ def _train(journal: Journal, task: Task) -> None:
 
 
 def _measure_in_time(task: Task, checks: Sequence[Check[Any]], rank: int) -> Iterator[Reading | Outcome]:
-    """The work is done in a thread that can be abandoned, and this one keeps the deadlines."""
+    """Runs the checks in a thread that can be abandoned, while this thread enforces the deadlines."""
     results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
     names = [check.name for check in checks]
 
@@ -106,30 +104,30 @@ def _measure_in_time(task: Task, checks: Sequence[Check[Any]], rank: int) -> Ite
                 results.put(result)
                 if isinstance(result, Outcome) and result.state != "done":
                     return
-        close_the_group()
+        destroy_process_group()
 
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
-    to_do, allowed, is_stepping = list(names), checks[0].deadline(task.config), False
-    while to_do:
+    pending, timeout, is_stepping = list(names), checks[0].deadline(task.config), False
+    while pending:
         try:
-            result = results.get(timeout=allowed)
+            result = results.get(timeout=timeout)
         except queue.Empty:
             stack = "".join(traceback.format_stack(sys._current_frames()[thread.ident or 0])[::-1])
-            result = stall.outcome(progress_marker.own(), stack, allowed, is_stepping)
-        allowed, is_stepping = task.config.timeouts.step, True
+            result = stall.outcome(progress_marker.current(), stack, timeout, is_stepping, time)
+        timeout, is_stepping = task.config.timeouts.step, True
         if isinstance(result, Reading):
             yield result
             continue
-        yield replace(result, check=to_do.pop(0), local_rank=task.local_rank, rank=rank)
+        yield replace(result, check=pending.pop(0), local_rank=task.local_rank, rank=rank)
         if result.state != "done":
-            yield from (replace(stall.CANCELLED, check=name, local_rank=task.local_rank, rank=rank) for name in to_do)
+            yield from (replace(stall.CANCELLED, check=name, local_rank=task.local_rank, rank=rank) for name in pending)
             return
     thread.join(_SIBLING_SECONDS)
 
 
 def siblings_have_ended(journal: Journal) -> bool:
-    """Gives the node's other ranks a moment to end their records."""
+    """Waits briefly for the node's other ranks to end their records, and returns whether they did."""
     deadline = time.monotonic() + _SIBLING_SECONDS
     while time.monotonic() < deadline:
         records = journal.attempt.load(journal.node).records["train", journal.node]
@@ -145,6 +143,6 @@ def _plan(out: Path | None, settings: Sequence[Settings], nodes: Sequence[str]) 
         plan = planning.enter(RunFolder(out or default_folder(launch.attempt)), "train", settings, launch)
     except UsageError as error:
         return _Agreement(refusal=str(error))
-    if strangers := set(in_terms_of(launch.nodes, planned := plan.attempt.manifest.nodes)) - set(planned):
-        return _Agreement(refusal=f"{min(strangers)} is not a node of the run in {out}: choose another --out")
+    if unplanned := set(in_terms_of(launch.nodes, planned := plan.attempt.manifest.nodes)) - set(planned):
+        return _Agreement(refusal=f"{min(unplanned)} is not a node of the run in {out}: choose another --out")
     return _Agreement(str(plan.attempt.folder.path), plan.attempt.manifest)

@@ -1,4 +1,4 @@
-"""Reads a stored run for the judge: node by node, and a large one in several processes."""
+"""Reads a stored run for the judge, node by node. A large run is read in several processes."""
 
 import contextlib
 import gc
@@ -24,12 +24,12 @@ _Batch = Sequence[tuple[str, list[Path]]]
 
 @contextlib.contextmanager
 def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[SummarizedRun]:
-    """Each stage's digests can be had once, so that they need not all be in memory. `stages` are those to come."""
+    """Yields a run that summarizes `stages` on request. It keeps no summaries, so they need not all fit in memory."""
     files, wanted = attempt.record_files(), attempt.manifest.stages if stages is None else stages
     batches: dict[Stage, list[_Batch]] = {}
     for stage in wanted:
-        own = [(node, files[stage, node]) for node in attempt.manifest.nodes if (stage, node) in files]
-        batches[stage] = [own[first : first + _NODES_A_BATCH] for first in range(0, len(own), _NODES_A_BATCH)]
+        stored = [(node, files[stage, node]) for node in attempt.manifest.nodes if (stage, node) in files]
+        batches[stage] = [stored[first : first + _NODES_A_BATCH] for first in range(0, len(stored), _NODES_A_BATCH)]
     helpers = min(int(host.usable_cpus()), _MOST_PROCESSES, max(map(len, batches.values()), default=0))
     with contextlib.ExitStack() as cleanup:
         if gc.isenabled():  # Judging makes no cycles, and the collector would go over its objects again and again.
@@ -53,7 +53,7 @@ def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Su
 
 
 def _end_with(parent: int) -> None:
-    """A pool's process would wait for ever for a parent that was killed."""
+    """Ends this process with its parent. A pool's process would otherwise wait for ever for a killed parent."""
 
     def watch() -> None:
         processes.wait_until_orphaned(parent)

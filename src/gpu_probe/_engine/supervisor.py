@@ -1,22 +1,22 @@
-"""What every stage needs while it watches other processes: a journal, scratch space, signals and stacks."""
+"""Holds what every stage needs while it watches other processes: a journal, scratch space, signals and stacks."""
 
 import contextlib
 import logging
 import os
-import select
 import shutil
 import signal
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpu_probe import _checks
-from gpu_probe._engine.channel import Request
+from gpu_probe._engine.channel import Channel, Request
+from gpu_probe._engine.deadline import Clock
 from gpu_probe._engine.planning import StagePlan
+from gpu_probe._engine.transport import Env, Transport
 from gpu_probe._judge.peers import judge_alone
 from gpu_probe._model.check import Check
 from gpu_probe._model.config import Limits
@@ -29,12 +29,9 @@ from gpu_probe._store.journal import Journal
 
 log = logging.getLogger(__name__)
 
-Source = TypeVar("Source")
 LocalRank = int | None
-"""A worker or a local rank. None for the whole node."""
+"""The number of a worker or rank on its node. None stands for the worker of the whole node."""
 
-GRACE_SECONDS = 2
-"""For news that is on its way when a check is given up."""
 _POLL_SECONDS = 0.2
 _STACK_SECONDS = 1
 _TICK_SECONDS = 0.004
@@ -43,126 +40,114 @@ _SAFE_PATH = {"PYTHONSAFEPATH": "1"}  # A queue.py in the working folder must no
 
 
 class Supervisor:
-    def __init__(self, plan: StagePlan, journal: Journal, scratch: Path) -> None:
+    def __init__(self, plan: StagePlan, journal: Journal, scratch: Path, transport: Transport, clock: Clock) -> None:
         self.plan, self.config, self.journal, self.scratch = plan, plan.config, journal, scratch
+        self.transport, self.clock = transport, clock
         self.children: set[processes.ProcessTree] = set()
         self.abandoned = 0
-        self.background: dict[Any, Callable[[], None]] = {}
-        """Sources that are served during every wait."""
+        self.background: dict[Channel, Callable[[], None]] = {}
+        """Every `wait` also polls these channels, and calls the function of each one that can be read."""
         self._signal: int | None = None
 
     def on_signal(self, number: int, _frame: object) -> None:
         self._signal = number
 
-    def interruption(self, check: str, local_rank: int | None) -> Outcome | None:
-        """The outcome to record, once a signal has asked the stage to end."""
+    def interruption(self, check: str = "", local_rank: LocalRank = None) -> Outcome | None:
+        """Returns the outcome to record if a signal has asked the stage to end."""
         if self._signal is None:
             return None
         detail = f"the probe was interrupted by {signal.Signals(self._signal).name}"
         return Outcome(check=check, local_rank=local_rank, state="interrupted", detail=detail, action="Run again.")
 
-    def request(self, check: Check[Any], local_rank: int | None, gpus: Sequence[Gpu], again: bool = False) -> Request:
-        raw_log = self.plan.attempt.log_path(check.name, self.journal.node)
-        blind = replace(self.config, limits=Limits())
-        folder = str(self.plan.attempt.path)
+    def request(self, check: Check[Any], local_rank: LocalRank, gpus: Sequence[Gpu], drill_rank: int = 0) -> Request:
+        """Builds a worker's request, with no limits in it. In a drill, local rank `drill_rank` gets the fault."""
+        attempt, node = self.plan.attempt, self.journal.node
         task = Task(
             check=check.name,
-            config=blind,
+            config=replace(self.config, limits=Limits()),
             gpus=tuple(gpus),
             local_rank=local_rank,
-            log=str(raw_log),
-            folder=folder,
-            again=again,
+            log=str(attempt.log_path(check.name, node)),
+            folder=str(attempt.path),
         )
-        return Request(task, str(self._stack_file(local_rank)))
+        fault = attempt.manifest.fault_on(node) if local_rank == drill_rank else None
+        return Request(task, str(self._stack_file(local_rank)), fault=fault)
 
-    def start(
-        self,
-        command: Sequence[str],
-        output: Path,
-        env: Mapping[str, str | None],
-        sharers: int,
-        pass_fds: Sequence[int] = (),
-    ) -> processes.Child:
-        """`sharers` is how many processes like it share the node's CPUs."""
-        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, min(_MAX_THREADS, int(host.usable_cpus() / sharers))))
-        child = processes.Child(
-            command, {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": threads, **_SAFE_PATH, **env}, output, pass_fds
-        )
-        self.children.add(child)
-        return child
+    def environment(self, local_size: int) -> Env:
+        """Returns the variables for a child that is one of `local_size` which share the node's CPUs."""
+        threads = max(1, min(_MAX_THREADS, int(host.usable_cpus() / max(1, local_size))))
+        omp_threads = os.environ.get("OMP_NUM_THREADS") or str(threads)
+        return {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": omp_threads, **_SAFE_PATH}
 
-    def stop(self, children: Iterable[processes.ProcessTree]) -> set[processes.ProcessTree]:
-        """Returns those that would not die."""
-        stopping = set(children)
-        stuck = processes.stop(stopping)
-        self.children -= stopping
+    def terminate(self, children: Iterable[processes.ProcessTree]) -> set[processes.ProcessTree]:
+        """Ends the process trees, and returns those that survived SIGKILL."""
+        ending = set(children)
+        stuck = self.transport.terminate(ending)
+        self.children -= ending
         self.abandoned += len(stuck)
         return stuck
 
-    def wait(self, sources: Iterable[Source]) -> list[Source]:
-        """Those of `sources` that can be read, after a short wait at most."""
+    def wait(self, sources: Iterable[object] = ()) -> list[object]:
+        """Writes a heartbeat if one is due, waits briefly, and returns those of `sources` that can be read."""
         self.journal.beat()
-        everything: list[Any] = [*sources, *self.background]
-        readable = select.select(everything, [], [], _POLL_SECONDS)[0]
-        asked = [source for source in readable if source not in self.background]
+        readable = self.transport.poll([*sources, *self.background], _POLL_SECONDS)
+        wanted = [source for source in readable if source not in self.background]
         for serve in [self.background[source] for source in readable if source in self.background]:
             serve()
-        return asked
+        return wanted
 
-    def stacks(self, pids: Mapping[int | None, int]) -> dict[int | None, str]:
-        """Where each slot's process is now. Empty for one that does not react."""
+    def stacks(self, pids: Mapping[LocalRank, int]) -> dict[LocalRank, str]:
+        """Returns the current stack of each process. It is empty for a process that does not react to a signal."""
         for pid in pids.values():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR1)
-        time.sleep(_STACK_SECONDS if pids else 0)
+            self.transport.request_stack(pid)
+        self.clock.sleep(_STACK_SECONDS if pids else 0)
         return {local_rank: self.last_stack(local_rank) for local_rank in pids}
 
-    def last_stack(self, local_rank: int | None) -> str:
+    def last_stack(self, local_rank: LocalRank) -> str:
         return files.read_tail(self._stack_file(local_rank), 8000)
 
     def stack_time(self, local_rank: int) -> float:
-        """When the last stack was written, at the latest: a file's time can lag by a clock tick."""
+        """Returns the latest time at which the last stack can have been written. A file's time can lag by a tick."""
         return self._stack_file(local_rank).stat().st_mtime + _TICK_SECONDS
 
     def announce(self, check: Check[Any], detail: str = "") -> None:
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})
 
     def records(self) -> NodeRecords:
-        return NodeRecords(
-            self.journal.node, self.journal.records, _checks.planned(self.plan.attempt.manifest, self.plan.stage)
-        )
+        checks = _checks.planned(self.plan.attempt.manifest, self.plan.stage)
+        return NodeRecords(self.journal.node, self.journal.records, checks)
 
     def leave_out(self, check: Check[Any], why: Outcome) -> None:
+        """Records `why` as the outcome of every worker or rank that would have run the check."""
         for local_rank in self.records().local_ranks(check):
             self.journal.write(replace(why, check=check.name, local_rank=local_rank))
 
     def log_findings(self, check: Check[Any]) -> None:
-        said = defaultdict(list)
+        gpus_by_finding = defaultdict(list)
         for finding in judge_alone(self.plan.attempt.manifest, self.plan.stage, check, self.records()):
-            said[finding.status, finding.message, finding.rank].append(finding.gpu)
-        for (status, message, rank), gpus in said.items():
+            gpus_by_finding[finding.status, finding.message, finding.rank].append(finding.gpu)
+        for (status, message, rank), gpus in gpus_by_finding.items():
             numbers = ",".join(gpu.label for gpu in gpus if gpu)
             where = (f" GPU {numbers}" if numbers else "") + ("" if rank is None else f" rank {rank}")
             log.info("%s%s: %s: %s", check.name, where, status, message)
 
-    def _stack_file(self, local_rank: int | None) -> Path:
+    def _stack_file(self, local_rank: LocalRank) -> Path:
         return self.scratch / f"stack-{local_rank}"
 
 
 @contextlib.contextmanager
-def supervise(plan: StagePlan) -> Iterator[Supervisor]:
-    """Leaves no process behind. The records get their end only if the stage ran to its own."""
+def supervise(plan: StagePlan, transport: Transport, clock: Clock) -> Iterator[Supervisor]:
+    """Runs a stage's supervisor, and leaves no process behind. Only a stage that completes gets its end record."""
     with contextlib.ExitStack() as cleanup:
         scratch = make_scratch()
         cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, host.node_name()), scratch)
+        supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, host.node_name()), scratch, transport, clock)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            if signal.getsignal(number) != signal.SIG_IGN:  # An ignored signal stays ignored, as under nohup.
                 cleanup.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
         supervisor.journal.begin()
         try:
             yield supervisor
         finally:
-            supervisor.stop(supervisor.children)
+            supervisor.terminate(supervisor.children)
         supervisor.journal.end(supervisor.abandoned)

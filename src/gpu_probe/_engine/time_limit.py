@@ -6,7 +6,7 @@ from gpu_probe._model.records import Manifest
 from gpu_probe._slurm import slurm_env
 
 FOR_A_RUN, FOR_A_STAGE = 180, 60
-"""Seconds to spare for the other checks. A plan keeps more, so that its stage is not refused later."""
+"""The other checks get this many seconds. A plan reserves more, so that its stage is not refused later."""
 
 
 def refuse_overrun(manifest: Manifest, spare: float, seconds_left: float | None = None) -> None:

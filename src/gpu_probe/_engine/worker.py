@@ -1,4 +1,4 @@
-"""The measuring side. A worker stays warm, with torch imported, and measures what it is sent."""
+"""Runs checks in a worker process. A worker stays warm, with torch imported, and measures what it is sent."""
 
 import contextlib
 import faulthandler
@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from gpu_probe import _checks
+from gpu_probe._checks.workloads import fault_hook, faults
 from gpu_probe._engine.channel import Channel, Request
 from gpu_probe._model.check import GpuCheck, NodeCheck
 from gpu_probe._model.errors import NotApplicable, SetupError, in_one_line
@@ -27,12 +28,14 @@ _INSTALL = "Install gpu-probe with its dependencies: the light install only runs
 
 
 def measure(task: Task, rank: int | None = None) -> Iterator[Reading | Outcome]:
-    """The check's readings and then, whatever it raises, one outcome."""
+    """Yields the check's readings and then exactly one outcome, even if the check raises."""
     began = time.monotonic()
     outcome = Outcome(check=task.check, state="done")
     try:
         if not (check := _checks.find(task.check, task.config)):
             raise SetupError(f"this process cannot load the check {task.check}", "Install its plug-in on every node.")
+        if fault_hook.before_check:
+            fault_hook.before_check(task)
         for reading in check.measure(task):
             yield Reading.of(reading, check=task.check, local_rank=task.local_rank, rank=rank)
     except Exception as error:
@@ -55,28 +58,30 @@ def outcome_of(error: Exception, check: str) -> Outcome:
 
 
 def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = ()) -> Iterator[Outcome]:
-    """Measures each task that arrives, and yields how it ended."""
+    """Measures each task that arrives, sends its results back, and yields its outcome."""
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
     if any(isinstance(_checks.find(name), GpuCheck) for name in upcoming):
-        with contextlib.suppress(Exception):  # The first check will meet the same trouble, and report it.
+        with contextlib.suppress(Exception):  # The first check will get the same error, and report it.
             imports.quickly("gpu_probe._checks.workloads.devices")
     while True:
         request = requests.get()
         os.environ.update(request.env)
-        # A C handler: it works while the main thread is inside the driver.
+        if request.fault:
+            fault_hook.hook = faults.named(request.fault)
+        # faulthandler's handler is written in C, so it works while the main thread is inside the driver.
         stack_file = os.open(Path(request.stack_file), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         faulthandler.register(signal.SIGUSR1, stack_file)
-        faulthandler.register(signal.SIGTERM, stack_file, chain=True)  # Tells being ended from dying.
+        faulthandler.register(signal.SIGTERM, stack_file, chain=True)  # The stack tells a SIGTERM from a crash.
         if request.progress_file:
-            progress_marker.keep_in(Path(request.progress_file))
+            progress_marker.write_to(Path(request.progress_file))
         for result in measure(request.task, rank):
             channel.send(result)
             if isinstance(result, Outcome):
                 yield result
         if request.is_last:
             return
-        # Not sooner: a GPU's first check opens it, and must be alone in importing and in allocating.
+        # `prepare` waits for the first check, which opens the GPU and must be alone in importing and allocating.
         for name in upcoming:
             check = _checks.find(name, request.task.config)
             if name != request.task.check and isinstance(check, NodeCheck | GpuCheck) and check.prepare:
@@ -89,11 +94,11 @@ def _listen(channel: Channel, requests: queue.SimpleQueue[Request]) -> None:
         for message in messages:
             assert isinstance(message, Request)
             requests.put(message)
-    processes.kill_own_process_tree()  # The supervisor is gone, perhaps by KILL. No load may outlive it.
+    processes.kill_own_process_tree()  # The supervisor is gone, perhaps by SIGKILL. No load may outlive it.
 
 
 def main(arguments: Sequence[str]) -> None:
-    """After the socket's descriptor, a worker is told the checks that it will be sent."""
+    """Takes the descriptor of the channel, and then the names of the checks that the worker will be sent."""
     descriptor, *upcoming = arguments
     for _ in serve(Channel(socket.socket(fileno=int(descriptor))), upcoming=upcoming):
         pass

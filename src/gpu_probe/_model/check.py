@@ -127,7 +127,7 @@ class PairCheck(Check[R]):
         return "rail"
 
     def _default_timeout(self, config: Config) -> float:
-        return 3 * config.fabric.timeout_seconds
+        return config.timeouts.check + 3 * config.fabric.timeout_seconds
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -154,7 +154,8 @@ class GroupCheck(Check[R]):
         return "gpu-pair" if self.gpu_sets else "gpu"
 
     def _default_timeout(self, config: Config) -> float:
-        return config.timeouts.check + 10 * config.fabric.timeout_seconds
+        # Each of 16 ranks may add a reading, and a long load spends time between its windows that it does not count.
+        return config.timeouts.check + 20 * config.fabric.timeout_seconds + self.load_seconds(config)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,4 +1,4 @@
-"""Processes that can be ended with all that they started, or abandoned when they will not die."""
+"""Starts processes, and terminates each with all that it has started. One that survives SIGKILL is abandoned."""
 
 import contextlib
 import os
@@ -22,27 +22,27 @@ class ProcessTree:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._family: set[psutil.Process] = set()
+        self._members: set[psutil.Process] = set()
         self.adopt(pid)
 
     def adopt(self, pid: int) -> None:
-        """Counts `pid` as one of the family from now on, even if it is orphaned in another session."""
+        """Counts `pid` as a member of the tree from now on, even if it is orphaned in another session."""
         with contextlib.suppress(psutil.Error):
-            self._family.add(psutil.Process(pid))
+            self._members.add(psutil.Process(pid))
 
     def living(self) -> set[psutil.Process]:
-        self._family = _with_descendants(self._family | _session_members(self.pid))
-        return self._family
+        self._members = _with_descendants(self._members | _session_members(self.pid))
+        return self._members
 
     def environments(self) -> Iterator[tuple[dict[str, str], float]]:
-        """Of each process, with the seconds since it started."""
+        """Yields the environment of each process, and the seconds since it started."""
         for process in self.living():
             with contextlib.suppress(psutil.Error):
                 yield process.environ(), time.time() - process.create_time()
 
 
 class Child(ProcessTree):
-    """One of this process's own, with its output kept in a file. None in `env` unsets a variable."""
+    """A child of this process, whose output is kept in a file. None in `env` unsets a variable."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str | None], output: Path, pass_fds: Sequence[int] = ()
@@ -64,7 +64,7 @@ class Child(ProcessTree):
         return self._popen.poll()
 
     def output_tail(self, size: int = 4000) -> str:
-        """The end of what the family has printed so far."""
+        """Returns the end of what the process tree has printed so far."""
         self._capture.catch_up()
         return files.read_tail(self._output, size)
 
@@ -77,16 +77,16 @@ class Child(ProcessTree):
         return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
     def living(self) -> set[psutil.Process]:
-        self.exit_code()  # Reaps it.
-        if not (family := super().living()):
-            self._capture.catch_up()  # This process may be about to end too.
-        return family
+        self.exit_code()  # This reaps the child.
+        if not (members := super().living()):
+            self._capture.catch_up()  # The caller may be about to exit, and the output must be stored first.
+        return members
 
 
 def stop(children: Iterable[ProcessTree]) -> set[ProcessTree]:
-    """TERM, then KILL. Returns the children that are abandoned: a process stuck in the driver outlives both."""
+    """Sends SIGTERM and then SIGKILL. Returns the trees that survive both, as a process stuck in the driver does."""
     remaining = set(children)
-    # A stopped process acts on TERM only once it is continued.
+    # A stopped process acts on SIGTERM only once it is continued.
     for signals, timeout_seconds in (
         ((signal.SIGTERM, signal.SIGCONT), _GRACE_SECONDS),
         ((signal.SIGKILL,), _TEARDOWN_SECONDS),
@@ -94,9 +94,9 @@ def stop(children: Iterable[ProcessTree]) -> set[ProcessTree]:
         signalled: set[psutil.Process] = set()
         deadline = time.monotonic() + timeout_seconds
         while remaining and time.monotonic() < deadline:
-            families = {child: child.living() for child in remaining}
-            remaining = {child for child, family in families.items() if family}
-            fresh = set().union(*families.values()) - signalled
+            trees = {child: child.living() for child in remaining}
+            remaining = {child for child, members in trees.items() if members}
+            fresh = set().union(*trees.values()) - signalled
             _send(fresh, *signals)
             signalled |= fresh
             time.sleep(0.02 if remaining else 0)
@@ -132,11 +132,11 @@ def _session_members(leader: int) -> set[psutil.Process]:
 
 
 def _with_descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
-    family = set(roots)
+    members = set(roots)
     for process in roots:
         with contextlib.suppress(psutil.Error):
-            family.update(process.children(recursive=True))
-    return set(filter(_is_alive, family))
+            members.update(process.children(recursive=True))
+    return set(filter(_is_alive, members))
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -1,4 +1,4 @@
-"""A rank notes whether it works or waits. When all have stopped, that tells the one that hangs from its victims."""
+"""Lets a rank note whether it is working or waiting. After a stall, that tells the hung rank from its victims."""
 
 import contextlib
 import os
@@ -8,56 +8,56 @@ from pathlib import Path
 
 import msgspec
 
-_NOTE_BYTES = 400
+_MARKER_BYTES = 400
 
 
-class Place(msgspec.Struct, frozen=True):
-    doing: str
-    waits: bool
+class Progress(msgspec.Struct, frozen=True):
+    activity: str
+    is_waiting: bool
     since: float
-    """By the monotonic clock, which a node's processes share."""
+    """The time is that of the monotonic clock, which all processes of a node share."""
     last_collective: str = ""
 
 
-_place = Place("its start", False, time.monotonic())
+_progress = Progress("its start-up", False, time.monotonic())
 _file: int | None = None
 
 
-def keep_in(path: Path) -> None:
-    """A file can be read however stuck its writer is."""
+def write_to(path: Path) -> None:
+    """Keeps the marker in a file from now on, because a file can be read even if its writer is stuck."""
     global _file
     if _file is None:
         _file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        working("its start")
+        working("its start-up")
 
 
-def read(path: Path) -> Place | None:
+def read(path: Path) -> Progress | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Place)
+        return msgspec.json.decode(path.read_bytes(), type=Progress)
     except (OSError, msgspec.DecodeError):
         return None
 
 
-def own() -> Place:
-    return _place
+def current() -> Progress:
+    return _progress
 
 
-def working(doing: str) -> None:
-    """On something for which it needs no other rank."""
-    _note(doing, False, _place.last_collective)
+def working(activity: str) -> None:
+    """Notes that the rank begins work for which it needs no other rank."""
+    _note(activity, False, _progress.last_collective)
 
 
 @contextlib.contextmanager
 def waiting(collective: str, ends: bool = True) -> Iterator[None]:
-    """Around all that another rank can hold up. A GPU works from a queue, so a call need not be what `ends` one."""
-    before = _place
+    """Encloses code that another rank can delay. `ends` is False if the code only queues the collective on the GPU."""
+    before = _progress
     _note(collective, True, before.last_collective)
     yield
-    _note(before.doing, False, collective if ends else before.last_collective)
+    _note(before.activity, False, collective if ends else before.last_collective)
 
 
-def _note(doing: str, waits: bool, last_collective: str) -> None:
-    global _place
-    _place = Place(doing, waits, time.monotonic(), last_collective)
+def _note(activity: str, is_waiting: bool, last_collective: str) -> None:
+    global _progress
+    _progress = Progress(activity, is_waiting, time.monotonic(), last_collective)
     if _file is not None:
-        os.pwrite(_file, msgspec.json.encode(_place).ljust(_NOTE_BYTES), 0)
+        os.pwrite(_file, msgspec.json.encode(_progress).ljust(_MARKER_BYTES), 0)

@@ -1,7 +1,9 @@
-"""The one place where a drill can reach a workload: results pass through `tap` before they are looked at."""
+"""The only way to inject a fault into a workload. Workloads pass their results through `tap` before they check them."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from gpu_probe._model.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,8 +21,13 @@ class Tapped(NamedTuple):
     inputs: Sequence["Tensor"]
 
 
-hook: Callable[[Tapped], object] | None = None
-"""Set only in a drill's own workers."""
+Hook = Callable[[Tapped], object]
+
+hook: Hook | None = None
+"""Gets every tapped result. A drill sets it to one of `faults.py`, and the tests set it to one of their own."""
+
+before_check: Callable[[Task], object] | None = None
+"""Is called in the worker before each check. The tests use it for faults that depend on the check or the rank."""
 
 
 def tap(site: Site, data: "Tensor", number_type: str = "", inputs: Sequence["Tensor"] = ()) -> "Tensor":

@@ -1,7 +1,5 @@
-"""Starts this node's torchrun and watches its ranks, which call in on a local socket and are served like workers."""
+"""Runs the train stage: starts this node's torchrun, and finds the rank that is at fault if training stops."""
 
-import socket
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,232 +7,205 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._engine import placement, stall, torchrun, worker
-from gpu_probe._engine.channel import Channel, Hello
-from gpu_probe._engine.supervisor import GRACE_SECONDS, Supervisor
+from gpu_probe._engine.channel import Hello
+from gpu_probe._engine.deadline import Deadline
+from gpu_probe._engine.stages.node import ON_SLICES
+from gpu_probe._engine.supervisor import Supervisor
+from gpu_probe._engine.worker_group import EXITED, FROZEN, Worker, WorkerGroup
 from gpu_probe._model.check import Check, TrainingCheck
 from gpu_probe._model.errors import SetupError
-from gpu_probe._model.records import Gpu, Outcome, Reading
+from gpu_probe._model.records import Devices, Outcome, Reading
 from gpu_probe._parsers import error_text
 from gpu_probe._platform import progress_marker
 from gpu_probe._rules.outcomes import is_secondary_failure
 
 _SHUTDOWN_SECONDS = 10
-_LOOKS_A_SECOND = 1000  # By all nodes together, at whether training has been called off.
-
-Checks = Sequence[Check[Any]]
+_POLLS_A_SECOND = 1000  # All nodes together ask the storage this often whether training has been called off.
 
 
-def measure(supervisor: Supervisor, checks: Checks, gpus: Sequence[Gpu], local_size: int) -> None:
-    """Ends with an outcome of each check on record for every local rank."""
-    starting = f"starting {local_size} of this node's ranks" if local_size > 1 else "starting this node's rank"
-    supervisor.announce(checks[0], starting)
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(supervisor.scratch / "ranks.sock"))
-        listener.listen(local_size)
+def run(supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices, phase_file: Path | None) -> None:
+    """Records an outcome of each check for every local rank. One torchrun serves all the checks."""
+    if not devices.local_size or any(gpu.is_slice for gpu in devices.gpus):
+        _call_off(supervisor, checks, ON_SLICES, ON_SLICES)
+    else:
+        if phase_file:
+            phase_file.write_text(checks[0].name)
+        ranks = f"{devices.local_size} of this node's ranks" if devices.local_size > 1 else "this node's rank"
+        supervisor.announce(checks[0], f"starting {ranks}")
         try:
-            watch = _Watch(supervisor, checks, gpus, local_size, listener)
-        except SetupError as setup_error:
-            supervisor.leave_out(checks[0], worker.outcome_of(setup_error, checks[0].name))
-            for check in checks[1:]:
-                supervisor.leave_out(check, stall.CANCELLED)
-            supervisor.plan.attempt.call_off_training()
-            return
-        watch.run()
+            training = _Training(supervisor, checks, devices)
+        except SetupError as error:
+            _call_off(supervisor, checks, worker.outcome_of(error, ""), stall.CANCELLED)
+        else:
+            training.run()
+    for check in checks:
+        supervisor.log_findings(check)
 
 
-class _Watch:
-    def __init__(
-        self, supervisor: Supervisor, checks: Checks, gpus: Sequence[Gpu], local_size: int, listener: socket.socket
-    ) -> None:
-        self._supervisor, self._gpus, self._slots, self._listener = supervisor, gpus, local_size, listener
-        self._attempt, node = supervisor.plan.attempt, supervisor.journal.node
-        output = self._attempt.log_path(checks[0].name, node)
-        self._open: dict[Channel, Hello | None] = {}
-        self._ranks: dict[int, Hello] = {}
-        self._terminated: dict[int, float] = {}
+def _call_off(supervisor: Supervisor, checks: Sequence[Check[Any]], first: Outcome, later: Outcome) -> None:
+    for check in checks:
+        supervisor.leave_out(check, first if check is checks[0] else later)
+    supervisor.plan.attempt.call_off_training()
+
+
+class _Training:
+    def __init__(self, supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices) -> None:
+        self._supervisor, self._checks, self._devices = supervisor, checks, devices
+        self._attempt, self._group = supervisor.plan.attempt, WorkerGroup(supervisor)
+        self._joined: dict[int, Hello] = {}
+        self._sigterm_times: dict[int, float] = {}
         self._failures: list[Outcome] = []
-        self._to_do = {local_rank: list(checks) for local_rank in range(local_size)}
-        self._checks = checks
+        self._pending = {local_rank: list(checks) for local_rank in range(devices.local_size)}
         self._announced: set[str] = set()
-        self._is_called_off, self._next_look = False, 0.0
-        self._allowed = checks[0].deadline(supervisor.config)
-        self._deadline = time.monotonic() + self._allowed
-        timeout_seconds = self._allowed + supervisor.config.timeouts.step
-        command = torchrun.command(supervisor.plan, node, local_size, timeout_seconds, listener.getsockname())
-        self._torchrun = supervisor.start(
-            command, output, {**placement.variables(None), **torchrun.RANK_ENV}, local_size
+        self._is_called_off, self._next_poll = False, 0.0
+        self._deadline = Deadline(supervisor.clock, progress_timeout=checks[0].deadline(supervisor.config))
+
+        node, address = supervisor.journal.node, supervisor.scratch / "ranks.sock"
+        rendezvous_timeout = self._deadline.progress_timeout + supervisor.config.timeouts.step
+        command = torchrun.command(supervisor.plan, node, devices.local_size, rendezvous_timeout, str(address))
+        env = {**supervisor.environment(devices.local_size), **placement.variables(None), **torchrun.RANK_ENV}
+        self._listener = supervisor.transport.listen(address, devices.local_size)
+        self._torchrun = self._group.start_agent(
+            command, env, self._attempt.log_path(checks[0].name, node), self._listener
         )
 
     def run(self) -> None:
-        supervisor = self._supervisor
-        while self._to_do and time.monotonic() < self._deadline and not supervisor.interruption("", None):
-            ready = supervisor.wait([self._listener, *self._open])
-            if not ready and self._torchrun.exit_code() is not None:
-                break
-            for source in ready:
-                if isinstance(source, Channel):
-                    self._read(source)
-                else:
-                    self._open[Channel(self._listener.accept()[0])] = None
-            self._look_at_the_others()
-        self._account_for_the_rest()
+        with self._listener:
+            for sender, message in self._group.watch(self._is_over):
+                if isinstance(message, Hello):
+                    self._send_requests(sender, message)
+                elif isinstance(message, Reading):
+                    self._record_reading(message)
+                elif isinstance(message, Outcome):
+                    self._record(message)
+                elif sender.local_rank is not None and sender.local_rank in self._pending:
+                    self._note_exit(sender.local_rank)
+            self._account_for_pending()
 
-        # The first node's torchrun serves the others until they too are done.
-        deadline = time.monotonic() + _SHUTDOWN_SECONDS
-        while not self._failures and self._torchrun.exit_code() is None and time.monotonic() < deadline:
-            supervisor.wait([])
-        supervisor.stop([self._torchrun])
+            # The first node's torchrun holds the rendezvous store, which the other nodes need until they are done.
+            shutdown = Deadline(self._supervisor.clock, _SHUTDOWN_SECONDS)
+            while not self._failures and self._torchrun.exit_code() is None and not shutdown.has_passed():
+                self._supervisor.wait()
+            self._group.terminate()
         for check in self._checks:
             if isinstance(check, TrainingCheck) and check.clean_up:
                 check.clean_up(self._attempt.path)
-        for channel in self._open:
-            channel.close()
 
-    def _read(self, channel: Channel) -> None:
-        messages = channel.receive()
-        if messages is None:
-            channel.close()
-            hello = self._open.pop(channel)
-            if hello and hello.local_rank in self._to_do:
-                self._note_vanished(hello.local_rank)
-        for message in messages or ():
-            if isinstance(message, Hello):
-                self._open[channel] = self._ranks[message.local_rank] = message
-                self._torchrun.adopt(message.pid)
-                for check in self._to_do[message.local_rank]:
-                    request = self._supervisor.request(check, message.local_rank, self._gpus)
-                    is_last = check is self._to_do[message.local_rank][-1]
-                    channel.send(
-                        replace(request, progress_file=str(self._progress_file(message.local_rank)), is_last=is_last)
-                    )
-            elif isinstance(message, Outcome):
-                self._record(message)
-            elif isinstance(message, Reading):
-                self._supervisor.journal.write(message)
-                self._note_progress(message)
-
-    def _note_vanished(self, local_rank: int) -> None:
-        if not self._supervisor.last_stack(local_rank):
-            self._crashed(local_rank, "the rank died without a word")
-        else:
-            # By TERM, which is how torchrun ends a failed rank's siblings. News of that rank may still be on its way.
-            self._terminated[local_rank] = self._supervisor.stack_time(local_rank)
-            self._end_soon()
-
-    def _note_progress(self, reading: Reading) -> None:
-        if reading.check not in self._announced:
-            self._announced.add(reading.check)
-            self._allowed = self._supervisor.config.timeouts.step
-            self._supervisor.announce(self._to_do[reading.local_rank or 0][0])
-        if not self._failures and not self._terminated and not self._is_called_off:
-            self._deadline = time.monotonic() + self._allowed
-
-    def _look_at_the_others(self) -> None:
-        """With NCCL nothing else tells that a rank on another node is gone."""
-        if not self._is_called_off and (now := time.monotonic()) >= self._next_look:
-            self._next_look = now + max(1, len(self._supervisor.plan.node_list.nodes) / _LOOKS_A_SECOND)
+    def _is_over(self) -> bool:
+        # With NCCL, only the run folder shows that a rank on another node is gone.
+        if not self._is_called_off and (now := self._supervisor.clock.monotonic()) >= self._next_poll:
+            self._next_poll = now + max(1, len(self._supervisor.plan.node_list.nodes) / _POLLS_A_SECOND)
             if self._attempt.training_is_called_off():
                 self._is_called_off = True
-                self._end_soon()
+                self._deadline.shorten()
+        return not self._pending or self._deadline.has_passed()
 
-    def _end_soon(self) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
+    def _send_requests(self, rank: Worker, hello: Hello) -> None:
+        self._joined[hello.local_rank] = hello
+        progress_file, last_rank = str(self._progress_file(hello.local_rank)), self._devices.local_size - 1
+        for check in self._checks:
+            request = self._supervisor.request(check, hello.local_rank, self._devices.gpus, drill_rank=last_rank)
+            rank.channel.send(replace(request, progress_file=progress_file, is_last=check is self._checks[-1]))
 
-    def _account_for_the_rest(self) -> None:
-        if interruption := self._supervisor.interruption("", None):
-            for local_rank in sorted(self._to_do):
+    def _record_reading(self, reading: Reading) -> None:
+        self._supervisor.journal.write(reading)
+        if reading.check not in self._announced:
+            self._announced.add(reading.check)
+            self._supervisor.announce(self._pending[reading.local_rank or 0][0])
+        self._deadline.progress_timeout = self._supervisor.config.timeouts.step
+        self._deadline.note_progress()
+
+    def _note_exit(self, local_rank: int) -> None:
+        if not self._supervisor.last_stack(local_rank):
+            self._crashed(local_rank, EXITED)
+        else:
+            # The stack shows a SIGTERM, with which torchrun ends the other ranks when one has failed.
+            # The outcome of the rank that failed may still be on its way.
+            self._sigterm_times[local_rank] = self._supervisor.stack_time(local_rank)
+            self._deadline.shorten()
+
+    def _account_for_pending(self) -> None:
+        """Records an outcome for each rank that has not reported one."""
+        if interruption := self._supervisor.interruption():
+            for local_rank in sorted(self._pending):
                 self._finish(local_rank, interruption)
             return
-        if len(self._ranks) < self._slots and (self._terminated or self._torchrun.exit_code() is not None):
-            self._name_an_early_death()
-        if self._terminated:
-            first = min(self._terminated, key=self._terminated.__getitem__)
-            # torchrun sends TERM only after a failure, so one that came before all of them was not its own.
-            if all(
-                is_secondary_failure(failure) and failure.time > self._terminated[first] for failure in self._failures
-            ):
-                self._crashed(first, "the rank was ended by TERM from outside")
+        is_ending = self._sigterm_times or self._torchrun.exit_code() is not None
+        if is_ending and len(self._joined) < self._devices.local_size:
+            self._name_early_exit()
+        if self._sigterm_times:
+            first, time = min(self._sigterm_times.items(), key=lambda item: item[1])
+            # torchrun sends SIGTERM only after a failure, so a SIGTERM before all failures came from elsewhere.
+            if all(is_secondary_failure(failure) and failure.time > time for failure in self._failures):
+                self._crashed(first, "the rank was ended by a SIGTERM from outside the job")
         if self._is_called_off or not all(map(is_secondary_failure, self._failures)):
-            for local_rank in sorted(self._to_do):
+            for local_rank in sorted(self._pending):
                 self._finish(local_rank, self._stalled(local_rank) if self._is_stuck(local_rank) else stall.CANCELLED)
         elif not self._failures and self._torchrun.exit_code() is not None:
             output = self._torchrun.output_tail()
-            said = [line.strip() for line in output.splitlines() if "Error" in line and ": " in line]
-            detail = f"torchrun {self._torchrun.how_it_ended()}" + (f": {said[-1][:400]}" if said else "")
-            for local_rank in sorted(self._to_do):
+            errors = [line.strip() for line in output.splitlines() if "Error" in line and ": " in line]
+            detail = f"torchrun {self._torchrun.how_it_ended()}" + (f": {errors[-1][:400]}" if errors else "")
+            for local_rank in sorted(self._pending):
                 self._finish(local_rank, Outcome(check="", state="raised", detail=detail, trace=output))
         else:
-            self._look_for_the_culprit()
+            self._find_stalled_ranks()
 
-    def _name_an_early_death(self) -> None:
-        """Of a rank that had not called in. An error that ends all of them is torchrun's to tell."""
-        self._torchrun.how_it_ended()  # Waits a moment for its last words.
-        death = torchrun.first_death(self._torchrun.output_tail(100_000))
-        if (
-            death
-            and death.local_rank in self._to_do
-            and death.local_rank not in self._ranks
-            and (self._ranks or death.code < 0)
-        ):
-            self._crashed(death.local_rank, f"the rank ended with code {death.code} before it had started", death.rank)
+    def _name_early_exit(self) -> None:
+        """Names a rank that exited before it had connected. An error that ends all ranks is reported as torchrun's."""
+        self._torchrun.how_it_ended()  # This waits briefly for the end of its output.
+        failed = torchrun.first_failure(self._torchrun.output_tail(100_000))
+        never_joined = self._pending.keys() - self._joined.keys()
+        if failed and failed.local_rank in never_joined and (self._joined or failed.code < 0):
+            detail = f"the rank ended with code {failed.code} before it had started"
+            self._crashed(failed.local_rank, detail, failed.rank)
 
-    def _look_for_the_culprit(self) -> None:
-        """After the deadline, or after ranks here have lost a peer whose own deadline came first."""
+    def _find_stalled_ranks(self) -> None:
+        """Runs after the deadline, or after this node's ranks have lost a peer whose deadline came first."""
         is_late, started = not self._failures, torchrun.started(self._torchrun)
-        alive = {
-            local_rank: hello.pid for local_rank, hello in self._ranks.items() if local_rank not in self._terminated
-        }
-        stacks = self._supervisor.stacks(
-            {local_rank: pid for local_rank, pid in alive.items() if local_rank in self._to_do}
-        )
-        for local_rank in sorted(self._to_do):
+        alive = (self._joined.keys() & self._pending.keys()) - self._sigterm_times.keys()
+        stacks = self._supervisor.stacks({local_rank: self._joined[local_rank].pid for local_rank in alive})
+        for local_rank in sorted(self._pending):
+            silent = None if local_rank in self._joined else started.get(local_rank)
             if stacks.get(local_rank) == "":
-                self._crashed(local_rank, "the rank is frozen, and does not even react to a signal")
-            elif (
-                local_rank not in self._ranks
-                and local_rank in started
-                and started[local_rank].seconds >= self._allowed / 2
-            ):
-                rank, seconds = started[local_rank]
-                self._crashed(local_rank, f"the rank never joined: its Python has not started in {seconds:.0f} s", rank)
+                self._crashed(local_rank, FROZEN)
+            elif silent and silent.seconds >= self._deadline.progress_timeout / 2:
+                detail = f"the rank never joined: its Python has not started in {silent.seconds:.0f} s"
+                self._crashed(local_rank, detail, silent.rank)
             else:
-                self._finish(
-                    local_rank, self._stalled(local_rank) if is_late or self._is_stuck(local_rank) else stall.CANCELLED
-                )
-
-    def _place(self, local_rank: int) -> progress_marker.Place | None:
-        return progress_marker.read(self._progress_file(local_rank))
+                is_stalled = is_late or self._is_stuck(local_rank)
+                self._finish(local_rank, self._stalled(local_rank) if is_stalled else stall.CANCELLED)
 
     def _progress_file(self, local_rank: int) -> Path:
-        return self._supervisor.scratch / f"trail-{local_rank}"
+        return self._supervisor.scratch / f"progress-{local_rank}"
+
+    def _progress(self, local_rank: int) -> progress_marker.Progress | None:
+        return progress_marker.read(self._progress_file(local_rank))
 
     def _is_stuck(self, local_rank: int) -> bool:
-        return stall.is_stuck(self._place(local_rank), self._allowed)
+        return stall.is_stuck(self._progress(local_rank), self._deadline.progress_timeout, self._supervisor.clock)
 
     def _stalled(self, local_rank: int) -> Outcome:
-        stack = self._supervisor.last_stack(local_rank)
-        if not stack and local_rank in self._ranks:
-            stack = self._supervisor.stacks({local_rank: self._ranks[local_rank].pid})[local_rank]
-        return stall.outcome(
-            self._place(local_rank), stack or self._torchrun.output_tail(), self._allowed, bool(self._announced)
-        )
+        supervisor = self._supervisor
+        stack = supervisor.last_stack(local_rank)
+        if not stack and local_rank in self._joined:
+            stack = supervisor.stacks({local_rank: self._joined[local_rank].pid})[local_rank]
+        stack, timeout = stack or self._torchrun.output_tail(), self._deadline.progress_timeout
+        return stall.outcome(self._progress(local_rank), stack, timeout, bool(self._announced), supervisor.clock)
 
     def _crashed(self, local_rank: int, detail: str, rank: int | None = None) -> None:
-        detail += stall.whereabouts(self._place(local_rank))
-        self._finish(
-            local_rank, Outcome(check="", rank=rank, state="crashed", detail=detail, trace=self._torchrun.output_tail())
-        )
+        detail, trace = detail + stall.location(self._progress(local_rank)), self._torchrun.output_tail()
+        self._finish(local_rank, Outcome(check="", rank=rank, state="crashed", detail=detail, trace=trace))
 
     def _finish(self, local_rank: int, outcome: Outcome) -> None:
-        rank = self._ranks[local_rank].rank if local_rank in self._ranks else outcome.rank
-        self._record(replace(outcome, check=self._to_do[local_rank][0].name, local_rank=local_rank, rank=rank))
+        rank = self._joined[local_rank].rank if local_rank in self._joined else outcome.rank
+        self._record(replace(outcome, check=self._pending[local_rank][0].name, local_rank=local_rank, rank=rank))
 
     def _record(self, outcome: Outcome) -> None:
         outcome = error_text.classified(outcome)
         self._supervisor.journal.write(outcome)
-        _, *later = self._to_do.pop(outcome.local_rank or 0)
+        _, *later = self._pending.pop(outcome.local_rank or 0)
         if outcome.state == "done":
-            self._to_do |= {outcome.local_rank or 0: later} if later else {}
+            self._pending |= {outcome.local_rank or 0: later} if later else {}
             return
         for check in later:
             cancelled = replace(stall.CANCELLED, check=check.name, local_rank=outcome.local_rank, rank=outcome.rank)
@@ -242,5 +213,5 @@ class _Watch:
         if not is_secondary_failure(outcome):
             self._attempt.call_off_training()
         if not self._failures:
-            self._deadline = time.monotonic() + GRACE_SECONDS
+            self._deadline.start_grace()
         self._failures.append(outcome)

@@ -1,4 +1,4 @@
-"""The faults that enter a workload's data, timing or process, through the workloads' seam."""
+"""Holds the drill's faults that enter a workload's data, timing or process, through the fault hook."""
 
 import itertools
 import math
@@ -7,15 +7,9 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from gpu_probe._checks.workloads.fault_hook import Hook, Tapped
 from gpu_probe._model.errors import unknown_name
-
-if TYPE_CHECKING:
-    from gpu_probe._checks.workloads.fault_hook import Tapped
-
-Hook = Callable[["Tapped"], object]
 
 _PRODUCTS = ("exact", "arithmetic", "reference", "burn")
 _ELEMENT = 3, 5
@@ -24,17 +18,17 @@ _WEIGHT = 35
 _STUCK_WORD, _STUCK_BIT = 0x12345, 17
 _ALIASED_WORDS = 0x400, 0x80400
 _THROTTLED_BYTES_A_SECOND = 2e6
-_STARTED_BY = os.getppid()  # For the fabric's ranks too, which are forked later.
+_SUPERVISOR = os.getppid()  # This is the supervisor. The fabric's ranks inherit the value from the fork server.
 
 
-def _flip_lowest_bit(tapped: "Tapped") -> None:
+def _flip_lowest_bit(tapped: Tapped) -> None:
     from gpu_probe._checks.workloads.repeatable import bits_of
 
     data = tapped.data
     bits_of(data[_ELEMENT] if _has_the_element(tapped) else data[(0,) * data.dim()]).bitwise_xor_(1)
 
 
-def _has_the_element(tapped: "Tapped") -> bool:
+def _has_the_element(tapped: Tapped) -> bool:
     shape = tapped.data.shape
     return len(shape) == 2 and shape[0] > _ELEMENT[0] and shape[1] > _ELEMENT[1]
 
@@ -44,41 +38,41 @@ def _once(site: str, number: int, hook: Hook) -> Hook:
     return lambda tapped: tapped.site == site and next(seen) == number and hook(tapped)
 
 
-def _same_wrong_element(tapped: "Tapped") -> None:
+def _same_wrong_element(tapped: Tapped) -> None:
     if tapped.site in _PRODUCTS and _has_the_element(tapped):
         tapped.data[_ELEMENT] = 100
 
 
-def _only_fp16(tapped: "Tapped") -> None:
+def _only_fp16(tapped: Tapped) -> None:
     if tapped.number_type == "fp16" and _has_the_element(tapped):
         tapped.data[_ELEMENT].neg_()
 
 
-def _steady_lowest_bit(tapped: "Tapped") -> None:
-    """Within every bound, and the same each time: only other GPUs can show it."""
+def _steady_lowest_bit(tapped: Tapped) -> None:
+    """Makes an error that is within every bound and the same each time, so that only other GPUs can show it."""
     if (tapped.site, tapped.number_type) == ("arithmetic", "fp32") and _has_the_element(tapped):
         _flip_lowest_bit(tapped)
 
 
-def _stuck_bit(tapped: "Tapped") -> None:
+def _stuck_bit(tapped: Tapped) -> None:
     if tapped.site == "memory":
         tapped.data[_STUCK_WORD].bitwise_or_(1 << _STUCK_BIT)
 
 
-def _aliased_addresses(tapped: "Tapped") -> None:
+def _aliased_addresses(tapped: Tapped) -> None:
     if tapped.site == "memory":
         tapped.data[_ALIASED_WORDS[0]] = tapped.data[_ALIASED_WORDS[1]]
 
 
-def _corrupt_sender(tapped: "Tapped") -> None:
+def _corrupt_sender(tapped: Tapped) -> None:
     if tapped.site == "sent":
         _flip_lowest_bit(tapped)
 
 
 def slower_by(share: float) -> Hook:
-    """By work that is not counted. In a pause the GPU would save power, and make up for some of the lost time."""
+    """Slows the burn by uncounted work. In a pause the GPU would save power, and make up for some of the time."""
 
-    def waste(tapped: "Tapped") -> None:
+    def waste(tapped: Tapped) -> None:
         if tapped.site == "burn":
             left, right = tapped.inputs
             left[: math.ceil(len(left) * share / (1 - share))] @ right.T
@@ -86,21 +80,21 @@ def slower_by(share: float) -> Hook:
     return waste
 
 
-def _throttle(tapped: "Tapped") -> None:
+def _throttle(tapped: Tapped) -> None:
     if tapped.site == "timed":
         time.sleep(tapped.data.nbytes / _THROTTLED_BYTES_A_SECOND)
 
 
-def _die(tapped: "Tapped") -> None:
+def _die(tapped: Tapped) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _hang(tapped: "Tapped") -> None:
+def _hang(tapped: Tapped) -> None:
     threading.Event().wait()
 
 
-def _wrong_gradient(tapped: "Tapped") -> None:
-    """One element of millions, by a thousandth, and the same each time: only other GPUs can show it."""
+def _wrong_gradient(tapped: Tapped) -> None:
+    """Changes one element of millions by a thousandth, the same each time, so that only other GPUs can show it."""
     if tapped.site in _GRADIENTS:
         tapped.data[_WEIGHT].mul_(1.001)
 
@@ -108,12 +102,12 @@ def _wrong_gradient(tapped: "Tapped") -> None:
 def _double_compute() -> Hook:
     began = 0.0
 
-    def delay(tapped: "Tapped") -> None:
+    def delay(tapped: Tapped) -> None:
         nonlocal began
         if tapped.site == "step":
             began = time.perf_counter()
         elif tapped.site in _GRADIENTS:
-            tapped.data[0].item()  # Waits for the device.
+            tapped.data[0].item()  # This waits for the device.
             time.sleep(time.perf_counter() - began)
 
     return delay
@@ -144,14 +138,17 @@ HOOKS: dict[str, Hook] = {
     "killed-worker": _once("exact", 2, _die),
     "hung-worker": _once("exact", 2, _hang),
     "frozen-rank": _once("sent", 2, lambda tapped: os.kill(os.getpid(), signal.SIGSTOP)),
-    "killed-node": _once("sent", 2, lambda tapped: os.kill(_STARTED_BY, signal.SIGKILL)),
+    "killed-node": _once("sent", 2, lambda tapped: os.kill(_SUPERVISOR, signal.SIGKILL)),
     "killed-rank": _once("gradient", 3, _die),
     "hung-rank": _once("gradient", 3, _hang),
 }
 
 
 def named(name: str) -> Hook:
-    """Also takes "slow-by-12", in percent, with which a benchmark finds the least slowdown that shows."""
+    """Returns a fault of this file. The name comes from a run folder, so it must never select any other code.
+
+    A name such as "slow-by-12" gives a slowdown in percent. A benchmark uses it to find the least that is detected.
+    """
     if percent := re.fullmatch(r"slow-by-(\d\d?)", name):
         return slower_by(int(percent[1]) / 100)
     if name not in HOOKS:
