@@ -22,7 +22,7 @@ from gpu_probe._slurm.hostlists import fold_hosts
 log = logging.getLogger(__name__)
 
 _ALL_PLAN_UP_TO, _PLANNERS = 16, 3
-_POLLS_A_SECOND = 1000  # All nodes together poll the round's file this often, and each planner polls records so.
+_POLLS_A_SECOND = 1000  # This limits all nodes' polls of the round's file, and each planner's reads of records.
 _LEAST_SILENCE = 15  # A healthy supervisor can need this many seconds to terminate a process.
 _SECONDS_TO_SPARE = 300
 
