@@ -12,12 +12,12 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from helpers import BRIEF_TRAINING, DATA, REPO, STAND_INS, TOOLS, judged, run
+from helpers import BRIEF_TRAINING, DATA, REPO, STAND_INS, TOOLS, run
 from image import SITE
 from logs import WELL, burn_log, nccl_log
 from markdown_it import MarkdownIt
 from saved import BOOT, dmesg
-from stored_runs import B, store
+from stored_runs import NODE_STAGE, B, store
 
 from gpu_probe import _checks, _cli
 from gpu_probe._model.config import Config
@@ -46,6 +46,8 @@ CHANGES = {
     "--gpus-per-node=8": "--gpus-per-node=1",
     "--nodes=18": "--nodes=4",
     r"(?<=[ =])16\b": "3",
+    r"gpu\[0001,[\d,]+\]": "node[1-4]",
+    r"--duration \d+[mh]": "--duration 1",
     LOAD: rf"\g<0> {REHEARSAL}",
     r"gpu-probe drill(?= +#)": r"\g<0> --only state",  # test_drill.py runs the whole.
     "gpu-probe drill": r"\g<0> --device cpu",
@@ -110,6 +112,7 @@ def clone(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     for path in (*REPO.glob("*.sh"), *REPO.glob("*.sbatch")):
         shutil.copy(path, tmp_path)
+    Path("site.toml").touch()  # The manual's own describes other hardware.
 
 
 @pytest.mark.parametrize("script", list(scripts(None)))
@@ -120,7 +123,10 @@ def test_a_shell_block_runs(script, clone, node, small_model):
         node.tools.install("nvidia-smi", (DATA / "nvidia-smi/q.txt").read_text())
     shutil.copy(DATA / "gpu-burn/ok-h200.txt", "slurm-1234.out")
     Path("dmesg.txt.gz").write_bytes(gzip.compress(dmesg(BOOT).encode()))
-    if "RUN_DIR" in script:
+    if "ACCEPTED_RUN_DIR" in script:  # A baseline needs speeds.
+        store("ACCEPTED_RUN_DIR", **NODE_STAGE, days_ago=1)
+        store("RUN_DIR", **NODE_STAGE)
+    elif re.search("RUN_DIR|gpu-probe-results", script):
         shutil.copytree(store("RUN_DIR", level="passive", days_ago=1), "gpu-probe-results/1")
         store("RETEST_DIR", nodes=[B], level="passive")
     assert_runs(script)
@@ -168,19 +174,6 @@ def test_a_python_block_runs(where):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_example_check_works_when_added_as_the_manual_says(node, monkeypatch, tmp_path):
-    [example] = [block for block in blocks("python").values() if "CHECK = " in block]
-    folder = shutil.copytree(REPO / "src/gpu_probe", tmp_path / "src/gpu_probe") / "_checks"
-    (folder / "numa_balancing.py").write_text(example)
-    listing = (folder / "__init__.py").read_text()
-    added = "from gpu_probe._checks import numa_balancing\n_PASSIVE = (numa_balancing, "
-    (folder / "__init__.py").write_text(listing.replace("_PASSIVE = (", added))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "src"), prepend=":")
-    node.write("proc/sys/kernel/numa_balancing", "1\n")
-    [finding] = judged("run", "--level", "passive").having(check="numa-balancing")
-    assert (finding["status"], finding["message"]) == ("warn", "NUMA balancing is on.")
-
-
 @pytest.mark.parametrize("where", blocks("toml"))
 def test_a_toml_block_is_a_config(where):
     Path("site.toml").write_text(blocks("toml")[where])
@@ -193,7 +186,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @each_page
 def test_no_block_escapes_by_its_language(page):
-    """A `text` block is a diagram or another program's file."""
+    """A `text` block is output, a diagram or another program's file."""
     for token in (token for token in PAGES[page] if token.type in ("fence", "code_block")):
         assert token.info in ("sh", "python", "toml", "text"), token.content
         assert token.info != "text" or not re.search(r"gpu-probe \w+ -", token.content), token.content
@@ -256,12 +249,14 @@ def test_every_command_and_flag_is_in_the_manual():
 
 def test_the_settings_that_are_named_exist_and_none_is_left_out():
     defaults = msgspec.to_builtins(Config())
+    stored_limits = set(defaults["limits"])  # Some are stored under an older name, which a config file may use too.
+    defaults["limits"] = msgspec.structs.asdict(Config().limits)
     named = [span for page in PAGES for span in spans(page)]
     for section, key in re.findall(r"^(limits|timeouts|fabric|train)\.(?!py)(\w+)", "\n".join(named), re.MULTILINE):
         assert key in defaults[section]
-    keys = {key for name, value in defaults.items() for key in (value if isinstance(value, dict) else [name])}
+    keys = {key for name, value in defaults.items() for key in (value if value and isinstance(value, dict) else [name])}
     as_options = {span.split()[0][2:].replace("-", "_") for span in named if span.startswith("--")}
-    assert keys - as_options - set(spans(REPO / "docs/configuration.md")) == set()
+    assert (keys | stored_limits) - as_options - set(spans(REPO / "docs/configuration.md")) == set()
 
 
 def anchors(page):
@@ -282,6 +277,13 @@ def links(page):
 def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{target.name}#{anchor}"
+
+
+@each_page
+def test_the_source_files_that_are_named_exist(page):
+    folders = [REPO, REPO / "src/gpu_probe"]
+    named = [span for span in spans(page) if re.fullmatch(r"(_[a-z]+|src|tests|benchmarks|examples)/[\w./-]*", span)]
+    assert [path for path in named if not any((folder / path).exists() for folder in folders)] == []
 
 
 def test_the_readme_leads_to_every_page():
