@@ -170,6 +170,7 @@ def test_a_shell_block_runs_under_pyxis(script, clone, images, cluster, monkeypa
 
 @pytest.mark.parametrize("where", [where for where, block in blocks("python").items() if "CHECK = " not in block])
 def test_a_python_block_runs(where):
+    store("RUN_DIR", level="passive")
     result = run(sys.executable, "-c", blocks("python")[where])
     assert result.returncode == 0, result.stderr
 
