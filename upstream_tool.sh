@@ -11,7 +11,7 @@ export LC_ALL=C
 
 say() { echo "${0##*/}: $*" >&2; }
 finish() { say "${@:2}"; exit "$1"; }
-unavailable() { finish $UNAVAILABLE "$TOOL is not available: $1. Cure: $2."; }
+unavailable() { finish $UNAVAILABLE "$TOOL is not available: $1. Fix: $2."; }
 setting() { local name=${PREFIX}_$1; echo "${!name:-${2:-}}"; }
 print_help() { sed -n '2,/^[^#]/s/^# \?//p' "$0"; }
 

@@ -35,7 +35,7 @@ def show(what: str, ours: float, theirs: float, unit: str, target: float) -> Non
 def memory_test(device: torch.device) -> None:
     sweeper, unfused = memory.sweeper(device)
     copy = memory.copy_gbps(device)
-    with memory.nearly_all(device) as (words, free):
+    with memory.allocate_free_memory(device) as (words, free):
         print(f"{words.nbytes / free:.1%} of the free memory, by {unfused or 'the fused kernel'}")
         for pattern in memory.all_patterns(thorough=False):
             swept = memory.sweep(words, pattern, sweeper)
@@ -80,7 +80,7 @@ def gpu_burn_tflops(program: Path, *flags: str) -> float:
     kernel = next((["-c", path.name] for path in program.parent.glob("compare.*") if path.suffix != ".cu"), [])
     command = [program, *kernel, *flags, "-m", "8192", "-stts", "1", "8"]
     output = subprocess.run(command, cwd=program.parent, capture_output=True, text=True, check=True).stdout
-    return gpu_burn.parse(output.splitlines()).gpus[0].usual_gflops / 1000
+    return gpu_burn.parse(output.splitlines()).gpus[0].median_gflops / 1000
 
 
 def main() -> None:

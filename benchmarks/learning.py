@@ -33,7 +33,7 @@ def last_loss(images: Images, steps: int, batch_size: int, ranks: int, seed: int
 
 
 def main() -> None:
-    repeatable.insist()
+    repeatable.make_deterministic()
     images = Images(*map(torch.from_numpy, cifar10.load(Path(sys.argv[1]))), "cifar10")
     for steps, batch_size, ranks, seeds in CASES:
         found = [last_loss(images, steps, batch_size, ranks, seed) for seed in range(seeds)]

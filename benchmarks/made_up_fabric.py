@@ -44,17 +44,19 @@ def own_checks(gpus: int, local_size: int, noisy: Noise) -> Iterator[Line]:
         yield from _finished(own, slot=local_rank)
 
 
-def turn(current: Round, meeting: Rendezvous, position: int, noisy: Noise, is_stalled: bool) -> Iterator[Line]:
+def round_records(
+    current: Round, rendezvous: Rendezvous, position: int, noisy: Noise, is_stalled: bool
+) -> Iterator[Line]:
     """One node's part of one round."""
     ended = {"kind": "turn", "round": current.number, "purpose": current.purpose, "fit": True}
-    ended["nodes"] = len(meeting.nodes)
+    ended["nodes"] = len(rendezvous.nodes)
     if current.purpose == "all":
-        first = sum(meeting.local_size[:position])
-        for local_rank in range(meeting.local_size[position]):
-            yield from _all_together(meeting, first + local_rank, noisy, slot=local_rank, round=current.number)
+        first = sum(rendezvous.local_size[:position])
+        for local_rank in range(rendezvous.local_size[position]):
+            yield from _all_together(rendezvous, first + local_rank, noisy, slot=local_rank, round=current.number)
         yield ended | ({"first_rank": first} if first else {})
         return
-    for rail in range(min(meeting.local_size)):
+    for rail in range(min(rendezvous.local_size)):
         place = {"slot": rail, "round": current.number}
         route = {"route": {"network": "IB", "ports": [f"mlx5_{rail}:1"], "gpudirect": True}}
         if is_stalled:
@@ -62,13 +64,16 @@ def turn(current: Round, meeting: Rendezvous, position: int, noisy: Noise, is_st
             yield done("links", **place) | {"state": "timeout", "detail": "no progress for 60 s"}
         else:
             yield from _finished({"links": [_timed(2, 48, _GIB, noisy), {"ranks": 2, "results": 18}, route]}, **place)
-    yield ended | {"partner": meeting.nodes[1 - position]}
+    yield ended | {"partner": rendezvous.nodes[1 - position]}
 
 
-def _all_together(meeting: Rendezvous, rank: int, noisy: Noise, **place: int) -> Iterator[Line]:
-    ranks, verified = sum(meeting.local_size), {"ranks": sum(meeting.local_size), "results": 144}
+def _all_together(rendezvous: Rendezvous, rank: int, noisy: Noise, **place: int) -> Iterator[Line]:
+    ranks, verified = sum(rendezvous.local_size), {"ranks": sum(rendezvous.local_size), "results": 144}
     shared = {
-        "all-nodes": [_timed(ranks, 42.5 * min(meeting.local_size), 4 * _GIB, noisy, with_timings=not rank), verified],
+        "all-nodes": [
+            _timed(ranks, 42.5 * min(rendezvous.local_size), 4 * _GIB, noisy, with_timings=not rank),
+            verified,
+        ],
         "parallel-groups": [
             {"subject": "tensor", "ranks": 1},
             {"subject": "data", "ranks": ranks, "results": 4},
@@ -76,7 +81,7 @@ def _all_together(meeting: Rendezvous, rank: int, noisy: Noise, **place: int) ->
         ],
         "fabric-load": [verified | {"seconds": 20}],
     }
-    if len(meeting.nodes) == 1:
+    if len(rendezvous.nodes) == 1:
         del shared["all-nodes"]
         yield done("all-nodes", **place) | {"state": "skipped", "detail": "it needs two nodes"}
     yield from _finished(shared, **place)

@@ -77,7 +77,7 @@ def _meet(attempt: Attempt, members: Sequence["_Node"], silent: Set[str]) -> set
     """Plays the rounds, and returns the nodes that were lost."""
     manifest, by_name, rounds, gone = attempt.manifest, {node.name: node for node in members}, list[Round](), set[str]()
     while True:
-        records = [NodeRecords(node.name, node.meetings) for node in members]
+        records = [NodeRecords(node.name, node.fabric_records) for node in members]
         rounds.append(
             current := scheduler.next_round(
                 manifest, planned(manifest, "fabric"), manifest.config, records, rounds, gone, may_sweep=True
@@ -85,11 +85,13 @@ def _meet(attempt: Attempt, members: Sequence["_Node"], silent: Set[str]) -> set
         )
         if not current.purpose:
             return gone
-        for meeting in current.meetings:
-            gone |= (dead := set(meeting.nodes) & set(silent))
-            for position, node in enumerate(by_name[name] for name in meeting.nodes):
+        for rendezvous in current.groups:
+            gone |= (dead := set(rendezvous.nodes) & set(silent))
+            for position, node in enumerate(by_name[name] for name in rendezvous.nodes):
                 if node.name not in dead:
-                    node.write(made_up_fabric.turn(current, meeting, position, node.noisy, is_stalled=bool(dead)))
+                    node.write(
+                        made_up_fabric.round_records(current, rendezvous, position, node.noisy, is_stalled=bool(dead))
+                    )
 
 
 def readings(lines: Sequence[Line], check: str, local_rank: int | None = None) -> list[Line]:
@@ -135,7 +137,7 @@ class _Node:
         self.clock, self.checks, self.path = began, manifest.checks, attempt.record_path(stage, name)
         self.local_size = manifest.config.ranks if manifest.config.ranks and stage != "node" else gpus
         self.stamp = {"attempt": manifest.attempt, "node": name, "stage": stage, "time": round(began + 100.001, 3)}
-        self.lines, self.meetings = 0, list[StoredRecord]()
+        self.lines, self.fabric_records = 0, list[StoredRecord]()
         self.random = random.Random(f"{name} {attempt.folder.path.name}")
         self.gpus = [
             {"index": at, "uuid": uuid(name, at), "pci_address": f"0000:{0x1B + 16 * at:02x}:00.0", "name": MODEL}
@@ -154,7 +156,7 @@ class _Node:
             file.write(encoded)
         self.lines += len(lines)
         for record in _RECORDS.decode_lines(encoded) if self.stage == "fabric" else ():
-            self.meetings.append(classified(record) if isinstance(record, Outcome) else record)
+            self.fabric_records.append(classified(record) if isinstance(record, Outcome) else record)
 
     def noisy(self, value: float, share: float = 0.005, digits: int = 2) -> float:
         return round(value * self.random.gauss(1, share), digits)
@@ -171,7 +173,7 @@ class _Node:
 
     def ending(self) -> Iterator[Line]:
         if self.stage == "fabric":
-            yield from (done(check.name) for check in CHECKS.values() if check.meets_other_nodes)
+            yield from (done(check.name) for check in CHECKS.values() if check.is_multi_node)
         if "telemetry" in self.checks:
             yield from (reading("telemetry", window) for window in self.windows(_SAMPLES[self.stage]))
             yield done("telemetry")

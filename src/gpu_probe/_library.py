@@ -97,7 +97,7 @@ def judge_stored(run_folders: Sequence[Path], *settings: Settings) -> tuple[Repo
     for name in (name for name in given.require if name not in known):
         raise unknown_name("check", name, known)
     _checks.refuse_bad_settings(given, known)
-    waivers.refuse_senseless(given, known)
+    waivers.validate(given, known)
     rules = overlay(stored.config, *settings)
     return judging.judge(first, retests, rules=rules), judging.by_rules_of(first, rules).manifest.config
 

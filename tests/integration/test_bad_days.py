@@ -598,7 +598,7 @@ def test_an_outsized_node_list_is_refused(nodes):
 def test_outsized_input_to_explain(monkeypatch):
     sparse("huge.log", 2048 * MIB + 1)
     assert refused(command("explain", "huge.log"), "larger than 2 GiB")
-    monkeypatch.setattr(text, "MOST_BYTES", MIB)
+    monkeypatch.setattr(text, "MAX_BYTES", MIB)
     Path("packed.gz").write_bytes(gzip.compress(burn_log(WELL).encode() + bytes(4 * MIB)))
     for name in ("packed.gz", "/dev/zero"):
         result = Verdict(command("explain", name, "--format=json"))

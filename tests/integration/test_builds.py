@@ -90,7 +90,7 @@ def test_a_tool_that_cannot_be_had_says_why_and_caches_nothing(upstream, monkeyp
     monkeypatch.setenv(variable, value)
     result = run(BURN)
     assert (result.returncode, built()) == (4, [])
-    assert says in result.stderr and "Cure: " in result.stderr and "secret" not in result.stderr
+    assert says in result.stderr and "Fix: " in result.stderr and "secret" not in result.stderr
 
 
 def test_a_cache_that_others_can_write_is_refused(upstream):

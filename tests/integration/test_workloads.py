@@ -33,7 +33,7 @@ every_type = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 
 @pytest.fixture(autouse=True, scope="module")
 def as_in_a_worker():
-    repeatable.insist()
+    repeatable.make_deterministic()
     yield
     torch._C._set_deterministic_algorithms(False)
     torch._C._set_mkldnn_enabled(True)
@@ -189,9 +189,9 @@ def test_a_copy_that_does_nothing_is_corrupted(direction, monkeypatch):
 
 def test_a_worker_that_keeps_its_turn_does_not_hold_up_the_others(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with scratch.turn("link", 1) as first, scratch.turn("link", 0.05) as second:
+    with scratch.local_lock("link", 1) as first, scratch.local_lock("link", 0.05) as second:
         assert (first, second) == (True, False)
-    with scratch.turn("link", 1) as third:
+    with scratch.local_lock("link", 1) as third:
         assert third
 
 
@@ -222,7 +222,7 @@ from gpu_probe._checks.workloads import devices
 from gpu_probe._checks.compute.workloads import burn, memory, patterns
 device = devices.open_for_checking("cuda", [])
 taken = torch.empty(torch.cuda.mem_get_info()[0] - 4 * 2**30, dtype=torch.uint8, device=device)
-with memory.nearly_all(device) as (words, free):
+with memory.allocate_free_memory(device) as (words, free):
     assert words.nbytes >= 0.95 * free
     assert not any(memory.sweep(words, pattern, patterns).mismatch for pattern in memory.all_patterns(False))
 kind = burn.main_type(device)

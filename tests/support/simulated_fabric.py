@@ -81,8 +81,8 @@ class Fabric:
             if not current.purpose:
                 break
             self.rounds.append(current)
-            for meeting in current.meetings:
-                (self.all_together if current.purpose == "all" else self.pair)(current, meeting.nodes)
+            for rendezvous in current.groups:
+                (self.all_together if current.purpose == "all" else self.pair)(current, rendezvous.nodes)
         for node, records in self.records.items():
             if node not in self.gone:
                 self.write(node, *(Outcome(check=check, state="done") for check in self.manifest.checks))

@@ -15,7 +15,7 @@ from gpu_probe._cli import options
 from gpu_probe._model.errors import SetupError, UsageError
 from gpu_probe._model.records import decoded
 from gpu_probe._model.report import Report, Retest
-from gpu_probe._parsers.host_names import respelt
+from gpu_probe._parsers.host_names import matching_names
 from gpu_probe._report import words
 from gpu_probe._report.problems import problems
 from gpu_probe._slurm import scontrol
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
 
     states = scontrol.states()
-    slurm_names = respelt(report.nodes, states)
+    slurm_names = matching_names(report.nodes, states)
     reasons = {slurm_names.get(node, node): reason for node, reason in reasons.items()}
     # Only names that Slurm has listed are passed to scontrol, which would read "ALL" or "n[1-9]" as many nodes.
     unknown = [node for node in reasons if node not in states]

@@ -11,11 +11,11 @@ from gpu_probe._engine import planning
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.report import exit_code
 from gpu_probe._platform import host
-from gpu_probe._platform.files import write_whole
+from gpu_probe._platform.files import write_atomic
 from gpu_probe._report import BRIEF_FORMATS, as_json
 from gpu_probe._store.results_folder import default_folder
 
-_MOST_CONTROLS = 1000
+_MAX_CONTROLS = 1000
 _STORED_AS = {"text": "scorecard.txt", "json": "scorecard.json"}
 
 
@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     names = re.findall(r"[^,\s]+", ",".join(arguments.faults or ()).lower().replace("_", "-"))
     if arguments.faults and not names:
         raise UsageError("--only names no fault: `gpu-probe drill --list` lists them")
-    if not 1 <= arguments.controls <= _MOST_CONTROLS:
-        raise UsageError(f"--controls must be 1 to {_MOST_CONTROLS}")
+    if not 1 <= arguments.controls <= _MAX_CONTROLS:
+        raise UsageError(f"--controls must be 1 to {_MAX_CONTROLS}")
     faults, site = spec.select(names), options.config(arguments)
     if arguments.list:
         output.show([_listed(faults, arguments.format)])
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for form, name in _STORED_AS.items():
-            write_whole(folder / name, rendered[form])
+            write_atomic(folder / name, rendered[form])
     finally:
         output.show([rendered[arguments.format]])
     return exit_code(card.verdict, strict=False)

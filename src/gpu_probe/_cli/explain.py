@@ -39,7 +39,7 @@ def _explain_file(name: str, config: Config) -> list[Finding]:
         return explain(sys.stdin.buffer, _readable(name), config)
     try:
         with Path(name).open("rb") as file:
-            if os.fstat(file.fileno()).st_size > text.MOST_BYTES:
+            if os.fstat(file.fileno()).st_size > text.MAX_BYTES:
                 raise UsageError(f"cannot read {name} ({text.TOO_LARGE}): extract the relevant part")
             return explain(file, _readable(name), config)
     except OSError as error:

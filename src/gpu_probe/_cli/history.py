@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpu_probe._cli import output
 from gpu_probe._model.errors import UsageError
-from gpu_probe._parsers.host_names import respelt
+from gpu_probe._parsers.host_names import matching_names
 from gpu_probe._report import as_json, words
 from gpu_probe._store.results_folder import runs_in
 
@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     names = {node for run in chosen for node in run.manifest.nodes}
     full = {name for name in names if "." in name}
-    collected, short_forms = trends.Trends(), respelt(full, names - full)
+    collected, short_forms = trends.Trends(), matching_names(full, names - full)
     for attempt in chosen:
-        collected.add(index.renamed(index.brief(attempt), short_forms))
+        collected.add(index.renamed(index.summarize(attempt), short_forms))
     index.forget_removed_runs(arguments.results_dir)
     history = collected.history(chosen[0].manifest.config.rehearsal, list(map(words.printable, left_out)))
     render = {"text": formats.as_text, "prometheus": formats.as_prometheus}.get(arguments.format)

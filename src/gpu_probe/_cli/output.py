@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpu_probe._cli import progress
 from gpu_probe._model.errors import UsageError
-from gpu_probe._platform.files import write_whole
+from gpu_probe._platform.files import write_atomic
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,6 @@ def show(content: Iterable[bytes], path: Path | None = None) -> None:
             with path.open("wb") as file:
                 file.writelines(content)
         else:
-            write_whole(path, content)  # A metrics collector may read the file at any moment.
+            write_atomic(path, content)  # A metrics collector may read the file at any moment.
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

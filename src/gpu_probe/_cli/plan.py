@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stages", default=",".join(STAGES), metavar="STAGES", help="plan only these, such as node,fabric"
     )
-    parser.add_argument("--inject", help=argparse.SUPPRESS)  # This flag is private: see docs/testing.md.
+    parser.add_argument("--inject", help=argparse.SUPPRESS)  # This flag is private: see docs/contributing.md.
     options.add_common(parser)
 
 

@@ -25,7 +25,7 @@ from gpu_probe._model.report import Report
 from gpu_probe._report import words
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.tables import speeds
-from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._rules.votes import MIN_PEERS
 from gpu_probe._store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -71,16 +71,16 @@ class Drill:
     def _why_not(self, fault: Fault) -> str | None:
         if self._site.rehearsal:
             return "a rehearsal does not judge speed" if fault.is_timed else None
-        if fault.needs_majority and self._gpus < FEWEST_PEERS:
-            return f"it takes {FEWEST_PEERS} GPUs"
+        if fault.needs_majority and self._gpus < MIN_PEERS:
+            return f"it takes {MIN_PEERS} GPUs"
         return self._unusable.get(fault.scenario) or (self._why_no_speed_fails() if fault.is_timed else None)
 
     def _why_no_speed_fails(self) -> str | None:
         if not self._card or self._card.is_slice:
             return SLICES_VARY if self._card else None
         reference = speeds.burn(self._card, self._site.limits)
-        if self._gpus < FEWEST_PEERS and not (reference and reference.fail):
-            return f"it takes {FEWEST_PEERS} GPUs or limits.burn_min_tflops to fail this model's speed"
+        if self._gpus < MIN_PEERS and not (reference and reference.fail):
+            return f"it takes {MIN_PEERS} GPUs or limits.burn_min_tflops to fail this model's speed"
         return None
 
     def _control(self, scenario: Scenario, number: int) -> None:

@@ -15,9 +15,9 @@ from gpu_probe._engine import planning
 from gpu_probe._model.config import Config, Fabric, Train, Waiver
 from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import CONTROL, Manifest
-from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._platform.host import node_name
-from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._rules.votes import MIN_PEERS
 from gpu_probe._slurm.hostlists import expand_hosts
 
 NODES = ("drill1", "drill2", "drill3", "drill4")
@@ -37,7 +37,7 @@ _CHECKS: dict[Scenario, list[str]] = {
     "training": [name for name, check in CHECKS.items() if check.stage == "train"],
 }
 _BURN_SECONDS = 2
-_LEAST_DEADLINE = 10
+_MIN_DEADLINE = 10
 
 
 def site_command(fault: Fault | None) -> str:
@@ -81,10 +81,10 @@ class Planner:
         if scenario == "links":
             return replace(site, device="cpu", ranks=1), NODES
         if scenario == "node":  # A rehearsal's findings name no GPU, so each worker is a node.
-            return (replace(site, ranks=1), NODES[:FEWEST_PEERS]) if site.rehearsal else (site, here)
-        is_timed = self._gpus >= FEWEST_PEERS
+            return (replace(site, ranks=1), NODES[:MIN_PEERS]) if site.rehearsal else (site, here)
+        is_timed = self._gpus >= MIN_PEERS
         sizes = {"epochs": 1, "batches_per_epoch": 50 if is_timed else 4, "batch_size": 4 if site.rehearsal else None}
-        return overlay(site, {"ranks": max(FEWEST_PEERS, self._gpus), "train": sizes}), here
+        return overlay(site, {"ranks": max(MIN_PEERS, self._gpus), "train": sizes}), here
 
 
 def _manifest(config: Config, nodes: Sequence[str], fault: Fault | None) -> Manifest:
@@ -96,7 +96,7 @@ def _this_nodes(waivers: Iterable[Waiver]) -> Iterator[Waiver]:
     """Yields the waivers of this node, changed so that they apply under any name that it has in the drill."""
     here = node_name()
     for waiver in waivers:
-        if not waiver.nodes or here in in_terms_of(expand_hosts(waiver.nodes), [here]):
+        if not waiver.nodes or here in as_known_names(expand_hosts(waiver.nodes), [here]):
             yield replace(waiver, nodes=None)
 
 
@@ -108,6 +108,6 @@ def _with_only(config: Config, checks: Collection[str]) -> Config:
 
 def _with_short_timeouts(config: Config, control_seconds: float) -> Config:
     """Shortens the timeouts, which take minutes. They follow the control's time, so that a slow machine meets them."""
-    whole, half, quarter = (max(_LEAST_DEADLINE, round(control_seconds / part)) for part in (1, 2, 4))
+    whole, half, quarter = (max(_MIN_DEADLINE, round(control_seconds / part)) for part in (1, 2, 4))
     timeouts = replace(config.timeouts, check=whole, step=quarter)
     return replace(config, timeouts=timeouts, fabric=Fabric(distributed_timeout_minutes=half / 60))

@@ -56,8 +56,8 @@ def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
         yield check.deadline(config) * (2 if check.has_rule(Speeds) else 1)  # It may be measured again.
         if check.stage == "fabric":
             yield config.fabric.timeout_seconds  # The ranks get this long for their rendezvous.
-        if check.meets_other_nodes:  # A round can cost its rendezvous, the deadline, and the wait for a silent node.
-            rounds = 2 * scheduler.MOST_FOLLOW_UPS if isinstance(check, PairCheck) else scheduler.MOST_TRIES
+        if check.is_multi_node:  # A round can cost its rendezvous, the deadline, and the wait for a silent node.
+            rounds = 2 * scheduler.MAX_FOLLOW_UPS if isinstance(check, PairCheck) else scheduler.MAX_TRIES
             yield rounds * (check.deadline(config) + 2 * config.fabric.timeout_seconds) + config.fabric.pairs_budget
     if stage == "train":
         yield config.training_size[0] * config.timeouts.step

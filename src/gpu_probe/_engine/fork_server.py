@@ -29,7 +29,7 @@ def request_fork(server: socket.socket, role: int, channel: socket.socket) -> No
 def main(descriptor: int) -> None:
     requests = socket.socket(fileno=descriptor)
     with contextlib.suppress(Exception):  # The store's process will get the same error, and report it.
-        imports.quickly("gpu_probe._checks.fabric.workloads.features")
+        imports.import_without_gc("gpu_probe._checks.fabric.workloads.features")
     with contextlib.suppress(ValueError, OSError):  # The store needs a socket for every rank.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

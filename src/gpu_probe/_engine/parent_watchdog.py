@@ -23,5 +23,5 @@ def _watch(parent: int) -> None:
 if __name__ == "__main__":
     threading.Thread(target=_watch, args=(int(sys.argv[1]),), daemon=True).start()
     sys.argv = sys.argv[2:]
-    imports.quickly(sys.argv[0].rpartition(".")[0])
+    imports.import_without_gc(sys.argv[0].rpartition(".")[0])
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -15,7 +15,7 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import Settings, overlay
 from gpu_probe._model.records import SCHEMA, STAGES, Began, Manifest, NodeList, Stage
-from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._platform import host
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
@@ -59,7 +59,7 @@ def make_manifest(
     granted_gpus: Mapping[str, int] | None = None,
 ) -> Manifest:
     """Returns a manifest that plans those of `stages` that have a selected check."""
-    waivers.refuse_senseless(config)
+    waivers.validate(config)
     selected = _checks.select(config)
     by_stage = {stage: checks for stage in stages if (checks := _checks.of_stage(selected, stage))}
     if not by_stage:
@@ -137,8 +137,8 @@ def settle_node_list(
 def _named_as_in(nodes: Sequence[str], launch: Launch) -> Launch:
     """Renames the launch's nodes as in the plan, which may have full host names for short ones, or the reverse."""
     before = host.node_name()
-    host.take_name_from(nodes)
-    named = zip(launch.nodes, in_terms_of(launch.nodes, nodes), strict=True)
+    host.adopt_name_from(nodes)
+    named = zip(launch.nodes, as_known_names(launch.nodes, nodes), strict=True)
     return Launch(
         tuple(host.node_name() if name == before else form for name, form in named), launch.step, launch.attempt
     )

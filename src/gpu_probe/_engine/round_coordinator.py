@@ -22,8 +22,8 @@ from gpu_probe._slurm.hostlists import fold_hosts
 log = logging.getLogger(__name__)
 
 _ALL_PLAN_UP_TO, _PLANNERS = 16, 3
-_POLLS_A_SECOND = 1000  # This limits all nodes' polls of the round's file, and each planner's reads of records.
-_LEAST_SILENCE = 15  # A healthy supervisor can need this many seconds to terminate a process.
+_POLLS_PER_SECOND = 1000  # This limits all nodes' polls of the round's file, and each planner's reads of records.
+_MIN_SILENCE = 15  # A healthy supervisor can need this many seconds to terminate a process.
 _SECONDS_TO_SPARE = 300
 
 
@@ -31,7 +31,7 @@ class RoundCoordinator:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._attempt, self._clock = supervisor, supervisor.plan.attempt, supervisor.clock
         self._config, self._nodes = supervisor.plan.node_list.config, supervisor.plan.node_list.nodes
-        self._silence = max(self._config.fabric.timeout_seconds, _LEAST_SILENCE)
+        self._silence = max(self._config.fabric.timeout_seconds, _MIN_SILENCE)
         self._rounds: list[Round] = []
         self._records: dict[str, list[Record]] = defaultdict(list)
         self._offsets: dict[str, int] = defaultdict(int)
@@ -46,7 +46,7 @@ class RoundCoordinator:
         last_seen: dict[str, float] | None = None
         while not self._supervisor.interruption():
             if (now := self._clock.monotonic()) >= poll_at:
-                poll_at = now + len(self._nodes) / _POLLS_A_SECOND
+                poll_at = now + len(self._nodes) / _POLLS_PER_SECOND
                 if agreed := self._attempt.round(number):
                     return self._adopt(agreed)
                 if now >= plan_from:
@@ -68,7 +68,7 @@ class RoundCoordinator:
         return self._silence * (3 + math.log2(position))
 
     def _awaited(self) -> Sequence[str]:
-        return [node for group in self._rounds[-1].meetings for node in group.nodes] if self._rounds else self._nodes
+        return [node for group in self._rounds[-1].groups for node in group.nodes] if self._rounds else self._nodes
 
     def _follow_records(self, last_seen: dict[str, float], number: int) -> set[str]:
         """Removes from `last_seen` the nodes that have finished round `number` or never will. Returns the latter."""
@@ -87,7 +87,7 @@ class RoundCoordinator:
         return gone
 
     def _read(self, node: str) -> bool:
-        records, self._offsets[node] = self._attempt.read_on("fabric", node, self._offsets[node])
+        records, self._offsets[node] = self._attempt.read_new_records("fabric", node, self._offsets[node])
         monitors = {check.name for check in self._checks if isinstance(check, Monitor)}
         for record in records:
             if not isinstance(record, Alive) and not (isinstance(record, Reading) and record.check in monitors):

@@ -23,7 +23,7 @@ from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import Settings, overlay
 from gpu_probe._model.records import INVENTORY, Devices, Ended, Manifest, Outcome, Reading
 from gpu_probe._model.task import Task
-from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._platform import host, progress_marker
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._store.journal import Journal
@@ -60,7 +60,7 @@ def run(out: Path | None, settings: Sequence[Settings]) -> Journal:
     agreement = msgspec.json.decode(answer, type=_Agreement)
     if not agreement.manifest:
         raise UsageError(agreement.refusal)
-    host.take_name_from(agreement.manifest.nodes)
+    host.adopt_name_from(agreement.manifest.nodes)
     folder, node = RunFolder(out or Path(agreement.folder)), host.node_name()
     if folder.manifest() != agreement.manifest:  # The folder is not shared.
         folder.publish(agreement.manifest)
@@ -143,6 +143,6 @@ def _plan(out: Path | None, settings: Sequence[Settings], nodes: Sequence[str]) 
         plan = planning.enter(RunFolder(out or default_folder(launch.attempt)), "train", settings, launch)
     except UsageError as error:
         return _Agreement(refusal=str(error))
-    if unplanned := set(in_terms_of(launch.nodes, planned := plan.attempt.manifest.nodes)) - set(planned):
+    if unplanned := set(as_known_names(launch.nodes, planned := plan.attempt.manifest.nodes)) - set(planned):
         return _Agreement(refusal=f"{min(unplanned)} is not a node of the run in {out}: choose another --out")
     return _Agreement(str(plan.attempt.folder.path), plan.attempt.manifest)

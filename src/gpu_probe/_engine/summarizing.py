@@ -17,7 +17,7 @@ from gpu_probe._platform.files import read_ahead
 from gpu_probe._store.run_folder import Attempt
 
 _NODES_A_BATCH = 64
-_MOST_PROCESSES = 16
+_MAX_PROCESSES = 16
 
 _Batch = Sequence[tuple[str, list[Path]]]
 
@@ -30,7 +30,7 @@ def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Su
     for stage in wanted:
         stored = [(node, files[stage, node]) for node in attempt.manifest.nodes if (stage, node) in files]
         batches[stage] = [stored[first : first + _NODES_A_BATCH] for first in range(0, len(stored), _NODES_A_BATCH)]
-    helpers = min(int(host.usable_cpus()), _MOST_PROCESSES, max(map(len, batches.values()), default=0))
+    helpers = min(int(host.usable_cpus()), _MAX_PROCESSES, max(map(len, batches.values()), default=0))
     with contextlib.ExitStack() as cleanup:
         if gc.isenabled():  # Judging makes no cycles, and the collector would go over its objects again and again.
             gc.disable()

@@ -63,7 +63,7 @@ def serve(channel: Channel, rank: int | None = None, upcoming: Sequence[str] = (
     threading.Thread(target=_listen, args=(channel, requests), daemon=True).start()
     if any(isinstance(_checks.find(name), GpuCheck) for name in upcoming):
         with contextlib.suppress(Exception):  # The first check will get the same error, and report it.
-            imports.quickly("gpu_probe._checks.workloads.devices")
+            imports.import_without_gc("gpu_probe._checks.workloads.devices")
     while True:
         request = requests.get()
         os.environ.update(request.env)

@@ -214,10 +214,10 @@ def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
         yield replace(finding, check=inventory.CHECK.name)
     elif not config.gpus_per_node and _is_one_short_of_a_board(printout):
         finding = replace(_SEVEN_GPUS("warn"), check=inventory.CHECK.name)
-        yield with_limit(finding, len(printout.gpus), "GPUs", tables.GPUS_A_BOARD, "the GPU model's boards")
+        yield with_limit(finding, len(printout.gpus), "GPUs", tables.GPUS_PER_BOARD, "the GPU model's boards")
 
 
 def _is_one_short_of_a_board(printout: nvidia_smi.Printout) -> bool:
     """Returns whether exactly one GPU of a board is missing. Jobs often get three, five or six, but seldom seven."""
     models = [tables.model(gpu.memory.gpu.name) for gpu in printout.gpus]
-    return len(models) == tables.GPUS_A_BOARD - 1 and all(model.is_module for model in models)
+    return len(models) == tables.GPUS_PER_BOARD - 1 and all(model.is_module for model in models)

@@ -14,7 +14,7 @@ from gpu_probe._explain.prefixes import Splitter
 
 _LONGEST_LINE = 2**16
 _HEAD_BYTES = 4096
-MOST_BYTES = 2 << 30
+MAX_BYTES = 2 << 30
 TOO_LARGE = "it is larger than 2 GiB"
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -57,7 +57,7 @@ class _Bytes(io.RawIOBase):
             self.damage = str(error)
             return b""
         self._count += len(chunk)
-        if self._count > MOST_BYTES:  # The size of a pipe or a compressed file is not known in advance.
+        if self._count > MAX_BYTES:  # The size of a pipe or a compressed file is not known in advance.
             self.damage = TOO_LARGE
         return chunk
 

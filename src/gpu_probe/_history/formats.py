@@ -8,7 +8,7 @@ from gpu_probe._history.trends import Change, Decline, History, Offender
 from gpu_probe._report import words
 from gpu_probe._rules.speeds import rounded
 
-_MOST_LINES = 20
+_MAX_LINES = 20
 _TITLES = {"new": "New", "still": "Still present", "recovered": "Recovered", "removed": "Replaced by another GPU"}
 
 
@@ -34,10 +34,8 @@ def as_text(history: History) -> list[bytes]:
         lines += ["", "No new problems, recoveries, repeated failures or slowdowns."]
     sections |= {"Last tested, oldest first": list(_last_tested(history)), "Left out": history.left_out}
     for title, entries in (section for section in sections.items() if section[1]):
-        more = [f"... and {len(entries) - _MOST_LINES:,} more: `--format json` lists all."] * (
-            len(entries) > _MOST_LINES
-        )
-        lines += ["", f"{title}:", *(f"  {entry}" for entry in (*entries[:_MOST_LINES], *more))]
+        more = [f"... and {len(entries) - _MAX_LINES:,} more: `--format json` lists all."] * (len(entries) > _MAX_LINES)
+        lines += ["", f"{title}:", *(f"  {entry}" for entry in (*entries[:_MAX_LINES], *more))]
     return [f"{words.printable(line)}\n".encode() for line in lines]
 
 

@@ -20,7 +20,7 @@ from gpu_probe._judge.retests import weight
 from gpu_probe._judge.verdicts import node_states
 from gpu_probe._model.config import Level
 from gpu_probe._model.records import Finding
-from gpu_probe._platform.files import write_whole
+from gpu_probe._platform.files import write_atomic
 from gpu_probe._report.problems import problems
 from gpu_probe._store.run_folder import Attempt
 
@@ -70,7 +70,7 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     speeds: list[Series]
 
 
-def brief(attempt: Attempt) -> RunSummary:
+def summarize(attempt: Attempt) -> RunSummary:
     stamp, path = _stamp(attempt), attempt.folder.path.parent / _FOLDER / attempt.folder.path.name
     with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
         if (cached := msgspec.msgpack.decode(path.read_bytes(), type=RunSummary)).stamp == stamp:
@@ -79,7 +79,7 @@ def brief(attempt: Attempt) -> RunSummary:
     summary = _summarize(attempt, stamp)
     with contextlib.suppress(OSError):  # Without write permission this still works, only more slowly.
         path.parent.mkdir(exist_ok=True)
-        write_whole(path, msgspec.msgpack.encode(summary))
+        write_atomic(path, msgspec.msgpack.encode(summary))
     return summary
 
 

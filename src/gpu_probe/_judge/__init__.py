@@ -16,7 +16,7 @@ from gpu_probe._model.check import Monitor
 from gpu_probe._model.codes import TEST_AGAIN, Code
 from gpu_probe._model.records import STAGES, Finding, Manifest, Run, Stage
 from gpu_probe._model.report import Link, Machine, Report
-from gpu_probe._parsers.host_names import respelt
+from gpu_probe._parsers.host_names import matching_names
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import failed_nodes
 
@@ -69,7 +69,7 @@ def judge(
     for stage in stages:
         summaries = run.of(stage)
         earlier_peers = {node: summary for earlier in peers for node, summary in earlier.of(stage).items()}
-        for same_node in respelt(earlier_peers, summaries):  # A node is not its own peer.
+        for same_node in matching_names(earlier_peers, summaries):  # A node is not its own peer.
             del earlier_peers[same_node]
         stage_findings, stage_links = _judge_stage(scope, stage, summaries, left_out, waived, earlier_peers)
         findings += stage_findings

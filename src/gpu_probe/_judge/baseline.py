@@ -16,7 +16,7 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.records import BASELINE, Finding, Status
 from gpu_probe._model.report import Report, SpeedKind, speeds_by_kind
 from gpu_probe._rules.speeds import rounded
-from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._rules.votes import MIN_PEERS
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _WARN, _FAIL = 0.95, 0.9
@@ -109,7 +109,7 @@ def _compare_speed(findings: Sequence[Finding], accepted: Sequence[Finding], day
             share < _FAIL * min(1, median_share)
             and is_steady(first.check)
             and has_baseline
-            and len(findings) >= FEWEST_PEERS
+            and len(findings) >= MIN_PEERS
         )
         if share < warn * min(1, median_share) and (finding.status == "pass" or (finding.status == "warn" and fails)):
             yield replace(

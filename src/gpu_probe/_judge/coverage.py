@@ -24,7 +24,7 @@ NOT_PLANNED = Code("run.not-planned", "Not part of this run.", gap="left-out")
 _OWED = Code("coverage.owed", "A part that the run should have tested has no result.", TEST_AGAIN)
 
 _STRONGEST_FIRST: tuple[CoverageState, ...] = ("owed", "covered", "left-out", "not-applicable")
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 class _Claim(NamedTuple):
@@ -145,8 +145,8 @@ def _ran_on_the_cpu(manifest: Manifest, check: Check[Any]) -> bool:
 
 def _gap(entry: _Entry, node: str) -> Finding:
     parts = tuple(part for part in entry.parts if part != part_names.NODE)
-    more = f" and {len(parts) - _MOST_NAMED:,} more" * (len(parts) > _MOST_NAMED)
-    message = f"There is no result for {', '.join(parts[:_MOST_NAMED]) or 'the node'}{more}."
+    more = f" and {len(parts) - _MAX_NAMED:,} more" * (len(parts) > _MAX_NAMED)
+    message = f"There is no result for {', '.join(parts[:_MAX_NAMED]) or 'the node'}{more}."
     return _OWED("error", message, check=entry.check, stage=entry.stage, node=node, parts=parts)
 
 

@@ -88,8 +88,10 @@ def judge_check(
     try:
         findings = list(check.judge(records.evidence(manifest, check, local_rank))) if readings else []
     except msgspec.ValidationError as error:
-        findings, records.flaws[name, local_rank] = [], str(error)
-    if flaw := records.flaws.get((name, local_rank)):  # The remaining readings can fail a part, but cannot pass it.
+        findings, records.invalid_readings[name, local_rank] = [], str(error)
+    if flaw := records.invalid_readings.get(
+        (name, local_rank)
+    ):  # The remaining readings can fail a part, but cannot pass it.
         findings = [*(finding for finding in findings if finding.status == "fail"), validity.out_of_bounds(flaw)]
     if outcome and outcome.state == "done":
         if not findings and not (readings and any(map(check.has_rule, (AcrossNodes, Fingerprints, AcrossRanks)))):

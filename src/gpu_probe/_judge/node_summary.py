@@ -82,7 +82,7 @@ class Summarizer:
         judged, secondary_failures = judge_node(self._manifest, self._stage, self._checks, records)
         summary = self.of_checks(records, self._checks, judged)
         summary.secondary_failures = secondary_failures
-        if any(check.meets_other_nodes for check in self._checks):
+        if any(check.is_multi_node for check in self._checks):
             summary.round_records = list(map(_compact, records_for_rounds(stored, records)))
         return summary
 
@@ -92,7 +92,7 @@ class Summarizer:
         versions, serials = {"driver": driver} if driver else {}, dict[str, str]()
         for check in checks:
             if rule := check.rule(MachineDetails):
-                for _, evidence in records.each_evidence(self._manifest, check):
+                for _, evidence in records.evidence_by_rank(self._manifest, check):
                     more_versions, more_serials = rule.of(evidence)
                     versions, serials = versions | more_versions, serials | more_serials
         machine = Machine(
@@ -116,15 +116,11 @@ class Summarizer:
 
     def _part(self, check: Check[Any], records: NodeRecords) -> CheckSummary:
         manifest, part = self._manifest, CheckSummary()
-        if (
-            isinstance(check, GroupCheck)
-            and not check.meets_other_nodes
-            and (group := groups.local_group(check, records))
-        ):
+        if isinstance(check, GroupCheck) and not check.is_multi_node and (group := groups.local_group(check, records)):
             part.has_wrong_values = groups.has_wrong_values(group)
             findings = groups.judge_group(manifest, check, group, is_whole=True)
             part.findings += (replace(f, message=sys.intern(f.message), stage=self._stage) for f in findings)
-        for local_rank, evidence in records.each_evidence(manifest, check) if check.rules else ():
+        for local_rank, evidence in records.evidence_by_rank(manifest, check) if check.rules else ():
             gpu, rank = records.gpu(local_rank), records.rank(check, local_rank)
             for rule in check.rules:
                 match rule:

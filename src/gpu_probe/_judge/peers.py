@@ -16,7 +16,7 @@ from gpu_probe._rules.fingerprints import judge_fingerprints
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import as_required, blamed_on_software, unless_required
 from gpu_probe._rules.speeds import judge_speeds
-from gpu_probe._rules.votes import FEWEST_PEERS, is_most
+from gpu_probe._rules.votes import MIN_PEERS, is_most
 
 
 def judge_peers(
@@ -95,7 +95,7 @@ def classes(check: Check[Any], nodes: Sequence[NodeSummary]) -> list[list[NodeSu
     groups: list[list[NodeSummary]] = []
     for (machine, models), members in sorted(by_hardware.items(), key=lambda item: -len(item[1])):
         candidates: list[list[NodeSummary]] = []
-        if len(members) < FEWEST_PEERS:
+        if len(members) < MIN_PEERS:
             candidates += (
                 group
                 for group in groups
@@ -112,8 +112,8 @@ def classes(check: Check[Any], nodes: Sequence[NodeSummary]) -> list[list[NodeSu
 
 def _are_comparable(check: Check[Any], *pair: NodeSummary) -> bool:
     one, other = (node.parts[check.name].evidence if check.name in node.parts else None for node in pair)
-    are_alike = rule.are_alike if (rule := check.rule(AcrossNodes)) else None
-    return not (are_alike and one and other) or are_alike(one, other)
+    are_comparable = rule.are_comparable if (rule := check.rule(AcrossNodes)) else None
+    return not (are_comparable and one and other) or are_comparable(one, other)
 
 
 def _warn_if_by_design(findings: Sequence[Finding], members: Sequence[NodeSummary]) -> Iterator[Finding]:
@@ -132,5 +132,5 @@ def _warn_if_by_design(findings: Sequence[Finding], members: Sequence[NodeSummar
 def _minority_nodes(members: Sequence[NodeSummary]) -> set[str]:
     """Returns the nodes whose peers are mostly of another machine model."""
     machines = Counter(node.hardware[0] for node in members)
-    few = {machine for machine, count in machines.items() if count < FEWEST_PEERS and len(machines) > 1}
+    few = {machine for machine, count in machines.items() if count < MIN_PEERS and len(machines) > 1}
     return {node.node for node in members if node.hardware[0] in few}

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from gpu_probe._model.records import Finding
 from gpu_probe._model.report import Report
-from gpu_probe._parsers.host_names import respelt
+from gpu_probe._parsers.host_names import matching_names
 
 
 def renamed(report: Report, known: Iterable[str]) -> Report:
-    if not (new_names := respelt(report.nodes, known)):
+    if not (new_names := matching_names(report.nodes, known)):
         return report
     return replace(
         report,

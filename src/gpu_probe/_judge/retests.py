@@ -243,12 +243,12 @@ class _RetestResults:
 
     def _does_not_apply(self, node: str, check: str) -> bool:
         """Returns whether the check does not apply to the node. The lack of a second node is not a valid reason."""
-        needs_others = check in self._checks and self._checks[check].meets_other_nodes and len(self._first.nodes) > 1
+        needs_others = check in self._checks and self._checks[check].is_multi_node and len(self._first.nodes) > 1
         return (node, check) in self._not_applicable and not needs_others
 
     def _completed_stage(self, node: str, stage: Stage) -> bool:
         checks = _checks.planned(self._first, stage)
-        multi_node_checks = (check for check in checks if check.meets_other_nodes and len(self._first.nodes) > 1)
+        multi_node_checks = (check for check in checks if check.is_multi_node and len(self._first.nodes) > 1)
         return (
             (node, stage) in self._stages
             and (node, stage) not in self._incomplete
@@ -285,7 +285,7 @@ def _still_falls_short(result: Finding, finding: Finding) -> bool:
 
 def _unavailable_readings(findings: Iterable[Finding]) -> set[tuple[str | None, str, str]]:
     notable = (finding for finding in findings if finding.status != "pass")
-    return {(f.node, f.check, f.code) for f in notable if catalogue.code_of(f).is_unseen}
+    return {(f.node, f.check, f.code) for f in notable if catalogue.code_of(f).is_unavailable}
 
 
 def _is_same_or_replacement(now: Gpu | None, before: Gpu) -> bool:

@@ -44,7 +44,7 @@ def with_suspects(findings: Sequence[Finding], nodes: int, ranks: int) -> list[F
 def _folded(same: Sequence[Finding], nodes: int, ranks: int) -> Finding | None:
     first, reporting = same[0], tuple(dict.fromkeys(node for finding in same for node in finding.named))
     check = _checks.find(first.check)
-    together = check is not None and (check.meets_other_nodes or isinstance(check, TrainingCheck))
+    together = check is not None and (check.is_multi_node or isinstance(check, TrainingCheck))
     if first.code == NVLINK_UNCORRECTABLE.name:
         has_spread = together or is_most(len(reporting), nodes)
     else:
@@ -84,7 +84,7 @@ def with_missing_readings(findings: list[Finding], machines: Mapping[str, Machin
     for at, finding in enumerate(findings):
         if finding.status != "skip" or not finding.gpu or finding.waived:
             continue
-        if catalogue.code_of(finding).is_unseen and (finding.node, finding.gpu, finding.check) not in explained:
+        if catalogue.code_of(finding).is_unavailable and (finding.node, finding.gpu, finding.check) not in explained:
             unavailable[finding.check, finding.code, _kind(machines[finding.node or ""], finding.gpu)].append(at)
     gpu_counts = Counter(_kind(machine, gpu) for machine in machines.values() for gpu in machine.gpus if unavailable)
     for (_, _, kind), positions in unavailable.items():

@@ -11,7 +11,7 @@ from gpu_probe._model.codes import TEST_AGAIN, Code
 from gpu_probe._model.config import Config
 from gpu_probe._model.records import Finding, Stage
 from gpu_probe._model.report import Report, Verdict, verdict_of
-from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._rules.outcomes import SECONDARY_FAILURE, failed_nodes
 from gpu_probe._slurm.hostlists import expand_hosts
 
@@ -71,7 +71,7 @@ def for_acceptance(report: Report, config: Config) -> Report:
                 code, action = _STILL_OWED.name, skip.action or _STILL_OWED.action
                 findings[at] = replace(skip, status="error", code=code, message=message, action=action)
     tested, expected = set(report.nodes), expand_hosts(config.expected_nodes) if config.expected_nodes else ()
-    absent = [node for node in in_terms_of(expected, tested) if node not in tested]
+    absent = [node for node in as_known_names(expected, tested) if node not in tested]
     findings += (_NODE_NOT_TESTED("error", check="run", stage=first_stage, node=n) for n in absent)
     return concluded(replace(report, nodes=(*report.nodes, *absent)), findings) if owed or absent else report
 

@@ -13,11 +13,11 @@ from gpu_probe._model.errors import UsageError, unknown_name
 from gpu_probe._model.gpu_state import pci_address
 from gpu_probe._model.records import BASELINE, Finding
 from gpu_probe._model.report import WaiverUse
-from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._slurm.hostlists import expand_hosts
 
 
-def refuse_senseless(config: Config, also_known: Sequence[str] = ()) -> None:
+def validate(config: Config, also_known: Sequence[str] = ()) -> None:
     """Raises UsageError for a bad waiver or list of expected nodes, so that it is rejected before the run.
 
     `also_known` are the checks of a stored run, which may come from another config or from a missing plug-in.
@@ -78,4 +78,4 @@ def _covers(waiver: Waiver | WaiverUse, hosts: frozenset[str], finding: Finding)
 
 
 def _hosts(waiver: Waiver | WaiverUse, nodes: Sequence[str]) -> frozenset[str]:
-    return frozenset(in_terms_of(expand_hosts(waiver.nodes), nodes) if waiver.nodes else ())
+    return frozenset(as_known_names(expand_hosts(waiver.nodes), nodes) if waiver.nodes else ())

@@ -47,7 +47,7 @@ class Check(Generic[R]):
     runs_on_slices = False
     runs_on_each_gpu = True
     runs_on_ranks = False
-    meets_other_nodes = False
+    is_multi_node = False
 
     @property
     def part_kind(self) -> part_names.Kind:
@@ -120,7 +120,7 @@ class PairCheck(Check[R]):
     stage = "fabric"
     runs_on_each_gpu = False
     runs_on_ranks = True
-    meets_other_nodes = True
+    is_multi_node = True
 
     @property
     def part_kind(self) -> part_names.Kind:
@@ -137,7 +137,7 @@ class GroupCheck(Check[R]):
     `judge` gets the first rank's readings, and only if all ranks finished with right values.
     """
 
-    meets_other_nodes: bool = False
+    is_multi_node: bool = False
     is_complete: Callable[[Sequence[R], int, int], bool] | None = None
     """Whether a rank's readings are complete, given its local rank and the node's number of ranks."""
     gpu_sets: Callable[[int], Sequence[tuple[int, ...]]] | None = None
@@ -147,7 +147,7 @@ class GroupCheck(Check[R]):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "runs_on_ranks", not self.gpu_sets)
-        object.__setattr__(self, "runs_on_each_gpu", not self.gpu_sets and not self.meets_other_nodes)
+        object.__setattr__(self, "runs_on_each_gpu", not self.gpu_sets and not self.is_multi_node)
 
     @property
     def part_kind(self) -> part_names.Kind:

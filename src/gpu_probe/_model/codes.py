@@ -26,7 +26,7 @@ class Code:
     """A retest that reports one of these notes did not make the comparison, and so cannot clear this finding."""
     reached_in: "Code | None" = None
     """For a count that is too low, this is the pass whose `value` must reach the missed limit in a retest."""
-    is_unseen: bool = False
+    is_unavailable: bool = False
     """Marks an unavailable reading. It is an `error` if most similar GPUs have it, and can hide a fault in a retest."""
     gpu_is_gone: bool = False
     """A `fail` with this code explains the node's other findings."""

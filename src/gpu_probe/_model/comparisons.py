@@ -92,7 +92,7 @@ class Rank(msgspec.Struct, Generic[B], frozen=True):
     """A rank that did not finish can fail, but can never pass."""
     summary: B
 
-    def own(self, finding: Finding) -> Finding:
+    def attribute(self, finding: Finding) -> Finding:
         return msgspec.structs.replace(finding, node=self.node, gpu=self.gpu, rank=self.number)
 
 
@@ -131,7 +131,7 @@ class AcrossNodes:
 
     judge: Callable[[Mapping[str, Evidence[Any]]], Iterable[Finding]]
     """Gets each node's evidence by node name. Each finding must name its node."""
-    are_alike: Callable[[Evidence[Any], Evidence[Any]], bool] | None = None
+    are_comparable: Callable[[Evidence[Any], Evidence[Any]], bool] | None = None
     """Whether two nodes of different machine models have the same parts, and so can be compared."""
 
 

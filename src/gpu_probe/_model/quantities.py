@@ -22,9 +22,9 @@ UnixTime = Annotated[float, Meta(ge=0, le=1e11)]
 Elapsed = Annotated[float, Meta(ge=0, le=60 * 86400)]
 
 # These upper bounds for speeds are several times what the fastest hardware of 2026 reaches.
-MOST_TFLOPS = 50_000
-MOST_MEMORY_GBPS = 100_000
-MOST_NVLINK_GBPS = 10_000
-MOST_HOST_LINK_GBPS = 2_000
-MOST_RAIL_GBPS = 1_000
-MOST_IMAGES_A_SECOND = 10_000_000
+MAX_TFLOPS = 50_000
+MAX_MEMORY_GBPS = 100_000
+MAX_NVLINK_GBPS = 10_000
+MAX_HOST_LINK_GBPS = 2_000
+MAX_RAIL_GBPS = 1_000
+MAX_IMAGES_PER_SECOND = 10_000_000

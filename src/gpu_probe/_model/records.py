@@ -310,7 +310,7 @@ class Round(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     number: int
     purpose: Purpose | None = None
     """None ends the stage."""
-    meetings: tuple[Rendezvous, ...] = ()
+    groups: tuple[Rendezvous, ...] = msgspec.field(default=(), name="meetings")
     check: str | None = None
     """The check of a round of pairs."""
     sweep: bool = False

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from gpu_probe._model.quantities import MOST_NVLINK_GBPS, Duration, Size, Tally
+from gpu_probe._model.quantities import MAX_NVLINK_GBPS, Duration, Size, Tally
 
 TOO_SLOW_TO_GROW = 0.15
 """If one all-reduce takes more seconds than this, no larger size is tried."""
-_LEAST_LARGEST, _NOT_SLOW = 2**22, TOO_SLOW_TO_GROW / 100
+_MIN_LARGEST, _NOT_SLOW = 2**22, TOO_SLOW_TO_GROW / 100
 
 
 class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,7 +26,7 @@ class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The number of ranks on this node."""
     timed: bool
     """Whether the backend is NCCL and every rank has its own GPU. If not, only small sizes are used."""
-    beside: int = 1
+    concurrent_groups: int = 1
     """The number of groups on this node that must be timed at the same moment."""
 
 
@@ -84,9 +84,9 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if self.timings and self.ranks < 2:
             raise ValueError("timings of fewer than two ranks")
-        if self.timings and max(self.top_gbps) > MOST_NVLINK_GBPS:
+        if self.timings and max(self.top_gbps) > MAX_NVLINK_GBPS:
             raise ValueError(f"a bus bandwidth of {max(self.top_gbps):,.0f} GB/s")
-        if self.timings and self.timings[-1].size_bytes < _LEAST_LARGEST and self.timings[-1].seconds < _NOT_SLOW:
+        if self.timings and self.timings[-1].size_bytes < _MIN_LARGEST and self.timings[-1].seconds < _NOT_SLOW:
             raise ValueError("timings that end at a small size for no reason")
 
     @property

@@ -57,7 +57,7 @@ class BurnedGpu(msgspec.Struct):
     """The first rate of a finished batch that was zero, negative or not a number, as it was printed."""
 
     @property
-    def usual_gflops(self) -> float | None:
+    def median_gflops(self) -> float | None:
         return statistics.median_high(self.rates) if self.rates else None
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 
-def respelt(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+def matching_names(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     """Maps each of `names` that `known` has in another form to that form. Ambiguous names are left out."""
     given, known_names = set(names), set(known)
     if given <= known_names:
@@ -18,9 +18,9 @@ def respelt(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
     return matches
 
 
-def in_terms_of(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
+def as_known_names(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
     names = tuple(names)
-    forms = respelt(names, known)
+    forms = matching_names(names, known)
     return tuple(forms.get(name, name) for name in names)
 
 

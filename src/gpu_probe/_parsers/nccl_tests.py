@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from gpu_probe._model.quantities import MOST_NVLINK_GBPS, Tally
+from gpu_probe._model.quantities import MAX_NVLINK_GBPS, Tally
 from gpu_probe._parsers import nccl_log
 
 _SETTINGS = re.compile(r"minBytes (\d{1,20}) maxBytes (\d{1,20}) step: (\d{1,20})\((factor|bytes)\)")
@@ -224,7 +224,7 @@ def _is_half(cells: list[str]) -> bool:
 
 
 def _impossible_cell(half: list[str], size: int) -> str | None:
-    if (busbw := _number(half[2])) is None or busbw > MOST_NVLINK_GBPS or (not busbw and size >= NEVER_ZERO_BYTES):
+    if (busbw := _number(half[2])) is None or busbw > MAX_NVLINK_GBPS or (not busbw and size >= NEVER_ZERO_BYTES):
         return half[2]
     return next((cell for cell in half if cell != "N/A" and _number(cell) is None), None)
 

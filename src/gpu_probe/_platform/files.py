@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def read_plain(path: Path, most: int) -> bytes:
+def read_regular_file(path: Path, most: int) -> bytes:
     with _opened(path) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
@@ -25,7 +25,7 @@ def _opened(path: Path) -> io.FileIO:
     return io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
-def draft_for(path: Path) -> Path:
+def temporary_path_for(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
 
 
@@ -36,9 +36,9 @@ def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
         os.fsync(file.fileno())
 
 
-def write_whole(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
+def write_atomic(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
     """Writes the file atomically: a reader sees the old file or the new one, never a part."""
-    draft = draft_for(path)
+    draft = temporary_path_for(path)
     try:
         write_new(draft, content)
         if keep_existing:

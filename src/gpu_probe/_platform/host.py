@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpu_probe._parsers.host_names import in_terms_of
+from gpu_probe._parsers.host_names import as_known_names
 
 _ASSETS = Path(__file__).parent.parent / "_assets"
 _NAME_IN_THE_RUN = "GPU_PROBE_NAME_IN_THE_RUN"
@@ -33,12 +33,12 @@ def node_name() -> str:
     return os.environ.get(_NAME_IN_THE_RUN) or os.environ.get("SLURMD_NODENAME") or _short(socket.gethostname())
 
 
-def take_name_from(nodes: Sequence[str]) -> None:
+def adopt_name_from(nodes: Sequence[str]) -> None:
     """Makes this process and its children use the form of the node's name that `nodes` has, if it has any."""
     name, hostname = node_name(), socket.gethostname()
     # The domain is kept if known, or the node could match one of the same name in another domain.
     full_name = hostname if _short(hostname) == name else name
-    if name not in nodes and (form := in_terms_of([full_name], nodes)[0]) in nodes:
+    if name not in nodes and (form := as_known_names([full_name], nodes)[0]) in nodes:
         os.environ[_NAME_IN_THE_RUN] = form
 
 

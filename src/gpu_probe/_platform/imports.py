@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_probe._model.errors import in_one_line
 
 
-def quickly(name: str) -> None:
+def import_without_gc(name: str) -> None:
     """Imports a module with the garbage collector off. It takes a third of torch's import time and frees little."""
     gc.disable()
     try:
@@ -38,7 +38,7 @@ def failures(names: Sequence[str]) -> dict[str, str]:
 
 def _error(name: str) -> str:
     try:
-        quickly(name)
+        import_without_gc(name)
     except (Exception, SystemExit) as error:
         return in_one_line(error)[:200]
     return ""

@@ -23,7 +23,7 @@ def make_scratch() -> Path:
 
 
 @contextlib.contextmanager
-def turn(name: str, timeout_seconds: float) -> Iterator[bool]:
+def local_lock(name: str, timeout_seconds: float) -> Iterator[bool]:
     """Holds a lock shared by a stage's workers. Yields False, and runs anyway, if the lock cannot be had in time."""
     deadline, acquired = time.monotonic() + timeout_seconds, False
     with Path(tempfile.gettempdir(), f"{name}.turn").open("w") as lock:
@@ -38,7 +38,7 @@ def turn(name: str, timeout_seconds: float) -> Iterator[bool]:
         yield acquired
 
 
-def wait_for_siblings(name: str, local_rank: int, count: int, timeout_seconds: float) -> None:
+def local_barrier(name: str, local_rank: int, count: int, timeout_seconds: float) -> None:
     """Waits until `count` of a stage's processes have reached this barrier. After the timeout it returns anyway."""
     folder, deadline = Path(tempfile.gettempdir(), name), time.monotonic() + timeout_seconds
     (folder / str(local_rank)).mkdir(parents=True)

@@ -64,7 +64,7 @@ def ports() -> list[Port]:
     return [_port(hca, folder) for hca in hcas for folder in _children(hca / "ports")]
 
 
-def adapters() -> tuple[Nic, ...]:
+def nics() -> tuple[Nic, ...]:
     """Returns the active RDMA ports, and the hardware network interfaces that report their rate."""
     nics = [Nic(port.name, port.kind, port.gbps) for port in ports() if port.active]
     for interface in _children(host.system_path("sys/class/net")):

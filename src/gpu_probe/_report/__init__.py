@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.report import Report
-from gpu_probe._platform.files import draft_for, write_new
+from gpu_probe._platform.files import temporary_path_for, write_new
 from gpu_probe._store.run_folder import RunFolder
 
 _RENDERERS = {
@@ -35,7 +35,7 @@ def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[
     """Stores the reports, and removes older ones even on failure. `text` is the text report, if already rendered."""
     folder = RunFolder(Path(report.run_folder))
     paths = {form: folder.path / name for form, name in _STORED_AS.items()}
-    drafts = {form: draft_for(paths[form]) for form in forms}
+    drafts = {form: temporary_path_for(paths[form]) for form in forms}
 
     def write(form: str) -> None:
         if form in drafts:

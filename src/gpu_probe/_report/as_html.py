@@ -15,7 +15,7 @@ from gpu_probe._report import charts, figures, repeat, tables, words
 from gpu_probe._report.problems import problems, to_exclude, without_plain_passes
 from gpu_probe._store.run_folder import RunFolder
 
-_MOST_PROBLEMS, _MOST_ROWS = 100, 2000
+_MAX_PROBLEMS, _MAX_ROWS = 100, 2000
 
 
 class _Lines(str):
@@ -44,9 +44,9 @@ def render(report: Report) -> str:
         frame=charts,
         signs=tables.CELLS,
         counts={state: counts[state] for state in NODE_STATES if counts[state]},
-        problems=all_problems[:_MOST_PROBLEMS],
-        more_problems=len(all_problems[_MOST_PROBLEMS:]),
-        rows_each=_MOST_ROWS // max(1, len(all_problems[:_MOST_PROBLEMS])),
+        problems=all_problems[:_MAX_PROBLEMS],
+        more_problems=len(all_problems[_MAX_PROBLEMS:]),
+        rows_each=_MAX_ROWS // max(1, len(all_problems[:_MAX_PROBLEMS])),
         exclude=words.for_a_shell(bad + suspects) if bad or suspects else "",
         doubted=words.folded(suspects),
         waived=[finding for finding in brief.findings if finding.waived],
@@ -55,8 +55,8 @@ def render(report: Report) -> str:
         distributions=sorted(tables.distributions(report), key=lambda distribution: not distribution.outliers),
         link_matrices=list(tables.link_matrices(report)),
         figures=figures.gather(brief, attempts),
-        not_checked=list(_not_checked(brief))[:_MOST_PROBLEMS],
-        builds=list(_builds(report))[:_MOST_PROBLEMS],
+        not_checked=list(_not_checked(brief))[:_MAX_PROBLEMS],
+        builds=list(_builds(report))[:_MAX_PROBLEMS],
         serials={uuid: serial for machine in report.machines for uuid, serial in machine.serials.items()},
         every_gpu=_Lines("\n".join(map(words.printable, _every_gpu(report)))),
         commands=_Lines(repeat.commands(attempts[0].manifest)),

@@ -14,9 +14,9 @@ from gpu_probe._report.words import count, in_short, printable
 
 _WIDTH = 100
 _HEIGHT = 24
-_LEAST_SECTION = 3
-_LEAST_TITLES = 3
-_MOST_CLEARED = 8
+_MIN_SECTION = 3
+_MIN_TITLES = 3
+_MAX_CLEARED = 8
 
 
 def render(report: Report) -> str:
@@ -53,12 +53,12 @@ def render_explanation(explanation: Explanation) -> str:
     return _page(head, all_problems, explanation.findings, 0, [], [], describe)
 
 
-def _quotes(group: Sequence[Finding], meaning: str, most_lines: int) -> Iterator[str]:
+def _quotes(group: Sequence[Finding], meaning: str, max_lines: int) -> Iterator[str]:
     """Lists one file's quoted lines, each with its number."""
     yield from _wrap(f"{_title(group[:1])}: {meaning}", "", 2)
     for finding in group:
         number = (finding.origin or "").rpartition(":")[2]
-        yield from _wrap(f"line {number}: {finding.message}", "  ", most_lines, hanging="  ")
+        yield from _wrap(f"line {number}: {finding.message}", "  ", max_lines, hanging="  ")
     yield from _wrap(f"Do: {group[0].action}", "  ", 3)
 
 
@@ -71,7 +71,7 @@ def _sign_off(report: Report) -> Iterator[str]:
         cleared = (
             f"Was {_title(problem.findings)}: {problem.findings[0].message}" for problem in problems(retest.cleared)
         )
-        yield from _fit([_wrap(line, "  ", 2, hanging="  ") for line in cleared], 2 * _MOST_CLEARED)
+        yield from _fit([_wrap(line, "  ", 2, hanging="  ") for line in cleared], 2 * _MAX_CLEARED)
     for finding in report.findings:
         if finding.check == BASELINE and finding.status == "pass":
             yield from _wrap(f"BASELINE {finding.message}", "", hanging="  ")
@@ -110,14 +110,14 @@ def _page(
 
     # Problems get space first, but the checks that passed or did not run are always named.
     room = _HEIGHT - len(head) - len(foot) - 1
-    least = _LEAST_SECTION * (bool(passed) + bool(skipped))
+    least = _MIN_SECTION * (bool(passed) + bool(skipped))
     body = [*_fit(entries, room - least - 1), ""] if entries else []
     lead = len(body)
-    if (spare := room - len(body) - least) >= _LEAST_SECTION:
+    if (spare := room - len(body) - least) >= _MIN_SECTION:
         body += _section("Speeds", speeds, spare)
     room -= len(body)
-    not_checked = _section("Not checked", skipped, max(room - len(passed) - 1, room // 3, _LEAST_SECTION))
-    tail = [*_section("Passed", passed, max(room - len(not_checked), _LEAST_SECTION)), *not_checked]
+    not_checked = _section("Not checked", skipped, max(room - len(passed) - 1, room // 3, _MIN_SECTION))
+    tail = [*_section("Passed", passed, max(room - len(not_checked), _MIN_SECTION)), *not_checked]
     body[lead:lead] = [*sign_off, ""] if sign_off else []
     return "\n".join([*map(printable, head), "", *body, *tail, *map(printable, foot)]).rstrip() + "\n"
 
@@ -129,7 +129,7 @@ def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
         return
     height, whole = height - 1, 0
     for lines in entries:
-        if whole and len(lines) + min(len(entries) - whole - 1, _LEAST_TITLES) > height:
+        if whole and len(lines) + min(len(entries) - whole - 1, _MIN_TITLES) > height:
             break
         yield from lines
         height, whole = height - len(lines), whole + 1
@@ -200,8 +200,8 @@ def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> lis
     """Formats entries of check names and text. If an entry's text does not fit, its checks are still named."""
     if not entries:
         return []
-    for most_lines in (4, 3, 2, 1):
-        lines = [line for _, text in entries[:height] for line in _wrap(text, "  ", most_lines, hanging="  ")]
+    for max_lines in (4, 3, 2, 1):
+        lines = [line for _, text in entries[:height] for line in _wrap(text, "  ", max_lines, hanging="  ")]
         if len(lines) < height:
             return [f"{title}:", *lines]
     for shown in range(height - 2, -1, -1):
@@ -213,13 +213,13 @@ def _section(title: str, entries: Sequence[tuple[str, str]], height: int) -> lis
     return [f"{title}:", *lines[:shown], *rest]
 
 
-def _wrap(text: str, indent: str, most_lines: int | None = None, hanging: str = "") -> list[str]:
+def _wrap(text: str, indent: str, max_lines: int | None = None, hanging: str = "") -> list[str]:
     return textwrap.wrap(
         printable(text),
         _WIDTH,
         initial_indent=indent,
         subsequent_indent=indent + hanging,
-        max_lines=most_lines,
+        max_lines=max_lines,
         placeholder=" ...",
         break_long_words=False,
         break_on_hyphens=False,

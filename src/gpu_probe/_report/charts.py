@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 WIDTH, HEIGHT = 360, 200
 LEFT, RIGHT, TOP, BOTTOM = 48, 346, 22, 166
-MOST_MARKED = 4
+MAX_MARKED = 4
 _BINS = 40
-_MOST_POINTS = 120
+_MAX_POINTS = 120
 
 Point = tuple[float, float]
 
@@ -45,9 +45,9 @@ def curves(title: str, x_label: str, drawn: Sequence[Curve], by_size: bool = Fal
     y_at, y_ticks = _axis(min(0, *ys), max(ys), BOTTOM, TOP)
     chart = Chart(title, x_label, _labelled(x_at, x_ticks, _size if by_size else _number), _labelled(y_at, y_ticks))
     for curve in kept:
-        few = [*curve.points[:: math.ceil(len(curve.points) / _MOST_POINTS)], curve.points[-1]]
+        few = [*curve.points[:: math.ceil(len(curve.points) / _MAX_POINTS)], curve.points[-1]]
         points = " ".join(f"{x_at(x):.1f},{y_at(y):.1f}" for x, y in few)
-        if curve.label and len(chart.marked) < MOST_MARKED:
+        if curve.label and len(chart.marked) < MAX_MARKED:
             chart.marked.append((points, curve.label))
         else:
             chart.lines.append(points)

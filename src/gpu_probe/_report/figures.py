@@ -22,7 +22,7 @@ from gpu_probe._store.run_folder import Attempt
 
 T = TypeVar("T")
 
-_MOST_NAMED, _MOST_OTHERS = 8, 12
+_MAX_NAMED, _MAX_OTHERS = 8, 12
 _UNDER_LOAD = {"power_w": "Power, W", "temperature_c": "Temperature, C", "sm_clock_mhz": "SM clock, MHz"}
 _BY_SIZE = {
     nccl_tests.CHECK.name: "nccl-tests",
@@ -45,7 +45,7 @@ def gather(report: Report, attempts: Sequence[Attempt]) -> Figures:
     alarms = [finding for finding in report.findings if finding.is_alarm and finding.node]
     named = list(dict.fromkeys(f.node or "" for f in sorted(alarms, key=lambda finding: finding.status != "fail")))
     others = sorted(set(report.nodes) - set(named), key={node: at for at, node in enumerate(report.nodes)}.__getitem__)
-    nodes = [*named[:_MOST_NAMED], *others[:: math.ceil(len(others) / _MOST_OTHERS) or 1]]
+    nodes = [*named[:_MAX_NAMED], *others[:: math.ceil(len(others) / _MAX_OTHERS) or 1]]
     by_name: dict[str, list[Curve]] = defaultdict(list)
     copies, runs = None, [attempt.load(*nodes) for attempt in attempts]
     for node in nodes:

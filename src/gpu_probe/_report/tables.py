@@ -15,9 +15,9 @@ from gpu_probe._rules.speeds import rounded
 CELLS = {"fail": "X", "suspect": "S", "error": "?", "warn": "!", "waived": "W", "pass": "\u2713", "skip": "\u2013"}
 """The symbol for each kind of cell, from worst to best."""
 _RANK = {name: rank for rank, name in enumerate(CELLS)}
-_MOST_ROWS, _MOST_ALONE = 300, 16
-_MOST_ACROSS, _MOST_WITH_FIGURES = 48, 16
-_MOST_OUTLIERS = 6
+_MAX_ROWS, _MAX_ALONE = 300, 16
+_MAX_ACROSS, _MAX_WITH_FIGURES = 48, 16
+_MAX_OUTLIERS = 6
 _SLOW = 0.9
 
 
@@ -57,13 +57,11 @@ def heat_map(report: Report) -> HeatMap:
     by_cells = defaultdict(list)
     for node, row in worst.items():
         cells = tuple(row.get(check, len(_RANK)) for check in checks)
-        by_cells[cells, len(worst) <= _MOST_ALONE and node].append(node)
+        by_cells[cells, len(worst) <= _MAX_ALONE and node].append(node)
     ordered = sorted(by_cells.items(), key=lambda item: min(item[0][0], default=0))
     names = [*CELLS, ""]
-    rows = [
-        (words.folded(nodes), len(nodes), [names[at] for at in cells]) for (cells, _), nodes in ordered[:_MOST_ROWS]
-    ]
-    return HeatMap(checks, rows, sum(len(nodes) for _, nodes in ordered[_MOST_ROWS:]))
+    rows = [(words.folded(nodes), len(nodes), [names[at] for at in cells]) for (cells, _), nodes in ordered[:_MAX_ROWS]]
+    return HeatMap(checks, rows, sum(len(nodes) for _, nodes in ordered[_MAX_ROWS:]))
 
 
 def distributions(report: Report) -> Iterator[Distribution]:
@@ -80,7 +78,7 @@ def distributions(report: Report) -> Iterator[Distribution]:
         limit = f"Source of the limit: {strictest.source}." if strictest.limit else "It has no limit of its own."
         figures = words.count(len(values), "value") + (f" of {model}" if model else "")
         note = f"{figures}: {span}{rounded(statistics.median(values))} {unit}. {limit}"
-        yield Distribution(chart, note, outliers[:_MOST_OUTLIERS], len(outliers[_MOST_OUTLIERS:]))
+        yield Distribution(chart, note, outliers[:_MAX_OUTLIERS], len(outliers[_MAX_OUTLIERS:]))
 
 
 def link_matrices(report: Report) -> Iterator[Matrix]:
@@ -98,7 +96,7 @@ def matrix(title: str, labels: Sequence[str], rates: Mapping[tuple[int, int], fl
     """Builds a table of rates, where None means failed. With many labels, a cell shows the lowest of a block."""
     if not rates or not labels:
         return None
-    block, lowest = math.ceil(len(labels) / _MOST_ACROSS), dict[tuple[int, int], float]()
+    block, lowest = math.ceil(len(labels) / _MAX_ACROSS), dict[tuple[int, int], float]()
     for (row, column), gbps in rates.items():
         key = row // block, column // block
         lowest[key] = min(gbps or 0, lowest.get(key, math.inf))
@@ -110,7 +108,7 @@ def matrix(title: str, labels: Sequence[str], rates: Mapping[tuple[int, int], fl
             return "", "", ""
         kind = "fail" if not gbps else "warn" if gbps < _SLOW * median else "pass"
         figure = f"{rounded(gbps)} GB/s" if gbps else "failed"
-        has_room = gbps and len(names) <= _MOST_WITH_FIGURES
+        has_room = gbps and len(names) <= _MAX_WITH_FIGURES
         return kind, rounded(gbps) + " !" * (kind == "warn") if has_room else CELLS[kind], figure
 
     cells = [[cell(lowest.get((row, column))) for column in range(len(names))] for row in range(len(names))]

@@ -9,7 +9,7 @@ from gpu_probe._model.report import Report, Verdict, WaiverUse
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _LONGEST_NODE_LIST = 60
-_MOST_GPUS_NAMED = 6
+_MAX_GPUS_NAMED = 6
 _WORST_FIRST = ("fail", "error", "warn", "pass", "skip")
 
 
@@ -79,7 +79,7 @@ def where(group: Sequence[Finding]) -> str:
         parts.append(in_full(gpu))
     elif gpus and len(nodes) <= 1:
         parts.append("GPUs " + ",".join(sorted((gpu.label for _, gpu in gpus if gpu), key=lambda n: (len(n), n))))
-    elif 0 < len(gpus) <= _MOST_GPUS_NAMED and all(finding.gpu for finding in group):
+    elif 0 < len(gpus) <= _MAX_GPUS_NAMED and all(finding.gpu for finding in group):
         parts = [" on " + ", ".join(sorted(f"{node} GPU {gpu.label}" for node, gpu in gpus if gpu))]
     elif gpus:
         parts.append(count(len(gpus), "GPU"))
@@ -91,7 +91,7 @@ def where(group: Sequence[Finding]) -> str:
 def parts(group: Sequence[Finding]) -> str:
     """Names the ports, rails or devices of several findings, since the message of only one is shown."""
     names = list(dict.fromkeys(part for finding in group for part in finding.parts)) if len(group) > 1 else []
-    return f", {' '.join(names)}" if 1 < len(names) <= _MOST_GPUS_NAMED else ""
+    return f", {' '.join(names)}" if 1 < len(names) <= _MAX_GPUS_NAMED else ""
 
 
 def in_full(gpu: Gpu) -> str:

@@ -47,7 +47,7 @@ class Voter(NamedTuple):
     gpu: Gpu | None
     rank: int | None = None
 
-    def own(self, finding: Finding) -> Finding:
+    def attribute(self, finding: Finding) -> Finding:
         return replace(finding, node=self.node, gpu=self.gpu, rank=self.rank)
 
     def __str__(self) -> str:
@@ -130,7 +130,7 @@ def _count_votes(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Se
             f"{who} bits differ from those that {lost[0][1]:,} others agree on, "
             f"in {_listed([case for case, _ in lost])}."
         )
-        finding = voter.own(_OUTVOTED("fail", message))
+        finding = voter.attribute(_OUTVOTED("fail", message))
         yield with_limit(finding, len(lost), "results", 0, _MAJORITY)
 
     faulty = wrong.keys() | outvoted.keys()
@@ -143,7 +143,7 @@ def _count_votes(ballots: Sequence[Ballot], compared: Sequence[Voter], alone: Se
         who = "ranks" if first.rank is not None else "GPUs" if first.gpu else "workers"
         yield _AGREE("pass", f"{len(agreeing):,} {who} agree bit for bit.")
     for voter in alone:
-        yield voter.own(_ALONE("skip"))
+        yield voter.attribute(_ALONE("skip"))
 
 
 def _ties(ballots: Sequence[Ballot], faulty: set[Voter]) -> dict[tuple[Voter, ...], list[str]]:
@@ -158,7 +158,7 @@ def _ties(ballots: Sequence[Ballot], faulty: set[Voter]) -> dict[tuple[Voter, ..
 
 def _beyond_bounds(voter: Voter, wrong: Sequence[Fingerprint]) -> Finding:
     message = f"Wrong by more than rounding can explain, in {_listed([m.case for m in wrong])}: {wrong[0].wrong}."
-    finding = voter.own(_BEYOND_BOUNDS("fail", message))
+    finding = voter.attribute(_BEYOND_BOUNDS("fail", message))
     return with_limit(finding, len(wrong), "results", 0, "the host's answer")
 
 

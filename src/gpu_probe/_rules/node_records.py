@@ -46,7 +46,7 @@ class NodeRecords:
         self.cpus = min((began.cpus for began in self.all(Began)), default=None)
         self._evidence: dict[tuple[str, int | None], Evidence[Any]] = {}
         self._context: Evidence[Any] | None = None
-        self.flaws: dict[tuple[str, int | None], str] = {}
+        self.invalid_readings: dict[tuple[str, int | None], str] = {}
         """For each check and local rank, the reason why some stored values are missing from its `evidence`."""
 
     def all(self, kind: type[R]) -> Sequence[R]:
@@ -72,7 +72,7 @@ class NodeRecords:
 
     def is_done(self, check: Check[Any], local_rank: int | None) -> bool:
         outcome = self.outcomes.get((check.name, local_rank))
-        return bool(outcome and outcome.state == "done") and (check.name, local_rank) not in self.flaws
+        return bool(outcome and outcome.state == "done") and (check.name, local_rank) not in self.invalid_readings
 
     @functools.cached_property
     def inventory(self) -> Inventory | None:
@@ -94,13 +94,13 @@ class NodeRecords:
         return cards
 
     def evidence(self, manifest: Manifest, check: Check[Any], local_rank: int | None) -> Evidence[Any]:
-        """Leaves out impossible values, and notes them in `flaws`. Raises ValidationError if nothing is left."""
+        """Leaves out impossible values, and notes them in `invalid_readings`. Raises ValidationError if nothing is left."""
         key = check.name, local_rank
         if key not in self._evidence:
             try:
                 readings = all_decoded(self.readings.get(key, ()), check.reading)
             except msgspec.ValidationError as error:
-                self.flaws[key], stored = str(error), (reading.data for reading in self.readings[key])
+                self.invalid_readings[key], stored = str(error), (reading.data for reading in self.readings[key])
                 # A GPU that was dropped from the inventory would look lost.
                 if check.name == INVENTORY or not (readings := validity.salvaged(stored, check.reading)):
                     raise
@@ -108,7 +108,7 @@ class NodeRecords:
             self._evidence[key] = replace(context, readings=readings, gpu=self.gpu(local_rank), check=check.name)
         return self._evidence[key]
 
-    def each_evidence(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
+    def evidence_by_rank(self, manifest: Manifest, check: Check[Any]) -> Iterator[tuple[int | None, Evidence[Any]]]:
         """Yields each local rank with its evidence, if that is readable. The node's findings report the others."""
         for local_rank in self.local_ranks(check):
             if self.readings.get((check.name, local_rank)):

@@ -39,7 +39,7 @@ _BY_STATE = {
         "check.not-applicable",
         "The check does not apply here, or its optional source is absent.",
         gap="not-applicable",
-        is_unseen=True,
+        is_unavailable=True,
     ),
     "blocked": Code(
         "check.blocked", "Something other than the hardware kept the check from running.", "Fix the reported cause."

@@ -19,7 +19,7 @@ from gpu_probe._model.task import Evidence
 from gpu_probe._rules import validity
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import disturbed
-from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._rules.votes import MIN_PEERS
 
 _PEER_WARN, _PEER_FAIL = 0.95, 0.9
 _FAIL_BELOW_FASTEST = 0.85
@@ -92,9 +92,11 @@ def untimed(manifest: Manifest, check: Check[Any], records: NodeRecords, local_r
         yield validity.MISSING("error", "No speed is recorded.", check=check.name, node=records.node, gpu=gpu)
 
 
-def is_in_doubt(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
+def needs_remeasuring(manifest: Manifest, check: Check[Any], records: NodeRecords) -> bool:
     """Returns whether a GPU's last speed could get it blamed, against its reference or its peers on other nodes."""
-    measurements = [entry for pair in records.each_evidence(manifest, check) for entry in timed(check, records, *pair)]
+    measurements = [
+        entry for pair in records.evidence_by_rank(manifest, check) for entry in timed(check, records, *pair)
+    ]
     measurements = [entry for entry in measurements if entry.values]
     peers = _peer_references(measurements)
     for entry in measurements:
@@ -170,15 +172,15 @@ def _peer_references(measurements: Sequence[Timed]) -> dict[Speed, list[Referenc
         undisturbed[terms.name, terms.peers] += 0 if _confounder(terms) else len(speed_figures)
     groups: dict[object, dict[object, list[float]]] = defaultdict(lambda: defaultdict(list))
     for terms, speed_figures in figures.items():
-        if terms.peers is not None and (not _confounder(terms) or undisturbed[terms.name, terms.peers] < FEWEST_PEERS):
+        if terms.peers is not None and (not _confounder(terms) or undisturbed[terms.name, terms.peers] < MIN_PEERS):
             groups[terms.name, terms.peers][terms.settings] += speed_figures
     by_group = {}
     for key, by_settings in groups.items():
-        few = [value for values in by_settings.values() if len(values) < FEWEST_PEERS for value in values]
+        few = [value for values in by_settings.values() if len(values) < MIN_PEERS for value in values]
         largest = max(by_settings.values(), key=len)
         for settings, values in by_settings.items():
-            peers = values if len(values) >= FEWEST_PEERS else largest if len(largest) >= FEWEST_PEERS else few
-            if len(peers) >= FEWEST_PEERS:
+            peers = values if len(values) >= MIN_PEERS else largest if len(largest) >= MIN_PEERS else few
+            if len(peers) >= MIN_PEERS:
                 by_group[key, settings] = _Peers.of(peers)
     return {
         terms: group.references(terms) if (group := by_group.get(((terms.name, terms.peers), terms.settings))) else []
@@ -209,7 +211,7 @@ class _Peers(NamedTuple):
             if expected and (expected.is_measured or expected.is_floor)
             else None
         )
-        if len(self.fastest) < FEWEST_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
+        if len(self.fastest) < MIN_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
             return [reference]
         top, source = statistics.median(self.fastest), f"the {len(self.fastest):,} fastest of {self.number:,} peers"
         return [reference, Reference(top, source, _PEER_FAIL * top, _FAIL_BELOW_FASTEST * top, doubt=_MAJORITY_LOW)]

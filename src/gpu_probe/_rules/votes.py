@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
-FEWEST_PEERS = 3
+MIN_PEERS = 3
 
 
 def majority(values: Iterable[T]) -> T | None:
     """Returns the value that more than half of the peers have. Returns None if there is none, or under three peers."""
     counts = Counter(values)
-    if counts.total() < FEWEST_PEERS:
+    if counts.total() < MIN_PEERS:
         return None
     [(value, count)] = counts.most_common(1)
     return value if 2 * count > counts.total() else None

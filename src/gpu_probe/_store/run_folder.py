@@ -27,15 +27,15 @@ from gpu_probe._model.records import (
     StoredRecord,
 )
 from gpu_probe._parsers import error_text
-from gpu_probe._platform.files import read_plain, write_whole
+from gpu_probe._platform.files import read_regular_file, write_atomic
 from gpu_probe._store import later_settings
 
 T = TypeVar("T")
 
 MANIFEST = "manifest.json"
 _TRAINING_CANCELLED = "train.called-off"
-_MOST_MANIFEST_BYTES, _MOST_RECORD_BYTES = 64 << 20, 4 << 30
-_MOST_BAD_LINES = 1000
+_MAX_MANIFEST_BYTES, _MAX_RECORD_BYTES = 64 << 20, 4 << 30
+_MAX_BAD_LINES = 1000
 _RECORD = msgspec.json.Decoder(StoredRecord)
 
 
@@ -73,7 +73,7 @@ class RunFolder:
                 self._archive_reports(Attempt(self, earlier))
             (attempt.path / "logs").mkdir(parents=True, exist_ok=True)
             for folder in (attempt.path, self.path):
-                write_whole(folder / MANIFEST, _pretty(manifest))
+                write_atomic(folder / MANIFEST, _pretty(manifest))
         except OSError as error:
             if earlier and earlier.attempt != manifest.attempt and self.holds(earlier.attempt):
                 with contextlib.suppress(OSError):  # Otherwise `report` would take the old run for this one.
@@ -119,7 +119,7 @@ class Attempt:
     def agree_on_node_list(self, stage: Stage, proposal: NodeList) -> NodeList:
         """Stores the proposal unless another node has stored one first, and returns the stored list."""
         with self._writing():
-            write_whole(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
+            write_atomic(self.path / f"{stage}.roster.json", _pretty(proposal), keep_existing=True)
         return self.node_list(stage) or proposal
 
     def round(self, number: int) -> Round | None:
@@ -131,13 +131,13 @@ class Attempt:
         with self._writing():
             (self.path / "rounds").mkdir(exist_ok=True)
             path = self.path / "rounds" / f"{proposal.number}.json"
-            write_whole(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
+            write_atomic(path, msgspec.json.encode(proposal) + b"\n", keep_existing=True)
             agreed = self.round(proposal.number) or proposal
             if not agreed.purpose:
                 (self.path / "fabric.over").touch()  # The batch file then waits only briefly for a stopped task.
         return agreed
 
-    def call_off_training(self) -> None:
+    def cancel_training(self) -> None:
         """Cancels training, so that other nodes need not wait for a timeout. The caller has recorded the cause."""
         with self._writing():
             (self.path / _TRAINING_CANCELLED).touch()
@@ -146,7 +146,7 @@ class Attempt:
         _refresh_nfs_cache(self.path)
         return (self.path / _TRAINING_CANCELLED).exists()
 
-    def read_on(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
+    def read_new_records(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
         """Returns the records that a node has written since `offset`, and the offset for the next call."""
         try:
             with self.record_path(stage, node).open("rb") as file:
@@ -182,7 +182,7 @@ class Attempt:
 
     def _read_records(self, path: Path, stage: str, node: str) -> Iterator[Record]:
         try:
-            content = read_plain(path, _MOST_RECORD_BYTES)
+            content = read_regular_file(path, _MAX_RECORD_BYTES)
         except OSError as error:
             yield Damaged(reason=f"{path.name} cannot be read ({error.strerror})")
             return
@@ -230,14 +230,14 @@ def _decode(content: bytes, name: str) -> Sequence[Record]:
             if line.endswith(b"\n") and line.strip():
                 later = ", or is from a later gpu-probe" * isinstance(error, msgspec.ValidationError)
                 records.append(Damaged(reason=f"line {number} of {name} cannot be read{later}"))
-            if (bad_lines := bad_lines + 1) == _MOST_BAD_LINES:
+            if (bad_lines := bad_lines + 1) == _MAX_BAD_LINES:
                 return [*records, Damaged(reason=f"{name} is not a record file")]
     return records
 
 
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
-        stored = msgspec.json.decode(read_plain(path, _MOST_MANIFEST_BYTES), type=dict[str, Any])
+        stored = msgspec.json.decode(read_regular_file(path, _MAX_MANIFEST_BYTES), type=dict[str, Any])
         if unknown := later_settings.drop_unknown(stored.get("config")):
             stored["unknown_settings"] = unknown
         return msgspec.convert(stored, kind)

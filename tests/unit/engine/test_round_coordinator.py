@@ -50,7 +50,7 @@ def cluster(monkeypatch):
 
 
 def members(current):
-    return sorted(node for rendezvous in current.meetings for node in rendezvous.nodes)
+    return sorted(node for rendezvous in current.groups for node in rendezvous.nodes)
 
 
 def test_ready_nodes_are_paired_without_a_wait(cluster):

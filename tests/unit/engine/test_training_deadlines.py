@@ -68,7 +68,7 @@ def test_a_rank_that_fails_calls_training_off_at_once(step, state):
 
 def test_a_failure_on_another_node_cancels_the_ranks_long_before_their_deadline():
     def fail_elsewhere(supervisor):
-        supervisor.clock.call_at(20, supervisor.plan.attempt.call_off_training)
+        supervisor.clock.call_at(20, supervisor.plan.attempt.cancel_training)
 
     supervisor = trained(lambda task: [HANG], fail_elsewhere)
     assert states(supervisor, "train") == {0: "cancelled", 1: "cancelled"}

@@ -14,7 +14,7 @@ from gpu_probe._judge import judge, survivors
 from gpu_probe._model.config import Limits
 from gpu_probe._model.gpu_state import Card
 from gpu_probe._rules.node_records import NodeRecords
-from gpu_probe._rules.speeds import is_in_doubt
+from gpu_probe._rules.speeds import needs_remeasuring
 from gpu_probe._rules.tables import speeds
 from gpu_probe._store.run_folder import RunFolder
 
@@ -180,7 +180,7 @@ def test_a_narrower_slot_is_no_peer_of_the_others():
 def test_a_node_measures_again_wherever_other_nodes_could_get_it_blamed(model, nodes, share, again):
     run = fleet(slowed(share, who=everyone, card=model and {"model": model}), nodes=nodes)
     assert (
-        is_in_doubt(run.manifest, CHECKS["burn"], NodeRecords("n0", run.records["node", "n0"], [CHECKS["burn"]]))
+        needs_remeasuring(run.manifest, CHECKS["burn"], NodeRecords("n0", run.records["node", "n0"], [CHECKS["burn"]]))
         == again
     )
 

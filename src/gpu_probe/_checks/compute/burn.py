@@ -90,7 +90,7 @@ def _round(task: Task, burner: "Burner", number: int, length: float, timed: bool
             samples.append(throughput.sample(task))
     if timed:
         reading.tflops, reading.ran_dry = burn.sustained_tflops(burner, windows)
-        reading.setting = throughput.setting(task, devices.facts(burner.device), samples[1:] or samples)
+        reading.setting = throughput.setting(task, devices.properties(burner.device), samples[1:] or samples)
     reading.fingerprint, reading.wrong_reference = burner.host_check.result()
     reading.conditions = repeatable.conditions(burner.device, burner.shape)
     yield reading
@@ -133,7 +133,7 @@ def speeds(evidence: Evidence[Round]) -> Iterator[Speed]:
     if timed := [reading for reading in evidence.readings if reading.tflops is not None or reading.setting]:
         measured = [throughput.figure(reading.tflops, reading.setting) for reading in timed]
         card = measured[-1][1].card
-        reference, ceiling = normal.burn(card, evidence.config.limits), normal.most_tflops(card)
+        reference, ceiling = normal.burn(card, evidence.config.limits), normal.max_tflops(card)
         speed = throughput.speed(
             evidence, timed[0].number_type, "TFLOP/s", measured, reference, ceiling, timed[0].shape
         )

@@ -12,7 +12,7 @@ from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 
 _OLDEST_CAPABILITY = (6, 0)
-_MOST_DRIVER_MIB = 64  # The driver's own memory use varies a little.
+_MAX_DRIVER_MIB = 64  # The driver's own memory use varies a little.
 _NGC = "nvcr.io/nvidia/pytorch"
 
 _OK = Code("environment.ok", "torch and its libraries can use the GPU, and memory is freed.")
@@ -103,9 +103,9 @@ def _problems(environment: Environment, leak: Leak | None) -> Iterator[Finding]:
         yield _NO_KERNELS("error", message, f"Build the image with BASE_IMAGE={_image(environment.capability)}.")
     elif leak is None:
         yield _LEAK_NOT_TESTED("error")
-    elif leak.torch_mib > 0 or leak.driver_mib > _MOST_DRIVER_MIB:
+    elif leak.torch_mib > 0 or leak.driver_mib > _MAX_DRIVER_MIB:
         value, limit, counter = (
-            (leak.torch_mib, 0, "torch") if leak.torch_mib > 0 else (leak.driver_mib, _MOST_DRIVER_MIB, "the driver")
+            (leak.torch_mib, 0, "torch") if leak.torch_mib > 0 else (leak.driver_mib, _MAX_DRIVER_MIB, "the driver")
         )
         yield _MEMORY_LEAK("error", value=value, unit="MiB", limit=limit, source=f"{counter}'s count before")
 

@@ -15,7 +15,7 @@ from gpu_probe._model.task import Evidence, Task
 from gpu_probe._rules import tables
 from gpu_probe._rules.tables import speeds as normal
 
-_LEAST_PERCENT = 95
+_MIN_PERCENT = 95
 
 _WRONG_VALUES = Code("memory.wrong-values", "The GPU's memory does not hold what is written to it.", RETEST)
 _NOTHING_READ = Code("memory.nothing-read", "No pattern was read back.", "Run again.")
@@ -69,11 +69,11 @@ def measure(task: Task) -> Iterator[Part]:
 
     device = devices.open_for_checking(task.config.device, task.gpus)
     sweeper, unfused = memory.sweeper(device)
-    yield Part(round(memory.copy_gbps(device), 1), throughput.setting(task, devices.facts(device)))
+    yield Part(round(memory.copy_gbps(device), 1), throughput.setting(task, devices.properties(device)))
     if task.again:
         return
     patterns = list(memory.all_patterns(thorough=task.config.level == "deep" and not unfused))
-    with memory.nearly_all(device) as (words, free):
+    with memory.allocate_free_memory(device) as (words, free):
         for pattern in patterns:
             swept = memory.sweep(words, pattern, sweeper)
             if wrong := swept.mismatch:
@@ -100,16 +100,16 @@ def judge(evidence: Evidence[Part]) -> Iterator[Finding]:
         percent = 100 * coverage.tested / coverage.free
         summary = f"{coverage.patterns} patterns held in {coverage.tested >> 20:,} MiB, {percent:.0f}% of what was free"
         finding = _OK("pass", f"{summary}.")
-        if percent < _LEAST_PERCENT:
+        if percent < _MIN_PERCENT:
             finding = _TOO_LITTLE_TESTED("error", f"{summary}: the rest could not be allocated.")
-        yield with_limit(finding, round(percent, 1), "%", _LEAST_PERCENT, tables.OURS)
+        yield with_limit(finding, round(percent, 1), "%", _MIN_PERCENT, tables.DEFAULT_SOURCE)
 
 
 def speeds(evidence: Evidence[Part]) -> Iterator[Speed]:
     timed = [part for part in evidence.readings if part.gbps is not None or part.setting]
     if measured := [throughput.figure(part.gbps, part.setting) for part in timed]:
         card = measured[-1][1].card
-        reference, ceiling = normal.memory(card, evidence.config.limits), normal.most_memory_gbps(card)
+        reference, ceiling = normal.memory(card, evidence.config.limits), normal.max_memory_gbps(card)
         yield replace(throughput.speed(evidence, "Copy", "GB/s", measured, reference, ceiling), depends_on_host=False)
 
 

@@ -52,9 +52,9 @@ def measure(task: Task) -> Iterator[Copies]:
     buffers = transfer.Buffers(device)
     near = bool(task.gpus) and os.sched_getaffinity(0) <= sysfs.cpus_near(task.gpus[0])
     # GPUs behind one PCIe switch share its uplink, and would halve each other's bandwidth.
-    with scratch.turn("transfer", _LOCK_WAIT_SECONDS) as alone:
+    with scratch.local_lock("transfer", _LOCK_WAIT_SECONDS) as alone:
         results = {direction: buffers.copy(direction) for direction in transfer.DIRECTIONS}
-    setting = throughput.setting(task, devices.facts(device))
+    setting = throughput.setting(task, devices.properties(device))
     for direction, result in results.items():
         examples = (
             f"at offset {8 * mismatch.first:#x}, bits {mismatch.bits:#018x}"
@@ -100,7 +100,7 @@ def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
             "GB/s",
             measured,
             reference,
-            normal.most_host_link_gbps(card),
+            normal.max_host_link_gbps(card),
             link,
             readings[-1].near,
         )

@@ -29,8 +29,8 @@ from gpu_probe._rules.outcomes import (
 from gpu_probe._rules.speeds import rounded
 from gpu_probe._slurm.hostlists import fold_hosts
 
-_LEAST_SHARE = 0.25
-_LEAST_BYTES_A_RANK = 2**20  # With smaller messages, latency limits the speed.
+_MIN_SHARE = 0.25
+_MIN_BYTES_PER_RANK = 2**20  # With smaller messages, latency limits the speed.
 _CHECK_JOB_LOG = "Check the job's log for tasks that did not start, and check that all nodes share the run folder."
 
 _NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _CHECK_JOB_LOG)
@@ -62,7 +62,7 @@ def judge_across(
     manifest: Manifest, planned: Sequence[Check[Any]], nodes: Sequence[NodeRecords]
 ) -> tuple[list[Finding], list[Link]]:
     """Returns the findings of all checks that run across nodes, and the links for the report."""
-    rounds, checks = Rounds(manifest.config, nodes), [check for check in planned if check.meets_other_nodes]
+    rounds, checks = Rounds(manifest.config, nodes), [check for check in planned if check.is_multi_node]
     by_pairs = {check.name: PairResults(rounds, check) for check in checks if isinstance(check, PairCheck)}
     findings = list[Finding]()
     for results in by_pairs.values():
@@ -91,7 +91,7 @@ def _unless_required_anywhere(manifest: Manifest, results: PairResults, findings
     return [as_required(f) if f.status == "skip" and f.node in skipped else f for f in findings]
 
 
-def own_share(
+def findings_for_node(
     manifest: Manifest, last: Round | None, checks: Sequence[Check[Any]], records: NodeRecords
 ) -> Iterator[Finding]:
     """Yields the findings for a node's exit code, from its own records and the problems that the last round lists."""
@@ -157,7 +157,7 @@ def _compare_with_links(results: PairResults, group: groups.Group, speed: Findin
         by_rail[trial.rail] += [trial.gbps] if trial.gbps else []
     if results.thresholds != grading.JUDGED or not timed or not all(by_rail.values()) or not by_rail:
         return speed
-    if timed.timings[-1].size_bytes < _LEAST_BYTES_A_RANK * timed.ranks and timed.timings[-1].size_bytes >= 2**30:
+    if timed.timings[-1].size_bytes < _MIN_BYTES_PER_RANK * timed.ranks and timed.timings[-1].size_bytes >= 2**30:
         return speed
     intra_node = results.rounds.intra_node_gbps(group[0].records.node)
     local_size = min(part.records.devices.local_size for part in group.values())
@@ -169,8 +169,8 @@ def _compare_with_links(results: PairResults, group: groups.Group, speed: Findin
     speed = replace(
         speed, status="pass", code=all_nodes.FAST_ENOUGH.name, message=message, source="derived from its links"
     )
-    speed = replace(speed, expected=round(ceiling, 2), limit=round(_LEAST_SHARE * ceiling, 2))
-    if (speed.value or 0) >= _LEAST_SHARE * ceiling:
+    speed = replace(speed, expected=round(ceiling, 2), limit=round(_MIN_SHARE * ceiling, 2))
+    if (speed.value or 0) >= _MIN_SHARE * ceiling:
         return speed
     nodes = tuple(dict.fromkeys(part.records.node for part in group.values()))
     return replace(speed, status="warn", code=all_nodes.SLOW.name, action=all_nodes.SLOW.action, suspects=nodes)

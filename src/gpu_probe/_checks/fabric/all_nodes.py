@@ -62,6 +62,6 @@ CHECK = GroupCheck(
     reading=Traffic,
     measure=measure,
     judge=judge,
-    meets_other_nodes=True,
+    is_multi_node=True,
     is_complete=lambda seen, local_rank, local_size: len(group_setup.verified(seen)) > 1,
 )

@@ -41,7 +41,7 @@ CHECK = GroupCheck(
     reading=Traffic,
     measure=measure,
     judge=judge,
-    meets_other_nodes=True,
+    is_multi_node=True,
     is_complete=lambda seen, local_rank, local_size: 0 < len(group_setup.verified(seen)) == len(seen),
     duration=seconds,
 )

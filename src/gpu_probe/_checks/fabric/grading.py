@@ -11,7 +11,7 @@ Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
 BAD: tuple[Grade, ...] = ("wrong", "broken", "slow")
 """The bad grades, from worst to best."""
 
-_MOST_OVERSUBSCRIBED = 4
+_MAX_OVERSUBSCRIBED = 4
 
 
 class Place(NamedTuple):
@@ -65,7 +65,7 @@ def grade(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thre
     def graded(trial: Trial) -> Graded:
         kind, crosses_switches = link(trial)
         near, far = peer_median.get((kind, False), 0), peer_median.get((kind, True), 0)
-        reference = (max(far, near / _MOST_OVERSUBSCRIBED) if crosses_switches else max(near, far)) or None
+        reference = (max(far, near / _MAX_OVERSUBSCRIBED) if crosses_switches else max(near, far)) or None
         if trial.wrong or trial.gbps is None:
             return Graded(trial, "wrong" if trial.wrong else "broken", reference)
         if not reference:

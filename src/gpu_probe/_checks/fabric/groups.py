@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks.fabric import collectives, framework
-from gpu_probe._checks.fabric.senders import culprits
+from gpu_probe._checks.fabric.senders import faulty_ranks
 from gpu_probe._model import part_names
 from gpu_probe._model.check import Check, GroupCheck
 from gpu_probe._model.codes import RETEST, Code
@@ -113,7 +113,7 @@ def judge_group(manifest: Manifest, check: GroupCheck[Any], group: Group, is_who
             findings.append(_stall(check, secondary_failures, nodes))
     elif skipped := next((part.outcome for part in parts if part.state == "skipped"), None):
         # With all of the run's nodes present, the check would have had enough ranks.
-        is_short = check.meets_other_nodes and len(nodes) < len(manifest.nodes)
+        is_short = check.is_multi_node and len(nodes) < len(manifest.nodes)
         findings += (
             replace(SECONDARY_FAILURE("skip") if is_short else judge_outcome(skipped), node=node) for node in nodes
         )
@@ -180,7 +180,7 @@ def _wrong_values(check: GroupCheck[Any], group: Group) -> Iterator[Finding]:
         message = f"A torch feature gave a wrong result, but plain collectives did not: {example}."
         yield _FRAMEWORK_WRONG("error", message, check=check.name, node=nodes[0])
         return
-    named, suspects = culprits(_wrong_transfers(group) | _wrong_transfers(plain))
+    named, suspects = faulty_ranks(_wrong_transfers(group) | _wrong_transfers(plain))
     fail = _WRONG_VALUES("fail", check=check.name, value=max(1, _count(group)), unit="wrong results", limit=0)
     fail = replace(fail, source="what each rank works out by itself")
     for rank in sorted(named):

@@ -28,8 +28,8 @@ def measure(task: Task) -> Iterator[Traffic]:
 
     def with_the_other_rails() -> None:
         """Rails that share a NIC must be timed together, so that they share its bandwidth."""
-        scratch.wait_for_siblings(
-            rank_info.key.partition("/")[0], task.local_rank or 0, rank_info.beside, _SIBLING_SECONDS
+        scratch.local_barrier(
+            rank_info.key.partition("/")[0], task.local_rank or 0, rank_info.concurrent_groups, _SIBLING_SECONDS
         )
 
     with group_setup.group(task) as group:

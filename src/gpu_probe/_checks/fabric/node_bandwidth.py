@@ -15,7 +15,7 @@ from gpu_probe._rules.tables import speeds as normal
 
 _LARGEST = 4 * group_setup.GIB
 _LINKS_OF_NVLS_MODELS = 18
-_LEAST_WITHOUT_NVLS = 0.7  # H200 keeps 77% and B200 81%.
+_MIN_WITHOUT_NVLS = 0.7  # H200 keeps 77% and B200 81%.
 _NO_PEER_ACCESS = (
     "The cause is that NCCL copied through the host, because the GPUs have no peer access.",
     "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, and check `nvidia-smi topo -p2p r`, ACS and the IOMMU.",
@@ -60,7 +60,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
     route = next((item.route for item in evidence.readings if item.route), Route())
     fallback = _NO_PEER_ACCESS if route.through_host else None
     has_nvls = tables.model(model).nvlinks == _LINKS_OF_NVLS_MODELS and reference and timed.ranks > 4
-    if has_nvls and reference and route.nvls is False and max(values) >= _LEAST_WITHOUT_NVLS * reference.value:
+    if has_nvls and reference and route.nvls is False and max(values) >= _MIN_WITHOUT_NVLS * reference.value:
         fallback = fallback or _NO_NVLS
     reference = reference or _without_the_table(evidence, timed, model, max(values))
     yield Speed(
@@ -70,7 +70,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         reference=reference,
         # Other GPUs of a node may have other links. A test that stopped at a small size keeps its peers.
         peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
-        ceiling=normal.most_all_reduce_gbps(model),
+        ceiling=normal.max_all_reduce_gbps(model),
         depends_on_host=not tables.is_whole_board(model, timed.ranks),
         action=CHECK_LINKS,
         confounders=[evidence.tool_confounder(*gpus)] * len(values),
@@ -85,7 +85,7 @@ def _without_the_table(evidence: Evidence[Traffic], timed: Traffic, model: str, 
     limits, last = evidence.config.limits, timed.timings[-1]
     if not (reference := normal.over_nvlink(model, timed.ranks, last.size_bytes, limits)):
         return None
-    if site := normal.sites_all_reduce(limits):
+    if site := normal.configured_all_reduce(limits):
         # The site's limit is for all of the node's GPUs, and for large messages.
         is_large = last.size_bytes >= group_setup.GIB or last.seconds > TOO_SLOW_TO_GROW
         return site if is_large and timed.ranks == len(evidence.gpus) else None

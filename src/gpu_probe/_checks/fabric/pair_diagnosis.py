@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from gpu_probe._checks.fabric.grading import BAD, Grade, Graded, Pair, Place, Thresholds, Trial, grade
 
 _FAILED_TRIALS = 2
-_FEWEST_FOR_LOW, _MOST_PARTNERS = 3, 5
+_MIN_FOR_LOW, _MAX_PARTNERS = 3, 5
 
 
 class Fault(NamedTuple):
@@ -70,7 +70,7 @@ def _with_untried_rails(places: Mapping[str, Place], trials: Sequence[Trial]) ->
             rails[node].add(trial.rail)
             partners[node].add(partner)
     lacking = (node for node, due in testable_rails(places).items() if len(rails[node]) < due)
-    return {node for node in lacking if len(partners[node]) < _MOST_PARTNERS}
+    return {node for node in lacking if len(partners[node]) < _MAX_PARTNERS}
 
 
 def is_widespread(count: int, nodes: int) -> bool:
@@ -111,7 +111,7 @@ class _Rail:
 
     def open(self) -> set[str]:
         unsettled = self.trials_with.keys() - self.known_good - self.blamed
-        return {node for node in unsettled if len(self._reference_nodes(node)) < _MOST_PARTNERS}
+        return {node for node in unsettled if len(self._reference_nodes(node)) < _MAX_PARTNERS}
 
     def bad_paths(self) -> Iterator[tuple[Pair, list[Graded]]]:
         for node in sorted(self.known_good):
@@ -133,7 +133,7 @@ class _Rail:
                 yield Fault("path" if len(bad) > 1 else "undecided", pair, worst.trial.rail, worst)
             elif worst.grade != "slow":  # One slow trial followed by a good one is congestion.
                 yield Fault("passing", pair, worst.trial.rail, worst)
-        enough = max(_FEWEST_FOR_LOW, min(_MOST_PARTNERS, len(self.known_good)))  # Fewer could be low by noise alone.
+        enough = max(_MIN_FOR_LOW, min(_MAX_PARTNERS, len(self.known_good)))  # Fewer could be low by noise alone.
         for node in sorted(self.trials_with.keys() - self.known_good - self.blamed):
             reference_nodes, worst = self._reference_nodes(node), _worst(self._with(node, self.trials_with[node]))
             with_references = self._with(node, reference_nodes)

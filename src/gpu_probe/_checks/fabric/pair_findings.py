@@ -19,7 +19,7 @@ from gpu_probe._model.task import CPUS_PER_GPU
 from gpu_probe._rules.error_causes import by_cause
 from gpu_probe._rules.outcomes import SECONDARY_FAILURE, blamed_on_software, failed_nodes
 from gpu_probe._rules.speeds import rounded
-from gpu_probe._rules.votes import FEWEST_PEERS, is_most
+from gpu_probe._rules.votes import MIN_PEERS, is_most
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _FAR_TOO_SLOW = 0.5
@@ -280,7 +280,7 @@ def _speed(results: PairResults, path: Purpose, node: str, peers: int) -> Findin
         return _NVLINK_SLOW("warn", message, limit=_figure(intra_node / 2), source=source, **figure)
     if results.thresholds == grading.UNTIMED:
         return _NOT_JUDGED("skip", f"{summary}; not judged, because ranks share a GPU.", **figure)
-    if peers < FEWEST_PEERS:
+    if peers < MIN_PEERS:
         return _NOT_JUDGED("skip", f"{summary}; too few peers to compare.", **figure)
     if results.thresholds == grading.REHEARSED:
         return _LIKE_PEERS("pass", f"{summary}; with gloo, it fails only below a quarter of the peer median.", **figure)

@@ -14,7 +14,7 @@ from gpu_probe._checks.fabric.pair_diagnosis import Diagnosis, diagnose
 from gpu_probe._checks.fabric.rounds import PATHS, RDMA_KINDS, Rounds
 from gpu_probe._model import part_names
 from gpu_probe._model.check import PairCheck
-from gpu_probe._model.quantities import MOST_RAIL_GBPS
+from gpu_probe._model.quantities import MAX_RAIL_GBPS
 from gpu_probe._model.records import Finding, Outcome, Purpose, Status
 from gpu_probe._model.report import Link
 from gpu_probe._model.task import Evidence
@@ -23,7 +23,7 @@ from gpu_probe._rules import validity
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import is_secondary_failure, judge_outcome
 
-_MOST_OF_A_PORTS_RATE = 2
+_MAX_OF_A_PORTS_RATE = 2
 _UNMEASURED_GBPS = 1.0
 """For a check that measures no bandwidth, all trials that finish count as equally fast."""
 _NO_ROUTE = Route()
@@ -177,4 +177,4 @@ class PairResults:
         nics = self.rounds.ready_nodes[node].adapters
         rate_of = {nic.name: nic.gbps for nic in nics if nic.kind in RDMA_KINDS}
         rates = [rate_of.get(port) or 0 for port in route.ports]
-        return _MOST_OF_A_PORTS_RATE * sum(rates) / 8 if rates and all(rates) else MOST_RAIL_GBPS
+        return _MAX_OF_A_PORTS_RATE * sum(rates) / 8 if rates and all(rates) else MAX_RAIL_GBPS

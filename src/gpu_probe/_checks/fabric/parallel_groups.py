@@ -57,6 +57,6 @@ CHECK = GroupCheck(
     reading=Traffic,
     measure=measure,
     judge=judge,
-    meets_other_nodes=True,
+    is_multi_node=True,
     is_complete=is_complete,
 )

@@ -14,18 +14,18 @@ from gpu_probe._model.check import GroupCheck
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.comparisons import Speed, Speeds
 from gpu_probe._model.errors import NotApplicable
-from gpu_probe._model.quantities import MOST_NVLINK_GBPS
+from gpu_probe._model.quantities import MAX_NVLINK_GBPS
 from gpu_probe._model.records import Finding, Status
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._model.traffic import Copy, Traffic
 from gpu_probe._rules import tables, validity
 from gpu_probe._rules.outcomes import disturbed
-from gpu_probe._rules.votes import FEWEST_PEERS
+from gpu_probe._rules.votes import MIN_PEERS
 
-_MOST_AT_ONCE = 8  # Over PCIe a GPU can have 8 peers mapped, and torch never unmaps one.
+_MAX_AT_ONCE = 8  # Over PCIe a GPU can have 8 peers mapped, and torch never unmaps one.
 _FASTER_THAN_PCIE_GBPS = 100
 _PAIR_WARN, _PAIR_FAIL = 0.85, 0.7
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 _NO_PEER_ACCESS = (
     "The cause is that it has no peer access, so copies go through the host.",
     "Check `nvidia-smi topo -p2p r`, ACS and the IOMMU.",
@@ -47,9 +47,9 @@ _Direction = tuple[int, int]
 
 def batches(gpus: int) -> list[tuple[int, ...]]:
     """Splits the local ranks into batches, one for each process, so that every two GPUs share a batch."""
-    if gpus <= _MOST_AT_ONCE:
+    if gpus <= _MAX_AT_ONCE:
         return [tuple(range(gpus))]
-    half = _MOST_AT_ONCE // 2
+    half = _MAX_AT_ONCE // 2
     blocks = [range(first, min(first + half, gpus)) for first in range(0, gpus, half)]
     return [(*one, *other) for one, other in itertools.combinations(blocks, 2)]
 
@@ -76,7 +76,7 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
         yield _PAIRS_MISSING("error", message, parts=_pairs(evidence, missing))
     elif impossible := [path for path in paths if not rates[path]]:
         gbps = copies[impossible[0]].gbps
-        value = next((item for item in gbps if not validity.is_possible(item, MOST_NVLINK_GBPS)), None)
+        value = next((item for item in gbps if not validity.is_possible(item, MAX_NVLINK_GBPS)), None)
         finding = validity.impossible_speed(f"The copy {_named(evidence, impossible[:1])}", value, "GB/s")
         yield replace(finding, parts=_pairs(evidence, impossible))
     elif paths:
@@ -93,7 +93,7 @@ def judge(evidence: Evidence[Traffic]) -> Iterator[Finding]:
 
 def _rates(copy: Copy) -> list[float]:
     """Returns the copy's rates, or an empty list if one of them is impossible."""
-    possible = [gbps for gbps in copy.gbps if validity.is_possible(gbps, MOST_NVLINK_GBPS)]
+    possible = [gbps for gbps in copy.gbps if validity.is_possible(gbps, MAX_NVLINK_GBPS)]
     return possible if len(possible) == len(copy.gbps) else []
 
 
@@ -109,7 +109,7 @@ def _is_all_to_all(evidence: Evidence[Traffic], rates: Mapping[_Direction, float
 def _without_peer_access(evidence: Evidence[Traffic], indirect: list[_Direction], paths: int) -> Iterator[Finding]:
     """Reports paths with no peer access. A virtual machine with only part of a board may have no NVLink at all."""
     if indirect:
-        by_design = len(indirect) == paths and len(evidence.gpus) < tables.GPUS_A_BOARD
+        by_design = len(indirect) == paths and len(evidence.gpus) < tables.GPUS_PER_BOARD
         message = f"{len(indirect)} of {paths} paths have no peer access: {_named(evidence, indirect)}."
         yield _PAIR_INDIRECT("warn" if by_design else "error", message, parts=_pairs(evidence, indirect))
 
@@ -117,11 +117,11 @@ def _without_peer_access(evidence: Evidence[Traffic], indirect: list[_Direction]
 def _slow_pairs(evidence: Evidence[Traffic], rates: Mapping[_Direction, float]) -> Iterator[Finding]:
     """The reference is the median pair. If most pairs are slow, it is the median of the fast ones."""
     peer_median = statistics.median(rates.values() or [0])
-    if len(fast := [gbps for gbps in rates.values() if peer_median < _PAIR_FAIL * gbps]) >= FEWEST_PEERS:
+    if len(fast := [gbps for gbps in rates.values() if peer_median < _PAIR_FAIL * gbps]) >= MIN_PEERS:
         peer_median = statistics.median(fast)
     if 0 < peer_median < _FASTER_THAN_PCIE_GBPS and tables.is_whole_board(evidence.gpus[0].name, len(evidence.gpus)):
         finding = _BOARD_SLOW("warn", f"Most pairs of GPUs copy at {peer_median:.3g} GB/s, which PCIe alone could do.")
-        yield with_limit(finding, peer_median, "GB/s", _FASTER_THAN_PCIE_GBPS, tables.OURS)
+        yield with_limit(finding, peer_median, "GB/s", _FASTER_THAN_PCIE_GBPS, tables.DEFAULT_SOURCE)
     if not (slow := sorted((path for path in rates if rates[path] < _PAIR_WARN * peer_median), key=rates.__getitem__)):
         return
     gbps = rates[slow[0]]
@@ -145,9 +145,9 @@ def _pairs(evidence: Evidence[Traffic], paths: list[_Direction]) -> tuple[str, .
 def _named(evidence: Evidence[Traffic], paths: list[_Direction]) -> str:
     names = (
         "from GPU {} to {}".format(*(evidence.gpus[local_rank].label for local_rank in path))
-        for path in paths[:_MOST_NAMED]
+        for path in paths[:_MAX_NAMED]
     )
-    return ", ".join(names) + f" and {len(paths) - _MOST_NAMED} more" * (len(paths) > _MOST_NAMED)
+    return ", ".join(names) + f" and {len(paths) - _MAX_NAMED} more" * (len(paths) > _MAX_NAMED)
 
 
 def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
@@ -171,7 +171,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
             reference=None,
             # Without a whole NVLink board, a GPU's peers are the GPUs in the same position on other nodes.
             peers=(gpu.name, None if on_a_board else (local_rank, tuple(item.index for item in evidence.gpus))),
-            ceiling=MOST_NVLINK_GBPS,
+            ceiling=MAX_NVLINK_GBPS,
             depends_on_host=not on_a_board,
             action=CHECK_LINKS,
             confounders=[confounder] * len(best.gbps),

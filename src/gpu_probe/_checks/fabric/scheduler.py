@@ -17,8 +17,8 @@ from gpu_probe._model.records import Manifest, Purpose, Rendezvous, Round
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import failed_nodes
 
-MOST_FOLLOW_UPS = 10
-MOST_TRIES = 3
+MAX_FOLLOW_UPS = 10
+MAX_TRIES = 3
 
 _Pairs = tuple[Purpose, list[Pair]]
 
@@ -38,8 +38,8 @@ def next_round(
     stalled = bool(tries) and not rounds.all_finished(tries[-1].number)
 
     def round_of(purpose: Purpose | None, groups: Sequence[Sequence[str]], **fields: Any) -> Round:
-        meetings = tuple(_rendezvous(rounds, members) for members in groups)
-        return Round(number=len(earlier) + 1, purpose=purpose, meetings=meetings, gone=tuple(sorted(gone)), **fields)
+        rendezvous = tuple(_rendezvous(rounds, members) for members in groups)
+        return Round(number=len(earlier) + 1, purpose=purpose, groups=rendezvous, gone=tuple(sorted(gone)), **fields)
 
     present, sweeps = rounds.fit - gone, list[Round]()
     for check in (check for check in checks if isinstance(check, PairCheck)):
@@ -55,11 +55,11 @@ def next_round(
         present -= failed_nodes(judge_pairs(results))
 
     members = tuple(node for node in rounds.nodes if node in present)
-    is_same_group = bool(tries) and members == tries[-1].meetings[0].nodes
+    is_same_group = bool(tries) and members == tries[-1].groups[0].nodes
     if sweeps and is_same_group:  # If all nodes stall for no known reason, an untested pair may be the cause.
         return sweeps[0]
-    is_due = not tries or (stalled and not is_same_group and len(tries) < MOST_TRIES)
-    if members and is_due and any(isinstance(check, GroupCheck) and check.meets_other_nodes for check in checks):
+    is_due = not tries or (stalled and not is_same_group and len(tries) < MAX_TRIES)
+    if members and is_due and any(isinstance(check, GroupCheck) and check.is_multi_node for check in checks):
         return round_of("all", [members])
     findings = across_nodes.judge_across(manifest, checks, nodes)[0]
     return round_of(None, [], problems=tuple(finding for finding in findings if finding.is_alarm))
@@ -68,7 +68,7 @@ def next_round(
 def _deciding_pairs(results: PairResults, present: Set[str], past: Sequence[Round]) -> _Pairs | None:
     """Returns the next pairs that could decide which nodes are good."""
     for path in PATHS:
-        if _follow_ups(past, path) < MOST_FOLLOW_UPS and (
+        if _follow_ups(past, path) < MAX_FOLLOW_UPS and (
             pairs := pairing.next_pairs(results.places[path], results.trials[path], results.diagnoses[path], present)
         ):
             return path, pairs

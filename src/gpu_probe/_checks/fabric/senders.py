@@ -3,7 +3,7 @@
 from collections.abc import Set
 
 
-def culprits(wrong: Set[tuple[int, int]]) -> tuple[set[int], set[int]]:
+def faulty_ranks(wrong: Set[tuple[int, int]]) -> tuple[set[int], set[int]]:
     """Returns the faulty ranks and the suspects. `wrong` has a (sender, receiver) for each corrupted transfer.
 
     Counting wrong senders would not work: in a ring, one bad rank corrupts the data that it forwards for all others.

@@ -10,7 +10,7 @@ from gpu_probe._model import part_names
 from gpu_probe._model.codes import Code
 from gpu_probe._model.records import Finding, Status
 from gpu_probe._rules.speeds import rounded
-from gpu_probe._rules.votes import FEWEST_PEERS, is_most
+from gpu_probe._rules.votes import MIN_PEERS, is_most
 
 _WARN, _ERROR = 0.85, 0.5
 
@@ -48,14 +48,14 @@ def under_the_other_rails(results: PairResults, named: Set[str]) -> Iterator[Slo
         rates = {rail: trial.gbps or 0 for rail, trial in trials.items()}
         if node not in named and len(rates) > 1:
             # Three fast rails are evidence even if most are slow.
-            peer_median = sorted(rates.values(), reverse=True)[min(FEWEST_PEERS - 1, (len(rates) - 1) // 2)]
+            peer_median = sorted(rates.values(), reverse=True)[min(MIN_PEERS - 1, (len(rates) - 1) // 2)]
             for rail, gbps in rates.items():
                 tested[rail] += 1
                 if gbps < _threshold(results, peer_median):
                     slow[rail][node] = gbps, peer_median
     for rail, nodes in sorted(slow.items()):
         gbps, peer_median = map(statistics.median, zip(*nodes.values(), strict=True))
-        is_everywhere = len(nodes) >= FEWEST_PEERS and is_most(len(nodes), tested[rail])
+        is_everywhere = len(nodes) >= MIN_PEERS and is_most(len(nodes), tested[rail])
         message = (
             f"Rail {rail} ran at {rounded(gbps)} GB/s on {len(nodes):,} of {tested[rail]:,} nodes, "
             f"{1 - gbps / peer_median:.0%} below their other rails."
@@ -77,7 +77,7 @@ def under_the_fastest_nodes(results: PairResults, named: Set[str]) -> Iterator[F
             best[first.kind, first.switch != second.switch][node] = middle.gbps or 0
     for rates in best.values():
         median = statistics.median(rates.values())
-        if len(fast := [gbps for gbps in rates.values() if median < _threshold(results, gbps)]) >= FEWEST_PEERS:
+        if len(fast := [gbps for gbps in rates.values() if median < _threshold(results, gbps)]) >= MIN_PEERS:
             top = statistics.median(fast)
             slow = tuple(sorted(node for node, gbps in rates.items() if gbps < _threshold(results, top)))
             message = f"Their rails ran at {rounded(median)} GB/s, and those of {len(fast):,} others at {rounded(top)}."

@@ -106,17 +106,19 @@ def _shortages(resources: Resources, evidence: Evidence[Resources]) -> Iterator[
 
     def under(size: int | None, gib: float, code: Code) -> Iterator[Finding]:
         if size is not None and size < gib * _GIB:
-            yield with_limit(code("warn"), round(size / _GIB, 3), "GiB", gib, tables.OURS)
+            yield with_limit(code("warn"), round(size / _GIB, 3), "GiB", gib, tables.DEFAULT_SOURCE)
 
     # A passive run can be given a single core and little memory on purpose.
     if evidence.loading and evidence.cpus and evidence.starved:
         finding = _CPUS_LOW("warn")
-        yield with_limit(finding, evidence.cpus, "CPUs", CPUS_PER_GPU * len(evidence.gpus), tables.OURS)
+        yield with_limit(finding, evidence.cpus, "CPUs", CPUS_PER_GPU * len(evidence.gpus), tables.DEFAULT_SOURCE)
     ram, gpus = (_usable_ram(resources), resources.gpus) if evidence.loading else (resources.ram_available, 0)
     yield from under(ram, max(_MIN_GIB, _RAM_GIB_PER_GPU * gpus), _RAM_LOW)
     if resources.swap_used > resources.swap / 2 and resources.ram_available < resources.ram / 10:
         finding = _SWAPPING("warn")
-        yield with_limit(finding, round(100 * resources.swap_used / resources.swap), "% of swap", 50, tables.OURS)
+        yield with_limit(
+            finding, round(100 * resources.swap_used / resources.swap), "% of swap", 50, tables.DEFAULT_SOURCE
+        )
     if resources.gpus:
         yield from under(resources.shm_free, _MIN_GIB, _SHM_LOW)
     if resources.rdma:

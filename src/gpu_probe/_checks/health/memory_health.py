@@ -56,13 +56,13 @@ _OLD_BINDING = Code(
     "memory-health.old-binding",
     "This nvidia-ml-py is too old to query pending repairs and worn-out SRAM.",
     "Upgrade it, and uninstall any package named pynvml.",
-    is_unseen=True,
+    is_unavailable=True,
 )
 _ECC_OFF = Code(
     "memory-health.ecc-off",
     "ECC is off, so memory errors are not detected.",
     _TURN_ECC_ON,
-    is_unseen=True,
+    is_unavailable=True,
 )
 _ECC_OFF_AFTER_REBOOT = Code(
     "memory-health.ecc-off-after-reboot",
@@ -75,9 +75,9 @@ _ECC_UNKNOWN = Code(
     _TURN_ECC_ON,
 )
 _REPAIRS_NOT_SHOWN = Code(
-    "memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.", is_unseen=True
+    "memory-health.repairs-not-shown", "Remapped rows and retired pages are not shown.", is_unavailable=True
 )
-_NOT_SHOWN = Code("memory-health.not-shown", "The GPU shows no ECC counts.", gap="not-applicable", is_unseen=True)
+_NOT_SHOWN = Code("memory-health.not-shown", "The GPU shows no ECC counts.", gap="not-applicable", is_unavailable=True)
 _ECC_UNUSED = Code("memory-health.ecc-unused", "ECC is off, which is allowed for this GPU.", gap="not-applicable")
 _OK = Code("memory-health.ok", "The GPU has no uncorrectable error, and no pending or failed repair.")
 
@@ -109,7 +109,7 @@ def changes(before: MemoryHealth, after: MemoryHealth, seconds: float) -> Iterat
     corrected = state.growth(before.corrected, after.corrected)
     if corrected > (allowed := state.allowance(_MAX_CORRECTED_PER_MINUTE, seconds)):
         finding = _ECC_CORRECTED_HIGH("warn")
-        yield with_limit(finding, corrected, "errors", allowed, tables.OURS)
+        yield with_limit(finding, corrected, "errors", allowed, tables.DEFAULT_SOURCE)
 
 
 def recovery(action: str) -> Finding:
@@ -146,7 +146,7 @@ def _problems(memory: MemoryHealth, limits: Limits) -> Iterator[Finding]:
         yield with_limit(finding, memory.retired_pages, "pages", _MAX_RETIRED_PAGES, "NVIDIA's rule for replacement")
     if memory.corrected and memory.corrected > _MAX_CORRECTED:
         finding = _ECC_CORRECTED_HIGH("warn", "ECC has corrected many errors since the GPU was last reset.")
-        yield with_limit(finding, memory.corrected, "errors", _MAX_CORRECTED, tables.OURS)
+        yield with_limit(finding, memory.corrected, "errors", _MAX_CORRECTED, tables.DEFAULT_SOURCE)
     if memory.inforom_valid is False:
         yield INFOROM_CORRUPT("warn")
 

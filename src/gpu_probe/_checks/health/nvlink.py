@@ -28,7 +28,7 @@ _ALL_DOWN = Code("nvlink.all-down", "No NVLink is up on any GPU of the board.", 
 _OK = Code("nvlink.ok", "The GPU's NVLinks are up, or it has joined its fabric.")
 _NONE = Code("nvlink.none", "No NVLink is up or shown, and this model does not require any.", gap="not-applicable")
 _LINKS_DOWN = Code("nvlink.links-down", "The GPU has fewer NVLinks up than it should.", _RETRAIN, reached_in=_OK)
-_NOT_SHOWN = Code("nvlink.not-shown", "No NVLink is up or shown.", gap="not-applicable", is_unseen=True)
+_NOT_SHOWN = Code("nvlink.not-shown", "No NVLink is up or shown.", gap="not-applicable", is_unavailable=True)
 
 
 def measure(task: Task) -> Iterator[NvLinks]:
@@ -43,7 +43,7 @@ def judge(evidence: Evidence[NvLinks]) -> Iterator[Finding]:
         for kind, limit in _MAX_ERRORS.items():
             if links.counts.get(kind, 0) > limit:
                 finding = _ERRORS_HIGH("warn", f"The NVLinks have had many {kind} errors.")
-                yield with_limit(finding, links.counts[kind], "errors", limit, tables.OURS)
+                yield with_limit(finding, links.counts[kind], "errors", limit, tables.DEFAULT_SOURCE)
 
     return state.judge_gpus(evidence.readings, problems, _summary)
 
@@ -57,7 +57,7 @@ def changes(before: NvLinks, after: NvLinks, seconds: float) -> Iterator[Finding
         errors = state.growth(before.counts.get(kind), after.counts[kind])
         if errors > (allowed := state.allowance(_MAX_ERRORS_PER_MINUTE.get(kind, 0), seconds)):
             finding = _ERRORS_HIGH("fail" if kind == "recovery" else "warn", f"The NVLinks had {kind} errors.")
-            yield with_limit(finding, errors, "errors", allowed, tables.OURS)
+            yield with_limit(finding, errors, "errors", allowed, tables.DEFAULT_SOURCE)
 
 
 def _fabric_is_ready(links: NvLinks) -> bool:
@@ -105,7 +105,7 @@ def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Find
 
 def _board_has_no_link_up(links: NvLinks, peers: Sequence[NvLinks]) -> bool:
     """Returns whether a board has no link up. Up to Ampere, that is the only sign of a stopped fabric manager."""
-    is_a_board = tables.model(links.gpu.name).nvlinks and len(peers) >= tables.GPUS_A_BOARD / 2
+    is_a_board = tables.model(links.gpu.name).nvlinks and len(peers) >= tables.GPUS_PER_BOARD / 2
     return bool(is_a_board) and links.fabric_state is None and not any(other.up for other in peers)
 
 
@@ -117,8 +117,8 @@ def _expected(links: NvLinks, peers: Sequence[NvLinks]) -> tuple[int, Status, st
         peer_count = majority(counts) or int(on_fabric)
         return peer_count, "fail" if on_fabric else "warn", "the node's other GPUs" if peer_count > 1 else "the fabric"
     # A VM with part of a board has its links to the other GPUs off. All its GPUs lose as many, except in a mesh.
-    partitioned = 1 < len(peers) < tables.GPUS_A_BOARD and (len(set(counts)) == 1 or (model.mesh and all(counts)))
-    wired = on_fabric or len(peers) >= tables.GPUS_A_BOARD / 2
+    partitioned = 1 < len(peers) < tables.GPUS_PER_BOARD and (len(set(counts)) == 1 or (model.mesh and all(counts)))
+    wired = on_fabric or len(peers) >= tables.GPUS_PER_BOARD / 2
     is_single_gpu = len(peers) <= 1 and not links.up and not on_fabric
     return 0 if is_single_gpu else model_count, "fail" if wired and not partitioned else "warn", "the model's count"
 

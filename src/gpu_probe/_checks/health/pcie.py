@@ -26,7 +26,7 @@ _GENERATION_NOT_JUDGED = Code(
 _GENERATION_LOW = Code("pcie.generation-low", "The PCIe link ran at a low generation under load.", _RESEAT)
 _OK = Code("pcie.ok", "The PCIe link has all its lanes, and few replays.")
 _WIDTH_LOW = Code("pcie.width-low", "The PCIe link is too narrow.", _RESEAT, reached_in=_OK)
-_NOT_SHOWN = Code("pcie.not-shown", "The PCIe width is not shown.", gap="not-applicable", is_unseen=True)
+_NOT_SHOWN = Code("pcie.not-shown", "The PCIe width is not shown.", gap="not-applicable", is_unavailable=True)
 
 
 def measure(task: Task) -> Iterator[Pcie]:

@@ -12,7 +12,7 @@ from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence
 from gpu_probe._platform.sysfs import Port
-from gpu_probe._rules.votes import FEWEST_PEERS, is_most, majority
+from gpu_probe._rules.votes import MIN_PEERS, is_most, majority
 
 _NO_PEERS = Code("network.no-peers", "Too few nodes have the same NICs, so only the node's own ports were compared.")
 _RATE_UNDER_PEERS = Code(
@@ -26,7 +26,7 @@ _UNLIKE_OTHERS = Code(
     "A port is down or slow, unlike the node's other ports of the same kind.",
     "Check the port's cable, its transceivers and the switch port. If this is intended, set limits.ports.",
 )
-_MOST_DOWN = Code(
+_MAX_DOWN = Code(
     "network.most-ports-down",
     "Most of the node's ports are down, and few are left for its GPUs.",
     "Check the cables, the switches and the subnet manager. If this cabling is intended, set limits.ports.",
@@ -42,7 +42,7 @@ def have_same_nics(one: Evidence[Ports], other: Evidence[Ports]) -> bool:
     """Returns whether two nodes have as many NICs of each model. A node with several may be missing one."""
     first, second = (Counter((port.kind, port.adapter) for port in node.readings[0].ports) for node in (one, other))
     differing = (first - second).total() + (second - first).total()
-    return not differing or (differing == 1 and (first & second).total() >= FEWEST_PEERS)
+    return not differing or (differing == 1 and (first & second).total() >= MIN_PEERS)
 
 
 def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
@@ -65,10 +65,10 @@ def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
         if not findings and not limits.ports:
             for finding in _unlike_the_other_ports(nodes[node]):
                 outliers[finding.parts].append(replace(finding, node=node))
-        if len(nodes) < FEWEST_PEERS and not limits.port_gbps and any(port.active for port in by_name.values()):
+        if len(nodes) < MIN_PEERS and not limits.port_gbps and any(port.active for port in by_name.values()):
             yield _NO_PEERS("skip", node=node)
     for group in outliers.values():
-        if len(group) >= FEWEST_PEERS and is_most(len(group), len(nodes)):
+        if len(group) >= MIN_PEERS and is_most(len(group), len(nodes)):
             message = (
                 f"On {len(group):,} of {len(nodes):,} nodes, so its switch is the likely cause: {group[0].message}"
             )
@@ -107,9 +107,9 @@ def _unlike_the_other_ports(evidence: Evidence[Ports]) -> Iterator[Finding]:
     active = sum(port.active for port in evidence.readings[0].ports)
     for same_model in by_model.values():
         down = [port.name for port in same_model if port.state == "DOWN"]
-        if 0 < 2 * active < gpus <= 2 * len(down) and len(down) > max(active, FEWEST_PEERS):
+        if 0 < 2 * active < gpus <= 2 * len(down) and len(down) > max(active, MIN_PEERS):
             message = f"{len(down)} ports are DOWN, and only {active} active, for {gpus} GPUs: {', '.join(down)}."
-            yield _MOST_DOWN("warn", message, parts=part_names.ports(down))
+            yield _MAX_DOWN("warn", message, parts=part_names.ports(down))
             continue
         rates = Counter(port.gbps for port in same_model if port.active and port.gbps)
         common_rate = max(rates, key=lambda gbps: (rates[gbps], gbps), default=0)
@@ -119,7 +119,7 @@ def _unlike_the_other_ports(evidence: Evidence[Ports]) -> Iterator[Finding]:
 
 def _are_too_few(count: int, gpus: int, same_model: Sequence[Port]) -> bool:
     """Returns whether `count` NICs is too few. Nodes have one per 1, 2 or 4 GPUs, or with EFA several per GPU."""
-    if count < FEWEST_PEERS or not gpus:
+    if count < MIN_PEERS or not gpus:
         return False
     return bool(gpus % count) if count < gpus else same_model[0].kind == "EFA" and bool(count % gpus)
 

@@ -62,7 +62,7 @@ def problems(port: Port, others: Sequence[Port], limits: Limits) -> Iterator[Fin
     for name, limit in _MAX_ERRORS.items():
         if port.counts.get(name, 0) > limit:
             finding = _ERRORS_HIGH("warn", f"Port {port.name} has counted many errors ({name}).")
-            yield _for_port(port, with_limit(finding, port.counts[name], "errors", limit, tables.OURS))
+            yield _for_port(port, with_limit(finding, port.counts[name], "errors", limit, tables.DEFAULT_SOURCE))
 
 
 def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> Iterator[Finding]:
@@ -76,7 +76,7 @@ def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> It
         for name, errors in grown.items():
             if errors > (allowed := state.allowance(_MAX_ERRORS_PER_MINUTE.get(name, 0), seconds)):
                 finding = _ERRORS_HIGH("warn", f"Port {old.name} counted errors ({name}).")
-                yield _for_port(old, with_limit(finding, errors, "errors", allowed, tables.OURS))
+                yield _for_port(old, with_limit(finding, errors, "errors", allowed, tables.DEFAULT_SOURCE))
 
 
 def down(port: Port, why: str) -> Finding:

@@ -21,7 +21,7 @@ COOLING = "Exclude the node, and check its fans, airflow or coolant, and the GPU
 POWER = "Exclude the node, and check its power supplies, their cables and the BMC's event log."
 CLOCKS = "Restore the clocks (nvidia-smi -rgc; nvidia-smi -rac), or set limits.sm_clock_mhz."
 
-FLAGS_NOT_SHOWN = Code("thermal.flags-not-shown", "Slowdown and power brake flags are not shown.", is_unseen=True)
+FLAGS_NOT_SHOWN = Code("thermal.flags-not-shown", "Slowdown and power brake flags are not shown.", is_unavailable=True)
 _POWER_BRAKE = Code(
     "thermal.power-brake", "The power brake is on: the board's power supply has told the GPU to slow down.", POWER
 )
@@ -44,7 +44,10 @@ _POWER_LIMIT_LOW = Code(
     "Restore it (nvidia-smi -pl) and look for a cap from the BMC, or set limits.power_limit_w.",
 )
 _NOT_SHOWN = Code(
-    "thermal.not-shown", "The GPU shows no temperature and no slowdown flags.", gap="not-applicable", is_unseen=True
+    "thermal.not-shown",
+    "The GPU shows no temperature and no slowdown flags.",
+    gap="not-applicable",
+    is_unavailable=True,
 )
 _OK = Code("thermal.ok", "The GPU is cool enough, and nothing slows it down.")
 
@@ -113,9 +116,15 @@ def _heat(section: Thermal) -> Iterator[Finding]:
     rules: tuple[tuple[float | None, float | None, Status, str, str], ...] = (
         (core, section.slowdown_c, "fail", "GPU", "the card's slowdown temperature"),
         (core, section.max_operating_c, "warn", "GPU", "the card's top operating temperature"),
-        (core, _HOT_FOR_ANY_GPU_C if unknown else None, "warn", "GPU", tables.OURS),
+        (core, _HOT_FOR_ANY_GPU_C if unknown else None, "warn", "GPU", tables.DEFAULT_SOURCE),
         (memory, section.memory_max_c, "warn", "GPU's memory", "the card's top memory temperature"),
-        (memory, None if section.memory_max_c else _HOT_FOR_ANY_MEMORY_C, "warn", "GPU's memory", tables.OURS),
+        (
+            memory,
+            None if section.memory_max_c else _HOT_FOR_ANY_MEMORY_C,
+            "warn",
+            "GPU's memory",
+            tables.DEFAULT_SOURCE,
+        ),
     )
     for degrees, limit, status, part, source in rules:
         if degrees is not None and limit is not None and degrees >= limit:

@@ -27,7 +27,7 @@ _NO_SPEED = Code(
     "gpu-burn.no-speed",
     "gpu-burn reported a speed only for its first batch, which is not judged.",
     "Run it for longer.",
-    is_unseen=True,
+    is_unavailable=True,
 )
 _WRONG_VALUES = Code("gpu-burn.wrong-values", "gpu-burn counted wrong results.", RETEST)
 _FAULTY = Code("gpu-burn.faulty", "gpu-burn reports the GPU as FAULTY, but its error counts are missing.", RETEST)
@@ -78,7 +78,7 @@ def _card(evidence: Evidence[Burn], gpu: Gpu | None) -> Card:
 
 
 def _ceiling(card: Card) -> float:
-    return 1000 * normal.most_tflops(card)
+    return 1000 * normal.max_tflops(card)
 
 
 def _impossible(gpu: gpu_burn.BurnedGpu, card: Card) -> Finding | None:
@@ -110,7 +110,7 @@ def _judge_gpu(run: Burn, gpu: gpu_burn.BurnedGpu, stopped: int) -> Finding:
     elif _stalled(gpu, log.seconds):
         problem = f"gpu-burn finished no work on the GPU after {gpu.last_batch_percent:g}% of the run"
     else:
-        value = gpu.usual_gflops or gpu.gflops
+        value = gpu.median_gflops or gpu.gflops
         return _OK("pass", f"No errors in {gpu.products} products.", value=value, unit="GFLOP/s")
     finding = upstream.unfinished(run, problem, log.complaints)
     # An error line does not name its worker, so it fails a GPU only if no other GPU stopped.
@@ -125,7 +125,7 @@ def speeds(evidence: Evidence[Burn]) -> Iterator[Speed]:
     for gpu, burned in zip(evidence.gpus, log.gpus, strict=True):
         card = _card(evidence, gpu)
         # The judge reports an impossible rate. That GPU's other rates use the same clock, so they are dropped.
-        if (gflops := burned.usual_gflops) and not burned.died and not _impossible(burned, card):
+        if (gflops := burned.median_gflops) and not burned.died and not _impossible(burned, card):
             yield Speed(
                 name=mode or "Products",
                 unit="GFLOP/s",

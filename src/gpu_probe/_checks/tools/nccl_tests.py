@@ -10,7 +10,7 @@ from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import RETEST, Code
 from gpu_probe._model.comparisons import Reference, Speed, Speeds
 from gpu_probe._model.config import Limits
-from gpu_probe._model.quantities import MOST_NVLINK_GBPS
+from gpu_probe._model.quantities import MAX_NVLINK_GBPS
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._parsers import nccl_tests
@@ -77,7 +77,9 @@ def _slow_network(log: nccl_tests.NcclLog) -> Iterator[Finding]:
     size, gbps = max(((row.size_bytes, row.busbw) for row in log.rows if row.busbw), default=(0, 0))
     if len(set(log.hosts)) > 1 and size >= normal.BANDWIDTH_BOUND_BYTES and gbps < _SLOWEST_NETWORK_GBPS:
         message = f"The bus bandwidth between the nodes is {gbps:g} GB/s at {_format_size(size)}, too low for training."
-        yield _NETWORK_SLOW("warn", message, value=gbps, unit="GB/s", limit=_SLOWEST_NETWORK_GBPS, source=tables.OURS)
+        yield _NETWORK_SLOW(
+            "warn", message, value=gbps, unit="GB/s", limit=_SLOWEST_NETWORK_GBPS, source=tables.DEFAULT_SOURCE
+        )
 
 
 def _judge_table(evidence: Evidence[AllReduce]) -> Iterator[Finding]:
@@ -108,14 +110,14 @@ def _impossible(log: nccl_tests.NcclLog) -> Finding | None:
     never_zero = nccl_tests.NEVER_ZERO_BYTES if log.peak_busbw else _NONZERO_RATE_BYTES
     for row in log.rows:
         may_be_zero = not has_links or row.size_bytes < never_zero
-        if not validity.is_possible(row.busbw, MOST_NVLINK_GBPS) and not (row.busbw == 0 and may_be_zero):
+        if not validity.is_possible(row.busbw, MAX_NVLINK_GBPS) and not (row.busbw == 0 and may_be_zero):
             if has_links or row.busbw is not None:
                 return validity.impossible_speed(
                     f"The bus bandwidth at {_format_size(row.size_bytes)}", row.busbw, "GB/s"
                 )
         elif (row.busbw or 0) >= _CLEARLY_MOVING_GBPS:
             never_zero = min(never_zero, row.size_bytes)
-    if log.average_busbw and not validity.is_possible(log.average_busbw, MOST_NVLINK_GBPS):
+    if log.average_busbw and not validity.is_possible(log.average_busbw, MAX_NVLINK_GBPS):
         return validity.impossible_speed("The average bus bandwidth", log.average_busbw, "GB/s")
     return None
 
@@ -181,7 +183,7 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         unit="GB/s",
         values=[rates[size]],
         reference=reference,
-        ceiling=normal.most_all_reduce_gbps(log.models[0]),
+        ceiling=normal.max_all_reduce_gbps(log.models[0]),
         depends_on_host=not tables.is_whole_board(log.models[0], ranks),
         has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.

@@ -58,7 +58,7 @@ def run_script(
     ]
     output_tail = script_lines[-1] if script_lines else ""
     if code == _UNAVAILABLE:
-        reason, _, action = output_tail.partition(" Cure: ")
+        reason, _, action = output_tail.partition(" Fix: ")
         raise NotApplicable(reason, action)
     with log.open(errors="replace") as lines:
         return parse(lines), code, output_tail, "/".join(log.parts[-3:])

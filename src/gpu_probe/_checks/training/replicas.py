@@ -63,7 +63,9 @@ def _blame(fingerprints: _Fingerprints, votes: Counter[str], winner: str | None)
         yield _REPLICAS_TIE("fail", message, suspects=all_nodes)
         return
     message = f"Its parameters differ at the end from those that {votes[winner]:,} other ranks agree on."
-    yield from (rank.own(_REPLICA_DIFFERS("fail", message)) for rank, (digest, _) in fingerprints if votes[digest] == 1)
+    yield from (
+        rank.attribute(_REPLICA_DIFFERS("fail", message)) for rank, (digest, _) in fingerprints if votes[digest] == 1
+    )
     # Faulty GPUs do not give identical errors, but all GPUs behind one bad link do. They may even be the majority.
     if same_wrong := [rank for rank, (digest, _) in fingerprints if digest != winner and votes[digest] > 1]:
         nodes = tuple(dict.fromkeys(rank.node for rank in same_wrong))

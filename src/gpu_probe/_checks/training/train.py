@@ -16,7 +16,7 @@ from gpu_probe._checks.training.training_run import RankSummary, Steps, StepTime
 from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.comparisons import AcrossRanks, Speed, Speeds
 from gpu_probe._model.config import Config
-from gpu_probe._model.quantities import MOST_IMAGES_A_SECOND
+from gpu_probe._model.quantities import MAX_IMAGES_PER_SECOND
 from gpu_probe._model.records import Gpu
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._platform import host, imports, progress_marker
@@ -46,13 +46,13 @@ def replica_of(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
 
 def _build_replica(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
     progress_marker.working("the import of torch")
-    imports.quickly("gpu_probe._checks.training.workloads.replica")
+    imports.import_without_gc("gpu_probe._checks.training.workloads.replica")
     from gpu_probe._checks.training.workloads import images
     from gpu_probe._checks.training.workloads.replica import Replica
     from gpu_probe._checks.workloads import group, repeatable
 
     settings, node = config.train, host.node_name()
-    repeatable.insist()
+    repeatable.make_deterministic()
     # The supervisor's deadlines must expire before torch's, so that it can see which ranks are waiting.
     ranks = group.join(config.device, gpus, node, start_deadline(config) + config.timeouts.step)
     root = Path(settings.data_path) if settings.data_path else host.cache_folder() / "data"
@@ -101,7 +101,9 @@ def _setting(task: Task, replica: "Replica") -> throughput.Setting:
     from gpu_probe._checks.workloads import devices
 
     rank_task = replace(task, gpus=(task.gpus[(task.local_rank or 0) % len(task.gpus)],)) if task.gpus else task
-    return throughput.setting(rank_task, (*devices.facts(replica.group.device)[:2], 0), [throughput.sample(rank_task)])
+    return throughput.setting(
+        rank_task, (*devices.properties(replica.group.device)[:2], 0), [throughput.sample(rank_task)]
+    )
 
 
 def _times(steps: Sequence["Step"], alone: Sequence["Step"]) -> StepTimes | None:
@@ -135,7 +137,7 @@ def speeds(evidence: Evidence[Steps]) -> Iterator[Speed]:
     }
     measured = [(round(first.batch_size / seconds, 1), last.setting) for seconds in last.times.compute]
     name = f"forward and backward (batch {first.batch_size})"  # History and baselines compare by name.
-    speed = throughput.speed(evidence, name, "images/s", measured, None, MOST_IMAGES_A_SECOND)
+    speed = throughput.speed(evidence, name, "images/s", measured, None, MAX_IMAGES_PER_SECOND)
     unjudged = next((why for why, holds in reasons_not_to_judge.items() if holds), "")
     yield replace(speed, peers=None, unjudged=unjudged) if unjudged else speed
 

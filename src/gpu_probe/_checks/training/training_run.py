@@ -16,15 +16,15 @@ from gpu_probe._model.quantities import Duration, Loss, Size
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence
 from gpu_probe._rules.outcomes import SECONDARY_FAILURE
-from gpu_probe._rules.tables import OURS
-from gpu_probe._rules.votes import FEWEST_PEERS, is_most
+from gpu_probe._rules.tables import DEFAULT_SOURCE
+from gpu_probe._rules.votes import MIN_PEERS, is_most
 
 WARM_UP = 2
 """The number of steps that are not timed: NCCL connects in the first, and DDP arranges its buckets in the second."""
 _RANDOM_GUESS_LOSS = math.log(10)
 _MARGIN = 0.9
 _LAST_SHARE = 0.2
-_FEWEST_STEPS = 10  # In fewer steps, the loss can fall by chance.
+_MIN_STEPS = 10  # In fewer steps, the loss can fall by chance.
 # At these sizes and above, healthy runs on CIFAR10 easily beat the margin: see docs/training.md.
 _ENOUGH_STEPS, _ENOUGH_LR_TIMES_STEPS = 200, 2
 _ENOUGH_IMAGES_PER_RANK, _ENOUGH_IMAGES_PER_STEP = 64, 512
@@ -169,11 +169,11 @@ def judge(all_ranks: _Ranks) -> Iterator[Finding]:
     complete = []
     for rank in done:
         if short := _missing_steps(rank.summary):
-            yield rank.own(short)
+            yield rank.attribute(short)
         elif not (rank.summary.replica and rank.summary.about.first_loss) or (
             not rank.summary.times and rank.summary.recorded > WARM_UP
         ):
-            yield rank.own(_END_NOT_RECORDED("error"))
+            yield rank.attribute(_END_NOT_RECORDED("error"))
         else:
             complete.append(rank)
     if not complete:
@@ -188,7 +188,7 @@ def judge(all_ranks: _Ranks) -> Iterator[Finding]:
         return
     finished, named = _finished(complete[0].summary.about), {(finding.node, finding.rank) for finding in differing}
     if not any(finding.suspects for finding in differing):
-        yield from (rank.own(finished) for rank in complete if (rank.node, rank.number) not in named)
+        yield from (rank.attribute(finished) for rank in complete if (rank.node, rank.number) not in named)
     yield from _speed(complete)
 
 
@@ -224,7 +224,7 @@ def _not_finite(ranks: _Ranks, step: int) -> Iterator[Finding]:
     finding = _NOT_FINITE("fail", message, value=step, unit="step", source="the other ranks")
     if first[0].summary.about.number_type == "fp16":
         finding = replace(finding, status="error", action="fp16 can overflow: run again with another --seed.")
-    yield from (rank.own(finding) for rank in first)
+    yield from (rank.attribute(finding) for rank in first)
     secondary = {rank.node for rank in later} - {rank.node for rank in first}
     yield from (SECONDARY_FAILURE("skip", node=node) for node in sorted(secondary))
 
@@ -235,12 +235,14 @@ def _learning(ranks: _Ranks) -> Finding:
     last, limit = statistics.median(rank.summary.last_loss for rank in ranks), _MARGIN * min(first, _RANDOM_GUESS_LOSS)
     change = f"from {first:.3g} to {last:.3g} in {about.planned} steps"
     finding = _LEARNS("pass", f"The loss fell {change}.", value=round(last, 4), unit="loss")
-    if last <= limit and about.planned >= _FEWEST_STEPS:
-        return replace(finding, limit=round(limit, 4), source=OURS)
+    if last <= limit and about.planned >= _MIN_STEPS:
+        return replace(finding, limit=round(limit, 4), source=DEFAULT_SOURCE)
     if not _is_long_enough(about) and last < _BEYOND_RECOVERY:
         return _TOO_SHORT("skip", f"The run is too short to tell whether it learns: the loss went {change}.")
     message = f"Training does not learn: the loss went {change}."
-    return _NOT_LEARNING("error", message, value=finding.value, unit="loss", limit=round(limit, 4), source=OURS)
+    return _NOT_LEARNING(
+        "error", message, value=finding.value, unit="loss", limit=round(limit, 4), source=DEFAULT_SOURCE
+    )
 
 
 def _is_long_enough(about: Steps) -> bool:
@@ -256,10 +258,10 @@ def _loss_outliers(ranks: _Ranks) -> Iterator[Finding]:
     """Yields the ranks with a much higher loss. Over thousands of images, healthy ranks have almost the same loss."""
     peer_median = statistics.median(rank.summary.last_loss for rank in ranks)
     limit = round(2 * peer_median + 1, 4)
-    for rank in ranks if len(ranks) >= FEWEST_PEERS and _is_long_enough(ranks[0].summary.about) else ():
+    for rank in ranks if len(ranks) >= MIN_PEERS and _is_long_enough(ranks[0].summary.about) else ():
         if (loss := rank.summary.last_loss) > limit:
             finding = _LOSS_DIFFERS("fail", f"Its loss ends at {loss:.3g}, and the other ranks' at {peer_median:.3g}.")
-            yield rank.own(with_limit(finding, round(loss, 4), "loss", limit, "the other ranks"))
+            yield rank.attribute(with_limit(finding, round(loss, 4), "loss", limit, "the other ranks"))
 
 
 def _speed(ranks: _Ranks) -> Iterator[Finding]:
@@ -284,4 +286,4 @@ def _notes(ranks: _Ranks) -> Iterator[Finding]:
     for rank in ranks:
         if why := rank.summary.about.why_eager:
             message = f"It trained without a CUDA graph, which loads the GPU less: {why.rstrip('.')}."
-            yield rank.own(_NO_CUDA_GRAPH("skip", message))
+            yield rank.attribute(_NO_CUDA_GRAPH("skip", message))

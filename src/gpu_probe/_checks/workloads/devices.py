@@ -29,11 +29,11 @@ def open_device(kind: str, gpu: Gpu | None, position: int | None = 0) -> torch.d
 
 def open_for_checking(kind: str, gpus: Sequence[Gpu]) -> torch.device:
     """Opens a worker's device, and makes torch deterministic."""
-    repeatable.insist()
+    repeatable.make_deterministic()
     return open_device(kind, gpus[0] if gpus else None)
 
 
-def facts(device: torch.device) -> tuple[int | None, str | None, int]:
+def properties(device: torch.device) -> tuple[int | None, str | None, int]:
     """Returns the SM count, the compute capability, and the MiB that are in use outside torch."""
     if device.type != "cuda":
         return None, None, 0

@@ -16,7 +16,7 @@ _LIBRARIES = ("libcublas", "libcuda.so")
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def insist() -> None:
+def make_deterministic() -> None:
     """Turns on deterministic algorithms, and turns off autotuning and any rounding that the error bounds exclude."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # A rank that no supervisor started lacks this.
     # The public switch also imports torch's compiler, which takes seconds.

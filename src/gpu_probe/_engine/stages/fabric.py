@@ -54,13 +54,13 @@ class _FabricStage:
         journal.longest_quiet = min(journal.longest_quiet, supervisor.config.fabric.timeout_seconds / 4)
         self._open_store()
         for check in self._checks:
-            if isinstance(check, GroupCheck) and not check.meets_other_nodes:
+            if isinstance(check, GroupCheck) and not check.is_multi_node:
                 self._run_within_node(check)
         if self._has_peers:
             self._ranks.terminate()
         journal.write(self._node_ready())
 
-        across = [check for check in self._checks if check.meets_other_nodes]
+        across = [check for check in self._checks if check.is_multi_node]
         last = self._run_rounds() if across else None
         self._ranks.terminate()
         for check in across:
@@ -69,7 +69,11 @@ class _FabricStage:
             supervisor.leave_out(check, ending or Outcome(check="", state="done"))
             self._why_not = self._why_not and self._after(self._why_not)
         manifest = supervisor.plan.attempt.manifest
-        return list(across_nodes.own_share(manifest, last, across, supervisor.records())) if manifest.nodes[1:] else []
+        return (
+            list(across_nodes.findings_for_node(manifest, last, across, supervisor.records()))
+            if manifest.nodes[1:]
+            else []
+        )
 
     def _open_store(self) -> None:
         if not self._devices.local_size:
@@ -119,14 +123,14 @@ class _FabricStage:
             hardware=", ".join([inventory.machine if inventory else "", *models, f"{self._devices.local_size} ranks"]),
             switch=slurm_env.leaf_switch(),
             nvlink_domain=inventory.nvlink_domain if inventory else None,
-            adapters=sysfs.adapters(),
+            adapters=sysfs.nics(),
         )
 
     def _run_rounds(self) -> Round | None:
         """Returns the round that ends the stage or that leaves this node out, or None after an interruption."""
         coordinator = RoundCoordinator(self._supervisor)
         while (current := coordinator.next_round()) and current.purpose and self._node not in current.gone:
-            if rendezvous := next((group for group in current.meetings if self._node in group.nodes), None):
+            if rendezvous := next((group for group in current.groups if self._node in group.nodes), None):
                 self._run_round(current, rendezvous)
         return current
 
@@ -137,7 +141,7 @@ class _FabricStage:
         layout = self._layout(current, rendezvous, node_rank) if rendezvous.nodes[1:] else self._layout_within_node()
         outcomes: list[Outcome] = []
         for check in self._checks:
-            is_for_all = isinstance(check, GroupCheck) and check.meets_other_nodes
+            is_for_all = isinstance(check, GroupCheck) and check.is_multi_node
             if (check.name == current.check if in_pairs else is_for_all) and all(map(has_finished, outcomes)):
                 self._announce(check, f"round {current.number}, with {partner}" if partner else "")
                 outcomes += self._ranks.measure(check, layout, current.number)
@@ -180,7 +184,7 @@ class _FabricStage:
         env = {"NCCL_MNNVL_ENABLE": "0"} if current.purpose == "adapters" else {}
         rails = min(sizes)
         return RankLayout(
-            {rail: replace(end, key=f"{end.key}/{rail}", beside=rails) for rail in range(rails)}, gpus, env
+            {rail: replace(end, key=f"{end.key}/{rail}", concurrent_groups=rails) for rail in range(rails)}, gpus, env
         )
 
     def _announce(self, check: Check[Any], detail: str = "") -> None:

@@ -21,7 +21,7 @@ from gpu_probe._model.traffic import RankInfo, Traffic
 from gpu_probe._parsers import error_text, nccl_log
 from gpu_probe._platform import files
 
-_RANKS_A_SECOND = 100  # A process group gets one more second to form for each 100 ranks.
+_RANKS_PER_SECOND = 100  # A process group gets one more second to form for each 100 ranks.
 _LONGEST_NCCL_LOG = 1 << 24
 _SERVER_ENV = {**placement.variables(None), **RANK_ENV, "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
@@ -90,7 +90,7 @@ class FabricRanks:
     def _spec(self, check: Check[Any], layout: RankLayout) -> WorkerSpec:
         config, is_pair = self._supervisor.config, isinstance(check, PairCheck)
         world_size = max(rank_info.size if rank_info else 0 for rank_info in layout.rank_infos.values())
-        rendezvous_seconds = config.fabric.timeout_seconds + world_size // _RANKS_A_SECOND
+        rendezvous_seconds = config.fabric.timeout_seconds + world_size // _RANKS_PER_SECOND
         # A plug-in need not yield readings while it works through its own `timeout` or its `duration`.
         silent_seconds = math.inf if check.timeout else check.load_seconds(config) if is_pair else 0
         return WorkerSpec(

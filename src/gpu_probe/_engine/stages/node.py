@@ -120,7 +120,7 @@ def _run_load(supervisor: Supervisor, workers: NodeWorkers, check: Check[Any], d
         return
     workers.measure(check, devices.gpus, devices.local_size)
     records = supervisor.records()
-    if isinstance(check, GpuCheck) and speeds.is_in_doubt(supervisor.plan.attempt.manifest, check, records):
+    if isinstance(check, GpuCheck) and speeds.needs_remeasuring(supervisor.plan.attempt.manifest, check, records):
         # All GPUs are loaded again, as they were at first. A worker that failed must keep that as its outcome.
         done = [local_rank for local_rank in range(devices.local_size) if records.is_done(check, local_rank)]
         workers.measure(check, devices.gpus, devices.local_size, again=done)

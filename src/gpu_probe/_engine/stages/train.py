@@ -20,7 +20,7 @@ from gpu_probe._platform import progress_marker
 from gpu_probe._rules.outcomes import is_secondary_failure
 
 _SHUTDOWN_SECONDS = 10
-_POLLS_A_SECOND = 1000  # All nodes together ask the storage this often whether training has been called off.
+_POLLS_PER_SECOND = 1000  # All nodes together ask the storage this often whether training has been called off.
 
 
 def run(supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices, phase_file: Path | None) -> None:
@@ -45,7 +45,7 @@ def run(supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices, 
 def _call_off(supervisor: Supervisor, checks: Sequence[Check[Any]], first: Outcome, later: Outcome) -> None:
     for check in checks:
         supervisor.leave_out(check, first if check is checks[0] else later)
-    supervisor.plan.attempt.call_off_training()
+    supervisor.plan.attempt.cancel_training()
 
 
 class _Training:
@@ -94,7 +94,7 @@ class _Training:
     def _is_over(self) -> bool:
         # With NCCL, only the run folder shows that a rank on another node is gone.
         if not self._is_called_off and (now := self._supervisor.clock.monotonic()) >= self._next_poll:
-            self._next_poll = now + max(1, len(self._supervisor.plan.node_list.nodes) / _POLLS_A_SECOND)
+            self._next_poll = now + max(1, len(self._supervisor.plan.node_list.nodes) / _POLLS_PER_SECOND)
             if self._attempt.training_is_called_off():
                 self._is_called_off = True
                 self._deadline.shorten()
@@ -211,7 +211,7 @@ class _Training:
             cancelled = replace(stall.CANCELLED, check=check.name, local_rank=outcome.local_rank, rank=outcome.rank)
             self._supervisor.journal.write(cancelled)
         if not is_secondary_failure(outcome):
-            self._attempt.call_off_training()
+            self._attempt.cancel_training()
         if not self._failures:
             self._deadline.start_grace()
         self._failures.append(outcome)

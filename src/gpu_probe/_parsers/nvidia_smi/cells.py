@@ -16,7 +16,7 @@ from gpu_probe._model.gpu_state import (
 from gpu_probe._model.records import Gpu
 
 ADDRESS = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.\d"
-MOST_GPUS = 64
+MAX_GPUS = 64
 _MAX_NAMES_PER_FIELD = 64
 _FAILED = re.compile(r"ERR!|unknown error|gpu requires|is lost|fallen off", re.IGNORECASE)
 _ABSENT = re.compile(r"n/a|not (?:supported|found|available)|insufficient perm|deprecated|unknown$", re.IGNORECASE)

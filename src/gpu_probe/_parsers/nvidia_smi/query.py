@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpu_probe._parsers.nvidia_smi.cells import ADDRESS, MOST_GPUS, Cells, lost_lines
+from gpu_probe._parsers.nvidia_smi.cells import ADDRESS, MAX_GPUS, Cells, lost_lines
 from gpu_probe._parsers.nvidia_smi.names import field_of
 
 # Keys under these headings mean nothing without them, so an excerpt can start at such a heading.
@@ -66,14 +66,14 @@ class Query:
             line, self._prefixed = bare, True
         text = line.strip()
         if text.startswith("GPU 0") and (match := self._GPU.match(text)):
-            if len(self.gpus) >= MOST_GPUS or any(gpu.address == match[1] for gpu in self.gpus):
+            if len(self.gpus) >= MAX_GPUS or any(gpu.address == match[1] for gpu in self.gpus):
                 return False
             self.settle()
             self.gpus.append(Cells(len(self.gpus), match[1]))
             self._heading, self._period, self._ended = "", "", False
             return True
         key, colon, value = (part.strip() for part in f"{text} ".partition(" : "))
-        if self._ended or len(self.gpus) > MOST_GPUS:
+        if self._ended or len(self.gpus) > MAX_GPUS:
             return not self.starts(line) and len(self.gpus) < (self.attached or 0)
         if key == "Attached GPUs":
             self.attached = int(value) if value.isdecimal() and len(value) < 4 else None
@@ -139,7 +139,7 @@ class Query:
             self.gpus[-1].set(field, name, self._undated.pop(key))
             if field_of(f"aggregate/{key}"):
                 self.gpus[-1].set("uncorrected_ever", f"aggregate/{key}", value)
-        elif len(self._undated) < MOST_GPUS:
+        elif len(self._undated) < MAX_GPUS:
             self._cells_for(field, name)
             self._undated[key] = value
 

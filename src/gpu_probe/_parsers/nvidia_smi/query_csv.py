@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 
-from gpu_probe._parsers.nvidia_smi.cells import MOST_GPUS, Cells, is_value
+from gpu_probe._parsers.nvidia_smi.cells import MAX_GPUS, Cells, is_value
 from gpu_probe._parsers.nvidia_smi.names import field_of
 
 
@@ -54,7 +54,7 @@ class Csv:
                 cells.set(field, name, values[at])
         gpu = cells.gpu()
         known = (gpu.index, gpu.uuid, gpu.pci_address) != (None,) * 3
-        self.goes_on = len(self.gpus) >= MOST_GPUS or (known and any(gpu == other.gpu() for other in self.gpus))
+        self.goes_on = len(self.gpus) >= MAX_GPUS or (known and any(gpu == other.gpu() for other in self.gpus))
         if not self.goes_on:
             self.gpus.append(cells)
             self.attached = cells.count("count") or self.attached

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from gpu_probe._parsers.nvidia_smi.cells import MOST_GPUS, Cells, lost_lines
+from gpu_probe._parsers.nvidia_smi.cells import MAX_GPUS, Cells, lost_lines
 from gpu_probe._parsers.nvidia_smi.names import field_of
 
 
@@ -43,7 +43,7 @@ class Xml:
                 self._read(event[0], event[-1])  # type: ignore[arg-type]
         except (ElementTree.ParseError, ValueError):
             self._broken = True
-        self._broken |= len(self._path) > self._MAX_DEPTH or len(self.gpus) > MOST_GPUS or self._size > 2**24
+        self._broken |= len(self._path) > self._MAX_DEPTH or len(self.gpus) > MAX_GPUS or self._size > 2**24
         return True
 
     def _read(self, event: str, element: ElementTree.Element) -> None:

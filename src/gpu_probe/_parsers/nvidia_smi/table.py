@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpu_probe._parsers.nvidia_smi.cells import ADDRESS, MOST_GPUS, Cells
+from gpu_probe._parsers.nvidia_smi.cells import ADDRESS, MAX_GPUS, Cells
 
 
 class Table:
@@ -21,7 +21,7 @@ class Table:
 
     def feed(self, line: str) -> bool:
         line = line.strip()[:200]
-        if self._ended or len(self.gpus) >= MOST_GPUS or (self._TITLE.match(line) and (self._titled or self.gpus)):
+        if self._ended or len(self.gpus) >= MAX_GPUS or (self._TITLE.match(line) and (self._titled or self.gpus)):
             return False
         if self._TITLE.match(line):
             self._titled = True

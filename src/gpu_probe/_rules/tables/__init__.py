@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
-OURS = "gpu-probe's default"
+DEFAULT_SOURCE = "gpu-probe's default"
 """The `source` of a limit that has no published origin."""
-GPUS_A_BOARD = 8
+GPUS_PER_BOARD = 8
 
 
 class Xid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -53,7 +53,7 @@ def model(name: str | None) -> Model:
 
 def is_whole_board(name: str | None, gpus: int) -> bool:
     """Returns whether the GPUs make up a whole NVLink board, whose links are the same in every host."""
-    return model(name).is_module and gpus >= GPUS_A_BOARD
+    return model(name).is_module and gpus >= GPUS_PER_BOARD
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import msgspec
 from gpu_probe._model.comparisons import Reference
 from gpu_probe._model.config import Limits
 from gpu_probe._model.gpu_state import Card
-from gpu_probe._model.quantities import MOST_HOST_LINK_GBPS, MOST_MEMORY_GBPS, MOST_NVLINK_GBPS, MOST_TFLOPS
+from gpu_probe._model.quantities import MAX_HOST_LINK_GBPS, MAX_MEMORY_GBPS, MAX_NVLINK_GBPS, MAX_TFLOPS
 from gpu_probe._rules import tables
 
 _WARN, _FAIL = 0.85, 0.7
@@ -114,23 +114,23 @@ def host_link(card: Card, limits: Limits) -> Reference | None:
     return _derived(gbps, f"its Gen{card.pcie_generation} x{card.pcie_width} link")
 
 
-def most_tflops(card: Card) -> float:
-    return _MAX_DATASHEET_RATIO * (_model(card).datasheet_tflops or 0) or MOST_TFLOPS
+def max_tflops(card: Card) -> float:
+    return _MAX_DATASHEET_RATIO * (_model(card).datasheet_tflops or 0) or MAX_TFLOPS
 
 
-def most_memory_gbps(card: Card) -> float:
-    return _MAX_DATASHEET_RATIO * (_model(card).datasheet_gbps or 0) or MOST_MEMORY_GBPS
+def max_memory_gbps(card: Card) -> float:
+    return _MAX_DATASHEET_RATIO * (_model(card).datasheet_gbps or 0) or MAX_MEMORY_GBPS
 
 
-def most_host_link_gbps(card: Card) -> float:
+def max_host_link_gbps(card: Card) -> float:
     """Returns the ceiling: twice the rate of x16 at Gen5 or later, since a virtual machine may understate its link."""
     if card.c2c or tables.model(card.model).grace or not card.pcie_generation:
-        return MOST_HOST_LINK_GBPS
+        return MAX_HOST_LINK_GBPS
     return 2 * _GEN5_GBPS * 2.0 ** max(0, card.pcie_generation - 5)
 
 
-def most_all_reduce_gbps(model: str | None) -> float:
-    return _MAX_GBPS_PER_NVLINK * (tables.model(model).nvlinks or 0) or MOST_NVLINK_GBPS
+def max_all_reduce_gbps(model: str | None) -> float:
+    return _MAX_GBPS_PER_NVLINK * (tables.model(model).nvlinks or 0) or MAX_NVLINK_GBPS
 
 
 def gpu_burn(card: Card, limits: Limits, mode: str | None, size: int | None, gflops: float) -> Reference | None:
@@ -166,7 +166,7 @@ def over_nvlink(name: str, ranks: int, size: int, limits: Limits, is_all_reduce:
     model = tables.model(name)
     most = model.nvlinks or (model.nvlink_gbps or 0) // _DATASHEET_GBPS_PER_NVLINK
     links = min(most, math.inf if limits.nvlinks is None else limits.nvlinks)
-    whole_board = ranks == tables.GPUS_A_BOARD
+    whole_board = ranks == tables.GPUS_PER_BOARD
     # In a mesh some pairs of healthy GPUs have no link between them.
     if not links or ranks < 2 or size <= 0 or (model.mesh and not (whole_board and is_all_reduce)):
         return None
@@ -187,7 +187,7 @@ def over_nvlink(name: str, ranks: int, size: int, limits: Limits, is_all_reduce:
     )
 
 
-def sites_all_reduce(limits: Limits) -> Reference | None:
+def configured_all_reduce(limits: Limits) -> Reference | None:
     return _floor(limits.nccl_min_busbw, "nccl_min_busbw") if limits.nccl_min_busbw else None
 
 

@@ -132,7 +132,7 @@ def keep_an_h200s_time(torch):
 def few_partners(torch):
     from gpu_probe._checks.fabric.workloads import collectives
 
-    collectives._MOST_PARTNERS = 3
+    collectives._MAX_PARTNERS = 3
 
 
 def no_averaging(torch):
@@ -141,7 +141,7 @@ def no_averaging(torch):
 
 def late_import(torch):
     if is_here():
-        imports.quickly = hang
+        imports.import_without_gc = hang
 
 
 def spoil_graph_capture(torch):

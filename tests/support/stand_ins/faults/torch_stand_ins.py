@@ -23,12 +23,12 @@ def small_model():
 def install(task):
     check = _checks.find(task.check, task.config)
     if "TEST_GPUS" in os.environ and (check.runs_on_each_gpu or check.stage != "node"):
-        imports.quickly("gpu_probe._checks.workloads.group")
+        imports.import_without_gc("gpu_probe._checks.workloads.group")
         from gpu_probe._checks.workloads import devices, group
 
         devices.open_device = group.open_device = lambda kind, *where: devices.torch.device("cpu")
     if "TEST_SMALL_MODEL" in os.environ and check.stage == "train":
-        imports.quickly("gpu_probe._checks.training.workloads.resnet")
+        imports.import_without_gc("gpu_probe._checks.training.workloads.resnet")
         from gpu_probe._checks.training.workloads import resnet
 
         resnet.network = small_model

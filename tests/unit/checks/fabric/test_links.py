@@ -34,7 +34,7 @@ def test_a_bad_node_is_named_and_left_out_of_the_group_of_all(nodes, result, say
     fabric = Fabric(nodes, with_bad({"n1"}, result)).run()
     assert (fabric.named, says in fabric.alarms[0].message, fabric.alarms[0].gpu) == ([("fail", "n1")], True, None)
     assert purposes(fabric).count("adapters") <= 3
-    assert {*fabric.rounds[-1].meetings[0].nodes} == {*fabric.records} - {"n1"}
+    assert {*fabric.rounds[-1].groups[0].nodes} == {*fabric.records} - {"n1"}
 
 
 def test_two_bad_nodes_of_four_do_not_pass_by_meeting_a_good_one_each():

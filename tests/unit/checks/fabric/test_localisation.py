@@ -13,7 +13,7 @@ from gpu_probe._checks.fabric.layout import layout
 from gpu_probe._checks.fabric.pair_diagnosis import diagnose
 from gpu_probe._checks.fabric.pairing import next_pairs, unmet_pairs
 from gpu_probe._checks.fabric.peer_copies import batches
-from gpu_probe._checks.fabric.senders import culprits
+from gpu_probe._checks.fabric.senders import faulty_ranks
 
 simulate = runpy.run_path(REPO / "benchmarks/localisation.py")["simulate"]
 
@@ -59,7 +59,7 @@ def test_each_rank_is_in_one_group_of_each_kind_and_no_two_kinds_share_two(tenso
     ],
 )
 def test_who_is_behind_wrong_values(wrong, named, suspects):
-    assert culprits(wrong) == (named, suspects)
+    assert faulty_ranks(wrong) == (named, suspects)
 
 
 @pytest.mark.parametrize("gpus", [2, 8, 9, 10, 16])

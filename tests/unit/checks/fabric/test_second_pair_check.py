@@ -76,7 +76,7 @@ def test_the_bad_node_is_named_alone_with_its_rail(result):
 
 
 def test_a_fault_between_two_nodes_blames_neither():
-    pair = set(WithMine(lambda ends, rail: 40).run().rounds[1].meetings[0].nodes)
+    pair = set(WithMine(lambda ends, rail: 40).run().rounds[1].groups[0].nodes)
     [alarm] = WithMine(lambda ends, rail: WRONG if ends == pair else 40).run().alarms
     assert alarm.node is None
     assert set(alarm.suspects) == pair

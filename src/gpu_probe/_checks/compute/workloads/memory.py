@@ -78,7 +78,7 @@ def _agrees(fused: ModuleType, pattern: Pattern, device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def nearly_all(device: torch.device) -> Iterator[tuple[torch.Tensor, int]]:
+def allocate_free_memory(device: torch.device) -> Iterator[tuple[torch.Tensor, int]]:
     """Allocates nearly all free memory as one tensor of words. Yields it, and the number of bytes that were free."""
     words, free = _allocate(device)
     try:

@@ -16,7 +16,7 @@ _SMALLEST, _SECOND, _GROWTH = 8, 1024, 4
 _PERIOD = 1 << 16
 _VERIFIED_AT_ONCE = 1 << 12
 _BATCH_SECONDS, _LAST_BATCH_SECONDS = 0.005, 0.04
-_MOST_IN_A_BATCH = 20
+_MAX_IN_A_BATCH = 20
 _BATCHES = 3
 
 
@@ -32,7 +32,7 @@ def by_size(group: RankGroup, largest: int, before_the_largest: Callable[[], obj
             before_the_largest()
         buffer = _verified(group, size, traffic)
         batch = _LAST_BATCH_SECONDS if size == largest else _BATCH_SECONDS
-        repeats = max(1, min(_MOST_IN_A_BATCH, int(batch / expected))) if expected else 1
+        repeats = max(1, min(_MAX_IN_A_BATCH, int(batch / expected))) if expected else 1
         seconds = _timed(group, buffer, repeats)
         traffic.timings.append(Timing(size, seconds))
         agreed = group.highest(seconds)

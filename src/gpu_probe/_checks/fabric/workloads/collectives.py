@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 _SHAPES: tuple[Shape, ...] = ((), (37, 11), (2, 3, 1, 2, 3, 2, 5))
 _LARGE_TYPES = torch.int64, torch.float32, torch.bfloat16
-_MOST_PARTNERS = 256  # This limits a rank's all-to-all partners, as NCCL keeps buffers for each.
+_MAX_PARTNERS = 256  # This limits a rank's all-to-all partners, as NCCL keeps buffers for each.
 _MANY_RANKS = 1 << 20
 # Later versions of torch have renamed these.
 _gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -92,7 +92,7 @@ def _broadcast(group: RankGroup, data: _Data) -> _Case:
 
 
 def _all_to_all(group: RankGroup, data: _Data) -> _Case:
-    stride = math.ceil(group.size / _MOST_PARTNERS)
+    stride = math.ceil(group.size / _MAX_PARTNERS)
     partners = range(group.position % stride, group.size, stride)
     sending = data.rows(group, [group.position * _MANY_RANKS + partner for partner in partners])
 

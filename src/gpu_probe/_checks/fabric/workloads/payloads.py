@@ -21,7 +21,7 @@ _EXACT_BITS = {
 }
 TYPES = tuple(_EXACT_BITS)
 _MIXERS = 0x1D8E4E27C47D124F, 0x2545F4914F6CDD1D, 0x3C79AC492BA7B653
-_MOST_SENDERS = 64
+_MAX_SENDERS = 64
 
 
 def rows(keys: Sequence[int], count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -51,7 +51,7 @@ def verify(traffic: Traffic, what: str, got: torch.Tensor, expected: torch.Tenso
     traffic.wrong += 1
     if senders:
         bad = differs.reshape(len(senders), -1).any(1).nonzero().flatten().tolist()
-        traffic.senders = sorted({*traffic.senders, *(senders[part] for part in bad)})[:_MOST_SENDERS]
+        traffic.senders = sorted({*traffic.senders, *(senders[part] for part in bad)})[:_MAX_SENDERS]
     if not traffic.example:
         at = repeatable.first_position(differs.cpu().numpy()) if got.dim() else ()
         got_value, expected_value = got[at].item(), expected.expand_as(got)[at].item()

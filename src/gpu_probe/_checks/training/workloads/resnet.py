@@ -16,7 +16,7 @@ _BRANCH_GAIN = 0.1
 
 
 def network() -> nn.Module:
-    imports.quickly("torchvision")
+    imports.import_without_gc("torchvision")
     import torchvision
 
     model: nn.Module = torchvision.models.resnet50(num_classes=10)
