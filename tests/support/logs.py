@@ -123,3 +123,8 @@ def sweep(gbps, model=H100, ranks=8, hosts=("wren1",), largest=128 * MIB, latenc
         "# Avg bus bandwidth    : 5.5",
     ]
     return "\n".join([*lines, ""])
+
+
+def torchrun_summary(host, rank, title="Root Cause (first observed failure):"):
+    fields = {"time": "2026-01-01_00:00:00", "host": host, "rank": f"{rank} (local_rank: 1)", "exitcode": "1 (pid: 7)"}
+    return f"{title}\n[0]:\n" + "".join(f"  {name:<10}: {value}\n" for name, value in fields.items())

@@ -94,7 +94,7 @@ class NodeRecords:
         return cards
 
     def evidence(self, manifest: Manifest, check: Check[Any], local_rank: int | None) -> Evidence[Any]:
-        """Leaves out impossible values, and notes them in `invalid_readings`. Raises ValidationError if nothing is left."""
+        """Moves impossible values to `invalid_readings`. Raises ValidationError if no value is left."""
         key = check.name, local_rank
         if key not in self._evidence:
             try:

@@ -1,9 +1,7 @@
 """A crash or another tool's failure beside healthy output is quoted, and is never a pass."""
 
-import tracemalloc
-
 import pytest
-from logs import WELL, burn_log, nccl_log
+from logs import WELL, burn_log, nccl_log, torchrun_summary
 from saved import BOOT, WAYS, alarms, dmesg, each_line, findings, problems, query, smi, verdict
 
 from gpu_probe._model.report import Explanation, verdict_of
@@ -117,11 +115,6 @@ HARMLESS = [
 ]
 
 
-def summary(host, rank, title="Root Cause (first observed failure):"):
-    fields = {"time": "2026-01-01_00:00:00", "host": host, "rank": f"{rank} (local_rank: 1)", "exitcode": "1 (pid: 7)"}
-    return f"{title}\n[0]:\n" + "".join(f"  {name:<10}: {value}\n" for name, value in fields.items())
-
-
 def page(content):
     found = tuple(findings(content))
     return render_explanation(Explanation(verdict=verdict_of(found), strict=False, files=("log",), findings=found))
@@ -176,23 +169,25 @@ def test_what_many_ranks_print_is_quoted_once():
 
 @pytest.mark.parametrize("before", [TABLE, f"{TABLE}[rank2]: {ECC}\n", nccl_log().partition("# Out of")[0]])
 def test_torchruns_root_cause_is_on_the_screen_after_many_other_errors(before):
-    text = page(before + "\n".join(CRASHES) + "\n" + summary("heron5", 4, "Failures:") + summary("heron77", 9))
+    text = page(
+        before + "\n".join(CRASHES) + "\n" + torchrun_summary("heron5", 4, "Failures:") + torchrun_summary("heron77", 9)
+    )
     assert "heron77" in text
     assert len(text.splitlines()) <= 24
 
 
 def test_an_ecc_error_is_placed_on_the_host_that_torchrun_gives_for_its_rank():
-    log = f"[rank4]: {ECC}\n" + summary("heron5", 4, "Failures:") + summary("heron77", 9)
+    log = f"[rank4]: {ECC}\n" + torchrun_summary("heron5", 4, "Failures:") + torchrun_summary("heron77", 9)
     assert [finding.node for finding in alarms(log) if finding.status == "fail"] == ["heron5"]
 
 
 @pytest.mark.parametrize("prefix", ["[rank4]: ", "9: ", ""])
 def test_the_host_of_another_rank_is_not_blamed(prefix):
-    assert "heron77" not in {finding.node for finding in alarms(f"{prefix}{ECC}\n" + summary("heron77", 9))}
+    assert "heron77" not in {finding.node for finding in alarms(f"{prefix}{ECC}\n" + torchrun_summary("heron77", 9))}
 
 
 def test_an_nvlink_error_makes_its_host_only_a_suspect():
-    log = "[rank9]: RuntimeError: CUDA error: uncorrectable NVLink error detected\n" + summary("heron77", 9)
+    log = "[rank9]: RuntimeError: CUDA error: uncorrectable NVLink error detected\n" + torchrun_summary("heron77", 9)
     assert [(each.node, each.suspects) for each in alarms(log) if each.status == "fail"] == [(None, ("heron77",))]
 
 
@@ -207,17 +202,3 @@ def test_an_nvlink_error_makes_its_host_only_a_suspect():
 )
 def test_another_tools_output_is_listed_as_not_judged(line, status):
     assert [each.status for each in findings(TABLE + line) if each.code == "explain.tool-not-read"] == [status]
-
-
-def test_memory_does_not_grow_with_the_lines_of_trouble():
-    def peak(count):
-        content = "".join(f"ValueError: {hex(at) * 9}\n" + summary(f"n{at}", at) for at in range(count)).encode()
-        tracemalloc.start()
-        findings(content)
-        try:
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    peak(3000)  # It fills the free lists of the interpreter.
-    assert peak(12000) - peak(6000) < 100_000

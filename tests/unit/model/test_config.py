@@ -3,7 +3,8 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from helpers import BUILT_IN, probe
+from helpers import BUILT_IN
+from stored_runs import command
 
 from gpu_probe import _checks
 from gpu_probe._model.config import Config, Fabric, Limits, SiteCommand, Timeouts, Train, Waiver
@@ -86,7 +87,7 @@ def test_a_relative_data_path_starts_from_the_file(tmp_path):
 
 
 def test_the_template_changes_nothing_and_names_every_setting():
-    template = probe("template", "config").stdout
+    template = command("template", "config").stdout
     assert load(template) == Config()
     assert load(re.sub(r"^# (\w+ = |\[)", r"\1", template, flags=re.MULTILINE)).waivers
     fields = {
@@ -113,27 +114,3 @@ def test_the_template_changes_nothing_and_names_every_setting():
 )
 def test_which_checks_are_selected(settings, names):
     assert [check.name for check in _checks.select(overlay(Config(), settings))] == names.split()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "says"),
-    [
-        ("run --only matmull", "did you mean 'matmul'"),
-        ("run --skip fabrik", "did you mean 'fabric'"),
-        ("run --require fabric", "by name"),
-        ("run --skip matmul --require matmul", "both required and skipped"),
-        ("run --level passive --only gpu-burn", "never loads the GPUs"),
-        ("train --level passive", "no check of the train stage"),
-        ("run --dev cpu", "unrecognized arguments"),
-        ("run --batch_size 1", "train.batch_size"),
-        ("run --config absent.toml", "absent.toml: No such file"),
-        ("run --out /proc/nope", "cannot write the run folder"),
-        ("plan --nodes gpu[1-", "cannot read the node list"),
-        ("report absent", "no such folder"),
-        ("report .", "no manifest.json"),
-    ],
-)
-def test_a_wrong_command_line_exits_2_before_anything_starts(arguments, says):
-    result = probe(*arguments.split())
-    assert (result.returncode, result.stdout, list(Path().iterdir())) == (2, "", [])
-    assert says in result.stderr

@@ -6,8 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 from fleet import alarms, fleet, named
-from helpers import config, judged, probe
+from helpers import Verdict, config
 from logs import WELL, burn_log, captured
+from stored_runs import command, report
 
 from gpu_probe._checks import CHECKS
 from gpu_probe._judge import judge, survivors
@@ -49,12 +50,12 @@ def test_stored_records_of_8_gpus_with_one_12_percent_slow_name_that_one():
     run = fleet(slowed(0.88, 0.88))
     attempt = RunFolder(Path("run")).publish(run.manifest)
     attempt.record_path("node", "n0").write_bytes(msgspec.json.Encoder().encode_lines(run.records["node", "n0"]))
-    [problem] = judged("report", "run").alarms
+    [problem] = report("run").alarms
     assert (problem["status"], problem["gpu"]["index"], problem["source"]) == ("fail", 5, "the median of 8 peers")
     assert (problem["value"], problem["limit"]) == pytest.approx(
         (0.88 * problem["expected"], 0.9 * problem["expected"]), abs=0.1
     )
-    text = probe("report", "run").stdout
+    text = command("report", "run").stdout
     assert "FAIL burn on n0, GPU 5" in text and "12% slow" in text and len(text.splitlines()) <= 24
 
 
@@ -247,7 +248,7 @@ def test_an_unknown_model_gets_a_derived_figure_that_can_only_warn():
 
 def explained(text, *options):
     Path("saved.log").write_text(text)
-    result = judged("explain", "saved.log", *options)
+    result = Verdict(command("explain", "saved.log", *options, "--format=json"))
     return result.verdict, [finding for finding in result.findings if finding["speed"]]
 
 
@@ -281,7 +282,9 @@ def test_explain_says_whether_a_gpu_burn_figure_is_normal(log, verdict, expected
 @pytest.mark.parametrize("rate", ["0", "inf"])
 def test_explain_refuses_a_rate_of_gpu_burn_that_cannot_be_true(rate):
     Path("saved.log").write_text(gpu_burn(rate))
-    assert {problem["code"] for problem in judged("explain", "saved.log").problems} == {"reading.impossible"}
+    assert {problem["code"] for problem in Verdict(command("explain", "saved.log", "--format=json")).problems} == {
+        "reading.impossible"
+    }
 
 
 def test_explain_allows_for_the_sites_power_cap():
