@@ -1,5 +1,6 @@
 """Turns the lines of a kernel log that match a signature into events."""
 
+import functools
 import math
 import re
 from collections import OrderedDict
@@ -23,6 +24,7 @@ _LONGEST_QUOTE = 160
 _MAX_DEVICES = 1024
 
 
+@functools.cache
 def words_pattern() -> re.Pattern[str]:
     """Returns a pattern that matches every line that `Reader.read` may need."""
     return compiled(kernel_signatures.any_of(_WORDS))
