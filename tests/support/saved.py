@@ -3,10 +3,12 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import re
+from collections import Counter
 
-from helpers import DATA
+from helpers import CAPTURES, DATA
 from logs import ALL_REDUCES, BURNS, DEBUG_LINE, WELL, burn_log, nccl_log
 from machine import xid
 
@@ -196,3 +198,16 @@ WAYS = {
         f"```\nme@gpu01:~$ nvidia-smi --query-gpu=name,temperature.gpu | tee log\n{text}\nme@gpu01:~$ \n```\n"
     ),
 }
+
+
+def substance(content):
+    return Counter((f.status, f.check, f.message, f.gpu and f.gpu.label) for f in findings(content))
+
+
+def captures(*kinds):
+    entries = json.loads((CAPTURES / "manifest.json").read_text())
+    return [
+        (entry, (CAPTURES / entry["file"]).read_bytes().decode())
+        for entry in entries
+        if entry["file"].startswith(kinds)
+    ]

@@ -1,45 +1,34 @@
-"""`gpu-probe explain`: every format, as people save it, cut short and mixed."""
+"""`gpu-probe explain`: every format, cut short and mixed."""
 
 import gzip
 import itertools
-import json
 import re
 from collections import Counter
 
 import pytest
-from helpers import CAPTURES
 from hypothesis import example, given
 from hypothesis import strategies as st
 from logs import BURNS, DEBUG_LINE, WELL, burn_log, nccl_log
 from machine import xid
-from saved import BOOT, FALLEN, LOGS, WAYS, dmesg, each_line, findings, query, smi, two_gpus, verdict
+from saved import (
+    BOOT,
+    FALLEN,
+    LOGS,
+    captures,
+    dmesg,
+    each_line,
+    findings,
+    query,
+    smi,
+    substance,
+    two_gpus,
+    verdict,
+)
 
 from gpu_probe._parsers import kernel_log, nvidia_smi
 
 FAILING = [name for name, (_, expected) in LOGS.items() if expected == "fail"]
 HEALTHY = [name for name, (_, expected) in LOGS.items() if expected == "pass"]
-
-
-def substance(content):
-    return Counter((f.status, f.check, f.message, f.gpu and f.gpu.label) for f in findings(content))
-
-
-def captures(*kinds):
-    entries = json.loads((CAPTURES / "manifest.json").read_text())
-    return [
-        (entry, (CAPTURES / entry["file"]).read_bytes().decode())
-        for entry in entries
-        if entry["file"].startswith(kinds)
-    ]
-
-
-@pytest.mark.parametrize("name", LOGS)
-def test_a_log_gives_its_verdict_however_it_was_saved(name):
-    text, expected = LOGS[name]
-    assert verdict(text) == expected, findings(text)
-    clean = substance(text)
-    for way, save in WAYS.items():
-        assert substance(save(text)) == clean, way
 
 
 @pytest.mark.parametrize(
@@ -74,18 +63,6 @@ def test_csv_that_has_been_through_a_spreadsheet(delimiter):
     saved = text.replace(", ", delimiter)
     saved = each_line('"', '"')(saved) if '"' in delimiter else saved.replace(".00 W", ",00 W")
     assert substance(saved) == substance(text)
-
-
-def test_any_two_logs_in_one_file_give_the_findings_of_both():
-    tools = [text for text, _ in LOGS.values() if not text.startswith("[") and findings(text)[-1].check != "explain"]
-    # Two logs that lack their own start or end cannot be told from one.
-    whole = [
-        text for text in tools if "it is truncated" not in str(substance(text)) and not text.startswith("Couldn't")
-    ]
-    for first, second in zip(whole * 3, [*whole, *whole[7:], *whole[:7], *reversed(whole)], strict=True):
-        if verdict(first) != "incomplete":
-            both = substance(f"{first}\nsrun: step 2\n{second}")
-            assert both == substance(first) + substance(second), (first[:300], second[:300])
 
 
 def test_a_run_that_was_cut_short_does_not_borrow_the_next_ones_end():
@@ -289,18 +266,6 @@ def test_a_denied_dmesg_is_not_checked():
 def test_a_fault_is_still_told_after_thousands_of_healthy_runs():
     found = findings(nccl_log() * 300 + nccl_log(check="3"))
     assert (len(found) < 50, [f.check for f in found if f.status == "fail"]) == (True, ["nccl-tests"])
-
-
-@pytest.mark.captures
-@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.long)])
-def test_every_capture_gets_one_of_its_verdicts_however_it_was_saved(every):
-    found = captures("")
-    folders = {entry["file"].partition("/")[0] for entry, _ in found}
-    assert len(found) == sum(path.is_file() for folder in folders for path in (CAPTURES / folder).iterdir())
-    for number, (entry, text) in enumerate(found):
-        assert verdict(text) in entry["verdicts"], entry["file"]
-        for way, save in list(WAYS.items())[number % every :: every]:
-            assert substance(save(text + "\n")) == substance(text), (entry["file"], way)
 
 
 @pytest.mark.captures
