@@ -34,11 +34,13 @@ def test_unknown_settings_are_listed_and_the_faults_still_found():
     def add(settings):
         settings["drain"] = {"states": ["fail"]}
         settings["limits"]["sm_min_tflops"] = 3
+        settings["checks"] = {"lustre": {"command": "true", "retries": 2}}
 
     result = stored_by_a_later_release(add, wrong(A, 1))
     assert codes(result) == {("fail", "matmul.wrong-values")}
     [note] = result.having(code="run.unknown-settings")
     assert "drain" in note["message"]
+    assert "checks.lustre.retries" in note["message"]
     assert "limits.sm_min_tflops" in note["message"]
 
 

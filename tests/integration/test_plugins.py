@@ -1,12 +1,13 @@
 """Checks from other packages, through the real command line."""
 
+import json
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import REPO, config, judged, probe, run
 from plugins import installed
-from stored_runs import codes, hosts, report
+from stored_runs import codes, command, hosts, report
 
 from gpu_probe import api
 
@@ -28,6 +29,9 @@ def test_the_example_package_runs_and_a_login_node_without_it_does_not_pass_the_
     assert without.code == 3
     assert hosts("run")[1] == ""
     assert api.load_report("run").verdict == "incomplete"
+    assert "scratch-space" in command("drain", "run", "--dry-run").stdout
+    left_out = json.loads(command("history", ".", "--format=json").stdout)["left_out"]
+    assert any("scratch-space" in entry for entry in left_out)
 
 
 def test_a_plug_ins_limit_is_applied_by_the_report_which_needs_no_torch(example, node):

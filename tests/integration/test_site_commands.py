@@ -24,6 +24,7 @@ def test_each_way_of_ending_gives_its_code_and_nothing_is_left_running():
         "nagios": 'command = "exit 1"\nexit_codes = "nagios"',
         "absent": 'command = ["no-such-program"]',
         "absent-in-a-shell": 'command = "no-such-program"',
+        "bad-syntax": 'command = "if ( then"',
         "killed": 'command = "kill -9 $$"',
         "hung": 'command = "trap \'\' TERM; sleep 600 & echo $! $$ > hung.pids; wait"\ntimeout = "1s"',
         "forks": 'command = "sleep 600 & echo $! > forks.pids"',
@@ -37,6 +38,7 @@ def test_each_way_of_ending_gives_its_code_and_nothing_is_left_running():
         "nagios": ("warn", "command.warning"),
         "absent": ("error", "command.not-started"),
         "absent-in-a-shell": ("error", "command.not-started"),
+        "bad-syntax": ("error", "command.not-started"),
         "killed": ("error", "command.killed"),
         "hung": ("error", "command.timeout"),
         "forks": ("pass", "command.ok"),
@@ -76,6 +78,21 @@ def test_a_failure_can_be_waived_retested_and_followed_in_the_history_and_is_nev
     assert report("results/1", "results/2").code == 0
     changes = json.loads(command("history", "results", "--format=json").stdout)["changes"]
     assert [(change["state"], change["check"]) for change in changes] == [("recovered", "mounted")]
+
+
+def test_another_command_is_no_recovery():
+    run_only("mounted", MOUNTED, "results/1")
+    run_only("mounted", '[checks.mounted]\ncommand = "true"', "results/2")
+    changes = json.loads(command("history", "results", "--format=json").stdout)["changes"]
+    assert [(change["state"], change["check"]) for change in changes] == [("new", "mounted")]
+
+
+def test_a_command_that_the_run_did_not_have_is_listed_and_can_be_required():
+    run_only("pcie", "", "run")
+    assert report("run", config(MOUNTED)).having(check="mounted", code="run.not-planned")
+    required = report("run", config(MOUNTED), "--require=mounted")
+    assert (required.code, codes(required)) == (3, {("error", "run.required-not-planned")})
+    assert hosts("run", config(MOUNTED), "--require=mounted")[1] == ""
 
 
 def test_a_command_that_only_the_run_folder_names_is_never_run():

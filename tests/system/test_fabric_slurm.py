@@ -101,7 +101,7 @@ def test_a_rank_that_corrupts_what_it_sends_is_named_and_each_task_exits_for_its
     codes = dict(map(str.split, run("srun", f"-N{cluster.size}", "bash", "-c", task).stdout.splitlines()))
     assert codes == {f"node{number}": str(int(number == 4)) for number in range(1, cluster.size + 1)}
     [problem] = judged("report", "run").alarms
-    assert (problem["status"], problem["node"], "wrong values" in problem["message"]) == ("fail", "node4", True)
+    assert (problem["status"], problem["node"], problem["code"]) == ("fail", "node4", "links.wrong-values")
 
 
 @pytest.mark.long

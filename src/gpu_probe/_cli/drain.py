@@ -12,6 +12,7 @@ import msgspec
 
 from gpu_probe import _library
 from gpu_probe._cli import options
+from gpu_probe._judge import UNKNOWN_CHECK
 from gpu_probe._model.errors import SetupError, UsageError
 from gpu_probe._model.records import decoded
 from gpu_probe._model.report import Report, Retest
@@ -41,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     share = _share(arguments.max_share)
     report, _ = _library.judge_stored(arguments.run_dirs, *options.settings(arguments))
+    for finding in (finding for finding in report.findings if finding.code == UNKNOWN_CHECK.name):
+        _print_line(f"No node is drained for {finding.check}. {finding.message} {finding.action}")
     if not (reasons := _reasons(report)):
         _print_line(f"Nothing to drain: the verdict is {report.verdict}, and no node is named as failed.")
         return 0

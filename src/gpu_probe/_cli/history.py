@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from gpu_probe import _checks
 from gpu_probe._cli import output
 from gpu_probe._model.errors import UsageError
 from gpu_probe._parsers.host_names import matching_names
@@ -27,6 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{arguments.results_dir} holds no run folder that can be used: {why}")
     if others := len(runs) - len(chosen):
         left_out.append(f"{words.count(others, 'run')} as a drill or a rehearsal")
+
+    unknown = {name for run in chosen for name in run.manifest.checks if not _checks.find(name, run.manifest.config)}
+    left_out += (f"the results of {name}: no plug-in that is installed here has this check" for name in sorted(unknown))
 
     names = {node for run in chosen for node in run.manifest.nodes}
     full = {name for name in names if "." in name}

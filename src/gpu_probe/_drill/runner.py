@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpu_probe import _report
 from gpu_probe._checks import CHECKS
 from gpu_probe._checks.compute import burn
-from gpu_probe._drill import runs, scorecard, scoring
+from gpu_probe._drill import h100, runs, scorecard, scoring
 from gpu_probe._drill.edits import EDITS, Node
 from gpu_probe._drill.scenarios import Planner, site_command
 from gpu_probe._drill.scoring import Control, Score
@@ -40,7 +40,7 @@ class Drill:
             raise SetupError("no NVIDIA GPU can be used", action)
         self._planner = Planner(site, self._gpus)
         self._controls: list[Control] = []
-        self._healthy = runs.H100 if site.rehearsal else None
+        self._healthy = h100.RECORDS if site.rehearsal else None
         self._card: Card | None = None
         self._unusable: dict[Scenario, str] = {}
         self._hardware = "On the CPU, with the recorded readings of an H100"
@@ -70,6 +70,8 @@ class Drill:
 
     def _why_not(self, fault: Fault) -> str | None:
         if self._site.rehearsal:
+            if fault.scenario == "copies" and CHECKS.keys() - h100.checks() >= set(fault.checks):
+                return "the recorded H100 has no reading of this check"
             return "a rehearsal does not judge speed" if fault.is_timed else None
         if fault.needs_majority and self._gpus < MIN_PEERS:
             return f"it takes {MIN_PEERS} GPUs"

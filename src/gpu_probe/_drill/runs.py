@@ -14,9 +14,6 @@ from gpu_probe._model.records import Manifest
 from gpu_probe._platform import processes, scratch
 from gpu_probe._store.run_folder import Attempt
 
-H100 = Path(__file__).with_name("h100.jsonl")
-"""These records of a real H100's node stage stand in on a machine that has no GPU."""
-
 
 def live(attempt: Attempt, site_command: str | None = None) -> None:
     """Runs the attempt's stage, with a process on this machine for each node."""

@@ -10,8 +10,10 @@ from gpu_probe._checks import CHECKS
 from gpu_probe._checks.compute import packages
 from gpu_probe._checks.health import host, telemetry
 from gpu_probe._checks.training import train
+from gpu_probe._drill import h100
 from gpu_probe._drill.spec import Fault, Scenario
 from gpu_probe._engine import planning
+from gpu_probe._model.check import PairCheck
 from gpu_probe._model.config import Config, Fabric, Train, Waiver
 from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import CONTROL, Manifest
@@ -33,7 +35,7 @@ _CHECKS: dict[Scenario, list[str]] = {
     "node": _ON_A_NODE,
     "copies": _ON_A_NODE,
     "collectives": ["collectives"],
-    "links": ["links"],
+    "links": [name for name, check in CHECKS.items() if isinstance(check, PairCheck)],
     "training": [name for name, check in CHECKS.items() if check.stage == "train"],
 }
 _BURN_SECONDS = 2
@@ -60,6 +62,8 @@ class Planner:
             config = replace(self._site, device="cpu", ranks=1, waivers=(), checks=commands, only=(COMMAND_CHECK,))
             return _manifest(config, NODES, fault)
         checks = [name for name in _CHECKS[scenario] if name in self._on and name != telemetry.CHECK.name]
+        if scenario == "copies" and self._site.rehearsal:
+            checks = [name for name in checks if name in h100.checks()]
         if fault and scenario != "copies":  # If the fault's checks are off, the others get their chance.
             checks = [name for name in checks if name in fault.checks] or checks
         if not checks:

@@ -27,7 +27,8 @@ def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
     # A plug-in's settings hold its limits. A site's command is what was run.
     settings = {name: section for name, section in rules.checks.items() if "command" not in section}
     commands = {name: section for name, section in stored.checks.items() if "command" in section}
-    config = replace(config, checks=stored.checks | settings | commands)
+    not_run = {name: section for name, section in rules.checks.items() if name not in attempt.manifest.checks}
+    config = replace(config, checks=not_run | stored.checks | settings | commands)
     return Attempt(attempt.folder, replace(attempt.manifest, config=config))
 
 

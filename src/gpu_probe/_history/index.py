@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from gpu_probe import __version__, _checks
 from gpu_probe._checks.fabric.across_nodes import MetPairs
 from gpu_probe._engine import judging
 from gpu_probe._judge.renaming import renamed_finding, renamed_pair
-from gpu_probe._judge.retests import weight
+from gpu_probe._judge.retests import weight, what_runs
 from gpu_probe._judge.verdicts import node_states
 from gpu_probe._model.config import Level
 from gpu_probe._model.records import Finding
@@ -54,6 +55,8 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     """The run's level, or "passive" for any run that loaded no GPU."""
     weight: tuple[int, float]
     checks: list[str]
+    settings: dict[str, dict[str, Any]]
+    """The commands and plug-in settings with which the checks ran."""
     verdict: str
     nodes: list[str]
     """All nodes that were expected."""
@@ -144,6 +147,7 @@ def _summarize(attempt: Attempt, stamp: str) -> RunSummary:
         level=report.level if has_load else "passive",
         weight=weight(manifest.config),
         checks=list(manifest.checks),
+        settings=what_runs(manifest.config),
         verdict=report.verdict,
         nodes=list(report.nodes),
         tested=[node for node, state in node_states(report).items() if state != "incomplete"],

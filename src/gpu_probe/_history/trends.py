@@ -5,7 +5,7 @@ import operator
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -82,8 +82,11 @@ class _RetestNeeds(NamedTuple):
     checks: list[str]
     suspects: tuple[str, ...]
     pair: tuple[str, str] | None
+    settings: dict[str, Any] | None
 
     def is_covered_by(self, run: RunSummary, node: str) -> bool:
+        if run.settings.get(self.checks[0]) != self.settings:
+            return False
         indices = [run.nodes.index(name) if name in run.nodes else None for name in self.suspects or [node]]
         measured = all(set(run.measured.get(check, ())).issuperset(indices) for check in self.checks)
         return measured and (not self.pair or run.met.includes(self.checks[0], self.pair))
@@ -169,7 +172,9 @@ class Trends:
             is_passive = finding.check in run.passive_checks or finding.check == INVENTORY
             checks = [finding.check, *loads_behind(finding, run.checks)]
             weight = (0, 0) if is_passive else run.weight
-            self._retest_needs[key] = _RetestNeeds(weight, checks, finding.suspects, pair_behind(finding))
+            self._retest_needs[key] = _RetestNeeds(
+                weight, checks, finding.suspects, pair_behind(finding), run.settings.get(finding.check)
+            )
             self._open[key] = Change(
                 state="new" if is_new else "still",
                 node=node,

@@ -28,7 +28,7 @@ _WAIVED_LATE = Code(
 _NOTHING_MEASURED = Code(
     "run.nothing-measured", "Nothing was measured.", "Choose checks that apply here: `gpu-probe checks` lists them."
 )
-_UNKNOWN_CHECK = Code(
+UNKNOWN_CHECK = Code(
     "run.unknown-check",
     "The run has a check that is unknown to this version and to the installed plug-ins.",
     "Install the plug-in, or the version of gpu-probe that made the run.",
@@ -173,11 +173,13 @@ def _left_out_checks(manifest: Manifest, required_stages: Sequence[Stage]) -> It
         )
         upgrade = f", or gpu-probe {manifest.version}" if manifest.version != __version__ else ""
         action = f"Install the plug-in that has this check{upgrade} on this machine, and make the report again."
-        yield _UNKNOWN_CHECK("error", f"The results of this check cannot be judged here: {why}.", action, check=name)
+        yield UNKNOWN_CHECK("error", f"The results of this check cannot be judged here: {why}.", action, check=name)
     if manifest.unknown_settings:
         names = ", ".join(manifest.unknown_settings)
         message = f"This version does not know these settings of the run, or their values, and ignored them: {names}."
         yield _UNKNOWN_SETTINGS("skip", message, f"Use gpu-probe {manifest.version} to apply them.", check="run")
+    for name in (name for name in manifest.config.require if name not in known and name not in manifest.checks):
+        yield _REQUIRED_NOT_PLANNED("error", check=name)
     for check in (check for check in known.values() if check.name not in manifest.checks):
         if check.name in manifest.config.require and check.stage in required_stages:
             yield _REQUIRED_NOT_PLANNED("error", check=check.name)

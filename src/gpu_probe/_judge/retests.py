@@ -70,8 +70,13 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest, 
 
 def changed_checks(before: Config, after: Config) -> set[str]:
     """Returns the checks whose `[checks.NAME]` sections differ in a way that could change what they measure."""
-    old, new = ({name: _what_runs(section) for name, section in config.checks.items()} for config in (before, after))
-    return {name for name in (*old, *new) if old.get(name, {}) != new.get(name, {})}
+    old, new = what_runs(before), what_runs(after)
+    return {name for name in (*old, *new) if old.get(name) != new.get(name)}
+
+
+def what_runs(config: Config) -> dict[str, dict[str, Any]]:
+    """Returns, for each check that has any, the settings that a retest must repeat."""
+    return {name: _what_runs(section) for name, section in config.checks.items() if section}
 
 
 def _what_runs(section: dict[str, Any]) -> dict[str, Any]:

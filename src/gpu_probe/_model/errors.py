@@ -30,7 +30,7 @@ class NotApplicable(SetupError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
-    choices = list(known)
+    choices = list(dict.fromkeys(known))
     close = difflib.get_close_matches(name.lower()[:100], choices, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
     return UsageError(f"unknown {kind} {name[:100]!r}: {hint}")

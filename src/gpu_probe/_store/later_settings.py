@@ -4,14 +4,27 @@ from typing import Any
 
 from msgspec import inspect
 
-from gpu_probe._model.config import Config
+from gpu_probe._model.config import Config, SiteCommand
 
 _NO_DEFAULT_WILL_DO = ("device",)  # Whether a run tested real GPUs must not be guessed.
+_NOT_IN_USE: tuple[object, ...] = (None, "", [], {})
 
 
 def drop_unknown(stored_config: Any) -> tuple[str, ...]:
     """Removes the unknown keys and choices from a decoded config, and returns the names of those that were in use."""
-    return tuple(dict.fromkeys(_drop(stored_config, inspect.type_info(Config), "")))
+    return tuple(dict.fromkeys([*_drop(stored_config, inspect.type_info(Config), ""), *_of_commands(stored_config)]))
+
+
+def _of_commands(stored_config: Any) -> list[str]:
+    """A site command's unknown choice stays, because no default can say what its exit code means."""
+    sections = stored_config.get("checks") if isinstance(stored_config, dict) else None
+    return [
+        f"checks.{name}.{key}"
+        for name, section in (sections.items() if isinstance(sections, dict) else ())
+        if isinstance(section, dict) and "command" in section
+        for key in list(section)
+        if key not in SiteCommand.__struct_fields__ and section.pop(key) not in _NOT_IN_USE
+    ]
 
 
 def _drop(stored: Any, layout: inspect.Type, prefix: str) -> list[str]:
@@ -26,7 +39,7 @@ def _drop(stored: Any, layout: inspect.Type, prefix: str) -> list[str]:
         for key, value in list(stored.items()):
             if key in known and not _is_unknown_choice(key, value, known[key]):
                 unknown += _drop(value, known[key], f"{prefix}{key}.")
-            elif stored.pop(key) not in (None, "", [], {}):
+            elif stored.pop(key) not in _NOT_IN_USE:
                 unknown.append(prefix + key)
     return unknown
 

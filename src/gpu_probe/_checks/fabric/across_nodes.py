@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.fabric import all_nodes, grading, groups, links
 from gpu_probe._checks.fabric.pair_findings import ALL_PAIRS_TRIED, judge_pairs
 from gpu_probe._checks.fabric.pair_results import PairResults
-from gpu_probe._checks.fabric.rounds import Rounds
+from gpu_probe._checks.fabric.rounds import UNPAIRED, Rounds
 from gpu_probe._model.check import Check, GroupCheck, PairCheck
 from gpu_probe._model.codes import Code
 from gpu_probe._model.records import Finding, Manifest, Round, RoundDone
@@ -133,6 +133,9 @@ def _why_untested(check: Check[Any], node: str, left_out: set[str], present: int
 def _judge_all_ranks(
     manifest: Manifest, check: GroupCheck[Any], rounds: Rounds, of_links: PairResults | None, failed_in_pairs: Set[str]
 ) -> Iterator[Finding]:
+    for node, example in rounds.wrong_outside_groups(check).items():
+        message = f"It received wrong values in a round whose other nodes are not known: {example}"
+        yield UNPAIRED("error", message, check=check.name, node=node)
     tries = rounds.all_node_rounds()
     for number in tries:
         group, is_whole = rounds.group(number, check)

@@ -80,7 +80,7 @@ _NO_SUCH_RAIL = Code("links.no-such-rail", "No other node has these rails.", gap
 
 
 def judge_pairs(results: PairResults) -> list[Finding]:
-    findings = [*results.end_problems(), *_warnings(results)]
+    findings = [*results.end_problems(), *results.unpaired_problems(), *_warnings(results)]
     for path in PATHS:
         merged, faults = defaultdict(list), results.diagnoses[path].faults
         for fault in faults:
@@ -139,6 +139,8 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affec
     if (kind, grade) == ("node", "wrong"):
         failure = _failure(results, trial)
         finding = replace(finding, code=failure.code, action=finding.action if path == "nvlink" else failure.action)
+    if (kind, grade) == ("undecided", "wrong"):
+        finding = replace(finding, action="Test each of these nodes again, together with known good nodes.")
     if grade in ("slow", "low") and trial.gbps and peer_median:
         threshold = results.thresholds.good if grade == "low" else results.thresholds.slow
         finding = replace(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.fabric import grading
 from gpu_probe._checks.fabric.grading import Trial
 from gpu_probe._checks.fabric.pair_diagnosis import Diagnosis, diagnose
-from gpu_probe._checks.fabric.rounds import PATHS, RDMA_KINDS, Rounds
+from gpu_probe._checks.fabric.rounds import PATHS, RDMA_KINDS, UNPAIRED, Rounds
 from gpu_probe._model import part_names
 from gpu_probe._model.check import PairCheck
 from gpu_probe._model.quantities import MAX_RAIL_GBPS
@@ -101,6 +101,21 @@ class PairResults:
         """Yields the problems that belong to one end of a rail, and so show nothing about the link."""
         for (_, _, rail), problem in self._end_problems.items():
             yield replace(problem, parts=part_names.rails([rail]))
+
+    def unpaired_problems(self) -> Iterator[Finding]:
+        """Yields an error for each node whose results no trial can show, because its partner is in doubt."""
+        errors: dict[str, str] = {}
+        for (number, node), done in self._rounds_done.items():
+            other = self._rounds_done.get((number, done.partner or ""))
+            if done.partner and other and (other.partner, other.purpose) != (node, done.purpose):
+                message = f"The records of {node} and {done.partner} disagree about the pairs of round {number}."
+                errors |= dict.fromkeys((node, done.partner), message)
+        in_trials = {(node, t.round, t.rail) for trials in self.trials.values() for t in trials for node in t.pair}
+        for node, number, check, rail in self.rounds.readings:
+            is_unpaired = check == self.check.name and (node, number, rail) not in in_trials
+            if is_unpaired and (failure := self._end(node, number, rail).first("fail")):
+                errors[node] = f"The check failed in round {number}, and its partner is not known. {failure.message}"
+        return (UNPAIRED("error", message, node=node) for node, message in errors.items())
 
     def links(self) -> Iterator[Link]:
         for path in PATHS:

@@ -11,6 +11,7 @@ from gpu_probe._checks.fabric.groups import Group, RankResult, has_wrong_collect
 from gpu_probe._checks.fabric.peer_classes import Build, kinds
 from gpu_probe._checks.health.ports import is_named
 from gpu_probe._model.check import GroupCheck
+from gpu_probe._model.codes import Code
 from gpu_probe._model.config import Config
 from gpu_probe._model.records import (
     INVENTORY,
@@ -30,6 +31,12 @@ from gpu_probe._rules.node_records import NodeRecords
 
 PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
 RDMA_KINDS = ("InfiniBand", "RoCE", "EFA")
+
+UNPAIRED = Code(
+    "fabric.partner-unknown",
+    "The records do not show with which other nodes a result was measured, so its cause cannot be found.",
+    "Test the node again, together with known good nodes.",
+)
 
 _Key = tuple[str, int, str, int]
 """The node, the round, the check and the local rank."""
@@ -125,6 +132,16 @@ class Rounds:
             for local_rank in range(self.nodes[node].devices.local_size)
         }
         return group, all(round_done.nodes == len(rounds_done) for round_done in rounds_done.values())
+
+    def wrong_outside_groups(self, check: GroupCheck[Any]) -> dict[str, str]:
+        """Returns, by node, an example of the wrong values that were stored for a rank that is in no `group`."""
+        examples = {}
+        for node, number, _, local_rank in (key for key in self.readings if key[2] == check.name):
+            done = self.rounds_done.get((number, node))
+            is_in_group = done and done.purpose == "all" and 0 <= local_rank < self.nodes[node].devices.local_size
+            if not is_in_group and (example := self._rank_result(node, number, check, local_rank).example):
+                examples[node] = example
+        return examples
 
     def _rank_result(self, node: str, number: int, check: GroupCheck[Any], local_rank: int) -> RankResult:
         key = node, number, check.name, local_rank

@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.02
 _TAIL_LINES, _TAIL_CHARACTERS = 5, 500
 _SHELL_CANNOT_START = (126, 127)
 _SHELL_SIGNAL_BASE = 128
+# A shell exits with code 2 on a syntax error, which would fail a healthy node.
+_SHELL = ("/bin/sh", "-c", '/bin/sh -n -c "$1" || exit 126; exec /bin/sh -c "$1"', "sh")
 
 _OK = Code("command.ok", "The site's command passed.")
 _WARNING = Code("command.warning", "The site's command gave a warning.", "Read the command's output in the run folder.")
@@ -35,7 +37,7 @@ _UNKNOWN = Code(
 _NOT_STARTED = Code(
     "command.not-started",
     "The site's command could not be started.",
-    "Check that the program exists and can be executed on this node, and inside the container if there is one.",
+    "Check the command's syntax, and that the program can be executed on this node, or inside its container.",
 )
 _KILLED = Code("command.killed", "The site's command was killed by a signal.", "Run again, and see what kills it.")
 _TIMEOUT = Code(
@@ -89,7 +91,7 @@ def _allowed_seconds(site: SiteCommand, config: Config) -> float:
 def measure(task: Task) -> Iterator[CommandRun]:
     """Runs the command once, or for all GPUs at the same time."""
     site = task.settings(SiteCommand)
-    command = ["/bin/sh", "-c", site.command] if isinstance(site.command, str) else site.command
+    command = [*_SHELL, site.command] if isinstance(site.command, str) else site.command
     gpus: Sequence[Gpu | None] = task.need_gpus() if site.per == "gpu" else [None]
     deadline = time.monotonic() + _allowed_seconds(site, task.config)
     running: dict[Gpu | None, processes.Child] = {}
