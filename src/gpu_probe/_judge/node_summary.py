@@ -76,6 +76,7 @@ class SummarizedRun:
 class Summarizer:
     def __init__(self, manifest: Manifest, stage: Stage) -> None:
         self._manifest, self._stage, self._checks = manifest, stage, _checks.planned(manifest, stage)
+        self._seen: dict[Any, Any] = {}
 
     def summarize(self, node: str, stored: Sequence[Record]) -> NodeSummary:
         records = NodeRecords(node, stored, self._checks)
@@ -125,11 +126,12 @@ class Summarizer:
             for rule in check.rules:
                 match rule:
                     case Speeds():
-                        part.speeds += (timed := speeds.timed(check, records, local_rank, evidence))
+                        timed = speeds.timed(check, records, local_rank, evidence)
+                        part.speeds += (replace(entry, terms=self._interned(entry.terms)) for entry in timed)
                         part.findings += () if timed else speeds.untimed(manifest, check, records, local_rank)
                     case Fingerprints():
                         voter = Voter(records.node, local_rank or 0, gpu, rank)
-                        part.marks.append((voter, fingerprints.marks(rule, evidence)))
+                        part.marks.append((voter, self._interned(fingerprints.marks(rule, evidence))))
                     case Symptom():
                         part.symptoms.append((local_rank, gpu.name if gpu else None, rule.of(evidence)))
                     case AcrossNodes():
@@ -138,6 +140,10 @@ class Summarizer:
                         is_done = records.is_done(check, local_rank)
                         part.ranks.append(Rank(records.node, rank, gpu, is_done, rule.summarize(evidence)))
         return part
+
+    def _interned(self, value: Hashable) -> Any:
+        """Returns one object for all equal values. Most GPUs have equal ones, which are then stored and sent once."""
+        return self._seen.setdefault(value, value)
 
 
 def _compact(record: Record) -> Record:

@@ -55,7 +55,10 @@ class Check(Generic[R]):
         return "gpu"
 
     def rule(self, kind: type[T]) -> T | None:
-        return next((rule for rule in self.rules if isinstance(rule, kind)), None)
+        for rule in self.rules:
+            if isinstance(rule, kind):
+                return rule
+        return None
 
     def has_rule(self, kind: type) -> bool:
         return self.rule(kind) is not None

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from operator import attrgetter
+from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ _LEFT_AS_JSON: dict[str, Any] = {
     "throttle_reasons": list[list[str] | None],
     "errors": list[dict[str, str]],
 }
+_LISTS_OF: dict[str, Any] = {field: GenericAlias(list, layout) for field, layout in _LEFT_AS_JSON.items()}
 
 
 class Table(msgspec.Struct, gc=False):
@@ -71,8 +73,8 @@ def worst(tables: Sequence[Table]) -> Sample:
 
 def distinct(tables: Sequence[Table], field: str) -> Sequence[Any]:
     """Returns the values of a column that is left as JSON, with most duplicates removed."""
-    pieces = dict.fromkeys(bytes(getattr(table, field)) for table in tables)
-    lists = (decoded(piece, _LEFT_AS_JSON[field]) for piece in pieces)
+    pieces = dict.fromkeys(map(bytes, map(attrgetter(field), tables)))
+    lists = decoded(b"[%b]" % b",".join(pieces), _LISTS_OF[field])
     return [value for value, _ in itertools.groupby(itertools.chain.from_iterable(lists))]
 
 

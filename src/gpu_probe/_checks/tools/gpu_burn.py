@@ -86,8 +86,9 @@ def _impossible(gpu: gpu_burn.BurnedGpu, card: Card) -> Finding | None:
     if gpu.impossible_rate:
         return upstream.impossible_figure("gpu-burn", gpu.impossible_rate)
     last = [gpu.gflops] if gpu.products and (gpu.gflops is not None or not gpu.rates) else []
+    ceiling = _ceiling(card)
     for rate in (*gpu.rates, *last, *filter(None, [gpu.max_gflops])):
-        if not validity.is_possible(rate, _ceiling(card)):
+        if not validity.is_possible(rate, ceiling):
             return validity.impossible_speed("gpu-burn's rate", rate, "GFLOP/s")
     return None
 
