@@ -156,7 +156,7 @@ def test_only_this_nodes_waivers_count(node, monkeypatch, nodes, missed, alarms)
     ],
 )
 def test_what_could_never_fail_here_is_not_run(node, fault, monkeypatch, answers, left_out):
-    fault("pace")
+    fault("pace[0.3]" if "Name" in answers else "pace")  # An L40S cannot reach an H200's speed.
     node.set(0, answers)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     card = Card(f"--only=lost-gpu,{','.join(left_out)}", "--skip=environment,matmul,arithmetic,transfer")
