@@ -18,8 +18,8 @@ pytestmark = pytest.mark.slurm
 
 ONLY = "matmul,collectives,framework,links,all-nodes,parallel-groups,train"
 COMPARED = CHECKS.keys() - {"inventory"}
-# These depend on the device, and the real job runs on the CPU.
-NOT_ON_EVERY_DEVICE = {"left_out", "note", "why_eager", "number_type", "stride"}
+# These depend on the device or on the version of torch, and the real job runs on the CPU.
+NOT_ON_EVERY_DEVICE = {"left_out", "note", "refusal", "why_eager", "number_type", "stride"}
 
 
 def real_job(cluster, only=ONLY):
