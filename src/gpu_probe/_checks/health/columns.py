@@ -1,9 +1,8 @@
 """Reads a GPU's samples as telemetry stores them: one table for each window, with one list for each field."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from types import GenericAlias
 from typing import Any
 
 import msgspec
@@ -15,12 +14,12 @@ from gpu_probe._model.records import decoded
 _Numbers = list[int | float | None]
 _EMPTY_LIST = msgspec.Raw(b"[]")
 _LEFT_AS_JSON: dict[str, Any] = {
-    "sm_clock_mhz": _Numbers,
-    "pcie_generation": _Numbers,
-    "throttle_reasons": list[list[str] | None],
-    "errors": list[dict[str, str]],
+    "sm_clock_mhz": list[_Numbers],
+    "pcie_generation": list[_Numbers],
+    "throttle_reasons": list[list[list[str] | None]],
+    "errors": list[list[dict[str, str]]],
 }
-_LISTS_OF: dict[str, Any] = {field: GenericAlias(list, layout) for field, layout in _LEFT_AS_JSON.items()}
+"""Each layout is a list with one column for each table."""
 
 
 class Table(msgspec.Struct, gc=False):
@@ -42,9 +41,7 @@ class Table(msgspec.Struct, gc=False):
 def column(tables: Sequence[Table], field: str) -> list[Any]:
     """Returns one field's values from all tables. Every function here raises ValidationError for an invalid column."""
     pieces = map(attrgetter(field), tables)
-    if layout := _LEFT_AS_JSON.get(field):
-        return [value for piece in pieces for value in decoded(piece, layout)]
-    return list(itertools.chain.from_iterable(pieces))
+    return list(_from_json(pieces, field) if field in _LEFT_AS_JSON else itertools.chain.from_iterable(pieces))
 
 
 def samples(tables: Sequence[Table]) -> list[Sample]:
@@ -74,8 +71,12 @@ def worst(tables: Sequence[Table]) -> Sample:
 def distinct(tables: Sequence[Table], field: str) -> Sequence[Any]:
     """Returns the values of a column that is left as JSON, with most duplicates removed."""
     pieces = dict.fromkeys(map(bytes, map(attrgetter(field), tables)))
-    lists = decoded(b"[%b]" % b",".join(pieces), _LISTS_OF[field])
-    return [value for value, _ in itertools.groupby(itertools.chain.from_iterable(lists))]
+    return [value for value, _ in itertools.groupby(_from_json(pieces, field))]
+
+
+def _from_json(pieces: Iterable[bytes], field: str) -> Iterable[Any]:
+    """Decodes all pieces of a column in one call, which is faster than a call for each."""
+    return itertools.chain.from_iterable(decoded(b"[%b]" % b",".join(pieces), _LEFT_AS_JSON[field]))
 
 
 def _peak(values: list[Any]) -> Any:
