@@ -149,14 +149,14 @@ def test_only_this_nodes_waivers_count(node, monkeypatch, nodes, missed, alarms)
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("answers", "left_out"),
+    ("answers", "pace", "left_out"),
     [
-        ({"Name": ["NVIDIA L40S"]}, {"slow"}),
-        ({"MigMode": [1, 1], "MaxMigDeviceCount": [7], "slices": 1}, {"slow", "slow-memory", "corrupt-sender"}),
+        ({"Name": ["NVIDIA L40S"]}, 0.3, {"slow"}),  # An L40S cannot reach an H200's speed.
+        ({"MigMode": [1, 1], "MaxMigDeviceCount": [7], "slices": 1}, 1, {"slow", "slow-memory", "corrupt-sender"}),
     ],
 )
-def test_what_could_never_fail_here_is_not_run(node, fault, monkeypatch, answers, left_out):
-    fault("pace[0.3]" if "Name" in answers else "pace")  # An L40S cannot reach an H200's speed.
+def test_what_could_never_fail_here_is_not_run(node, fault, monkeypatch, answers, pace, left_out):
+    fault(f"pace[{pace}]")
     node.set(0, answers)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     card = Card(f"--only=lost-gpu,{','.join(left_out)}", "--skip=environment,matmul,arithmetic,transfer")
