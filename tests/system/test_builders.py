@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from fleet import fleet
+from h100_copies import fleet
 from helpers import announced_pids
 from simulated_fabric import Fabric
 from stored_runs import A, B, C, store, wrong

@@ -14,7 +14,7 @@ import logging
 import math
 import sys
 
-from gpu_probe import _checks, _library
+from gpu_probe import _library
 from gpu_probe._cli import options, stage
 from gpu_probe._engine import batch_job, judging, parallel_sizes, planning, time_limit
 from gpu_probe._model.errors import UsageError
@@ -55,16 +55,14 @@ def _plan(folder: RunFolder, arguments: argparse.Namespace, job: Job) -> Attempt
     if not job.granted:
         raise UsageError("found no NodeList in the output of `scontrol --details show job`")
     config = options.config(arguments)
-    if host.in_shipped_image() and not config.rehearsal:
-        # The image has both tools built in, so one that is missing means a broken image.
-        tools = [check.name for check in _checks.select(config) if check.name in _checks.UPSTREAM_TOOLS]
-        config = overlay(config, {"require": tools})
     if not config.train.data_path:
         # Home is not mounted in the container, and the results folder is known to be shared.
         config = overlay(config, {"train": {"data_path": str(folder.path.parent / "data")}})
     # A node that Slurm has already dropped is still one that the job was meant to test.
     nodes = tuple(dict.fromkeys((*slurm_env.job_nodes(), *job.granted)))
-    manifest = planning.make_manifest(config, planning.new_attempt_id(), nodes, granted_gpus=job.granted)
+    manifest = planning.make_manifest(
+        config, planning.new_attempt_id(), nodes, granted_gpus=job.granted, in_image=host.in_shipped_image()
+    )
     time_limit.refuse_overrun(manifest, time_limit.FOR_A_RUN, job.seconds_left)
     parallel_sizes.refuse_misfit(manifest, nodes)
     return folder.publish(manifest)

@@ -57,6 +57,7 @@ def make_manifest(
     nodes: Sequence[str],
     stages: Sequence[Stage] = STAGES,
     granted_gpus: Mapping[str, int] | None = None,
+    in_image: bool = False,
 ) -> Manifest:
     """Returns a manifest that plans those of `stages` that have a selected check."""
     waivers.validate(config)
@@ -74,6 +75,7 @@ def make_manifest(
         stages=tuple(by_stage),
         checks=tuple(check.name for check in selected if any(check in checks for checks in by_stage.values())),
         config=config,
+        tools_in_image=_checks.UPSTREAM_TOOLS if in_image and not config.rehearsal else (),
     )
 
 

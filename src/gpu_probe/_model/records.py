@@ -61,6 +61,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     config: Config
     drill: str | None = None
     """The fault that a drill injects, or `CONTROL`."""
+    tools_in_image: tuple[str, ...] = ()
+    """The checks whose tool is built into the image. If one is skipped, except under MIG, the image is broken."""
     unknown_settings: tuple[str, ...] = ()
     """The settings that a later release stored, and that this release left out when it read the manifest."""
 

@@ -26,6 +26,7 @@ Cause = Literal[
     "nccl-internal",
     "peer-lost",
     "node-left-out",
+    "mig",
     "unknown",
 ]
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from gpu_probe._model.errors import SetupError
 
@@ -38,9 +39,17 @@ def local_lock(name: str, timeout_seconds: float) -> Iterator[bool]:
         yield acquired
 
 
-def local_barrier(name: str, local_rank: int, count: int, timeout_seconds: float) -> None:
-    """Waits until `count` of a stage's processes have reached this barrier. After the timeout it returns anyway."""
-    folder, deadline = Path(tempfile.gettempdir(), name), time.monotonic() + timeout_seconds
-    (folder / str(local_rank)).mkdir(parents=True)
-    while len(list(folder.iterdir())) < count and time.monotonic() < deadline:
-        time.sleep(0.002)
+class LocalBarriers(NamedTuple):
+    """Lets `size` of a stage's processes wait for each other. All of them must use the same `name`."""
+
+    name: str
+    local_rank: int
+    size: int
+
+    def arrive(self, point: str, count: int, timeout_seconds: float) -> int:
+        """Waits until `count` processes have reached the point, or until the timeout. Returns how many have."""
+        folder, deadline = Path(tempfile.gettempdir(), self.name, point), time.monotonic() + timeout_seconds
+        (folder / str(self.local_rank)).mkdir(parents=True, exist_ok=True)
+        while (arrived := len(list(folder.iterdir()))) < count and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return arrived

@@ -34,6 +34,9 @@ _REQUIRED = Code(
     "A required check could not be run.",
     "Run it on a node where it applies, or do not require it.",
 )
+_ON_SLICES = Code(
+    "check.needs-whole-gpus", "The check cannot run on MIG slices.", gap="not-applicable", is_unavailable=True
+)
 _BY_STATE = {
     "skipped": Code(
         "check.not-applicable",
@@ -69,7 +72,8 @@ def blamed_on_software(fail: Finding) -> Finding:
 
 
 def unless_required(manifest: Manifest, check: Check[Any], findings: list[Finding]) -> list[Finding]:
-    if check.name in manifest.config.require and all(finding.status == "skip" for finding in findings):
+    is_built_in = check.name in manifest.tools_in_image and all(f.code != _ON_SLICES.name for f in findings)
+    if (is_built_in or check.name in manifest.config.require) and all(finding.status == "skip" for finding in findings):
         return [as_required(finding) for finding in findings]
     return findings
 
@@ -85,6 +89,8 @@ def judge_outcome(outcome: Outcome) -> Finding:
     message = f"{outcome.description}."
     if not message.startswith((outcome.check, "torch")):  # Names keep their case.
         message = message[0].upper() + message[1:]
+    if outcome.cause == "mig":
+        return _ON_SLICES("skip", message)
     status: Status = "skip" if outcome.state == "skipped" else "error"
     return by_cause(outcome.cause, message) or _BY_STATE[outcome.state](status, message, outcome.action or None)
 

@@ -1,7 +1,7 @@
 """GPUs held against each other bit for bit, on stored records."""
 
 import pytest
-from fleet import alarms, fleet, named
+from h100_copies import alarms, fleet, named
 
 from gpu_probe._judge import judge
 

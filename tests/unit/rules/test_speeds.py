@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from fleet import alarms, fleet, named
+from h100_copies import alarms, fleet, named
 from helpers import Verdict, config
 from logs import WELL, burn_log, captured
 from stored_runs import command, report

@@ -12,10 +12,8 @@ from gpu_probe._model.codes import RETEST, Code
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._model.traffic import Traffic, timing_of, wrong_value_in
-from gpu_probe._platform import scratch
+from gpu_probe._platform.scratch import LocalBarriers
 from gpu_probe._rules import validity
-
-_SIBLING_SECONDS = 5
 
 _OK = Code("links.ok", "The node's rails carried correct values to other nodes.")
 _WRONG_VALUES = Code("links.wrong-values", "A node's rail carried wrong values to several known good nodes.", RETEST)
@@ -25,15 +23,9 @@ def measure(task: Task) -> Iterator[Traffic]:
     from gpu_probe._checks.fabric.workloads import bandwidth, collectives
 
     rank_info = group_setup.rank_info(task)
-
-    def with_the_other_rails() -> None:
-        """Rails that share a NIC must be timed together, so that they share its bandwidth."""
-        scratch.local_barrier(
-            rank_info.key.partition("/")[0], task.local_rank or 0, rank_info.concurrent_groups, _SIBLING_SECONDS
-        )
-
+    rails = LocalBarriers(rank_info.key.partition("/")[0], task.local_rank or 0, rank_info.concurrent_groups)
     with group_setup.group(task) as group:
-        timed = bandwidth.by_size(group, group_setup.largest(task, group_setup.GIB), with_the_other_rails)
+        timed = bandwidth.by_size(group, group_setup.largest(task, group_setup.GIB), rails)
         yield timed
         # The size is limited to what the link has shown that it can carry in time.
         yield collectives.check_all(

@@ -16,7 +16,7 @@ from gpu_probe._model.gpu_inventory import Inventory
 from gpu_probe._model.records import Devices, Gpu, Outcome
 from gpu_probe._rules import speeds
 
-ON_SLICES = Outcome(check="", state="skipped", detail=NEEDS_WHOLE_GPUS)
+ON_SLICES = Outcome(check="", state="skipped", cause="mig", detail=NEEDS_WHOLE_GPUS)
 _BLOCKED = Outcome(
     check="",
     state="blocked",

@@ -2,46 +2,47 @@
 
 import statistics
 import time
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
+from gpu_probe._checks.fabric import size_sweep
 from gpu_probe._checks.fabric.workloads import payloads
 from gpu_probe._checks.fabric.workloads.rendezvous import RankGroup
 from gpu_probe._checks.workloads import fault_hook
-from gpu_probe._model.traffic import TOO_SLOW_TO_GROW, Timing, Traffic
+from gpu_probe._model.traffic import Traffic
+from gpu_probe._platform.scratch import LocalBarriers
 
-_SMALLEST, _SECOND, _GROWTH = 8, 1024, 4
 _PERIOD = 1 << 16
 _VERIFIED_AT_ONCE = 1 << 12
-_BATCH_SECONDS, _LAST_BATCH_SECONDS = 0.005, 0.04
-_MAX_IN_A_BATCH = 20
-_BATCHES = 3
 
 
-def by_size(group: RankGroup, largest: int, before_the_largest: Callable[[], object] = lambda: None) -> Traffic:
+def by_size(group: RankGroup, largest: int, rails: LocalBarriers | None = None) -> Traffic:
     """Times all-reduce up to `largest` bytes, which must be 1,024 times a power of four."""
     if group.device.type == "cuda":
         usable_bytes = -group.highest(-torch.cuda.mem_get_info(group.device)[0]) / 2
-        while largest > max(usable_bytes, _SECOND):
-            largest //= _GROWTH
-    traffic, size, expected = Traffic(ranks=group.size), _SMALLEST, 0.0
+        while largest > max(usable_bytes, size_sweep.SECOND):
+            largest //= size_sweep.GROWTH
+    traffic, buffer, answer = Traffic(ranks=group.size), torch.empty(0), 0.0
+    steps = size_sweep.steps(largest, rails.size if rails else 1)
+    step = next(steps)
     while True:
-        if size == largest:
-            before_the_largest()
-        buffer = _verified(group, size, traffic)
-        batch = _LAST_BATCH_SECONDS if size == largest else _BATCH_SECONDS
-        repeats = max(1, min(_MAX_IN_A_BATCH, int(batch / expected))) if expected else 1
-        seconds = _timed(group, buffer, repeats)
-        traffic.timings.append(Timing(size, seconds))
-        agreed = group.highest(seconds)
-        if size == largest or agreed > TOO_SLOW_TO_GROW:
-            traffic.timings.append(Timing(size, _timed(group, buffer, repeats)))
+        match step:
+            case size_sweep.Verify(size):
+                del buffer
+                torch.cuda.empty_cache()
+                buffer = _verified(group, size, traffic)
+            case size_sweep.Time(repeats):
+                answer = _timed(group, buffer, repeats)
+            case size_sweep.Highest(value):
+                answer = group.highest(value)
+            case size_sweep.Arrive(point, count) if rails:
+                answer = rails.arrive(point, count, size_sweep.RAIL_WAIT_SECONDS)
+        try:
+            step = steps.send(answer)
+        except StopIteration as end:
+            traffic.timings = end.value
             return traffic
-        size, expected = max(size * _GROWTH, _SECOND), agreed * 2
-        del buffer
-        torch.cuda.empty_cache()
 
 
 def _verified(group: RankGroup, size: int, traffic: Traffic) -> torch.Tensor:
@@ -58,7 +59,7 @@ def _verified(group: RankGroup, size: int, traffic: Traffic) -> torch.Tensor:
 
 def _timed(group: RankGroup, buffer: torch.Tensor, repeats: int) -> float:
     batches = []
-    for _ in range(_BATCHES):
+    for _ in range(size_sweep.BATCHES):
         group.wait()
         began = time.perf_counter()
         for _ in range(repeats):
