@@ -24,6 +24,7 @@ def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
     """Returns the attempt with the judging settings of `rules`. The settings that say what was run stay."""
     stored = attempt.manifest.config
     config = replace(stored, **{name: getattr(rules, name) for name in _FOR_JUDGING})
+    config = replace(config, fabric=replace(stored.fabric, transport=rules.fabric.transport))
     # A plug-in's settings hold its limits. A site's command is what was run.
     settings = {name: section for name, section in rules.checks.items() if "command" not in section}
     commands = {name: section for name, section in stored.checks.items() if "command" in section}

@@ -21,6 +21,8 @@ from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
 from gpu_probe._store.run_folder import Attempt, RunFolder
 
+_SAME_OPTIONS = "give `plan` the same options, or choose another --out"
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -200,9 +202,10 @@ def _refuse_changes(manifest: Manifest, given: Config, stage: Stage) -> None:
             "checks",
             *(("level", "only", "skip") if stage in manifest.stages else ()),
         ]
+    if given.fabric.transport != planned.fabric.transport:
+        raise UsageError(f"the run was planned with fabric.transport = {planned.fabric.transport!r}: {_SAME_OPTIONS}")
     for name in binding:
         if (value := getattr(given, name)) != getattr(planned, name):
             raise UsageError(
-                f"the run was planned with {name} = {getattr(planned, name)!r}, not {value!r}: "
-                "give `plan` the same options, or choose another --out"
+                f"the run was planned with {name} = {getattr(planned, name)!r}, not {value!r}: {_SAME_OPTIONS}"
             )

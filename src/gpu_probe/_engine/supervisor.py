@@ -77,7 +77,8 @@ class Supervisor:
         """Returns the variables for a child that is one of `local_size` which share the node's CPUs."""
         threads = max(1, min(_MAX_THREADS, int(host.usable_cpus() / max(1, local_size))))
         omp_threads = os.environ.get("OMP_NUM_THREADS") or str(threads)
-        return {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": omp_threads, **_SAFE_PATH}
+        network = {"NCCL_NET": "Socket"} if self.config.uses_tcp else {}
+        return {"TMPDIR": str(self.scratch), "OMP_NUM_THREADS": omp_threads, **_SAFE_PATH, **network}
 
     def terminate(self, children: Iterable[processes.ProcessTree]) -> set[processes.ProcessTree]:
         """Ends the process trees, and returns those that survived SIGKILL."""

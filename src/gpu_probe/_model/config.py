@@ -73,6 +73,8 @@ class Fabric(_Section, frozen=True):
     use_tp_pp_dp_mapping: bool = False
     """Orders the ranks as tensor, pipeline, data instead of tensor, data, pipeline."""
     distributed_backend: Backend | None = None
+    transport: Literal["auto", "tcp"] = "auto"
+    """With "tcp", the cluster's jobs use TCP, even if its NICs can do RDMA."""
     distributed_timeout_minutes: Annotated[float, Meta(ge=0.05, le=1000)] = 1
     """How long to wait for a process group to make progress, and for a node that is silent or has not arrived."""
     pairs_budget: Seconds = 600
@@ -146,6 +148,10 @@ class Config(_Section, frozen=True):
     def backend(self) -> Backend:
         """The torch.distributed backend of the fabric stage."""
         return self.fabric.distributed_backend or ("gloo" if self.rehearsal else "nccl")
+
+    @property
+    def uses_tcp(self) -> bool:
+        return self.fabric.transport == "tcp"
 
     @property
     def burn_in_seconds(self) -> float:

@@ -1,5 +1,7 @@
 """The GPUs that a stage found on its node. Every stage starts by storing this."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec.structs import replace
 
@@ -51,6 +53,11 @@ class GpuInventory(msgspec.Struct, frozen=True):
     def cards(self) -> tuple[Gpu, ...]:
         """The physical GPUs: those in `gpus`, and those that its MIG slices belong to."""
         return (*(gpu for gpu in self.gpus if not gpu.is_slice), *self.mig_cards)
+
+    def positions(self, gpus: Sequence[Gpu]) -> tuple[int | None, ...]:
+        """Returns where each GPU is among all GPUs on the PCI bus. A cgroup renumbers the index, but not this."""
+        addresses = {device.address: position for position, device in enumerate(self.bus)}
+        return tuple(addresses.get(gpu.pci_address or "", gpu.index) for gpu in gpus)
 
 
 class Inventory(msgspec.Struct, frozen=True):

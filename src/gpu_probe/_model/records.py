@@ -187,12 +187,14 @@ class Outcome(Result, frozen=True, kw_only=True):
         return self.detail.rstrip(".") + warning
 
 
-class Nic(msgspec.Struct, frozen=True):
+class Nic(msgspec.Struct, frozen=True, omit_defaults=True):
     """An active port or network interface."""
 
     name: str
     kind: str
     gbps: float | None = None
+    function_of: str | None = None
+    """For an SR-IOV virtual function, a name for the physical port whose rate it shares."""
 
 
 class NodeReady(Record, frozen=True, kw_only=True, tag="arrival"):

@@ -86,6 +86,11 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
         """With too few CPUs to feed the GPUs, a low speed says nothing about them."""
         return self.cpus is not None and self.cpus < CPUS_PER_GPU * len(self.gpus)
 
+    @property
+    def positions(self) -> tuple[int | None, ...]:
+        """Where each of `gpus` is among all GPUs of the node, including those of other jobs."""
+        return (self.gpu_inventory or GpuInventory()).positions(self.gpus)
+
     def was_busy(self, *gpus: Gpu | None) -> bool:
         return bool(
             self.gpu_inventory and self.gpu_inventory.busy and any(busy.gpu in gpus for busy in self.gpu_inventory.busy)

@@ -1,17 +1,24 @@
 """Grades each measurement between two nodes by comparing it with the median of its peers."""
 
+import bisect
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
+
+from gpu_probe._checks.fabric import link_noise
 
 Pair = tuple[str, str]
 Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
 """`low` is between the two thresholds. `works` means that the pair finished, but has no peers to compare with."""
-BAD: tuple[Grade, ...] = ("wrong", "broken", "slow")
+FAILED: tuple[Grade, ...] = ("wrong", "broken")
+BAD: tuple[Grade, ...] = (*FAILED, "slow")
 """The bad grades, from worst to best."""
 
 _MAX_OVERSUBSCRIBED = 4
+_MEDIAN_STEPS = 4
+_ERROR_OF_A_MEDIAN = 1.25  # In standard deviations, divided by the root of the number of trials.
 
 
 class Place(NamedTuple):
@@ -21,6 +28,8 @@ class Place(NamedTuple):
     domain: str = ""
     """The NVLink domain. Only nodes of the same domain are paired."""
     rails: int = 0
+    positions: tuple[int | None, ...] = ()
+    """Where each rail's GPU is among all GPUs of the node. Rails at different positions meet through the spine."""
 
 
 class Trial(NamedTuple):
@@ -40,6 +49,11 @@ class Thresholds(NamedTuple):
     good: float
     slow: float
 
+    @property
+    def far_slower(self) -> float:
+        """A share that noise does not explain."""
+        return 2 * self.slow - self.good
+
 
 JUDGED, REHEARSED, UNTIMED = Thresholds(0.95, 0.9), Thresholds(0.25, 0.25), Thresholds(0, 0)
 
@@ -48,44 +62,106 @@ class Graded(NamedTuple):
     trial: Trial
     grade: Grade
     peer_median: float | None
+    weight: float = 0
+    """The evidence that one end is slow, as `link_noise` defines it. It is negative if both seem healthy."""
+    rarity: float = 0
+    """The most that a trial of this speed can weigh, given how often healthy links are as slow."""
+
+    @property
+    def share(self) -> float:
+        return (self.trial.gbps or 0) / self.peer_median if self.peer_median else 0
+
+
+class _Link(NamedTuple):
+    """Trials with an equal `_Link` are each other's peers."""
+
+    kind: str | None
+    crosses_switches: bool
+    rail: int
+
+
+def _crosses_switches(first: Place, second: Place, rail: int) -> bool:
+    return first.switch != second.switch or first.positions[rail : rail + 1] != second.positions[rail : rail + 1]
 
 
 def grade(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thresholds) -> list[Graded]:
-    """Grades the trials, which must all be of the same rail."""
-
-    def link(trial: Trial) -> tuple[str | None, bool]:
-        first, second = (places[node] for node in trial.pair)
-        return first.kind if first.kind == second.kind else None, first.switch != second.switch
-
-    by_link = defaultdict(list)
+    by_link, links = defaultdict(list), []
     for trial in trials:
-        by_link[link(trial)].append(trial)
-    peer_median = {key: _peer_median(peers, thresholds) for key, peers in by_link.items() if key[0] is not None}
+        first, second = places[trial.pair[0]], places[trial.pair[1]]
+        kind = first.kind if first.kind == second.kind else None
+        links.append(link := (kind, first != second and _crosses_switches(first, second, trial.rail), trial.rail))
+        if kind is not None and trial.gbps:
+            by_link[link].append(trial)
+    references = _references({_Link(*link): peers for link, peers in by_link.items()}, thresholds)
+    medians = [references.get(link) for link in links]  # type: ignore[call-overload]
+    timed = [(t, t.gbps / median) for t, median in zip(trials, medians, strict=True) if t.gbps and median]
+    noise = link_noise.measure([(t.pair, t.rail, share) for t, share in timed], *thresholds)
 
-    def graded(trial: Trial) -> Graded:
-        kind, crosses_switches = link(trial)
-        near, far = peer_median.get((kind, False), 0), peer_median.get((kind, True), 0)
-        reference = (max(far, near / _MAX_OVERSUBSCRIBED) if crosses_switches else max(near, far)) or None
+    def graded(trial: Trial, median: float | None) -> Graded:
         if trial.wrong or trial.gbps is None:
-            return Graded(trial, "wrong" if trial.wrong else "broken", reference)
-        if not reference:
-            return Graded(trial, "works", None)
-        share = trial.gbps / reference
-        return Graded(
-            trial, "good" if share >= thresholds.good else "low" if share >= thresholds.slow else "slow", reference
-        )
+            return Graded(trial, "wrong" if trial.wrong else "broken", median)
+        if not median:
+            return Graded(trial, "works", None, link_noise.WITHOUT_PEERS)
+        share = trial.gbps / median
+        name: Grade = "good" if share >= thresholds.good else "low" if share >= thresholds.slow else "slow"
+        return Graded(trial, name, median, *noise.weigh(share))
 
-    return list(map(graded, trials))
+    return list(map(graded, trials, medians))
+
+
+def _references(by_link: Mapping[_Link, list[Trial]], thresholds: Thresholds) -> dict[_Link, float]:
+    """Returns what each link should reach. Uplinks may be slower than the ports of one switch by design."""
+    near = _peer_medians({link: peers for link, peers in by_link.items() if not link.crosses_switches}, thresholds)
+    across = {}
+    for link in (link for link in by_link if link.crosses_switches):
+        within = link._replace(crosses_switches=False)
+        slow = _always_under(by_link.get(within, ()), thresholds.far_slower * near.get(within, 0))
+        across[link] = [trial for trial in by_link[link] if slow.isdisjoint(trial.pair)] if slow else by_link[link]
+    far, references = _peer_medians({link: peers for link, peers in across.items() if peers}, thresholds), {}
+    for link in by_link:
+        within_gbps, across_gbps = (
+            near.get(link._replace(crosses_switches=False), 0),
+            far.get(link._replace(crosses_switches=True), 0),
+        )
+        references[link] = max(across_gbps, within_gbps / (_MAX_OVERSUBSCRIBED if link in far else 1))
+    return references
+
+
+def _always_under(trials: Iterable[Trial], gbps: float) -> set[str]:
+    """Returns the nodes that were under this speed at least twice, and never over it."""
+    rates = defaultdict(list)
+    for trial in trials:
+        for node in trial.pair:
+            rates[node].append(trial.gbps or 0)
+    return {node for node, own in rates.items() if len(own) > 1 and max(own) < gbps}
+
+
+def _peer_medians(by_link: Mapping[_Link, list[Trial]], thresholds: Thresholds) -> dict[_Link, float]:
+    """Rails whose medians differ by no more than chance get one median, which is more exact in a small run."""
+    medians = {link: _peer_median(peers, thresholds) for link, peers in by_link.items()}
+    rails = defaultdict(list)
+    for link in by_link:
+        rails[link.kind].append(link)
+    for links in (links for links in rails.values() if len(links) > 1 and thresholds.good > thresholds.slow):
+        spread = link_noise.spread([(trial.gbps or 0) / medians[link] for link in links for trial in by_link[link]])
+        common = _peer_median([trial for link in links for trial in by_link[link]], thresholds)
+        for link in links:
+            if abs(medians[link] / common - 1) < 4 * _ERROR_OF_A_MEDIAN * spread / math.sqrt(len(by_link[link])):
+                medians[link] = common
+    return medians
 
 
 def _peer_median(trials: Sequence[Trial], thresholds: Thresholds) -> float:
-    """Returns the median of the trials that are not slow. One bad node in four would spoil half of all trials."""
-    rates = [(trial.pair, trial.gbps) for trial in trials if trial.gbps]
-    best: dict[str, float] = {}
-    for pair, gbps in rates:
-        for node in pair:
-            best[node] = max(gbps, best.get(node, 0))
-    if not best:
-        return 0
-    upper_quartile = sorted(best.values())[3 * len(best) // 4]
-    return statistics.median(gbps for _, gbps in rates if gbps >= thresholds.slow * upper_quartile)
+    """Returns the median of the trials that are not slow. One bad node in four would spoil half of all trials.
+
+    It starts from the upper quartile of the nodes' best results, and moves to the median of the trials near that.
+    """
+    best: dict[tuple[str, int], float] = {}
+    for _, pair, rail, gbps, _ in (by_speed := sorted(trials, key=lambda trial: trial.gbps or 0)):
+        best[pair[0], rail] = best[pair[1], rail] = gbps or 0
+    rates, median = [trial.gbps or 0 for trial in by_speed], sorted(best.values())[3 * len(best) // 4]
+    for _ in range(_MEDIAN_STEPS):
+        median = statistics.median(
+            rates[bisect.bisect_left(rates, (0.8 * thresholds.good + 0.2 * thresholds.slow) * median) :]
+        )
+    return median

@@ -69,7 +69,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         values=values,
         reference=reference,
         # Other GPUs of a node may have other links. A test that stopped at a small size keeps its peers.
-        peers=(model, tuple(gpu.index for gpu in gpus[: timed.ranks])),
+        peers=(model, evidence.positions[: timed.ranks]),
         ceiling=normal.max_all_reduce_gbps(model),
         depends_on_host=not tables.is_whole_board(model, timed.ranks),
         action=CHECK_LINKS,

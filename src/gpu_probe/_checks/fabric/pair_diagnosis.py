@@ -1,24 +1,30 @@
 """Finds the faulty node, rail, path or switch from the trials of pairs. docs/fabric.md describes the rules."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gpu_probe._checks.fabric.grading import BAD, Grade, Graded, Pair, Place, Thresholds, Trial, grade
+from gpu_probe._checks.fabric import link_noise, shared_causes
+from gpu_probe._checks.fabric.grading import BAD, FAILED, UNTIMED, Graded, Pair, Place, Thresholds, Trial, grade
+from gpu_probe._checks.fabric.rail_evidence import MAX_PARTNERS, MIN_PARTNERS, RailEvidence, grade_of, worst
 
-_FAILED_TRIALS = 2
-_MIN_FOR_LOW, _MAX_PARTNERS = 3, 5
+FULL_ROUNDS = 3
+"""At most so many rounds test all nodes, unless their results call for more."""
 
 
 class Fault(NamedTuple):
-    kind: Literal["node", "switch", "path", "passing", "uneven", "undecided"]
+    kind: Literal["node", "unconfirmed", "switch", "shared", "path", "passing", "uneven", "undecided"]
     """A `passing` fault is a path that failed once and then worked. In an `uneven` network many paths are slow."""
     nodes: tuple[str, ...]
     rail: int
     evidence: Graded
     partners: tuple[str, ...] = ()
     switch: str | None = None
+    """The switch, or for a `shared` cause the first of its nodes."""
+    is_in_uneven_network: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,29 +33,47 @@ class Diagnosis:
     known_good: set[str]
     """The nodes that were good on every rail that was measured."""
     blamed: set[str]
-    open: set[str]
-    """The undecided nodes, for which a trial with another known good node could decide."""
+    open: dict[str, float]
+    """The nodes for which another trial could decide, with the evidence against each. A failure counts as infinite."""
+    urgent: set[str]
+    """The open nodes that failed, or were slower than congestion can explain."""
     retests: set[Pair]
-    """The pairs of known good nodes that had one bad trial with each other."""
-    peer_median: dict[Trial, float | None]
-    """The peer median that each trial was compared with."""
+    """The pairs of known good nodes that were bad with each other, and not yet often enough to be sure."""
+    faster: set[str]
+    """The nodes that were far faster than the peer median. The others may all be slow."""
+    graded: dict[Trial, Graded]
+    is_timed: bool
 
 
 def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thresholds) -> Diagnosis:
     """Diagnoses each rail separately. `trials` must be in the order of their rounds."""
-    by_rail = defaultdict(list)
-    for trial in trials:
-        by_rail[trial.rail].append(trial)
-    graded = [grade(places, rail_trials, thresholds) for _, rail_trials in sorted(by_rail.items())]
-    rails = [_Rail(places, rail_trials, thresholds) for rail_trials in graded]
-    measured = {node for rail in rails for node in rail.trials_with}
+    graded, by_rail, is_timed = grade(places, trials, thresholds), defaultdict(list), thresholds != UNTIMED
+    for result in graded:
+        by_rail[result.trial.rail].append(result)
+    convicts = link_noise.convicts(len(places), len(by_rail))
+    rails = [RailEvidence(places, results, thresholds, convicts) for _, results in sorted(by_rail.items())]
+    measured, blamed = {node for rail in rails for node in rail.trials_with}, set().union(*(r.blamed for r in rails))
+    faults = [fault for rail in rails for fault in _faults(places, rail, thresholds)]
+
+    doubts, urgent = dict.fromkeys(_with_untried_rails(places, trials) | (places.keys() - measured), 0.0), set()
+    for rail in rails:
+        for node in rail.open(min_trials=1 + is_timed):
+            has_failed = node not in rail.known_good and rail.has_failed(node)
+            if has_failed or rail.evidence[node] > 0 or node not in blamed:
+                doubts[node] = max(doubts.get(node, -math.inf), math.inf if has_failed else rail.evidence[node])
+            if has_failed or (node not in rail.known_good and _is_far_slow(rail, node)):
+                urgent.add(node)
+    doubts |= dict.fromkeys(_not_yet_tried_alone(faults, trials, len(places)) - doubts.keys(), convicts)
     return Diagnosis(
-        faults=[fault for rail in rails for fault in rail.faults()],
+        faults=faults,
         known_good=measured.difference(*(rail.trials_with.keys() - rail.known_good for rail in rails)),
-        blamed=set().union(*(rail.blamed for rail in rails)),
-        open=(places.keys() - measured).union(_with_untried_rails(places, trials), *(rail.open() for rail in rails)),
-        retests={pair for rail in rails for pair, history in rail.bad_paths() if len(history) == 1},
-        peer_median={result.trial: result.peer_median for rail_trials in graded for result in rail_trials},
+        blamed=blamed,
+        open=doubts,
+        urgent=urgent,
+        retests={pair for rail in rails for pair in rail.retests()},
+        faster={n for r in graded if r.grade == "good" and r.share * thresholds.far_slower > 1 for n in r.trial.pair},
+        graded=dict(zip(trials, graded, strict=True)),
+        is_timed=is_timed,
     )
 
 
@@ -64,164 +88,81 @@ def testable_rails(places: Mapping[str, Place]) -> dict[str, int]:
 
 def _with_untried_rails(places: Mapping[str, Place], trials: Sequence[Trial]) -> set[str]:
     """Returns the nodes with an untested rail. That happens when a partner has its own problem on that rail."""
-    rails, partners = defaultdict(set), defaultdict(set)
+    by_pair, rails, partners = defaultdict(set), defaultdict[str, set[int]](set), Counter[str]()
     for trial in trials:
-        for node, partner in (trial.pair, trial.pair[::-1]):
-            rails[node].add(trial.rail)
-            partners[node].add(partner)
+        by_pair[trial.pair].add(trial.rail)
+    for pair, tried in by_pair.items():
+        for node in pair:
+            rails[node] |= tried
+            partners[node] += 1
     lacking = (node for node, due in testable_rails(places).items() if len(rails[node]) < due)
-    return {node for node in lacking if len(partners[node]) < _MAX_PARTNERS}
+    return {node for node in lacking if partners[node] < MAX_PARTNERS}
 
 
-def is_widespread(count: int, nodes: int) -> bool:
-    return count > max(2, nodes / 4)
+def _is_far_slow(rail: RailEvidence, node: str) -> bool:
+    results = rail.results(node, rail.trials_with[node])
+    return any(result.grade == "slow" and result.share < link_noise.CONGESTION_LEAVES for result in results)
 
 
-class _Rail:
-    def __init__(self, places: Mapping[str, Place], graded: Sequence[Graded], thresholds: Thresholds) -> None:
-        self._places, self._thresholds = places, thresholds
-        self.trials_with: dict[str, dict[str, list[Graded]]] = {}
-        for result in graded:
-            first, second = result.trial.pair
-            history = self.trials_with.setdefault(first, {}).setdefault(second, [])
-            self.trials_with.setdefault(second, {})[first] = history
-            history.append(result)
-        good_partners = {node: self._good_partners(node) for node in self.trials_with}
-        good_once = {node for node, count in good_partners.items() if count}
-        self._uneven = self._in_uneven_network(good_once)
-        self._marginal_gbps = {
-            node: result.trial.gbps
-            for result in graded
-            for node in result.trial.pair
-            if result.grade == "low" and result.trial.gbps and node not in good_once
-        }
-
-        def faulty(nodes: Iterable[str], reference_nodes: Set[str]) -> set[str]:
-            tried = (node for node in nodes if len(self.trials_with[node]) >= _FAILED_TRIALS)
-            return {
-                node
-                for node in tried
-                if len(self._failed_trials(node, reference_nodes)) >= max(_FAILED_TRIALS, good_partners[node] + 1)
-            }
-
-        # A node that was good once and bad ever since is not a reference for its partners.
-        candidates = faulty(self.trials_with, good_once)
-        self.blamed = faulty(candidates, good_once - candidates)
-        self.known_good = good_once - self.blamed
-
-    def open(self) -> set[str]:
-        unsettled = self.trials_with.keys() - self.known_good - self.blamed
-        return {node for node in unsettled if len(self._reference_nodes(node)) < _MAX_PARTNERS}
-
-    def bad_paths(self) -> Iterator[tuple[Pair, list[Graded]]]:
-        for node in sorted(self.known_good):
-            for partner, history in self.trials_with[node].items():
-                if node < partner and partner in self.known_good and self._is_bad(node, partner, _worst(history).grade):
-                    yield (node, partner), history
-
-    def faults(self) -> Iterator[Fault]:
-        yield from self._faults_of_blamed()
-        if uneven := sorted(self._uneven - self.blamed):
-            between = [
-                result for node in uneven for result in self._with(node, self._uneven & self.trials_with[node].keys())
-            ]
-            if slow := [result for result in between if result.grade == "slow"]:
-                yield Fault("uneven", tuple(uneven), slow[0].trial.rail, _worst(slow))
-        for pair, history in self.bad_paths():
-            bad, worst = [result for result in history if result.grade in BAD], _worst(history)
-            if len(bad) > 1 or len(history) == 1:
-                yield Fault("path" if len(bad) > 1 else "undecided", pair, worst.trial.rail, worst)
-            elif worst.grade != "slow":  # One slow trial followed by a good one is congestion.
-                yield Fault("passing", pair, worst.trial.rail, worst)
-        enough = max(_MIN_FOR_LOW, min(_MAX_PARTNERS, len(self.known_good)))  # Fewer could be low by noise alone.
-        for node in sorted(self.trials_with.keys() - self.known_good - self.blamed):
-            reference_nodes, worst = self._reference_nodes(node), _worst(self._with(node, self.trials_with[node]))
-            with_references = self._with(node, reference_nodes)
-            if len(reference_nodes) >= enough and all(result.grade in ("slow", "low") for result in with_references):
-                best = max(with_references, key=lambda result: result.trial.gbps or 0)
-                yield Fault("node", (node,), best.trial.rail, best._replace(grade="low"), reference_nodes)
-            elif worst.grade in BAD:
-                marginal = worst.grade == "slow" and any(result.grade == "low" for result in with_references)
-                evidence = worst._replace(grade="low") if marginal else worst
-                yield Fault("undecided", (node,), worst.trial.rail, evidence, tuple(self.trials_with[node]))
-
-    def _faults_of_blamed(self) -> Iterator[Fault]:
-        by_switch = defaultdict(set)
-        for node in self.trials_with:
-            by_switch[self._places[node].switch].add(node)
-        for node in sorted(self.blamed):
-            switch, failed_trials = self._places[node].switch, self._failed_trials(node, self.known_good)
-            worst, neighbours = _worst(self._with(node, failed_trials)), by_switch[switch] - {node}
-            near = self._with(node, neighbours & self.trials_with[node].keys())
-            only_beyond = bool(near) and all(result.grade == "good" for result in near)
-            if (
-                switch
-                and len(by_switch) > 1
-                and worst.grade != "wrong"
-                and neighbours
-                and (only_beyond or neighbours <= self.blamed)
-            ):
-                yield Fault("switch", (node,), worst.trial.rail, worst, failed_trials, switch)
-            else:
-                yield Fault("node", (node,), worst.trial.rail, worst, failed_trials)
-
-    def _in_uneven_network(self, good_once: Set[str]) -> set[str]:
-        """Returns the affected nodes if many are fast with some partners and slow with many, as in a tiered network."""
-        slow = {
-            node: [
-                other
-                for other, past in self.trials_with[node].items()
-                if other in good_once and _latest_grade(past) == "slow"
-            ]
-            for node in good_once
-        }
-        often = sum(3 * len(partners) >= len(self.trials_with[node]) for node, partners in slow.items())
-        return (
-            {node for node, partners in slow.items() if partners}
-            if is_widespread(often, len(self.trials_with))
-            else set()
-        )
-
-    def _is_bad(self, node: str, partner: str, grade: Grade) -> bool:
-        return grade in BAD and not (grade == "slow" and node in self._uneven and partner in self._uneven)
-
-    def _good_partners(self, node: str) -> int:
-        """Counts good partners. Those on the same switch or of another kind count only if there was no better test."""
-        node_place = self._places[node]
-        grades: dict[tuple[bool, bool], list[Grade]] = defaultdict(list)
-        for partner, history in self.trials_with[node].items():
-            place, latest = self._places[partner], _latest_grade(history)
-            test = place.kind == node_place.kind, place.switch != node_place.switch
-            if all(test) or latest not in ("wrong", "broken"):
-                grades[test].append(latest)
-        return sum(latest_grade in ("good", "works") for latest_grade in grades[max(grades, default=(True, True))])
-
-    def _failed_trials(self, node: str, reference_nodes: Set[str]) -> tuple[str, ...]:
-        """Returns the reference nodes with which the node was bad, and marginal nodes that were far slower with it."""
-
-        def counts(partner: str, latest: Graded) -> bool:
-            far_slower = (latest.trial.gbps or 0) < self._thresholds.slow**2 * self._marginal_gbps.get(partner, 0)
-            return partner in reference_nodes or far_slower
-
-        histories = self.trials_with[node].items()
-        return tuple(
-            partner
-            for partner, past in histories
-            if self._is_bad(node, partner, _latest_grade(past)) and counts(partner, past[-1])
-        )
-
-    def _reference_nodes(self, node: str) -> tuple[str, ...]:
-        return tuple(partner for partner in self.trials_with[node] if partner in self.known_good)
-
-    def _with(self, node: str, partners: Iterable[str]) -> list[Graded]:
-        return [result for partner in partners for result in self.trials_with[node][partner]]
+def _not_yet_tried_alone(faults: Sequence[Fault], trials: Sequence[Trial], nodes: int) -> set[str]:
+    """Returns the slow nodes that were tried only while all nodes were sending. That traffic may be the cause."""
+    mild = (f for f in faults if f.partners and f.evidence.share >= link_noise.CONGESTION_LEAVES)
+    if not (slow := {fault.nodes[0] for fault in mild}):
+        return set()
+    by_round = defaultdict[int, set[str]](set)
+    for trial in trials:
+        by_round[trial.round].update(trial.pair)
+    return slow.difference(*(t for at, t in enumerate(by_round.values()) if at >= FULL_ROUNDS or len(t) < nodes - 1))
 
 
-def _latest_grade(history: Sequence[Graded]) -> Grade:
-    """Returns the latest grade, except that wrong values in any trial always count."""
-    return "wrong" if len(history) > 1 and any(result.grade == "wrong" for result in history) else history[-1].grade
+def _faults(places: Mapping[str, Place], rail: RailEvidence, thresholds: Thresholds) -> Iterator[Fault]:
+    own = [fault for node in sorted({*rail.failing, *rail.slow_with}) if (fault := _own_fault(rail, node, thresholds))]
+    causes = shared_causes.find(places, rail, {fault.nodes[0]: fault.evidence for fault in own})
+    for fault in own:
+        cause = causes.get(fault.nodes[0])
+        yield fault._replace(kind=cause.kind, switch=cause.name) if cause else fault
+    if uneven := rail.uneven - rail.blamed:
+        between = (r for node in uneven for r in rail.results(node, rail.uneven & rail.trials_with[node].keys()))
+        if slow := [result for result in between if result.grade == "slow"]:
+            yield Fault("uneven", tuple(sorted(uneven)), rail.rail, worst(slow))
+    for pair, history in rail.bad_paths():
+        bad = [result for result in history if result.grade in BAD]
+        if worst(bad).grade in FAILED or not rail.uneven.issuperset(pair):
+            kind: Literal["path", "undecided", "passing"] = "path"
+            if len(history) == 1 or len(bad) == 1:
+                kind = "undecided" if len(history) == 1 else "passing"
+            yield Fault(kind, pair, rail.rail, worst(bad) if worst(bad).grade in FAILED else _middle(bad))
+    named = {fault.nodes[0] for fault in own}
+    for node in sorted(rail.trials_with.keys() - rail.known_good - rail.failing):
+        if (result := _unexplained(rail, node)) and (result.grade in FAILED or node not in named):
+            yield Fault("undecided", (node,), rail.rail, result, tuple(rail.trials_with[node]))
 
 
-def _worst(graded: Sequence[Graded]) -> Graded:
-    order = (*BAD, "low", "good", "works")
-    return min(graded, key=lambda result: (order.index(result.grade), result.trial.gbps or 0))
+def _unexplained(rail: RailEvidence, node: str) -> Graded | None:
+    """Returns the worst trial of a node that is not known to be good, unless chance explains it."""
+    histories = rail.trials_with[node]
+    others = histories.keys() - rail.failing if node in rail.slow_with else histories
+    result, grades = worst(rail.results(node, others or histories)), set(map(grade_of, histories.values()))
+    if result.grade in FAILED:
+        return result
+    if "slow" not in grades or ("good" in grades and node not in rail.slow_with):
+        return None
+    return result._replace(grade="low") if "low" in grades else result
+
+
+def _own_fault(rail: RailEvidence, node: str, thresholds: Thresholds) -> Fault | None:
+    if node in rail.failing:
+        partners = rail.failed_with(node, rail.trials_with.keys() - rail.failing)
+        return Fault("node", (node,), rail.rail, worst(rail.results(node, partners)), partners)
+    if len(partners := rail.slow_with[node]) < MIN_PARTNERS:
+        return None
+    results = [result for result in rail.results(node, partners) if result.weight > 0]
+    typical = _middle(results)
+    is_beyond_congestion = all(result.share < min(thresholds.slow, link_noise.CONGESTION_LEAVES) for result in results)
+    is_sure = node in rail.blamed or typical.grade == "low" or is_beyond_congestion
+    return Fault("node" if is_sure else "unconfirmed", (node,), rail.rail, typical, partners, None, bool(rail.uneven))
+
+
+def _middle(results: Sequence[Graded]) -> Graded:
+    share = statistics.median_high(result.share for result in results)
+    return next(result for result in results if result.share == share)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._checks.fabric import grading, port_rates
-from gpu_probe._checks.fabric.pair_diagnosis import Fault, is_widespread, testable_rails
+from gpu_probe._checks.fabric.pair_diagnosis import Fault, testable_rails
 from gpu_probe._checks.fabric.pair_results import PairResults
 from gpu_probe._checks.fabric.port_rates import PortRates
 from gpu_probe._checks.fabric.rounds import PATHS
@@ -22,7 +22,7 @@ from gpu_probe._rules.speeds import rounded
 from gpu_probe._rules.votes import MIN_PEERS, is_most
 from gpu_probe._slurm.hostlists import fold_hosts
 
-_FAR_TOO_SLOW = 0.5
+_FAR_TOO_SLOW, _CLEARLY_SLOW = 0.5, 0.8
 _BY_KIND = {
     "node": Code(
         "links.node-faulty",
@@ -33,6 +33,17 @@ _BY_KIND = {
         "links.switch-faulty",
         "The nodes of one switch are slow or cut off from the others.",
         "Check the switch, its uplinks and their error counts, then test its nodes again.",
+    ),
+    "unconfirmed": Code(
+        "links.slow-unconfirmed",
+        "A node's rail was slow with known good nodes, but in too few trials to rule out congestion.",
+        "Test the node again, together with known good nodes, while the network is quiet.",
+    ),
+    "shared": Code(
+        "links.shared-cause",
+        "Many nodes, or several consecutive ones, have the same bad link, which points to one cause.",
+        "Check what these nodes share: their leaf switch and its uplinks, NIC firmware and settings. "
+        "If they are slower by design, describe the network in Slurm's topology.conf.",
     ),
     "path": Code(
         "links.path-faulty",
@@ -55,6 +66,7 @@ _BY_KIND = {
         "Run again with known good nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
     ),
 }
+_OF_ONE_NODE = ("node", "unconfirmed")
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
 
 ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tested.")
@@ -125,15 +137,15 @@ def _named(findings: Sequence[Finding]) -> set[str]:
 def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affected: int) -> Finding:
     """Merges one fault on several rails, or on a switch's nodes. `affected` is how many nodes have this symptom."""
     fault = min(faults, key=lambda fault: fault.evidence.trial.gbps or 0)
-    kind, (trial, grade, peer_median) = fault.kind, fault.evidence
+    kind, (trial, grade, peer_median, *_) = fault.kind, fault.evidence
     nodes = tuple(dict.fromkeys(node for other in faults for node in other.nodes))
     records, bad = results.nodes[fault.nodes[0]], sorted({other.rail for other in faults})
     code = _BY_KIND[kind]
     finding = code(
-        _status(results, fault, is_widespread(affected, len(results.places[path]))),
+        _status(results, fault),
         f"{_subject(results, path, fault, bad)} {_symptom(results, fault)}.",
         _NVLINK_ACTION if path == "nvlink" else None,
-        parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind == "node" else ())),
+        parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind in _OF_ONE_NODE else ())),
         transport=results.rounds.transport(nodes[0], path),
     )
     if (kind, grade) == ("node", "wrong"):
@@ -153,7 +165,7 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affec
         finding = replace(finding, status=status, code=cause.code, message=message, action=cause.action)
     if grade == "wrong" and affected > 2 and is_most(affected, len(results.places[path])):
         finding = blamed_on_software(finding)
-    if kind != "node":
+    if kind not in _OF_ONE_NODE:
         return replace(finding, suspects=nodes)
     return replace(finding, node=nodes[0], gpu=records.gpu(bad[0]) if len(bad) == 1 else None)
 
@@ -165,30 +177,38 @@ def _ports(results: PairResults, node: str, trial: grading.Trial, rails: Sequenc
     )
 
 
-def _status(results: PairResults, fault: Fault, widespread: bool) -> Status:
-    trial, grade, peer_median = fault.evidence
-    if grade == "wrong":
+def _status(results: PairResults, fault: Fault) -> Status:
+    kind, evidence, floor = fault.kind, fault.evidence, results.config.limits.rail_min_gbytes_per_s
+    if evidence.grade == "wrong":
         return "fail"
+    reaches_floor = bool(floor) and (evidence.trial.gbps or 0) >= (floor or 0)
+    is_mild = evidence.grade == "slow" and (reaches_floor if floor else evidence.share >= _FAR_TOO_SLOW)
     # One path, or many nodes, may be a little slow because of the network's design and routing.
-    enough = results.config.limits.rail_min_gbytes_per_s or _FAR_TOO_SLOW * (peer_median or 0)
-    mild = grade == "slow" and (trial.gbps or 0) >= enough and (widespread or fault.kind not in ("node", "switch"))
-    if (mild and fault.kind != "switch") or grade == "low" or fault.kind == "passing":
+    is_excused = {
+        "node": fault.is_in_uneven_network,
+        "unconfirmed": fault.is_in_uneven_network or evidence.share >= _CLEARLY_SLOW,
+        "shared": fault.is_in_uneven_network or reaches_floor,
+        "switch": False,
+    }.get(kind, True)
+    if (is_mild and is_excused) or evidence.grade == "low" or kind == "passing":
         return "warn"
-    return "error" if fault.kind in ("undecided", "uneven") else "fail"
+    return "error" if kind in ("undecided", "uneven", "unconfirmed") else "fail"
 
 
 def _subject(results: PairResults, path: Purpose, fault: Fault, bad: Sequence[int]) -> str:
     node, what = fault.nodes[0], "NVLink" if path == "nvlink" else "link"
     if len(bad) < results.nodes[node].devices.local_size:
         what = f"{what} on rail{'s' * (len(bad) > 1)} {', '.join(map(str, bad))}"
-    if fault.kind == "node" and (
+    if fault.kind in _OF_ONE_NODE and (
         ports := {p for rail in bad for p in results.route(node, fault.evidence.trial._replace(rail=rail)).ports}
     ):
         what += f" ({', '.join(sorted(ports))})"
     return {
         "node": f"With {len(fault.partners)} known good nodes ({fold_hosts(fault.partners[:4])}), its {what}",
+        "unconfirmed": f"In a few trials with known good nodes ({fold_hosts(fault.partners[:4])}), its {what}",
+        "shared": f"These nodes have the same problem, so one cause is likely. With known good nodes, their {what}",
         "switch": f"Switch {fault.switch} is the likely cause: to known good nodes on other switches, the {what}",
-        "path": f"In two tries, the {what} between these nodes",
+        "path": f"In several tries, the {what} between these nodes",
         "passing": f"In one of two tries, the {what} between these nodes",
         "uneven": f"These nodes are fast with some partners and slow with many. At worst, the {what}",
         "undecided": f"No known good node could show which end is at fault: the {what}",
@@ -196,7 +216,7 @@ def _subject(results: PairResults, path: Purpose, fault: Fault, bad: Sequence[in
 
 
 def _symptom(results: PairResults, fault: Fault) -> str:
-    trial, grade, peer_median = fault.evidence
+    trial, grade, peer_median, *_ = fault.evidence
     ends = [results.end(node, trial) for node in trial.pair]
     if grade == "wrong":
         return f"failed the check. {_failure(results, trial).message.rstrip('.')}"
@@ -209,7 +229,7 @@ def _symptom(results: PairResults, fault: Fault) -> str:
 
 def _other_cause(results: PairResults, path: Purpose, fault: Fault) -> Finding | None:
     """Looks for a cause that is not the link's hardware."""
-    trial, grade, _ = fault.evidence
+    trial, grade, *_ = fault.evidence
     for node in fault.nodes if grade != "wrong" else ():
         records, outcome = results.nodes[node], results.end(node, trial).outcome
         if cause := port_rates.fallback(results, node, path, trial, slow=grade != "broken"):
@@ -218,7 +238,7 @@ def _other_cause(results: PairResults, path: Purpose, fault: Fault) -> Finding |
             return cause
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
             return _TOO_FEW_CPUS("error", f"{node} has too few CPUs to feed its GPUs.")
-    if grade in ("slow", "low") and fault.kind == "node" and results.rounds.has_unique_gpu_model(fault.nodes[0]):
+    if grade in ("slow", "low") and fault.kind in _OF_ONE_NODE and results.rounds.has_unique_gpu_model(fault.nodes[0]):
         return _OTHER_GPUS("error", "Its only peers have another GPU model, which may explain this.")
     return None
 
@@ -286,7 +306,7 @@ def _speed(results: PairResults, path: Purpose, node: str, peers: int) -> Findin
         return _NOT_JUDGED("skip", f"{summary}; too few peers to compare.", **figure)
     if results.thresholds == grading.REHEARSED:
         return _LIKE_PEERS("pass", f"{summary}; with gloo, it fails only below a quarter of the peer median.", **figure)
-    if peer_median := results.diagnoses[path].peer_median[slowest]:
+    if peer_median := results.diagnoses[path].graded[slowest].peer_median:
         figure |= {"expected": _figure(peer_median), "limit": _figure(results.thresholds.slow * peer_median)}
         figure["source"] = "the median of its peers"
     return _LIKE_PEERS("pass", f"{summary}; in line with its peers.", **figure)

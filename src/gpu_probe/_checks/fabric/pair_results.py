@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import is_secondary_failure, judge_outcome
 
 _MAX_OF_A_PORTS_RATE = 2
+_MAX_PORTS_IN_A_BOND = 4  # Some drivers give a bond the rate of one of its ports.
+_MIN_OF_A_FAIR_SHARE = 0.5
 _UNMEASURED_GBPS = 1.0
 """For a check that measures no bandwidth, all trials that finish count as equally fast."""
 _NO_ROUTE = Route()
@@ -49,12 +52,23 @@ class End(NamedTuple):
 class PairResults:
     def __init__(self, rounds: Rounds, check: PairCheck[Any]) -> None:
         self.rounds, self.check = rounds, check
-        self.config, self.nodes, self.places = rounds.config, rounds.nodes, rounds.places
-        self.thresholds = rounds.thresholds
+        self.config, self.nodes = rounds.config, rounds.nodes
+        self.thresholds = rounds.thresholds if check.bandwidth else grading.UNTIMED
         self._rounds_done = {
             key: done for key, done in rounds.rounds_done.items() if done.check == check.name and done.partner
         }
         self._ends: dict[tuple[str, int, int], End] = {}
+        self._rails_by_port: dict[tuple[str, int], Counter[str]] = {}
+
+    @functools.cached_property
+    def places(self) -> dict[Purpose, dict[str, grading.Place]]:
+        """If the job has only some of a node's GPUs, chance decides whether they share a NIC. That makes two kinds."""
+        adapters = dict(self.rounds.places["adapters"])
+        first_rounds = {node: number for number, node in sorted(self._rounds_done, reverse=True)}
+        for node in (node for node in first_rounds if node in adapters and self.rounds.is_partial(node)):
+            if shared := sorted(rails for rails in self.rails_by_port(node, first_rounds[node]).values() if rails > 1):
+                adapters[node] = adapters[node]._replace(kind=f"{adapters[node].kind}, rails on a port: {shared}")
+        return {**self.rounds.places, "adapters": adapters}
 
     @functools.cached_property
     def trials(self) -> dict[Purpose, list[Trial]]:
@@ -64,7 +78,7 @@ class PairResults:
                 continue
             if node < done.partner or (number, done.partner) not in self._rounds_done:
                 first, second = sorted((node, done.partner))
-                trials[done.purpose] += self._trials(number, (first, second))
+                trials[done.purpose] += self._with_shared_ports_averaged(list(self._trials(number, (first, second))))
         return trials
 
     @functools.cached_property
@@ -93,9 +107,12 @@ class PairResults:
         return self.end(node, trial).route
 
     def rails_by_port(self, node: str, number: int) -> Counter[str]:
-        """Counts how many of the node's rails went through each port in that round."""
-        rails = range(self.nodes[node].devices.local_size)
-        return Counter([port for rail in rails for port in self._end(node, number, rail).route.ports])
+        """Counts how many of the node's rails went through each physical port in that round."""
+        if (node, number) not in self._rails_by_port:
+            routes = (self._end(node, number, rail).route for rail in range(self.nodes[node].devices.local_size))
+            ports = [port for route in routes for port in self.rounds.physical_ports(node, route.ports)]
+            self._rails_by_port[node, number] = Counter(ports)
+        return self._rails_by_port[node, number]
 
     def end_problems(self) -> Iterator[Finding]:
         """Yields the problems that belong to one end of a rail, and so show nothing about the link."""
@@ -137,6 +154,19 @@ class PairResults:
                 gbps, is_cut_short = None, True
             if gbps or wrong or not is_cut_short:
                 yield Trial(number, pair, rail, gbps, wrong)
+
+    def _with_shared_ports_averaged(self, trials: list[Trial]) -> list[Trial]:
+        """Rails do not divide a shared port evenly, so each gets their mean. One that is far below it is not hidden."""
+        for end in (0, 1):
+            by_ports = defaultdict(list)
+            for at, trial in enumerate(trials):
+                if trial.gbps and (ports := self.route(trial.pair[end], trial).ports):
+                    by_ports[ports].append(at)
+            for sharing in (sharing for sharing in by_ports.values() if len(sharing) > 1):
+                mean = statistics.fmean(trials[at].gbps or 0 for at in sharing)
+                for at in (at for at in sharing if (trials[at].gbps or 0) >= _MIN_OF_A_FAIR_SHARE * mean):
+                    trials[at] = trials[at]._replace(gbps=mean)
+        return trials
 
     def _end(self, node: str, number: int, rail: int) -> End:
         if (node, number, rail) not in self._ends:
@@ -191,5 +221,5 @@ class PairResults:
         """Returns the highest plausible GB/s. A rail far faster than the ports that NCCL names did not use them."""
         nics = self.rounds.ready_nodes[node].adapters
         rate_of = {nic.name: nic.gbps for nic in nics if nic.kind in RDMA_KINDS}
-        rates = [rate_of.get(port) or 0 for port in route.ports]
+        rates = [(rate_of.get(port) or 0) * (_MAX_PORTS_IN_A_BOND if "_bond" in port else 1) for port in route.ports]
         return _MAX_OF_A_PORTS_RATE * sum(rates) / 8 if rates and all(rates) else MAX_RAIL_GBPS

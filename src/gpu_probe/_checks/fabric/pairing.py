@@ -1,14 +1,17 @@
 """Chooses the pairs of nodes for each round. A node is in at most one pair of a round."""
 
+import hashlib
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 from gpu_probe._checks.fabric.grading import Pair, Place, Trial
-from gpu_probe._checks.fabric.pair_diagnosis import Diagnosis
+from gpu_probe._checks.fabric.pair_diagnosis import FULL_ROUNDS, Diagnosis
 
-_FEW_NODES = 8
-_ROUNDS_WITHOUT_REFERENCE = 3
+_FEW_NODES, _MANY_NODES, _FEW_SWITCHES = 8, 64, 3
+_ROUNDS_TO_FIND_FAST_NODES = 5
+_PARTNERS_WITHOUT_REFERENCE = 3
 
 
 def next_pairs(
@@ -16,37 +19,65 @@ def next_pairs(
 ) -> list[Pair]:
     """Returns the pairs for the next round, or an empty list if no further round would decide anything."""
     nodes = sorted(
-        (node for node in places if node in present),
-        key=lambda node: (places[node].domain, places[node].kind, places[node].switch or ""),
+        (node for node in places if node in present), key=lambda node: (_pool(places[node]), places[node].switch or "")
     )
-    matcher = _Matcher(places, trials, nodes)
-    undecided = [node for node in nodes if node in diagnosis.open]
-    matcher.match(undecided, [node for node in nodes if node in diagnosis.known_good])
+    matcher, doubts, played = _Matcher(places, trials, nodes), diagnosis.open, len({trial.round for trial in trials})
+    undecided = sorted((node for node in nodes if node in doubts), key=doubts.__getitem__, reverse=True)
+    to_retest = {node for pair in diagnosis.retests for node in pair}
+    good = sorted(
+        (node for node in nodes if node in diagnosis.known_good),
+        key=lambda node: (doubts.get(node, -math.inf), node in to_retest),
+    )
+
+    matcher.match([node for node in undecided if node in diagnosis.urgent], good)
+    for _, pool in itertools.groupby(nodes, key=lambda node: _pool(places[node])):
+        if played < _full_rounds(places, members := list(pool), diagnosis):
+            _mix(matcher, [node for node in members if node not in diagnosis.blamed], played)
+    doubted = [node for node in undecided if node not in diagnosis.known_good]
+    matcher.match(doubted, good)
+    matcher.match([node for node in doubted if doubts[node] < math.inf], good, repeat=True)
     for pair in sorted(diagnosis.retests):
         matcher.take(pair)
     if len({place.switch for place in places.values()}) > 1:
-        _within_switches(
-            matcher, places, [node for node in nodes if node in diagnosis.blamed], nodes, diagnosis.known_good
-        )
+        _within_switches(matcher, places, [node for node in nodes if node in diagnosis.blamed], good)
 
-    # If no known good partner is available, as in the first round, undecided nodes are paired with each other.
-    # So are the nodes of a small pool, whose first pairs could all be equally slow by chance.
-    sizes, early = (
-        Counter(_pool(places[node]) for node in nodes),
-        len({t.round for t in trials}) < _ROUNDS_WITHOUT_REFERENCE,
-    )
-    without_reference = [
-        node
-        for node in nodes
-        if (node in diagnosis.open and len(matcher.partners[node]) < _ROUNDS_WITHOUT_REFERENCE)
-        or (early and 1 < sizes[_pool(places[node])] < _FEW_NODES and node not in diagnosis.blamed)
-    ]
-    for _, group in itertools.groupby(matcher.still_free(without_reference), key=lambda node: _pool(places[node])):
-        members = list(group)
+    # The others are paired with each other. A fast trial clears both, and later rounds explain a slow one.
+    left = [n for n in undecided if doubts[n] < math.inf or len(matcher.partners[n]) < _PARTNERS_WITHOUT_REFERENCE]
+    candidates = list(dict.fromkeys([*reversed(left), *good]))
+    matcher.match(left, candidates)
+    matcher.match([node for node in left if doubts[node] < math.inf], candidates, repeat=True)
+    return matcher.pairs
+
+
+def _full_rounds(places: Mapping[str, Place], pool: Sequence[str], diagnosis: Diagnosis) -> int:
+    """Returns how many rounds test all nodes of a pool. A pair is as slow as its slower node, so if half of the nodes
+    are slow, only two fast nodes that meet can show it. Among many nodes, a shuffled round is sure to have such a pair.
+    """
+    if len(pool) < 2:
+        return 0
+    if not diagnosis.is_timed:
+        return FULL_ROUNDS if 2 < len(pool) < _FEW_NODES else 1
+    if (faster := len(diagnosis.faster.intersection(pool))) and (len(pool) < _MANY_NODES or 10 * faster >= len(pool)):
+        return _ROUNDS_TO_FIND_FAST_NODES
+    has_few_switches = 1 < len({places[node].switch for node in pool}) <= _FEW_SWITCHES
+    return FULL_ROUNDS if len(pool) < _MANY_NODES or has_few_switches else 2
+
+
+def _mix(matcher: "_Matcher", pool: Sequence[str], played: int) -> None:
+    """Pairs all nodes of a pool, in another way in each round."""
+    members = matcher.still_free(pool)
+    if not played:
         half = len(members) // 2  # This makes pairs cross switches, even if the topology is not known.
         matcher.match(members, [*members[half:], *members[:half]])
-    matcher.match(without_reference, without_reference)
-    return matcher.pairs
+        return
+    members.sort(key=lambda node: (len(matcher.partners[node]), hashlib.sha256(f"{played} {node}".encode()).digest()))
+    # Once three nodes have all met, no half of the pool can have been in every pair.
+    for node in members if played == FULL_ROUNDS - 1 else ():
+        second_hand = {other for partner in matcher.partners[node] for other in matcher.partners[partner]}
+        for other in sorted(second_hand.intersection(members) - matcher.partners[node] - {node}):
+            matcher.take((node, other))
+    matcher.match(members, members)
+    matcher.match(members, members, repeat=True)
 
 
 def unmet_pairs(places: Mapping[str, Place], trials: Sequence[Trial], present: Set[str]) -> list[Pair]:
@@ -59,16 +90,6 @@ def unmet_pairs(places: Mapping[str, Place], trials: Sequence[Trial], present: S
         for pairs in _tournament(members):
             if [pair for pair in pairs if pair[1] not in matcher.partners[pair[0]] and matcher.take(pair)]:
                 break
-    return matcher.pairs
-
-
-def neighbours(places: Mapping[str, Place], trials: Sequence[Trial], present: Set[str]) -> list[Pair]:
-    """Pairs each node with the next. A pair is as slow as its slower node, so only two fast nodes show their speed."""
-    nodes = [node for node in places if node in present]
-    matcher = _Matcher(places, trials, nodes)
-    for node, other in itertools.pairwise(sorted(nodes, key=lambda node: _pool(places[node]))):
-        if _pool(places[node]) == _pool(places[other]) and other not in matcher.partners[node]:
-            matcher.take((node, other))
     return matcher.pairs
 
 
@@ -86,24 +107,30 @@ def _tournament(nodes: Sequence[str]) -> Iterator[list[Pair]]:
 
 
 def _within_switches(
-    matcher: "_Matcher", places: Mapping[str, Place], blamed: Sequence[str], nodes: Sequence[str], known_good: Set[str]
+    matcher: "_Matcher", places: Mapping[str, Place], blamed: Sequence[str], good: Sequence[str]
 ) -> None:
     """Pairs blamed nodes within their switch. A node that is good with such a neighbour is not at fault."""
 
     def near(node: str, other: str) -> bool:
-        return bool(places[node].switch) and places[node] == places[other]
+        return bool(places[node].switch) and (places[node].switch, _pool(places[node])) == (
+            places[other].switch,
+            _pool(places[other]),
+        )
 
     untried = [node for node in blamed if not any(near(node, other) for other in matcher.partners[node])]
-    matcher.match(untried, [*(node for node in nodes if node in known_good), *untried], near)
+    matcher.match(untried, [*good, *untried], near)
 
 
 class _Matcher:
-    def __init__(self, places: Mapping[str, Place], trials: Iterable[Trial], nodes: Sequence[str]) -> None:
+    def __init__(self, places: Mapping[str, Place], trials: Sequence[Trial], nodes: Sequence[str]) -> None:
         self.pairs: list[Pair] = []
         self.partners: dict[str, set[str]] = defaultdict(set)
-        for first, second in {trial.pair for trial in trials}:
+        self._meetings = Counter(frozenset(pair) for pair, _ in {(trial.pair, trial.round) for trial in trials})
+        for first, second in self._meetings:
             self.partners[first].add(second)
             self.partners[second].add(first)
+        self._failed = {frozenset(trial.pair) for trial in trials if trial.wrong or not trial.gbps}
+        self._has_failed = set[str]().union(*self._failed)
         self._places, self._free = places, set(nodes)
         self._pools = defaultdict(set)
         for node in nodes:
@@ -119,30 +146,39 @@ class _Matcher:
         return free
 
     def match(
-        self, seekers: Sequence[str], candidates: Sequence[str], is_allowed: Callable[[str, str], bool] | None = None
+        self,
+        seekers: Sequence[str],
+        candidates: Sequence[str],
+        is_allowed: Callable[[str, str], bool] | None = None,
+        repeat: bool = False,
     ) -> None:
-        """Pairs each seeker with a new candidate: of its kind while any is left, and preferably on another switch."""
+        """Pairs each seeker with a candidate that it has not met or, to `repeat`, with the one it has met least."""
         left = dict.fromkeys(self.still_free(candidates))
-        has_switches = len({self._places[node].switch for node in left}) > 1
-        for node in seekers:
-            if node not in self._free:
-                continue
-            node_place, partners, pool = self._places[node], self.partners[node], self._pools[_pool(self._places[node])]
-            any_kind, chosen = len(pool & partners) + 1 == len(pool), None
-            for other in left:
-                place = self._places[other]
-                if (
-                    other == node
-                    or other in partners
-                    or place.domain != node_place.domain
-                    or (is_allowed and not is_allowed(node, other))
-                ):
-                    continue
-                if any_kind or place.kind == node_place.kind:
-                    chosen = chosen or other
-                    if is_allowed or not has_switches or place.switch != node_place.switch:
-                        chosen = other
-                        break
+        has_switches = not is_allowed and len({self._places[node].switch for node in left}) > 1
+        for node in (node for node in seekers if node in self._free):
+            options = self._options(node, sorted(left.keys() & self.partners[node]) if repeat else left, repeat)
+            if repeat:
+                chosen = min(options, key=lambda other: self._meetings[frozenset((node, other))], default=None)
+            else:
+                chosen = self._first(node, (o for o in options if not is_allowed or is_allowed(node, o)), has_switches)
             if chosen and self.take((node, chosen)):
                 left.pop(node, None)
                 del left[chosen]
+
+    def _options(self, node: str, candidates: Iterable[str], repeat: bool) -> Iterator[str]:
+        """Only its own kind shows a node's speed. Any kind shows whether it works, once its own kind has been tried."""
+        place, partners, pool = self._places[node], self.partners[node], self._pools[_pool(self._places[node])]
+        any_kind = len(pool) == 1 or (node in self._has_failed and len(pool & partners) + 1 == len(pool))
+        for other in candidates:
+            is_peer = self._places[other].domain == place.domain and (any_kind or other in pool)
+            if is_peer and (frozenset((node, other)) not in self._failed if repeat else other not in partners):
+                yield from [other] * (other != node)
+
+    def _first(self, node: str, options: Iterable[str], has_switches: bool) -> str | None:
+        """Prefers a partner on another switch."""
+        first = None
+        for other in options:
+            if not has_switches or self._places[other].switch != self._places[node].switch:
+                return other
+            first = first or other
+        return first

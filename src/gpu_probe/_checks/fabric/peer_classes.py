@@ -11,7 +11,7 @@ class Build(NamedTuple):
     """The hardware of a node that matters to the fabric stage."""
 
     hardware: str
-    """The node's own description of its machine model, GPUs and ranks. Nodes with the same one are always peers."""
+    """The node's own description of its machine model, GPUs and ranks. Nodes with the same one and NIC rate are peers."""
     gpu_models: frozenset[str | None]
     ranks: int
     nics: Sequence[Nic]
@@ -22,24 +22,36 @@ def kinds(builds: Mapping[str, Build]) -> dict[str, str]:
 
     The same NIC may run at another speed with another GPU model, so only a node with no other peer joins such a class.
     """
-    groups = defaultdict(list)
-    for build in builds.values():
-        groups[build.hardware].append(build)
+    groups, names = defaultdict(list), {node: _name(build) for node, build in builds.items()}
+    for node, build in builds.items():
+        groups[names[node]].append(build)
     joined: dict[str, str] = {}
     known: dict[object, str] = {}
-    for hardware, members in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
+    for name, members in sorted(groups.items(), key=lambda item: (-len(item[1]), item[0])):
         [(nics, _)] = Counter((_nics(build.nics), _rounded(build.ranks)) for build in members).most_common(1)
-        any_model = known.setdefault(nics, hardware)
+        any_model = known.setdefault(nics, name)
         same_model = nics, members[0].gpu_models
-        joined[hardware] = known.setdefault(same_model, hardware if len(members) > 1 else any_model)
-    return {node: joined[build.hardware] for node, build in builds.items()}
+        joined[name] = known.setdefault(same_model, name if len(members) > 1 else any_model)
+    return {node: joined[name] for node, name in names.items()}
+
+
+def main_nics(nics: Sequence[Nic]) -> list[Nic]:
+    """Returns the NICs of the kind and rate that carries the most. The others are for storage or management."""
+    by_model = defaultdict(list)
+    for nic in nics:
+        by_model[nic.kind, nic.gbps or 0].append(nic)
+    return by_model[max(by_model, key=lambda model: (len(by_model[model]) * model[1], model[1], model))] if nics else []
+
+
+def _name(build: Build) -> str:
+    """A node whose main NICs all have another rate was built that way. With a single NIC, that may be a fault."""
+    main = main_nics(build.nics)
+    return f"{build.hardware}, {main[0].gbps} Gb/s" if len(main) > 1 else build.hardware
 
 
 def _nics(nics: Sequence[Nic]) -> object:
-    """Returns the most common kind and rate, and the rounded number of such NICs."""
-    counts = Counter((nic.kind, nic.gbps or 0) for nic in nics)
-    most_common = max(counts, key=lambda nic: (counts[nic], nic), default=None)
-    return most_common and (most_common, _rounded(counts[most_common]))
+    """Returns the kind and rate of the main NICs, and their rounded number."""
+    return (main[0].kind, main[0].gbps, _rounded(len(main))) if (main := main_nics(nics)) else None
 
 
 def _rounded(count: int) -> int:

@@ -170,7 +170,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
             values=_rates(best),
             reference=None,
             # Without a whole NVLink board, a GPU's peers are the GPUs in the same position on other nodes.
-            peers=(gpu.name, None if on_a_board else (local_rank, tuple(item.index for item in evidence.gpus))),
+            peers=(gpu.name, None if on_a_board else (local_rank, evidence.positions)),
             ceiling=MAX_NVLINK_GBPS,
             depends_on_host=not on_a_board,
             action=CHECK_LINKS,

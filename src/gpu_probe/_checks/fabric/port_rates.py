@@ -1,7 +1,7 @@
 """Compares each rail with its port's rate, so that a fabric that is equally slow everywhere does not pass."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,19 +11,26 @@ from msgspec.structs import replace
 from gpu_probe._checks.fabric import grading, slow_rails
 from gpu_probe._checks.fabric.grading import Trial
 from gpu_probe._checks.fabric.pair_results import PairResults
+from gpu_probe._checks.fabric.peer_classes import main_nics
 from gpu_probe._model import part_names
 from gpu_probe._model.codes import Code
 from gpu_probe._model.records import Finding, Purpose, Status
-from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.speeds import rounded
+from gpu_probe._rules.votes import MIN_PEERS
 
 _WARN, _ERROR = 0.7, 0.5
-_NEAR_THE_RATE = 0.85
+_STRICT_WARN, _NEAR_THE_RATE = 0.8, 0.9
+_SOCKET_GBYTES_PER_S = 1.0  # A CPU core limits a rail over TCP to 1 to 2 GB/s, however fast the port is.
 _SOCKETS_BESIDE_RDMA = Code(
     "links.sockets-beside-rdma",
     "NCCL used TCP sockets although an RDMA port is active.",
     "Unset NCCL_IB_DISABLE and NCCL_NET, check NCCL_IB_HCA, and give the container /dev/infiniband and libibverbs "
-    "(for EFA, aws-ofi-nccl).",
+    '(for EFA, aws-ofi-nccl). If the cluster is meant to use TCP, set fabric.transport = "tcp".',
+)
+_RDMA_OFF = Code(
+    "links.rdma-switched-off",
+    "NCCL_IB_DISABLE or NCCL_NET switches RDMA off on all nodes, so the active RDMA ports were not tested.",
+    'Unset the variable to test them. If the cluster is meant to use TCP, set fabric.transport = "tcp".',
 )
 _NO_GPUDIRECT = Code(
     "links.no-gpudirect",
@@ -93,6 +100,7 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
         if node not in reported:
             yield finding
             reported.add(node)
+    yield from _untested_rdma(results)
     if results.thresholds != grading.JUDGED:
         return
     best: dict[tuple[str, int], _Rail] = {}
@@ -113,6 +121,7 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
     yield from shares
     yield from (item.finding for item in slow if item.is_everywhere or not named.issuperset(item.nodes))
     yield from slow_rails.under_the_fastest_nodes(results, reported | warned)
+    yield from slow_rails.across_switches(results)
     if not floor:
         yield from (
             finding for (node, rail), item in best.items() if not rail for finding in _idle_ports(results, item)
@@ -120,13 +129,29 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
     yield from (_RATE_UNKNOWN("skip", node=n) for n in sorted(unrated))
 
 
-def could_be_faster(results: PairResults) -> bool:
-    """Returns whether the median rail is so far below its port's rate that some nodes may be far faster."""
-    trials = (
-        [trial for trial in results.trials["adapters"] if trial.gbps] if results.thresholds == grading.JUDGED else []
-    )
-    rated = ((trial.gbps or 0, _allowed(results, trial.pair[0], trial)[1]) for trial in trials)
-    return statistics.median([gbps / allowed for gbps, allowed in rated if allowed] or [1]) < _NEAR_THE_RATE
+def _untested_rdma(results: PairResults) -> Iterator[Finding]:
+    """Many Ethernet NICs can do RDMA without being meant to. InfiniBand and EFA are bought for nothing else."""
+    rounds = results.rounds
+    if rounds.rdma_is_switched_off and not results.config.uses_tcp and results.config.backend == "nccl":
+        tested = results.best["adapters"].items()
+        on_sockets = (n for n, best in tested if any(results.route(n, t).network == "Socket" for t in best.values()))
+        if kinds := {node: own for node in on_sockets if (own := {nic.kind for nic in rounds.active_rdma(node)})}:
+            idle = tuple(node for node in kinds if kinds[node] != {"RoCE"})
+            yield _RDMA_OFF("warn", suspects=idle) if idle else _RDMA_OFF("skip")
+
+
+def _warning_lines(results: PairResults, rails: list[_Rail]) -> dict[str, float]:
+    """The line is stricter if a node has too few peers, or if others show that its kind of NIC nearly fills its port."""
+    places, shares = results.places["adapters"], defaultdict(list)
+    for rail in rails:
+        shares[rail.node].append(rail.share)
+    nic_kinds = {node: main[0].kind for node in shares if (main := main_nics(results.rounds.rdma(node)))}
+    filled = {kind for node, kind in nic_kinds.items() if statistics.median(shares[node]) >= _NEAR_THE_RATE}
+    peers = Counter(place.kind for place in places.values())
+    strict = (node for node, kind in nic_kinds.items() if kind in filled or peers[places[node].kind] < MIN_PEERS)
+    if results.config.limits.rail_min_gbytes_per_s:
+        return dict.fromkeys(shares, 1)
+    return dict.fromkeys(shares, _WARN) | dict.fromkeys(strict, _STRICT_WARN)
 
 
 def _wrong_transports(results: PairResults) -> dict[str, Finding]:
@@ -142,10 +167,10 @@ def _wrong_transports(results: PairResults) -> dict[str, Finding]:
 def _judge_shares(results: PairResults, rails: list[_Rail]) -> Iterator[Finding]:
     floor = results.config.limits.rail_min_gbytes_per_s
     source = "limits.rail_min_gbytes_per_s" if floor else "its port's rate"
-    low, slowest = defaultdict(list), dict[str, _Rail]()
+    low, slowest, lines = defaultdict(list), dict[str, _Rail](), _warning_lines(results, rails)
     for rail in sorted(rails, key=lambda rail: rail.share):
         slowest.setdefault(rail.node, rail)
-        if rail.share < (1 if floor else _WARN):
+        if rail.share < lines[rail.node]:
             status: Status = "fail" if floor else "error" if rail.share < _ERROR else "warn"
             route = results.route(rail.node, rail.trial)
             cause = fallback(results, rail.node, "adapters", rail.trial) or (
@@ -171,57 +196,39 @@ def _judge_shares(results: PairResults, rails: list[_Rail]) -> Iterator[Finding]
         suspects = tuple(sorted({other.node for other in similar} if len(similar) > 1 else rail.trial.pair))
         finding = replace(cause or _UNDER_PORT_RATE(status), status=status, message=message.strip(), suspects=suspects)
         finding = replace(finding, parts=part_names.rails({other.trial.rail for other in similar}))
-        yield with_figures(rail, finding, _WARN if status == "warn" else _ERROR)
-    for rail in (rail for rail in slowest.values() if rail.share >= (1 if floor else _WARN)):
+        yield with_figures(rail, finding, lines[rail.node] if status == "warn" else _ERROR)
+    for rail in (rail for rail in slowest.values() if rail.share >= lines[rail.node]):
         direct = "" if results.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
         message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source}{direct}."
-        yield with_figures(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), _WARN)
+        yield with_figures(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), lines[rail.node])
 
 
 def _allowed(results: PairResults, node: str, trial: Trial) -> tuple[str, float | None]:
     """Returns a name for the rail's ports, and the rail's share of their rate in GB/s."""
-    records, rates = (
-        results.nodes[node],
-        {nic.name: nic.gbps for nic in results.rounds.ready_nodes[node].adapters},
-    )
-    route = results.route(node, trial)
+    route, rounds = results.route(node, trial), results.rounds
     name = " and ".join(route.ports) or f"GPU {trial.rail}'s NIC"
     if floor := results.config.limits.rail_min_gbytes_per_s:
         return name, floor
-    if route.ports and all(rates.get(port) for port in route.ports):
+    if (rates := rounds.physical_ports(node, route.ports)) and all(rates.values()):
         rails_by_port = results.rails_by_port(node, trial.round)
-        return name, sum((rates[port] or 0) / rails_by_port[port] for port in route.ports) / 8
-    rdma = [nic for nic in results.rounds.rdma(node) if nic.gbps]
-    if not rdma or route.network == "Socket":
+        share = sum([(gbps or 0) / rails_by_port[port] for port, gbps in rates.items()]) / 8
+        return name, min(share, _SOCKET_GBYTES_PER_S) if route.network == "Socket" else share
+    if route.network == "Socket" or not (main := main_nics([nic for nic in rounds.rdma(node) if nic.gbps])):
         return name, None
     # A network plug-in may not name its ports. Some may be for storage, so expect one per rail, except with EFA.
-    slowest, nics_per_gpu = min(rdma, key=lambda nic: nic.gbps or 0), len(rdma) / _all_gpus(records)
-    share = nics_per_gpu if slowest.kind == "EFA" else min(1, nics_per_gpu)
-    return f"{slowest.kind} ports such as {slowest.name}", share * (slowest.gbps or 0) / 8
+    nics_per_gpu = len(main) / rounds.all_gpus(node)
+    share = nics_per_gpu if main[0].kind == "EFA" else min(1, nics_per_gpu)
+    return f"{main[0].kind} ports such as {main[0].name}", share * (main[0].gbps or 0) / 8
 
 
 def _idle_ports(results: PairResults, rail: _Rail) -> Iterator[Finding]:
     """Warns if the rails share a few ports. Each rail then reaches its share, but the other ports are wasted."""
-    records, rails_by_port, rdma = (
-        results.nodes[rail.node],
-        results.rails_by_port(rail.node, rail.trial.round),
-        results.rounds.rdma(rail.node),
-    )
-    used = [nic for nic in rdma if nic.name in rails_by_port]
-    same_rate = [nic.name for nic in rdma if used and nic.gbps == used[0].gbps]
-    local_size = records.devices.local_size
-    # The first condition avoids reading the inventory of most nodes.
-    if (
-        0 < 2 * len(used) <= len(same_rate)
-        and 2 * len(used) <= min(1, len(same_rate) / _all_gpus(records)) * local_size
-    ):
-        idle = ", ".join(name for name in same_rate if name not in rails_by_port)
-        message = (
-            f"All its rails go through {', '.join(sorted(rails_by_port))}, while these active ports are idle: {idle}."
-        )
-        yield _PORTS_IDLE("warn", message, node=rail.node)
-
-
-def _all_gpus(records: NodeRecords) -> int:
-    """Returns the node's number of GPUs, including those of other jobs."""
-    return max(len(records.inventory.gpu_inventory.bus) if records.inventory else 0, records.devices.local_size)
+    node, rails_by_port = rail.node, results.rails_by_port(rail.node, rail.trial.round)
+    rdma = {nic.function_of or nic.name: nic for nic in results.rounds.rdma(node)}
+    used = [nic for port, nic in rdma.items() if port in rails_by_port]
+    same_rate = {port: nic.name for port, nic in rdma.items() if used and nic.gbps == used[0].gbps}
+    usable = min(1, len(same_rate) / results.rounds.all_gpus(node)) * results.nodes[node].devices.local_size
+    if 0 < 2 * len(used) <= min(len(same_rate), usable):
+        busy, idle = (nic.name for nic in used), (name for port, name in same_rate.items() if port not in rails_by_port)
+        message = f"All its rails go through {', '.join(busy)}, while these active ports are idle: {', '.join(idle)}."
+        yield _PORTS_IDLE("warn", message, node=node)

@@ -1,8 +1,9 @@
 """Reads the fabric stage's rounds back out of the nodes' records."""
 
 import functools
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpu_probe._checks.fabric import collectives, grading, node_bandwidth
@@ -16,6 +17,7 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.records import (
     INVENTORY,
     Alive,
+    Began,
     Nic,
     NodeReady,
     Outcome,
@@ -84,7 +86,10 @@ class Rounds:
         kind = kinds({node: self._build(node) for node in ready_nodes})
         places = {node: Place(kind[node], rails=self.nodes[node].devices.local_size) for node in ready_nodes}
         return {
-            "adapters": {node: places[node]._replace(switch=ready.switch) for node, ready in ready_nodes.items()},
+            "adapters": {
+                node: places[node]._replace(switch=ready.switch, positions=self._positions(node))
+                for node, ready in ready_nodes.items()
+            },
             "nvlink": {
                 node: places[node]._replace(domain=ready.nvlink_domain)
                 for node, ready in ready_nodes.items()
@@ -92,10 +97,45 @@ class Rounds:
             },
         }
 
+    def is_partial(self, node: str) -> bool:
+        """Returns whether the job has only some of the node's GPUs."""
+        return self.nodes[node].devices.local_size < self.all_gpus(node)
+
+    def all_gpus(self, node: str) -> int:
+        """Returns the node's number of GPUs, including those of other jobs."""
+        records = self.nodes[node]
+        return max(len(records.inventory.gpu_inventory.bus) if records.inventory else 0, records.devices.local_size)
+
+    def _positions(self, node: str) -> tuple[int | None, ...]:
+        records = self.nodes[node]
+        return records.inventory.gpu_inventory.positions(records.devices.gpus) if records.inventory else ()
+
+    @functools.cached_property
+    def rdma_is_switched_off(self) -> bool:
+        """Whether NCCL's variables switch RDMA off on all nodes. On only some nodes, they are a mistake."""
+        began = [began for node in self.ready_nodes for began in self.nodes[node].all(Began)]
+        return bool(began) and all(_asks_for_sockets(record.variables) for record in began)
+
     def rdma(self, node: str) -> list[Nic]:
-        """Returns the node's RDMA ports, or only those that the site names. Others may serve storage or NVSwitches."""
-        named, nics = self.config.limits.ports, self.ready_nodes[node].adapters
-        return [nic for nic in nics if nic.kind in RDMA_KINDS and (not named or is_named(nic.name, named))]
+        """Returns the node's RDMA ports that NCCL should use, or only those that the site names."""
+        return [] if self.config.uses_tcp or self.rdma_is_switched_off else self.active_rdma(node)
+
+    def active_rdma(self, node: str) -> list[Nic]:
+        """Of a port's virtual functions, only the first is listed."""
+        named, by_port = self.config.limits.ports, dict[str, Nic]()
+        for nic in self.ready_nodes[node].adapters:
+            if nic.kind in RDMA_KINDS and (not named or is_named(nic.name, named)):
+                by_port.setdefault(nic.function_of or nic.name, nic)
+        return list(by_port.values())
+
+    def physical_ports(self, node: str, names: Sequence[str]) -> dict[str, float | None]:
+        """Returns the ports behind these names, with their rates. Virtual functions share the rate of their port."""
+        nics = (self._nics[node].get(name) or Nic(name, "") for name in names)
+        return {nic.function_of or nic.name: nic.gbps for nic in nics}
+
+    @functools.cached_property
+    def _nics(self) -> dict[str, dict[str, Nic]]:
+        return {node: {nic.name: nic for nic in ready.adapters} for node, ready in self.ready_nodes.items()}
 
     def transport(self, node: str, path: Purpose) -> Transport:
         """Returns the transport that the node's rails should use. A fallback by NCCL is a separate error."""
@@ -153,6 +193,11 @@ class Rounds:
         ]
         states = {outcome.state for (_, round_number, _, _), outcome in self.outcomes.items() if round_number == number}
         return bool(rounds_done) and rounds_done[0].nodes == len(rounds_done) and states <= {"done", "skipped"}
+
+
+def _asks_for_sockets(variables: Mapping[str, str]) -> bool:
+    is_disabled = re.match(r"\s*0*[1-9]", variables.get("NCCL_IB_DISABLE", ""))
+    return bool(is_disabled) or variables.get("NCCL_NET", "").lower() == "socket"
 
 
 def records_for_rounds(stored: Iterable[Record], records: NodeRecords) -> Iterator[Record]:

@@ -1,15 +1,13 @@
 """Plans the fabric stage's next round from the records so far. It is pure, so every node computes the same plan."""
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence, Set
 from typing import Any
 
-from gpu_probe._checks.fabric import across_nodes, pairing, port_rates
+from gpu_probe._checks.fabric import across_nodes, pairing
 from gpu_probe._checks.fabric.grading import Pair
 from gpu_probe._checks.fabric.pair_findings import judge_pairs
 from gpu_probe._checks.fabric.pair_results import PairResults
-from gpu_probe._checks.fabric.port_rates import PortRates
 from gpu_probe._checks.fabric.rounds import PATHS, Rounds
 from gpu_probe._model.check import Check, GroupCheck, PairCheck
 from gpu_probe._model.config import Config
@@ -17,7 +15,7 @@ from gpu_probe._model.records import Manifest, Purpose, Rendezvous, Round
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import failed_nodes
 
-MAX_FOLLOW_UPS = 10
+MAX_FOLLOW_UPS = 12
 MAX_TRIES = 3
 
 _Pairs = tuple[Purpose, list[Pair]]
@@ -72,11 +70,6 @@ def _deciding_pairs(results: PairResults, present: Set[str], past: Sequence[Roun
             pairs := pairing.next_pairs(results.places[path], results.trials[path], results.diagnoses[path], present)
         ):
             return path, pairs
-    purposes = Counter(round_.purpose for round_ in past)
-    is_second_round = not purposes["all"] and purposes["adapters"] == 1
-    if is_second_round and results.check.has_rule(PortRates) and port_rates.could_be_faster(results):
-        pairs = pairing.neighbours(results.places["adapters"], results.trials["adapters"], present)
-        return ("adapters", pairs) if pairs else None
     return None
 
 

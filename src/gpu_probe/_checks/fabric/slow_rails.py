@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from gpu_probe._checks.fabric.pair_results import PairResults
 from gpu_probe._model import part_names
 from gpu_probe._model.codes import Code
@@ -30,6 +32,11 @@ _MAJORITY_SLOW = Code(
     "links.majority-slow",
     "Most nodes have far slower rails than three or more others with the same NICs.",
     "Compare their NIC firmware, PCIe links and switches. If this is by design, describe it in Slurm's topology.conf.",
+)
+_UPLINKS_SLOW = Code(
+    "links.uplinks-slow",
+    "Nodes on different switches are slower with each other than nodes on the same switch.",
+    "Check the switches' uplinks and their error counts. If this is by design, set limits.rail_min_gbytes_per_s.",
 )
 
 
@@ -82,6 +89,21 @@ def under_the_fastest_nodes(results: PairResults, named: Set[str]) -> Iterator[F
             slow = tuple(sorted(node for node, gbps in rates.items() if gbps < _threshold(results, top)))
             message = f"Their rails ran at {rounded(median)} GB/s, and those of {len(fast):,} others at {rounded(top)}."
             yield _slow_finding(_MAJORITY_SLOW, message, median, top, "the fastest nodes", slow, ())
+
+
+def across_switches(results: PairResults) -> Iterator[Finding]:
+    """Compares the peer median across switches with that within one. Two switches have no third to be compared with."""
+    places, medians = results.places["adapters"], defaultdict[str, tuple[list[float], list[float]]](lambda: ([], []))
+    for trial, result in results.diagnoses["adapters"].graded.items():
+        first, second = places[trial.pair[0]], places[trial.pair[1]]
+        if result.grade == "good" and result.peer_median:
+            medians[first.kind][first.switch != second.switch].append(result.peer_median)
+    for near, far in (map(statistics.median, both) for both in medians.values() if all(both)):
+        if far < _threshold(results, near):
+            message = f"Rails ran at {rounded(far)} GB/s between switches, and at {rounded(near)} within one."
+            finding = _slow_finding(_UPLINKS_SLOW, message, far, near, "the pairs within a switch", (), ())
+            # The comparison with the ports' rates decides whether this is an error.
+            yield replace(finding, status="warn", limit=round(_WARN * near, 2))
 
 
 def _threshold(results: PairResults, reference: float) -> float:

@@ -187,7 +187,7 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         depends_on_host=not tables.is_whole_board(log.models[0], ranks),
         has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.
-        peers=(log.models[0], tuple(gpu.index for gpu in evidence.gpus)) if comparable else None,
+        peers=(log.models[0], evidence.positions) if comparable else None,
         action=CHECK_LINKS,
         confounders=[evidence.tool_confounder(*evidence.gpus)],
         fallback=(cause.meaning, cause.action) if cause else None,

@@ -1,0 +1,173 @@
+"""Weighs the trials of one rail, to tell which nodes are good, which are at fault, and which need more trials."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+
+from gpu_probe._checks.fabric import link_noise
+from gpu_probe._checks.fabric.grading import BAD, FAILED, Grade, Graded, Pair, Place, Thresholds
+
+MIN_PARTNERS, MAX_PARTNERS = 2, 5
+"""One partner cannot show which end is at fault. If five have not shown it, more will not."""
+MAX_TRIALS = 8
+
+_WORST_FIRST: tuple[Grade, ...] = (*BAD, "low", "good", "works")
+_MAX_TRIALS_OF_A_PATH = 5
+_PAIRS_THAT_SHOW_TIERS = 8
+
+
+def is_widespread(count: int, nodes: int) -> bool:
+    return count > max(2, nodes / 4)
+
+
+def worst(graded: Iterable[Graded]) -> Graded:
+    return min(graded, key=lambda result: (_WORST_FIRST.index(result.grade), result.trial.gbps or 0))
+
+
+def grade_of(history: Sequence[Graded]) -> Grade:
+    """Sums up a pair's trials. Wrong values always count, a stall if it was the last, and otherwise the best speed."""
+    if len(history) == 1:
+        return history[0].grade
+    grades = {result.grade for result in history}
+    if "wrong" in grades or history[-1].grade == "broken":
+        return min(grades, key=_WORST_FIRST.index)
+    return max(grades, key=_WORST_FIRST.index)
+
+
+class RailEvidence:
+    def __init__(
+        self, places: Mapping[str, Place], graded: Sequence[Graded], thresholds: Thresholds, convicts: float
+    ) -> None:
+        self.rail, self._places, self._thresholds, self._convicts = graded[0].trial.rail, places, thresholds, convicts
+        self.trials_with: dict[str, dict[str, list[Graded]]] = {}
+        self._ever_good: set[str] = set()
+        self._doubted: set[str] = set()
+        """The nodes with a trial that was not good. The others, which are nearly all, need little work."""
+        for result in graded:
+            first, second = result.trial.pair
+            history = self.trials_with.setdefault(first, {}).setdefault(second, [])
+            self.trials_with.setdefault(second, {})[first] = history
+            history.append(result)
+            (self._ever_good if result.grade in ("good", "works") else self._doubted).update(result.trial.pair)
+        good_partners = {node: self._good_partners(node) for node in self._doubted}
+        good_once = self.trials_with.keys() - {node for node, count in good_partners.items() if not count}
+        self.uneven = self._in_uneven_network(good_once)
+        self._marginal_gbps = {
+            node: result.trial.gbps or 0
+            for node in self._doubted - good_once
+            for result in self.results(node, self.trials_with[node])
+            if result.grade == "low"
+        }
+
+        def failing(nodes: Iterable[str], references: Set[str]) -> set[str]:
+            counts = ((node, len(self.failed_with(node, references))) for node in nodes)
+            return {node for node, count in counts if count >= max(MIN_PARTNERS, good_partners[node] + 1)}
+
+        # A node that was good once and bad ever since is not a reference for its partners.
+        candidates = failing(self._doubted, good_once)
+        references = good_once - candidates - {node for node in self._doubted if self._weigh(node, good_once) > 0}
+        self.failing = failing(candidates, good_once - candidates)
+        """The nodes that stall or corrupt."""
+        self.evidence = {node: self._weigh(node, references) for node in self.trials_with}
+        """The evidence that each node is slow."""
+        self.slow_with = {
+            node: self._slow_with(node, references)
+            for node in self._doubted - self.failing
+            if self.evidence[node] >= link_noise.WARNS
+        }
+        """The nodes that seem slow, with the partners that show it."""
+        self.blamed = self.failing | {node for node in self.slow_with if self.evidence[node] >= convicts}
+        self.known_good = good_once - self.blamed - {node for node in self._doubted if self.evidence[node] > 0}
+
+    def results(self, node: str, partners: Iterable[str]) -> list[Graded]:
+        return [result for partner in partners for result in self.trials_with[node][partner]]
+
+    def open(self, min_trials: int) -> Iterator[str]:
+        """Yields the nodes for which another trial could decide."""
+        for node, histories in self.trials_with.items():
+            if node in self.blamed or (trials := sum(map(len, histories.values()))) >= MAX_TRIALS:
+                continue
+            if node in self._doubted and node not in self.known_good and self.has_failed(node):
+                if len(self.known_good.intersection(histories)) < MAX_PARTNERS:
+                    yield node
+            elif trials < min_trials or (self.evidence[node] > link_noise.CLEARS and min_trials > 1):
+                yield node
+
+    def has_failed(self, node: str) -> bool:
+        return any(grade_of(history) in FAILED for history in self.trials_with[node].values())
+
+    def bad_paths(self) -> Iterator[tuple[Pair, list[Graded]]]:
+        """Yields the pairs of known good nodes that stalled or corrupted once, or were slow every time."""
+        for node in sorted(self.known_good & self._doubted):
+            for partner, history in self.trials_with[node].items():
+                is_bad = grade_of(history) == "slow" or any(result.grade in FAILED for result in history)
+                if node < partner and partner in self.known_good and is_bad:
+                    yield (node, partner), history
+
+    def retests(self) -> Iterator[Pair]:
+        paths = list(self.bad_paths())
+        for pair, history in paths:
+            if worst(history).grade in FAILED:
+                is_due = len(history) == 1
+            elif self.uneven.issuperset(pair):
+                is_due = len(history) == 1 and len(paths) < _PAIRS_THAT_SHOW_TIERS
+            else:
+                evidence = len(history) * min(result.weight for result in history)
+                is_due = len(history) == 1 or (len(history) < _MAX_TRIALS_OF_A_PATH and evidence < self._convicts)
+            if is_due:
+                yield pair
+
+    def failed_with(self, node: str, references: Set[str]) -> tuple[str, ...]:
+        """Returns the partners that show that the node stalls or corrupts."""
+        return tuple(
+            partner
+            for partner, history in self.trials_with[node].items()
+            if grade_of(history) in FAILED and self._is_witness(partner, history, references)
+        )
+
+    def _slow_with(self, node: str, references: Set[str]) -> tuple[str, ...]:
+        return tuple(
+            partner
+            for partner, history in self.trials_with[node].items()
+            if sum(result.weight for result in history) > 0
+            and self._is_witness(partner, history, references)
+            and not (node in self.uneven and partner in self.uneven)
+        )
+
+    def _is_witness(self, partner: str, history: Sequence[Graded], references: Set[str]) -> bool:
+        """A partner that is a little slow itself still shows a node that is far slower."""
+        far_slower = (history[-1].trial.gbps or 0) < self._thresholds.slow**2 * self._marginal_gbps.get(partner, 0)
+        return partner in references or far_slower
+
+    def _weigh(self, node: str, references: Set[str]) -> float:
+        """A fast trial speaks for both its ends. A slow one counts against a node only if the partner is good."""
+        weights = (sum([result.weight for result in history]) for history in self._best_tests(node))
+        evidence = sum([weight for weight in weights if weight < 0], 0.0)
+        if node in self._doubted and (partners := self._slow_with(node, references)):
+            # A slow link is about equally slow each time, and congestion is not. So the mildest trial limits all.
+            most = min(result.rarity for result in self.results(node, partners) if result.weight > 0)
+            by_partner = (sum(min(most, r.weight) for r in self.trials_with[node][other]) for other in partners)
+            evidence += sum(min(weight, self._convicts / MIN_PARTNERS) for weight in by_partner)
+        return evidence
+
+    def _best_tests(self, node: str) -> Iterable[list[Graded]]:
+        """Trials on the same switch or with another kind speak for a node only if there was no better test."""
+        place, histories = self._places[node], self.trials_with[node]
+        by_test: dict[tuple[bool, bool], list[list[Graded]]] = {}
+        for partner, history in histories.items():
+            other = self._places[partner]
+            test = other.kind == place.kind, other.switch != place.switch
+            # A partner that was never good explains its trials, and a failure on a lesser test is one of a path.
+            if partner in self._ever_good and (all(test) or grade_of(history) not in FAILED):
+                by_test.setdefault(test, []).append(history)
+        return by_test[max(by_test)] if by_test else ()
+
+    def _good_partners(self, node: str) -> int:
+        return sum(grade_of(history) in ("good", "works") for history in self._best_tests(node))
+
+    def _in_uneven_network(self, good_once: Set[str]) -> set[str]:
+        """Returns the affected nodes if many are fast with some partners and slow with many, as in a tiered network."""
+        slow = {
+            node: sum(other in good_once and grade_of(past) == "slow" for other, past in self.trials_with[node].items())
+            for node in self._doubted & good_once
+        }
+        often = sum(3 * count >= len(self.trials_with[node]) for node, count in slow.items())
+        return {node for node, count in slow.items() if count and is_widespread(often, len(self.trials_with))}

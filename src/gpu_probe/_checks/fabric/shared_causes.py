@@ -1,0 +1,69 @@
+"""Finds the nodes whose bad links have one cause, such as a leaf switch, and not a bad cable each."""
+
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from gpu_probe._checks.fabric.grading import Graded, Place
+from gpu_probe._checks.fabric.rail_evidence import RailEvidence, grade_of, is_widespread
+
+_MIN_CONSECUTIVE = 4
+_SAME_SPEED = 0.1
+
+
+class Cause(NamedTuple):
+    kind: Literal["switch", "shared"]
+    name: str
+    """The switch, or else the first of the nodes."""
+
+
+def find(places: Mapping[str, Place], rail: RailEvidence, bad: Mapping[str, Graded]) -> dict[str, Cause]:
+    """`bad` holds a typical trial of each bad node. Wrong values are always a node's own fault."""
+    if not (bad := {node: result for node, result in bad.items() if result.grade != "wrong"}):
+        return {}
+    tested = [node for node in places if node in rail.trials_with]
+    has_topology = len({places[node].switch for node in tested}) > 1
+    causes = dict(_by_switch(places, rail, bad)) if has_topology else {}
+    left = {node: result.share for node, result in bad.items() if node not in causes}
+    # A node that was slow once may be one of them too, so it does not end a row.
+    in_order = (node for node in tested if node in left or not _was_ever_bad(rail, node))
+    rows = [list(nodes) for is_bad, nodes in itertools.groupby(in_order, left.__contains__) if is_bad]
+    groups = [alike for row in rows if len(alike := _alike(row, left)) >= _MIN_CONSECUTIVE]
+    # Without a topology, many nodes with the same speed may be behind the same slower switches.
+    if not has_topology and is_widespread(len(alike := _alike([n for n in left if left[n]], left)), len(tested)):
+        groups.append(alike)
+    return causes | {node: Cause("shared", group[0]) for group in groups for node in group}
+
+
+def _was_ever_bad(rail: RailEvidence, node: str) -> bool:
+    """Trials with a blamed partner do not count."""
+    return node not in rail.known_good and any(
+        grade_of(history) != "good" for other, history in rail.trials_with[node].items() if other not in rail.blamed
+    )
+
+
+def _alike(nodes: Sequence[str], shares: Mapping[str, float]) -> list[str]:
+    middle = statistics.median_low([shares[node] for node in nodes] or [0])
+    return [node for node in nodes if abs(shares[node] - middle) <= _SAME_SPEED * middle]
+
+
+def _by_switch(
+    places: Mapping[str, Place], rail: RailEvidence, bad: Mapping[str, Graded]
+) -> Iterator[tuple[str, Cause]]:
+    """A switch is at fault if all its nodes are bad, or if a bad node is good with a node on the same switch."""
+    members = defaultdict(set)
+    for node in rail.trials_with:
+        members[places[node].switch].add(node)
+    for switch, nodes in members.items():
+        suspects = nodes & bad.keys()
+        fast_inside = {
+            node
+            for node in suspects
+            if any(result.grade == "good" for result in rail.results(node, nodes & rail.trials_with[node].keys()))
+            and bad[node].grade != "low"
+        }
+        if switch and len(nodes) > 1:
+            is_whole = suspects == nodes or 2 * len(fast_inside) > len(nodes)
+            yield from ((node, Cause("switch", switch)) for node in (suspects if is_whole else fast_inside))
