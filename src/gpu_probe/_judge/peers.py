@@ -118,8 +118,7 @@ def _are_comparable(check: Check[Any], *pair: NodeSummary) -> bool:
 
 def _warn_if_by_design(findings: Sequence[Finding], members: Sequence[NodeSummary]) -> Iterator[Finding]:
     """Turns a fail into a warning if the only two nodes of a machine model differ from their peers in the same way."""
-    minority = _minority_nodes(members)
-    machines = {node.node: node.hardware[0] for node in members if node.node in minority}
+    machines = _minority_nodes(members)
     counts = Counter((machines[f.node], f.code, f.parts) for f in findings if f.node in machines and f.node)
     for f in findings:
         if f.status == "fail" and counts[machines.get(f.node or "", ""), f.code, f.parts] > 1 and f.node in machines:
@@ -129,8 +128,8 @@ def _warn_if_by_design(findings: Sequence[Finding], members: Sequence[NodeSummar
             yield f
 
 
-def _minority_nodes(members: Sequence[NodeSummary]) -> set[str]:
-    """Returns the nodes whose peers are mostly of another machine model."""
+def _minority_nodes(members: Sequence[NodeSummary]) -> dict[str, str]:
+    """Returns the nodes whose peers are mostly of another machine model, with their own model."""
     machines = Counter(node.hardware[0] for node in members)
     few = {machine for machine, count in machines.items() if count < MIN_PEERS and len(machines) > 1}
-    return {node.node for node in members if node.hardware[0] in few}
+    return {node.node: node.hardware[0] for node in members if node.hardware[0] in few}

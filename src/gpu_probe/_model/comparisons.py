@@ -53,6 +53,10 @@ class Speed(msgspec.Struct, frozen=True, cache_hash=True):
     """A value above this is physically impossible."""
     depends_on_host: bool = True
     """Whether another mainboard or CPU can change the speed of a healthy GPU."""
+    least_on_other_host: float | None = None
+    """The share of the speed that a healthy GPU may have left in another machine model, if that is known."""
+    assumed_spread: float = 0
+    """The standard deviation of healthy speeds, as a share, until enough peers show their own."""
     has_own_floor: bool = False
     """Whether the check applies a minimum itself, so that the judge only compares the speed with its peers."""
     settings: Hashable = None

@@ -28,3 +28,6 @@ MAX_NVLINK_GBPS = 10_000
 MAX_HOST_LINK_GBPS = 2_000
 MAX_RAIL_GBPS = 1_000
 MAX_IMAGES_PER_SECOND = 10_000_000
+
+LINK_SPREAD = 0.03
+"""The standard deviation that is assumed for the measured speed of a healthy link, as a share."""

@@ -1,6 +1,7 @@
 """Reads the PCI bus, the network ports and the machine's model from sysfs."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -12,6 +13,7 @@ from gpu_probe._platform import host
 
 _NVIDIA = "0x10de"
 _DISPLAY_CLASSES = ("0x0300", "0x0302")  # This leaves out NVSwitches, whose PCI class is "bridge".
+_VIRTUAL_FUNCTIONS = ("MT4118", "MT4120", "MT4122", "MT4124", "MT4126")  # From ConnectX-4 Lx on.
 _COUNTERS = (
     "counters/link_downed",
     "counters/link_error_recovery",
@@ -66,7 +68,14 @@ def ports() -> list[Port]:
 
 def nics() -> tuple[Nic, ...]:
     """Returns the active RDMA ports, and the hardware network interfaces that report their rate."""
-    nics = [Nic(port.name, port.kind, port.gbps) for port in ports() if port.active]
+    active = [port for port in ports() if port.active]
+    devices = {
+        port.name: host.system_path(f"sys/class/infiniband/{port.name.partition(':')[0]}/device") for port in active
+    }
+    by_device = {device.resolve(): name for name, device in devices.items()}
+    nics = [
+        Nic(port.name, port.kind, port.gbps, _physical_port(port, devices[port.name], by_device)) for port in active
+    ]
     for interface in _children(host.system_path("sys/class/net")):
         if (interface / "device").exists() and (mbps := _read(interface / "speed") or "").isdecimal():
             nics.append(Nic(interface.name, "interface", int(mbps) / 1000))
@@ -77,6 +86,13 @@ def machine() -> str:
     """Returns the product name and the CPU model, which distinguish kinds of node apart from their GPUs."""
     cpu = re.search(r"^(?:model name|CPU part)\s*: (.*)", _read(host.system_path("proc/cpuinfo")) or "", re.MULTILINE)
     return ", ".join(filter(None, (_read(host.system_path("sys/class/dmi/id/product_name")), cpu and cpu[1])))
+
+
+def _physical_port(port: Port, device: Path, by_device: Mapping[Path, str]) -> str | None:
+    """Returns a name for the port of a virtual function. A virtual machine shows only which functions share a slot."""
+    if (device / "physfn").exists():
+        return by_device.get(physical := (device / "physfn").resolve(), physical.name)
+    return device.resolve().name.rpartition(".")[0] if port.adapter in _VIRTUAL_FUNCTIONS else None
 
 
 def _manages_switches(hca: Path) -> bool:

@@ -4,8 +4,9 @@ import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -16,18 +17,24 @@ from gpu_probe._model.comparisons import Cause, Reference, Speed, Speeds
 from gpu_probe._model.config import Config
 from gpu_probe._model.records import Finding, Gpu, Manifest, Stage, Status
 from gpu_probe._model.task import Evidence
-from gpu_probe._rules import validity
+from gpu_probe._rules import peer_speeds, validity
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import disturbed
+from gpu_probe._rules.peer_speeds import Peers
 from gpu_probe._rules.votes import MIN_PEERS
 
-_PEER_WARN, _PEER_FAIL = 0.95, 0.9
 _FAIL_BELOW_FASTEST = 0.85
 _MARGIN = 0.05
+_CLOSE = 0.8
 
 _OK = Code("speed.ok", "A speed reaches its reference.")
 _LOW = Code("speed.low", "A speed is under its reference: the built-in value, the site's floor or the peers.", RETEST)
 _NOT_JUDGED = Code("speed.not-judged", "A speed was measured, but has no reference to be compared with.")
+_LOOSELY_JUDGED = Code(
+    "speed.loosely-judged",
+    "The speed has no close reference and too few peers, so a loss of a quarter would not show.",
+    "Test it together with more nodes of the same kind, or set a floor in [limits].",
+)
 _FALLBACK = Code(
     "speed.software-fallback",
     "A speed is low because the software fell back to a slower path.",
@@ -104,7 +111,7 @@ def needs_remeasuring(manifest: Manifest, check: Check[Any], records: NodeRecord
         # Without a measured reference, a node cannot know how it will compare with the other nodes.
         lacks_reference = len(manifest.nodes) > 1 and len(entry.values) == 1 and not (expected and expected.is_measured)
         references = filter(None, (expected, *peers[entry.terms]))
-        thresholds = [ref.value * _PEER_WARN if ref.is_measured else ref.warn for ref in references]
+        thresholds = [ref.value * peer_speeds.WARN if ref.is_measured else ref.warn for ref in references]
         if not manifest.config.rehearsal and (lacks_reference or entry.values[-1] < max(thresholds, default=0)):
             return True
     return False
@@ -115,19 +122,22 @@ def judge_speeds(
     check: Check[Any],
     stage: Stage | None,
     measurements: Sequence[Timed],
-    other_hosts: Set[str] = frozenset(),
+    other_hosts: Mapping[str, str] = MappingProxyType({}),
 ) -> Iterator[Finding]:
-    """Judges the speeds of one hardware class. `other_hosts` are in the class, but are another machine model."""
+    """Judges the speeds of one hardware class. `other_hosts` holds the machine model of nodes that have a rare one."""
     for entry in (entry for entry in measurements if entry.impossible):
         finding = validity.impossible_speed(entry.terms.name, entry.impossible[0], entry.terms.unit)
         yield replace(finding, check=check.name, stage=stage, node=entry.node, gpu=entry.gpu, rank=entry.rank)
-    measurements, scales = [entry for entry in measurements if entry.values], {}
-    for terms, peers in _peer_references(measurements).items():
+    measurements, scales = _apart_by_host([entry for entry in measurements if entry.values], other_hosts), {}
+    rule, loosely_judged = check.rule(Speeds), set()
+    for terms, peers in _peer_references(measurements, bool(rule and rule.is_steady)).items():
         if peers or not terms.has_own_floor:  # Otherwise the check has already judged the speed.
             references = [] if config.rehearsal or terms.unjudged else [*filter(None, (terms.reference, *peers))]
             threshold = max(
                 (max(reference.warn, reference.fail or reference.warn) for reference in references), default=-math.inf
             )
+            if references and stage and not peers and not _is_close(references[0]):
+                loosely_judged.add(terms)
             scales[terms] = (
                 references,
                 threshold,
@@ -140,7 +150,9 @@ def judge_speeds(
         if value < threshold:
             finding = _low(
                 entry,
-                _for_other_host(terms, references) if entry.node in other_hosts else references,
+                _for_other_host(terms, references)
+                if entry.node in other_hosts and terms.depends_on_host
+                else references,
                 finding,
                 config,
             )
@@ -148,6 +160,12 @@ def judge_speeds(
         if finding.status != "pass" or (entry.is_done and not entry.impossible):
             message = f"{terms.name} at {rounded(value)} {terms.unit}{finding.message}"
             yield replace(finding, message=message, value=value, node=entry.node, gpu=entry.gpu, rank=entry.rank)
+        if loosely_judged and finding.status == "pass" and terms in loosely_judged:
+            yield _LOOSELY_JUDGED("skip", check=check.name, stage=stage, node=entry.node, gpu=entry.gpu)
+
+
+def _is_close(reference: Reference) -> bool:
+    return reference.warn >= _CLOSE * reference.value
 
 
 def _representative_index(values: Sequence[float], terms: Speed) -> int:
@@ -162,7 +180,7 @@ def _confounder(terms: Speed) -> str:
     return max(terms.confounders, default="") if terms.confounders.count("") < 2 else ""
 
 
-def _peer_references(measurements: Sequence[Timed]) -> dict[Speed, list[Reference]]:
+def _peer_references(measurements: Sequence[Timed], is_steady: bool = False) -> dict[Speed, list[Reference]]:
     """Returns each speed's peer references. Peers have equal settings. One or two odd GPUs join the largest group."""
     figures = defaultdict(list)
     for entry in measurements:
@@ -181,40 +199,50 @@ def _peer_references(measurements: Sequence[Timed]) -> dict[Speed, list[Referenc
         for settings, values in by_settings.items():
             peers = values if len(values) >= MIN_PEERS else largest if len(largest) >= MIN_PEERS else few
             if len(peers) >= MIN_PEERS:
-                by_group[key, settings] = _Peers.of(peers)
+                by_group[key, settings] = Peers.of(peers)
     return {
-        terms: group.references(terms) if (group := by_group.get(((terms.name, terms.peers), terms.settings))) else []
+        terms: _references_of(group, terms, is_steady)
+        if (group := by_group.get(((terms.name, terms.peers), terms.settings)))
+        else []
         for terms in figures
     }
 
 
-class _Peers(NamedTuple):
-    number: int
-    median: float
-    fastest: list[float]
-    """The speeds that are so high that the median would fail if it were compared with them."""
+def _references_of(peers: Peers, terms: Speed, is_steady: bool) -> list[Reference]:
+    median, expected = peers.median, terms.reference
+    reference = Reference(
+        median, f"the median of {peers.number:,} peers", peers.warn_share(is_steady, terms.assumed_spread) * median
+    )
+    if not terms.peers_can_fail:
+        return [reference]
+    reference = replace(reference, fail=peers.fail_share * median)
+    # If the table or the site's floor shows that the median is healthy, the fastest GPUs are not a reference.
+    accepted = (
+        expected.value * (peer_speeds.WARN if expected.is_measured else 1)
+        if expected and (expected.is_measured or expected.is_floor)
+        else None
+    )
+    if len(peers.fastest) < MIN_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
+        return [reference]
+    top, source = statistics.median(peers.fastest), f"the {len(peers.fastest):,} fastest of {peers.number:,} peers"
+    return [reference, Reference(top, source, peer_speeds.FAIL * top, _FAIL_BELOW_FASTEST * top, doubt=_MAJORITY_LOW)]
 
-    @classmethod
-    def of(cls, figures: Sequence[float]) -> "_Peers":
-        median = statistics.median(figures)
-        return cls(len(figures), median, [figure for figure in figures if median < _PEER_FAIL * figure])
 
-    def references(self, terms: Speed) -> list[Reference]:
-        median, expected = self.median, terms.reference
-        reference = Reference(median, f"the median of {self.number:,} peers", _PEER_WARN * median)
-        if not terms.peers_can_fail:
-            return [reference]
-        reference = replace(reference, fail=_PEER_FAIL * median)
-        # If the table or the site's floor shows that the median is healthy, the fastest GPUs are not a reference.
-        accepted = (
-            expected.value * (_PEER_WARN if expected.is_measured else 1)
-            if expected and (expected.is_measured or expected.is_floor)
-            else None
-        )
-        if len(self.fastest) < MIN_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
-            return [reference]
-        top, source = statistics.median(self.fastest), f"the {len(self.fastest):,} fastest of {self.number:,} peers"
-        return [reference, Reference(top, source, _PEER_FAIL * top, _FAIL_BELOW_FASTEST * top, doubt=_MAJORITY_LOW)]
+def _apart_by_host(measurements: Sequence[Timed], other_hosts: Mapping[str, str]) -> list[Timed]:
+    """Gives another machine model's GPUs their own peers, if it has enough and differs no more than hosts do."""
+    figures = defaultdict(list)
+    for entry in (entry for entry in measurements if other_hosts and entry.terms.least_on_other_host):
+        figures[entry.terms.name, entry.terms.peers, other_hosts.get(entry.node or "")].append(entry.figure)
+    medians = {key: statistics.median(values) for key, values in figures.items() if len(values) >= MIN_PEERS}
+
+    def placed(entry: Timed) -> Timed:
+        terms, host = entry.terms, other_hosts.get(entry.node or "")
+        own, usual = (medians.get((terms.name, terms.peers, machine), 0) for machine in (host, None))
+        if not host or not own or own < (terms.least_on_other_host or 0) * usual:
+            return entry
+        return replace(entry, terms=replace(terms, peers=(terms.peers, host), depends_on_host=False))
+
+    return list(map(placed, measurements)) if medians else list(measurements)
 
 
 def _for_other_host(terms: Speed, references: Sequence[Reference]) -> list[Reference]:

@@ -17,6 +17,7 @@ from gpu_probe._platform import scratch, sysfs
 from gpu_probe._rules.tables import speeds as normal
 
 _LOCK_WAIT_SECONDS = 20
+_LEAST_ON_OTHER_HOST = 0.7  # Healthy H100 hosts copy to the GPU at 37 to 51 GB/s.
 _CHECK_HOST_LINK = (
     "Look at the link (nvidia-smi -q, `lspci -vv`), the IOMMU and ACS settings, and other jobs' use of the host."
 )
@@ -107,6 +108,7 @@ def speeds(evidence: Evidence[Copies]) -> Iterator[Speed]:
         concurrent_copies = "other GPUs' copies, which ran at the same time"
         yield replace(
             speed,
+            least_on_other_host=_LEAST_ON_OTHER_HOST,
             # If the worker's NUMA node is unknown, a healthy link can be slower than its peers.
             peers_can_fail=speed.peers_can_fail and readings[-1].near,
             causes=[

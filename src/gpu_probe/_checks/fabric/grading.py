@@ -17,7 +17,7 @@ BAD: tuple[Grade, ...] = (*FAILED, "slow")
 """The bad grades, from worst to best."""
 
 _MAX_OVERSUBSCRIBED = 4
-_MEDIAN_STEPS = 4
+_MEDIAN_STEPS, _MIN_FOR_A_MEDIAN = 4, 4
 _ERROR_OF_A_MEDIAN = 1.25  # In standard deviations, divided by the root of the number of trials.
 
 
@@ -159,9 +159,18 @@ def _peer_median(trials: Sequence[Trial], thresholds: Thresholds) -> float:
     best: dict[tuple[str, int], float] = {}
     for _, pair, rail, gbps, _ in (by_speed := sorted(trials, key=lambda trial: trial.gbps or 0)):
         best[pair[0], rail] = best[pair[1], rail] = gbps or 0
-    rates, median = [trial.gbps or 0 for trial in by_speed], sorted(best.values())[3 * len(best) // 4]
-    for _ in range(_MEDIAN_STEPS):
-        median = statistics.median(
-            rates[bisect.bisect_left(rates, (0.8 * thresholds.good + 0.2 * thresholds.slow) * median) :]
-        )
+    rates, start = [trial.gbps or 0 for trial in by_speed], sorted(best.values())[3 * len(best) // 4]
+    median, first = _settled(rates, start, thresholds)
+    if first and len(rates) - first < min(_MIN_FOR_A_MEDIAN, len(rates) / 3):
+        # So few trials can be a little faster than all others by chance.
+        lower, _ = _settled(rates, rates[first - 1], thresholds)
+        return lower if lower >= thresholds.far_slower * median else median
     return median
+
+
+def _settled(rates: Sequence[float], median: float, thresholds: Thresholds) -> tuple[float, int]:
+    """Returns the median of the sorted rates from a little under that median on, and the index of the first."""
+    for _ in range(_MEDIAN_STEPS):
+        first = bisect.bisect_left(rates, (0.8 * thresholds.good + 0.2 * thresholds.slow) * median)
+        median = statistics.median(rates[first:])
+    return median, first

@@ -7,6 +7,7 @@ from gpu_probe._checks.tools.nccl_tests import CHECK_LINKS
 from gpu_probe._model.check import GroupCheck
 from gpu_probe._model.codes import Code
 from gpu_probe._model.comparisons import Reference, Speed, Speeds
+from gpu_probe._model.quantities import LINK_SPREAD
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._model.traffic import TOO_SLOW_TO_GROW, Route, Traffic, timing_of
@@ -72,6 +73,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
         peers=(model, evidence.positions[: timed.ranks]),
         ceiling=normal.max_all_reduce_gbps(model),
         depends_on_host=not tables.is_whole_board(model, timed.ranks),
+        assumed_spread=LINK_SPREAD,
         action=CHECK_LINKS,
         confounders=[evidence.tool_confounder(*gpus)] * len(values),
         unjudged="with gloo"

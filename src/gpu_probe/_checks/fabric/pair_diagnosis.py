@@ -13,10 +13,11 @@ from gpu_probe._checks.fabric.rail_evidence import MAX_PARTNERS, MIN_PARTNERS, R
 
 FULL_ROUNDS = 3
 """At most so many rounds test all nodes, unless their results call for more."""
+_TRIALS_FOR_LOW = 4  # Fewer are a little low by noise alone.
 
 
 class Fault(NamedTuple):
-    kind: Literal["node", "unconfirmed", "switch", "shared", "path", "passing", "uneven", "undecided"]
+    kind: Literal["node", "switch", "shared", "path", "passing", "uneven", "undecided"]
     """A `passing` fault is a path that failed once and then worked. In an `uneven` network many paths are slow."""
     nodes: tuple[str, ...]
     rail: int
@@ -25,6 +26,8 @@ class Fault(NamedTuple):
     switch: str | None = None
     """The switch, or for a `shared` cause the first of its nodes."""
     is_in_uneven_network: bool = False
+    is_confirmed: bool = True
+    """It is False if the trials are too few to rule out congestion."""
 
 
 @dataclass(frozen=True)
@@ -88,15 +91,15 @@ def testable_rails(places: Mapping[str, Place]) -> dict[str, int]:
 
 def _with_untried_rails(places: Mapping[str, Place], trials: Sequence[Trial]) -> set[str]:
     """Returns the nodes with an untested rail. That happens when a partner has its own problem on that rail."""
-    by_pair, rails, partners = defaultdict(set), defaultdict[str, set[int]](set), Counter[str]()
+    by_meeting, rails, meetings = defaultdict(set), defaultdict[str, set[int]](set), Counter[str]()
     for trial in trials:
-        by_pair[trial.pair].add(trial.rail)
-    for pair, tried in by_pair.items():
+        by_meeting[trial.pair, trial.round].add(trial.rail)
+    for (pair, _), tried in by_meeting.items():
         for node in pair:
             rails[node] |= tried
-            partners[node] += 1
+            meetings[node] += 1
     lacking = (node for node, due in testable_rails(places).items() if len(rails[node]) < due)
-    return {node for node in lacking if partners[node] < MAX_PARTNERS}
+    return {node for node in lacking if meetings[node] < MAX_PARTNERS}
 
 
 def _is_far_slow(rail: RailEvidence, node: str) -> bool:
@@ -158,9 +161,12 @@ def _own_fault(rail: RailEvidence, node: str, thresholds: Thresholds) -> Fault |
         return None
     results = [result for result in rail.results(node, partners) if result.weight > 0]
     typical = _middle(results)
+    trials = sum(map(len, rail.trials_with[node].values()))
+    if typical.grade == "low" and trials < min(_TRIALS_FOR_LOW, len(rail.trials_with) - 1):
+        return None
     is_beyond_congestion = all(result.share < min(thresholds.slow, link_noise.CONGESTION_LEAVES) for result in results)
     is_sure = node in rail.blamed or typical.grade == "low" or is_beyond_congestion
-    return Fault("node" if is_sure else "unconfirmed", (node,), rail.rail, typical, partners, None, bool(rail.uneven))
+    return Fault("node", (node,), rail.rail, typical, partners, None, bool(rail.uneven), is_sure)
 
 
 def _middle(results: Sequence[Graded]) -> Graded:

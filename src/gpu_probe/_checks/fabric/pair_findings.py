@@ -34,11 +34,6 @@ _BY_KIND = {
         "The nodes of one switch are slow or cut off from the others.",
         "Check the switch, its uplinks and their error counts, then test its nodes again.",
     ),
-    "unconfirmed": Code(
-        "links.slow-unconfirmed",
-        "A node's rail was slow with known good nodes, but in too few trials to rule out congestion.",
-        "Test the node again, together with known good nodes, while the network is quiet.",
-    ),
     "shared": Code(
         "links.shared-cause",
         "Many nodes, or several consecutive ones, have the same bad link, which points to one cause.",
@@ -66,7 +61,11 @@ _BY_KIND = {
         "Run again with known good nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
     ),
 }
-_OF_ONE_NODE = ("node", "unconfirmed")
+_UNCONFIRMED = Code(
+    "links.slow-unconfirmed",
+    "A rail was slow with known good nodes, but in too few trials to rule out congestion.",
+    "Test it again, together with known good nodes, while the network is quiet.",
+)
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
 
 ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tested.")
@@ -136,16 +135,17 @@ def _named(findings: Sequence[Finding]) -> set[str]:
 
 def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affected: int) -> Finding:
     """Merges one fault on several rails, or on a switch's nodes. `affected` is how many nodes have this symptom."""
-    fault = min(faults, key=lambda fault: fault.evidence.trial.gbps or 0)
+    fault = min(faults, key=lambda fault: (not fault.is_confirmed, fault.evidence.trial.gbps or 0))
     kind, (trial, grade, peer_median, *_) = fault.kind, fault.evidence
     nodes = tuple(dict.fromkeys(node for other in faults for node in other.nodes))
     records, bad = results.nodes[fault.nodes[0]], sorted({other.rail for other in faults})
-    code = _BY_KIND[kind]
+    code = _BY_KIND[kind] if fault.is_confirmed else _UNCONFIRMED
     finding = code(
         _status(results, fault),
-        f"{_subject(results, path, fault, bad)} {_symptom(results, fault)}.",
+        f"{_subject(results, path, fault, bad)} {_symptom(results, fault)}."
+        + " Congestion could still be the cause." * (not fault.is_confirmed),
         _NVLINK_ACTION if path == "nvlink" else None,
-        parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind in _OF_ONE_NODE else ())),
+        parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind == "node" else ())),
         transport=results.rounds.transport(nodes[0], path),
     )
     if (kind, grade) == ("node", "wrong"):
@@ -165,7 +165,7 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affec
         finding = replace(finding, status=status, code=cause.code, message=message, action=cause.action)
     if grade == "wrong" and affected > 2 and is_most(affected, len(results.places[path])):
         finding = blamed_on_software(finding)
-    if kind not in _OF_ONE_NODE:
+    if kind != "node":
         return replace(finding, suspects=nodes)
     return replace(finding, node=nodes[0], gpu=records.gpu(bad[0]) if len(bad) == 1 else None)
 
@@ -186,26 +186,26 @@ def _status(results: PairResults, fault: Fault) -> Status:
     # One path, or many nodes, may be a little slow because of the network's design and routing.
     is_excused = {
         "node": fault.is_in_uneven_network,
-        "unconfirmed": fault.is_in_uneven_network or evidence.share >= _CLEARLY_SLOW,
         "shared": fault.is_in_uneven_network or reaches_floor,
         "switch": False,
     }.get(kind, True)
+    if not fault.is_confirmed:
+        is_excused = is_excused or evidence.share >= _CLEARLY_SLOW
     if (is_mild and is_excused) or evidence.grade == "low" or kind == "passing":
         return "warn"
-    return "error" if kind in ("undecided", "uneven", "unconfirmed") else "fail"
+    return "error" if kind in ("undecided", "uneven") or not fault.is_confirmed else "fail"
 
 
 def _subject(results: PairResults, path: Purpose, fault: Fault, bad: Sequence[int]) -> str:
     node, what = fault.nodes[0], "NVLink" if path == "nvlink" else "link"
     if len(bad) < results.nodes[node].devices.local_size:
         what = f"{what} on rail{'s' * (len(bad) > 1)} {', '.join(map(str, bad))}"
-    if fault.kind in _OF_ONE_NODE and (
+    if fault.kind == "node" and (
         ports := {p for rail in bad for p in results.route(node, fault.evidence.trial._replace(rail=rail)).ports}
     ):
         what += f" ({', '.join(sorted(ports))})"
     return {
         "node": f"With {len(fault.partners)} known good nodes ({fold_hosts(fault.partners[:4])}), its {what}",
-        "unconfirmed": f"In a few trials with known good nodes ({fold_hosts(fault.partners[:4])}), its {what}",
         "shared": f"These nodes have the same problem, so one cause is likely. With known good nodes, their {what}",
         "switch": f"Switch {fault.switch} is the likely cause: to known good nodes on other switches, the {what}",
         "path": f"In several tries, the {what} between these nodes",
@@ -238,7 +238,7 @@ def _other_cause(results: PairResults, path: Purpose, fault: Fault) -> Finding |
             return cause
         if grade != "broken" and (records.cpus or math.inf) < CPUS_PER_GPU * len(records.devices.gpus):
             return _TOO_FEW_CPUS("error", f"{node} has too few CPUs to feed its GPUs.")
-    if grade in ("slow", "low") and fault.kind in _OF_ONE_NODE and results.rounds.has_unique_gpu_model(fault.nodes[0]):
+    if grade in ("slow", "low") and fault.kind == "node" and results.rounds.has_unique_gpu_model(fault.nodes[0]):
         return _OTHER_GPUS("error", "Its only peers have another GPU model, which may explain this.")
     return None
 

@@ -10,7 +10,7 @@ from gpu_probe._checks.fabric.grading import Pair, Place, Trial
 from gpu_probe._checks.fabric.pair_diagnosis import FULL_ROUNDS, Diagnosis
 
 _FEW_NODES, _MANY_NODES, _FEW_SWITCHES = 8, 64, 3
-_ROUNDS_TO_FIND_FAST_NODES = 5
+_ROUNDS_TO_FIND_FAST_NODES = 6
 _PARTNERS_WITHOUT_REFERENCE = 3
 
 
@@ -32,6 +32,7 @@ def next_pairs(
     matcher.match([node for node in undecided if node in diagnosis.urgent], good)
     for _, pool in itertools.groupby(nodes, key=lambda node: _pool(places[node])):
         if played < _full_rounds(places, members := list(pool), diagnosis):
+            _with_faster_nodes(matcher, members, diagnosis.faster)
             _mix(matcher, [node for node in members if node not in diagnosis.blamed], played)
     doubted = [node for node in undecided if node not in diagnosis.known_good]
     matcher.match(doubted, good)
@@ -63,9 +64,19 @@ def _full_rounds(places: Mapping[str, Place], pool: Sequence[str], diagnosis: Di
     return FULL_ROUNDS if len(pool) < _MANY_NODES or has_few_switches else 2
 
 
+def _with_faster_nodes(matcher: "_Matcher", pool: Sequence[str], faster: Set[str]) -> None:
+    """A node shows its own speed with a faster one. The next in the node list are the likeliest to be fast too."""
+    if positions := [at for at, node in enumerate(pool) if node in faster]:
+        unknown = [
+            at for at, node in enumerate(pool) if node not in faster and faster.isdisjoint(matcher.partners[node])
+        ]
+        unknown.sort(key=lambda at: min(abs(at - positions[0]), abs(at - positions[-1])))
+        matcher.match([pool[at] for at in positions], [pool[at] for at in unknown])
+
+
 def _mix(matcher: "_Matcher", pool: Sequence[str], played: int) -> None:
     """Pairs all nodes of a pool, in another way in each round."""
-    members = matcher.still_free(pool)
+    members, in_pool = matcher.still_free(pool), set(pool)
     if not played:
         half = len(members) // 2  # This makes pairs cross switches, even if the topology is not known.
         matcher.match(members, [*members[half:], *members[:half]])
@@ -74,7 +85,7 @@ def _mix(matcher: "_Matcher", pool: Sequence[str], played: int) -> None:
     # Once three nodes have all met, no half of the pool can have been in every pair.
     for node in members if played == FULL_ROUNDS - 1 else ():
         second_hand = {other for partner in matcher.partners[node] for other in matcher.partners[partner]}
-        for other in sorted(second_hand.intersection(members) - matcher.partners[node] - {node}):
+        for other in sorted((second_hand & in_pool) - matcher.partners[node] - {node}):
             matcher.take((node, other))
     matcher.match(members, members)
     matcher.match(members, members, repeat=True)

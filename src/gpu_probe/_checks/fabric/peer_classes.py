@@ -11,7 +11,7 @@ class Build(NamedTuple):
     """The hardware of a node that matters to the fabric stage."""
 
     hardware: str
-    """The node's own description of its machine model, GPUs and ranks. Nodes with the same one and NIC rate are peers."""
+    """The node's own description of its machine model, GPUs and ranks. With the same NIC rate, they are peers."""
     gpu_models: frozenset[str | None]
     ranks: int
     nics: Sequence[Nic]

@@ -14,7 +14,7 @@ from gpu_probe._model.check import GroupCheck
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.comparisons import Speed, Speeds
 from gpu_probe._model.errors import NotApplicable
-from gpu_probe._model.quantities import MAX_NVLINK_GBPS
+from gpu_probe._model.quantities import LINK_SPREAD, MAX_NVLINK_GBPS
 from gpu_probe._model.records import Finding, Status
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._model.traffic import Copy, Traffic
@@ -173,6 +173,7 @@ def speeds(evidence: Evidence[Traffic]) -> Iterator[Speed]:
             peers=(gpu.name, None if on_a_board else (local_rank, evidence.positions)),
             ceiling=MAX_NVLINK_GBPS,
             depends_on_host=not on_a_board,
+            assumed_spread=LINK_SPREAD,
             action=CHECK_LINKS,
             confounders=[confounder] * len(best.gbps),
             gpu=gpu,

@@ -19,7 +19,7 @@ from gpu_probe._rules.speeds import rounded
 from gpu_probe._rules.votes import MIN_PEERS
 
 _WARN, _ERROR = 0.7, 0.5
-_STRICT_WARN, _NEAR_THE_RATE = 0.8, 0.9
+_STRICT_WARN, _NEAR_THE_RATE = 0.75, 0.9
 _SOCKET_GBYTES_PER_S = 1.0  # A CPU core limits a rail over TCP to 1 to 2 GB/s, however fast the port is.
 _SOCKETS_BESIDE_RDMA = Code(
     "links.sockets-beside-rdma",
@@ -141,7 +141,7 @@ def _untested_rdma(results: PairResults) -> Iterator[Finding]:
 
 
 def _warning_lines(results: PairResults, rails: list[_Rail]) -> dict[str, float]:
-    """The line is stricter if a node has too few peers, or if others show that its kind of NIC nearly fills its port."""
+    """The line is stricter if a node has too few peers, or if others nearly fill the same kind of port."""
     places, shares = results.places["adapters"], defaultdict(list)
     for rail in rails:
         shares[rail.node].append(rail.share)

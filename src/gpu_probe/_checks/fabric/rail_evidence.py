@@ -63,9 +63,15 @@ class RailEvidence:
 
         # A node that was good once and bad ever since is not a reference for its partners.
         candidates = failing(self._doubted, good_once)
-        references = good_once - candidates - {node for node in self._doubted if self._weigh(node, good_once) > 0}
+        at_first = {node: self._weigh(node, good_once) for node in self._doubted & good_once}
+        references = good_once - candidates - {node for node, evidence in at_first.items() if evidence > 0}
         self.failing = failing(candidates, good_once - candidates)
         """The nodes that stall or corrupt."""
+        self._marginal_gbps |= {
+            node: max(result.trial.gbps or 0 for result in self.results(node, self.trials_with[node]))
+            for node, evidence in at_first.items()
+            if 0 < evidence < link_noise.WARNS
+        }
         self.evidence = {node: self._weigh(node, references) for node in self.trials_with}
         """The evidence that each node is slow."""
         self.slow_with = {
@@ -139,29 +145,31 @@ class RailEvidence:
 
     def _weigh(self, node: str, references: Set[str]) -> float:
         """A fast trial speaks for both its ends. A slow one counts against a node only if the partner is good."""
-        weights = (sum([result.weight for result in history]) for history in self._best_tests(node))
-        evidence = sum([weight for weight in weights if weight < 0], 0.0)
+        histories = self.trials_with[node]
+        weights = {partner: min(0, sum([r.weight for r in history])) for partner, history in histories.items()}
         if node in self._doubted and (partners := self._slow_with(node, references)):
             # A slow link is about equally slow each time, and congestion is not. So the mildest trial limits all.
             most = min(result.rarity for result in self.results(node, partners) if result.weight > 0)
-            by_partner = (sum(min(most, r.weight) for r in self.trials_with[node][other]) for other in partners)
-            evidence += sum(min(weight, self._convicts / MIN_PARTNERS) for weight in by_partner)
-        return evidence
+            for partner in partners:
+                weight = sum(min(most, result.weight) for result in histories[partner])
+                weights[partner] = min(weight, self._convicts / MIN_PARTNERS)
+        best = sum([weights.pop(partner) for partner in self._best_tests(node)])
+        return best + max(0, sum(weights.values()))
 
-    def _best_tests(self, node: str) -> Iterable[list[Graded]]:
-        """Trials on the same switch or with another kind speak for a node only if there was no better test."""
-        place, histories = self._places[node], self.trials_with[node]
-        by_test: dict[tuple[bool, bool], list[list[Graded]]] = {}
-        for partner, history in histories.items():
+    def _best_tests(self, node: str) -> Sequence[str]:
+        """Partners on the same switch or of another kind speak for a node only if there was no better test."""
+        place = self._places[node]
+        by_test: dict[tuple[bool, bool], list[str]] = {}
+        for partner, history in self.trials_with[node].items():
             other = self._places[partner]
             test = other.kind == place.kind, other.switch != place.switch
             # A partner that was never good explains its trials, and a failure on a lesser test is one of a path.
             if partner in self._ever_good and (all(test) or grade_of(history) not in FAILED):
-                by_test.setdefault(test, []).append(history)
+                by_test.setdefault(test, []).append(partner)
         return by_test[max(by_test)] if by_test else ()
 
     def _good_partners(self, node: str) -> int:
-        return sum(grade_of(history) in ("good", "works") for history in self._best_tests(node))
+        return sum(grade_of(self.trials_with[node][other]) in ("good", "works") for other in self._best_tests(node))
 
     def _in_uneven_network(self, good_once: Set[str]) -> set[str]:
         """Returns the affected nodes if many are fast with some partners and slow with many, as in a tiered network."""

@@ -88,5 +88,5 @@ def _rendezvous(rounds: Rounds, members: Sequence[str]) -> Rendezvous:
 
 
 def _follow_ups(earlier: Sequence[Round], path: Purpose) -> int:
-    latest = itertools.takewhile(lambda past: not past.sweep and past.purpose != "all", reversed(earlier))
+    latest = itertools.takewhile(lambda past: not past.sweep, reversed(earlier))
     return sum(past.purpose == path for past in latest)

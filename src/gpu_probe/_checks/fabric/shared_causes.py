@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from gpu_probe._checks.fabric.grading import Graded, Place
 from gpu_probe._checks.fabric.rail_evidence import RailEvidence, grade_of, is_widespread
 
-_MIN_CONSECUTIVE = 4
+_MIN_CONSECUTIVE, _BY_CHANCE = 4, 0.01
 _SAME_SPEED = 0.1
 
 
@@ -30,11 +30,17 @@ def find(places: Mapping[str, Place], rail: RailEvidence, bad: Mapping[str, Grad
     # A node that was slow once may be one of them too, so it does not end a row.
     in_order = (node for node in tested if node in left or not _was_ever_bad(rail, node))
     rows = [list(nodes) for is_bad, nodes in itertools.groupby(in_order, left.__contains__) if is_bad]
-    groups = [alike for row in rows if len(alike := _alike(row, left)) >= _MIN_CONSECUTIVE]
+    groups = [alike for row in rows if _is_no_accident(len(alike := _alike(row, left)), len(left), len(tested))]
     # Without a topology, many nodes with the same speed may be behind the same slower switches.
     if not has_topology and is_widespread(len(alike := _alike([n for n in left if left[n]], left)), len(tested)):
         groups.append(alike)
     return causes | {node: Cause("shared", group[0]) for group in groups for node in group}
+
+
+def _is_no_accident(in_a_row: int, bad: int, tested: int) -> bool:
+    """Where many nodes are bad, some are consecutive by chance."""
+    share_of_others = (bad - in_a_row) / max(1, tested - in_a_row)
+    return in_a_row >= _MIN_CONSECUTIVE and tested * share_of_others**in_a_row < _BY_CHANCE
 
 
 def _was_ever_bad(rail: RailEvidence, node: str) -> bool:

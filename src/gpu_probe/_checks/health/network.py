@@ -27,7 +27,12 @@ _PORTS_NOT_NAMED = Code(
 _ALL_DOWN = Code(
     "network.all-ports-down",
     "The node has RDMA ports, but none of them is active.",
-    "Check the cables, the switches and the subnet manager. If the node uses no RDMA, waive this code.",
+    'Check the cables, the switches and the subnet manager. If the cluster uses TCP, set fabric.transport = "tcp".',
+)
+_SPARE_PORTS = Code(
+    "network.spare-ports",
+    "Some ports seem to serve storage or management, so limits.port_gbps does not apply to them.",
+    "Name the ports that must reach that rate in limits.ports.",
 )
 
 
@@ -37,11 +42,15 @@ def measure(task: Task) -> Iterator[Ports]:
 
 def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
     ports, limits = evidence.readings[0].ports, evidence.config.limits
-    problems = [finding for port in ports for finding in rules.problems(port, ports, limits)]
+    spares = rules.spares(ports, rules.gpu_count(evidence), limits)
+    problems = [finding for port in ports for finding in rules.problems(port, ports, limits, port in spares)]
     for name in limits.ports:
         if not any(rules.is_named(port.name, [name]) for port in ports):
             problems.append(rules.PORT_MISSING("error", f"There is no port {name}, which limits.ports names."))
     yield from problems
+    if spares:
+        names = ", ".join(port.name for port in spares)
+        yield _SPARE_PORTS("skip", f"Taken for storage or management, and not held to limits.port_gbps: {names}.")
 
     warned = {part for finding in problems for part in finding.parts}
     failed = {part for finding in problems if finding.status != "warn" for part in finding.parts}
@@ -56,7 +65,7 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
     names, parts = ", ".join(idle), part_names.ports(idle)
     if idle and limits.ports:
         yield _PORTS_NOT_NAMED("skip", f"Down, and not in limits.ports: {names}.", parts=parts)
-    elif idle and len(idle) == len(ports):
+    elif idle and len(idle) == len(ports) and not evidence.config.uses_tcp:
         yield _ALL_DOWN("warn", f"No RDMA port is active: {names}.", parts=parts)
     elif idle:
         yield _PORTS_UNUSED(

@@ -21,6 +21,12 @@ _RATE_UNDER_PEERS = Code(
     rules.CABLE,
     not_cleared_with=(_NO_PEERS,),
 )
+_OTHER_RATE = Code(
+    "network.other-rate",
+    "All of a node's ports of one model run at the same lower rate than those of other nodes.",
+    "Check the cables' type and the switch's settings. Set limits.port_gbps to the lowest rate that is intended.",
+    not_cleared_with=(_NO_PEERS,),
+)
 _UNLIKE_OTHERS = Code(
     "network.port-under-others",
     "A port is down or slow, unlike the node's other ports of the same kind.",
@@ -51,16 +57,21 @@ def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
     active, rates = defaultdict(list), defaultdict(list)
     for port in (port for by_name in ports.values() for port in by_name.values() if port.active):
         active[port.name].append(port)
-        rates[port.name, port.adapter].append(port.gbps)
+        rates[port.name, port.adapter].append(port.gbps or 0)
     common = {name: peers for name, peers in active.items() if 2 * len(peers) >= len(nodes) and not limits.ports}
-    peer_rates = {key: majority(gbps) for key, gbps in rates.items() if not limits.port_gbps}
+    peer_rates = {key: majority(gbps) or 0 for key, gbps in rates.items()}
+    slower = {node: _under_peers(evidence, peer_rates) for node, evidence in nodes.items()}
+    builds = {node: build for node in nodes if (build := _one_lower_rate(slower[node], ports[node]))}
+    nodes_by_build = Counter(builds.values())
 
     outliers: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
     for node, by_name in ports.items():
         findings = list(_down_among_peers(by_name, common, len(nodes)))
-        for port in by_name.values():
-            floor = peer_rates.get((port.name, port.adapter)) or 0
-            findings += rules.slow(_RATE_UNDER_PEERS, port, floor, "the node's peers")
+        for port in slower[node] if node not in builds else ():
+            findings += rules.slow(_RATE_UNDER_PEERS, port, peer_rates[port.name, port.adapter], "the node's peers")
+        if node in builds:
+            usual = peer_rates[slower[node][0].name, slower[node][0].adapter]
+            yield replace(_other_rate(slower[node], usual, nodes_by_build[builds[node]]), node=node)
         yield from (replace(finding, node=node) for finding in findings)
         if not findings and not limits.ports:
             for finding in _unlike_the_other_ports(nodes[node]):
@@ -76,6 +87,33 @@ def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
             yield replace(group[0], message=message, action=code.action, code=code.name, node=None)
         else:
             yield from group
+
+
+def _under_peers(evidence: Evidence[Ports], peer_rates: Mapping[tuple[str, str | None], float]) -> list[Port]:
+    """`limits.port_gbps` replaces the peers for the ports to which it applies."""
+    ports, limits = evidence.readings[0].ports, evidence.config.limits
+    compared = rules.spares(ports, rules.gpu_count(evidence), limits) if limits.port_gbps else ports
+    return [port for port in compared if port.active and port.gbps and port.gbps < peer_rates[port.name, port.adapter]]
+
+
+def _one_lower_rate(slower: Sequence[Port], by_name: Mapping[str, Port]) -> tuple[str | None, float | None] | None:
+    """Returns the NIC model and its rate, if all ports of that model have it. Cables do not fail so evenly."""
+    if len(slower) < 2 or len(builds := {(port.adapter, port.gbps) for port in slower}) > 1:
+        return None
+    [(adapter, gbps)] = builds
+    same_model = (
+        port for port in by_name.values() if port.active and (port.kind, port.adapter) == (slower[0].kind, adapter)
+    )
+    return (adapter, gbps) if all((port.gbps or 0) <= (gbps or 0) for port in same_model) else None
+
+
+def _other_rate(ports: Sequence[Port], usual: float, alike: int) -> Finding:
+    """Three or more nodes with the same lower rate are taken to be built that way."""
+    message = f"Its {len(ports)} ports run at {ports[0].gbps:g} Gb/s, and those of most other nodes at {usual:g}."
+    if alike >= MIN_PEERS:
+        return _OTHER_RATE("skip", f"{message} The {alike:,} nodes with this rate are compared with each other.")
+    finding = _OTHER_RATE("warn", message, parts=part_names.ports(port.name for port in ports))
+    return with_limit(finding, ports[0].gbps or 0, "Gb/s", usual, "the node's peers")
 
 
 def _down_among_peers(by_name: Mapping[str, Port], common: Mapping[str, list[Port]], nodes: int) -> Iterator[Finding]:
@@ -100,8 +138,7 @@ def _down_among_peers(by_name: Mapping[str, Port], common: Mapping[str, list[Por
 
 def _unlike_the_other_ports(evidence: Evidence[Ports]) -> Iterator[Finding]:
     """Compares a node's own ports. Spare and storage ports are ignored if enough others are left for the GPUs."""
-    gpus = max(len(evidence.gpu_inventory.bus) if evidence.gpu_inventory else 0, len(evidence.gpus))
-    by_model = defaultdict(list)
+    gpus, by_model = rules.gpu_count(evidence), defaultdict(list)
     for port in evidence.readings[0].ports:
         by_model[port.kind, port.adapter].append(port)
     active = sum(port.active for port in evidence.readings[0].ports)

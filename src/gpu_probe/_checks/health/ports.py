@@ -1,5 +1,6 @@
 """Judges one InfiniBand, RoCE or EFA port. The network check and the telemetry share these rules."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -10,6 +11,7 @@ from gpu_probe._model import part_names
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.config import Limits
 from gpu_probe._model.records import Finding
+from gpu_probe._model.task import Evidence
 from gpu_probe._platform.sysfs import Port
 from gpu_probe._rules import tables, validity
 
@@ -40,7 +42,27 @@ def is_named(port: str, names: Sequence[str]) -> bool:
     return port in names or port.partition(":")[0] in names
 
 
-def problems(port: Port, others: Sequence[Port], limits: Limits) -> Iterator[Finding]:
+def spares(ports: Sequence[Port], gpus: int, limits: Limits) -> list[Port]:
+    """Returns the ports under `limits.port_gbps` that serve storage or management, if `limits.ports` does not say.
+
+    They are of another model than the ports that reach the rate, or those already give every GPU its own.
+    """
+    if not limits.port_gbps or limits.ports:
+        return []
+    rated = [port for port in ports if port.active and port.gbps]
+    fast = Counter((port.kind, port.adapter) for port in rated if (port.gbps or 0) >= limits.port_gbps)
+    slower = [port for port in rated if (port.gbps or 0) < limits.port_gbps]
+    if sum(port.gbps or 0 for port in slower) >= fast.total() * limits.port_gbps:
+        return []
+    return [port for port in slower if fast[port.kind, port.adapter] in (0, gpus)]
+
+
+def gpu_count(evidence: Evidence[Ports]) -> int:
+    """Returns the node's number of GPUs, including those of other jobs."""
+    return max(len(evidence.gpu_inventory.bus) if evidence.gpu_inventory else 0, len(evidence.gpus))
+
+
+def problems(port: Port, others: Sequence[Port], limits: Limits, is_spare: bool) -> Iterator[Finding]:
     named = is_named(port.name, limits.ports)
     if named and not port.active:
         yield down(port, "limits.ports names it")
@@ -56,7 +78,7 @@ def problems(port: Port, others: Sequence[Port], limits: Limits) -> Iterator[Fin
     if port.gbps == 0 or (port.gbps is None and any(rated)):
         yield _for_port(port, validity.impossible_speed(f"The rate of the active port {port.name}", port.gbps, "Gb/s"))
     elif limits.port_gbps:
-        yield from slow(_RATE_LOW, port, limits.port_gbps, "limits.port_gbps")
+        yield from () if is_spare else slow(_RATE_LOW, port, limits.port_gbps, "limits.port_gbps")
     elif port.kind == "InfiniBand" and port.lanes == 1:
         yield _for_port(port, _SINGLE_LANE("warn", f"Port {port.name} runs on a single lane."))
     for name, limit in _MAX_ERRORS.items():

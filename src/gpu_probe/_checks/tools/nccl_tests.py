@@ -10,7 +10,7 @@ from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import RETEST, Code
 from gpu_probe._model.comparisons import Reference, Speed, Speeds
 from gpu_probe._model.config import Limits
-from gpu_probe._model.quantities import MAX_NVLINK_GBPS
+from gpu_probe._model.quantities import LINK_SPREAD, MAX_NVLINK_GBPS
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._parsers import nccl_tests
@@ -188,6 +188,7 @@ def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:
         has_own_floor=bool(floor),
         # Other GPUs of the same node may be joined by other links.
         peers=(log.models[0], evidence.positions) if comparable else None,
+        assumed_spread=LINK_SPREAD,
         action=CHECK_LINKS,
         confounders=[evidence.tool_confounder(*evidence.gpus)],
         fallback=(cause.meaning, cause.action) if cause else None,

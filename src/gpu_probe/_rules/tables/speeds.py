@@ -16,6 +16,7 @@ from gpu_probe._rules import tables
 
 _WARN, _FAIL = 0.85, 0.7
 _WARN_IF_DERIVED = 0.5  # Low-power cards sustain a far smaller share of their datasheet than the measured ones.
+_WARN_IF_GUESSED = 0.25  # No field shows cut-down tensor cores. An H20 has under a quarter of what its SMs suggest.
 _MAX_RATIO_IN_MODE = 1.3
 _GEN5_GBPS = 64
 _MAX_GBPS_PER_NVLINK = 100  # This is twice what a Blackwell link carries in each direction.
@@ -78,7 +79,9 @@ def burn(card: Card, limits: Limits) -> Reference | None:
     if model.datasheet_tflops:
         reference = _derived(share * model.datasheet_tflops, "the datasheet")
     elif per_clock and card.sms and card.max_clock_mhz:
-        reference = _derived(share * per_clock * card.sms * card.max_clock_mhz / 1e6, "its SMs and clock")
+        reference = _derived(
+            share * per_clock * card.sms * card.max_clock_mhz / 1e6, "its SMs and clock", _WARN_IF_GUESSED
+        )
     else:
         return None
     return _adjusted_for_caps(reference, card, limits)
