@@ -10,7 +10,7 @@ WARN, FAIL = 0.95, 0.9
 
 _MIN_FOR_A_SPREAD, _MIN_FOR_A_TIGHT_LINE = 8, 32
 _WIDE_SPREADS = 4.5
-_TIGHTEST, _TIGHTEST_UP_TO, _TIGHT_SPREADS = 0.98, 0.0055, 5.6
+_TIGHTEST, _TIGHTEST_UP_TO, _TIGHT_SPREADS = 0.981, 0.0055, 5.6
 _ASSUMED_PEERS = 6
 _OUTLIER_SPREADS = 3.5
 _MAX_SPREAD = 0.05  # A group that differs by more has slow members, which must not excuse each other.

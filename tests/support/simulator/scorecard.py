@@ -106,4 +106,6 @@ def _how_it_passed(job, node):
     build, faulty = next(n.build for n in cluster.nodes if n.name == node), {fault.node for fault in cluster.faults}
     peers = sum(other.name not in faulty and other.build == build for other in cluster.nodes)
     said = {finding.check for finding in job.report.findings if finding.node == node and finding.code in _NO_REFERENCE}
+    if any(finding.code == "links.kinds-not-compared" for finding in job.report.findings):
+        own = [fault for fault in own if fault.kind != "leaf-uplinks"]
     return "no reference" if peers < _ENOUGH_PEERS and all(said.intersection(f.checks) for f in own) else "missed"

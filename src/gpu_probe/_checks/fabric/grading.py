@@ -146,7 +146,9 @@ def _peer_medians(by_link: Mapping[_Link, list[Trial]], thresholds: Thresholds) 
         spread = link_noise.spread([(trial.gbps or 0) / medians[link] for link in links for trial in by_link[link]])
         common = _peer_median([trial for link in links for trial in by_link[link]], thresholds)
         for link in links:
-            if abs(medians[link] / common - 1) < 4 * _ERROR_OF_A_MEDIAN * spread / math.sqrt(len(by_link[link])):
+            # Up to three quarters of the pairs have a slow node.
+            error = _ERROR_OF_A_MEDIAN * spread / math.sqrt(len({trial.pair for trial in by_link[link]}) / 4)
+            if abs(medians[link] / common - 1) < 3 * error:
                 medians[link] = common
     return medians
 
@@ -156,10 +158,14 @@ def _peer_median(trials: Sequence[Trial], thresholds: Thresholds) -> float:
 
     It starts from the upper quartile of the nodes' best results, and moves to the median of the trials near that.
     """
-    best: dict[tuple[str, int], float] = {}
-    for _, pair, rail, gbps, _ in (by_speed := sorted(trials, key=lambda trial: trial.gbps or 0)):
-        best[pair[0], rail] = best[pair[1], rail] = gbps or 0
-    rates, start = [trial.gbps or 0 for trial in by_speed], sorted(best.values())[3 * len(best) // 4]
+    # A pair counts once, as the slow ones are tried most often.
+    by_pair, best = defaultdict(list), dict[tuple[str, int], float]()
+    for trial in trials:
+        by_pair[trial.pair, trial.rail].append(trial.gbps or 0)
+    by_speed = sorted((own[0] if len(own) == 1 else statistics.median_high(own), key) for key, own in by_pair.items())
+    for gbps, (pair, rail) in by_speed:
+        best[pair[0], rail] = best[pair[1], rail] = gbps
+    rates, start = [gbps for gbps, _ in by_speed], sorted(best.values())[3 * len(best) // 4]
     median, first = _settled(rates, start, thresholds)
     if first and len(rates) - first < min(_MIN_FOR_A_MEDIAN, len(rates) / 3):
         # So few trials can be a little faster than all others by chance.

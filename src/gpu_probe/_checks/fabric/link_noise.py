@@ -21,7 +21,7 @@ CONGESTION_LEAVES = 0.55
 _MOST_FOR_HEALTH, _MOST_FOR_SLOWNESS = 5.0, 8.0
 _MIN_SPREAD = 0.015
 _MEDIAN_DEVIATION = 0.674  # Half of all values lie within this many standard deviations.
-_GOOD_WITHIN_SPREADS = 1.67
+_GOOD_WITHIN_SPREADS = 1.25
 # Until a run has measured its congestion, it is assumed to slow 5% of the trials by 10 to 50%.
 _ASSUMED_TRIALS, _ASSUMED_CONGESTED, _ASSUMED_SHARES, _ASSUMED_RAREST = 20, 0.05, (0.5, 0.9), 0.001
 _RUNS_FOR_ONE_FALSE_FAIL, _NODES_FOR_ONE_FALSE_FAIL = 1000, 100_000

@@ -143,9 +143,8 @@ def _faults(places: Mapping[str, Place], rail: RailEvidence, thresholds: Thresho
 
 def _unexplained(rail: RailEvidence, node: str) -> Graded | None:
     """Returns the worst trial of a node that is not known to be good, unless chance explains it."""
-    histories = rail.trials_with[node]
-    others = histories.keys() - rail.failing if node in rail.slow_with else histories
-    result, grades = worst(rail.results(node, others or histories)), set(map(grade_of, histories.values()))
+    partners = sorted(rail.telling_partners(node))
+    result, grades = worst(rail.results(node, partners)), {grade_of(rail.trials_with[node][p]) for p in partners}
     if result.grade in FAILED:
         return result
     if "slow" not in grades or ("good" in grades and node not in rail.slow_with):

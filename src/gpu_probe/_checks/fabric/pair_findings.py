@@ -72,6 +72,11 @@ ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tested.
 _SOME_PAIRS_TRIED = Code(
     "links.some-pairs-tried", "Only some of the pairs of nodes were tested.", "--level deep tests all pairs."
 )
+_KINDS_APART = Code(
+    "links.kinds-not-compared",
+    "The nodes differ in their GPUs or NICs. The speed between two kinds of node has no peers to be compared with.",
+    "To judge it, set limits.all_nodes_min_busbw.",
+)
 _TOO_FEW_CPUS = Code(
     "links.too-few-cpus",
     "A link is slow, but a node has too few CPUs to feed its GPUs.",
@@ -109,6 +114,8 @@ def judge_pairs(results: PairResults) -> list[Finding]:
     for path in PATHS:
         findings += _results(results, path, alarms)
         findings += _pairs_tried(results, path)
+    if results.thresholds == grading.JUDGED and len({place.kind for place in results.places["adapters"].values()}) > 1:
+        findings.append(_KINDS_APART("skip"))
     return [replace(finding, check=results.check.name) for finding in findings]
 
 

@@ -87,12 +87,17 @@ class PairResults:
 
     @functools.cached_property
     def best(self) -> dict[Purpose, dict[str, dict[int, Trial]]]:
-        """The fastest trial that finished, by path, node and rail."""
+        """The fastest trial that finished, by path, node and rail.
+
+        A trial beside a stalled rail counts last, as it may have had that rail's share of a port too.
+        """
         best: dict[Purpose, dict[str, dict[int, Trial]]] = {path: {} for path in PATHS}
         for path, trials in self.trials.items():
-            for trial in trials:
-                for by_rail in (best[path].setdefault(node, {}) for node in trial.pair if trial.gbps):
-                    by_rail[trial.rail] = max(trial, by_rail.get(trial.rail, trial), key=lambda other: other.gbps or 0)
+            stalled = {(trial.pair, trial.round) for trial in trials if not trial.gbps}
+            finished = [trial for trial in reversed(trials) if trial.gbps]
+            best[path] = {node: {} for trial in reversed(finished) for node in trial.pair}
+            for trial in sorted(finished, key=lambda t: ((t.pair, t.round) not in stalled, t.gbps)):
+                best[path][trial.pair[0]][trial.rail] = best[path][trial.pair[1]][trial.rail] = trial
         return best
 
     @property

@@ -1,6 +1,6 @@
 """Weighs the trials of one rail, to tell which nodes are good, which are at fault, and which need more trials."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 
 from gpu_probe._checks.fabric import link_noise
 from gpu_probe._checks.fabric.grading import BAD, FAILED, Grade, Graded, Pair, Place, Thresholds
@@ -49,6 +49,7 @@ class RailEvidence:
             (self._ever_good if result.grade in ("good", "works") else self._doubted).update(result.trial.pair)
         good_partners = {node: self._good_partners(node) for node in self._doubted}
         good_once = self.trials_with.keys() - {node for node, count in good_partners.items() if not count}
+        self._suspicion: dict[str, float] = {}
         self.uneven = self._in_uneven_network(good_once)
         self._marginal_gbps = {
             node: result.trial.gbps or 0
@@ -64,9 +65,10 @@ class RailEvidence:
         # A node that was good once and bad ever since is not a reference for its partners.
         candidates = failing(self._doubted, good_once)
         at_first = {node: self._weigh(node, good_once) for node in self._doubted & good_once}
-        references = good_once - candidates - {node for node, evidence in at_first.items() if evidence > 0}
-        self.failing = failing(candidates, good_once - candidates)
+        references = good_once - candidates
+        self.failing = failing(candidates, references)
         """The nodes that stall or corrupt."""
+        self._suspicion = dict.fromkeys(self._doubted - good_once, 2 * link_noise.WARNS) | at_first
         self._marginal_gbps |= {
             node: max(result.trial.gbps or 0 for result in self.results(node, self.trials_with[node]))
             for node, evidence in at_first.items()
@@ -98,7 +100,11 @@ class RailEvidence:
                 yield node
 
     def has_failed(self, node: str) -> bool:
-        return any(grade_of(history) in FAILED for history in self.trials_with[node].values())
+        return any(grade_of(self.trials_with[node][partner]) in FAILED for partner in self.telling_partners(node))
+
+    def telling_partners(self, node: str) -> Set[str]:
+        """Leaves out the partners that fail with everyone, unless the node has had no other."""
+        return self.trials_with[node].keys() - self.failing or self.trials_with[node].keys()
 
     def bad_paths(self) -> Iterator[tuple[Pair, list[Graded]]]:
         """Yields the pairs of known good nodes that stalled or corrupted once, or were slow every time."""
@@ -134,11 +140,15 @@ class RailEvidence:
             partner
             for partner, history in self.trials_with[node].items()
             if sum(result.weight for result in history) > 0
-            and self._is_witness(partner, history, references)
+            and self._is_witness(partner, history, () if self._is_as_suspect(partner, node) else references)
             and not (node in self.uneven and partner in self.uneven)
         )
 
-    def _is_witness(self, partner: str, history: Sequence[Graded], references: Set[str]) -> bool:
+    def _is_as_suspect(self, partner: str, node: str) -> bool:
+        """Of two nodes that both seem slow, only the one that seems clearly slower is charged with their trial."""
+        return self._suspicion.get(partner, 0) > max(0, self._suspicion.get(node, 0) - link_noise.WARNS)
+
+    def _is_witness(self, partner: str, history: Sequence[Graded], references: Container[str]) -> bool:
         """A partner that is a little slow itself still shows a node that is far slower."""
         far_slower = (history[-1].trial.gbps or 0) < self._thresholds.slow**2 * self._marginal_gbps.get(partner, 0)
         return partner in references or far_slower
@@ -174,8 +184,17 @@ class RailEvidence:
     def _in_uneven_network(self, good_once: Set[str]) -> set[str]:
         """Returns the affected nodes if many are fast with some partners and slow with many, as in a tiered network."""
         slow = {
-            node: sum(other in good_once and grade_of(past) == "slow" for other, past in self.trials_with[node].items())
-            for node in self._doubted & good_once
+            node: [
+                other
+                for other, past in self.trials_with[node].items()
+                if other in good_once and grade_of(past) == "slow"
+            ]
+            for node in sorted(self._doubted & good_once)
         }
-        often = sum(3 * count >= len(self.trials_with[node]) for node, count in slow.items())
-        return {node for node, count in slow.items() if count and is_widespread(often, len(self.trials_with))}
+        # The slow pairs must have no node in common, or one slow node would look like a tier.
+        often, in_pairs = {n for n, others in slow.items() if 3 * len(others) >= len(self.trials_with[n])}, set[str]()
+        for node in (node for node in slow if node in often and node not in in_pairs):
+            if other := next((other for other in slow[node] if other not in in_pairs), None):
+                in_pairs |= {node, other}
+        is_uneven = is_widespread(min(len(often), len(in_pairs)), len(self.trials_with))
+        return {node for node, others in slow.items() if others and is_uneven}

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from gpu_probe._checks.fabric import link_noise
 from gpu_probe._checks.fabric.grading import Graded, Place
 from gpu_probe._checks.fabric.rail_evidence import RailEvidence, grade_of, is_widespread
 
@@ -67,7 +68,7 @@ def _by_switch(
         fast_inside = {
             node
             for node in suspects
-            if any(result.grade == "good" for result in rail.results(node, nodes & rail.trials_with[node].keys()))
+            if any(r.weight <= link_noise.CLEARS for r in rail.results(node, nodes & rail.trials_with[node].keys()))
             and bad[node].grade != "low"
         }
         if switch and len(nodes) > 1:
