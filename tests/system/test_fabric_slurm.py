@@ -1,4 +1,6 @@
-"""The fabric stage in the batch job, on real Slurm with 4 and 5 nodes and real network faults."""
+"""The fabric stage in the batch job, on real Slurm with 4 to 8 nodes and real network faults."""
+
+import statistics
 
 import pytest
 from helpers import announced_pids, judged, records, run, wait_for
@@ -38,19 +40,45 @@ def rounds_of_pairs(job):
 
 @pytest.mark.long
 @pytest.mark.parametrize("repeat", range(5))
-@pytest.mark.parametrize("cluster", [4, 5], indirect=True)
+@pytest.mark.parametrize("cluster", [4, 5, 8], indirect=True)
 def test_a_healthy_cluster_passes(cluster, repeat):
     job = cluster.submit(f"--nodes={cluster.size}", "--gres=gpu:1", PROBE_ARGS="--device cpu --only fabric")
     assert assert_named_alone(job, cluster, 0) == []
 
 
 @on_both_sizes(in_ci=5)
-def test_a_throttled_node_is_measured_and_named_within_three_rounds(cluster):
+def test_a_throttled_node_is_measured_and_named_in_a_few_rounds(cluster):
     throttle(cluster, "node2")
     [problem] = assert_named_alone(job := submit(cluster), cluster, 1, "node2")
     assert (problem["node"], problem["value"]) == ("node2", pytest.approx(0.0025, rel=0.5))
-    assert rounds_of_pairs(job) <= 3
+    assert rounds_of_pairs(job) <= 3 + cluster.size % 2  # A node that rested needs its second partner.
     assert "FAIL: do not train on node2." in job.log
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cluster", [8], indirect=True)
+def test_the_first_four_of_eight_nodes_are_throttled(cluster):
+    for node in (slow := [f"node{number}" for number in range(1, 5)]):
+        throttle(cluster, node)
+    [problem] = assert_named_alone(submit(cluster), cluster, 1, *slow)
+    assert problem["code"] == "links.shared-cause"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cluster", [2], indirect=True)
+def test_rails_that_share_a_slow_nic_share_its_bandwidth(cluster):
+    for node in ("node1", "node2"):
+        throttle(cluster, node)
+    job = submit(cluster, "--ranks 4").wait()
+    assert job.codes == (0, 0, 0)
+    tops = [
+        r["data"]["timings"][-2:]
+        for r in records(job.folder, "reading")
+        if r["check"] == "links" and "timings" in r["data"]
+    ]
+    assert statistics.mean(size / seconds for top in tops for size, seconds in top) == pytest.approx(
+        20e6 / 8 / 4, rel=0.25
+    )
 
 
 def cut(cluster, node, other):

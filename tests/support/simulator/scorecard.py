@@ -10,6 +10,8 @@ from simulator import faults, shapes
 from simulator.job import Job
 
 SIZE_CLASSES = ((1, 3), (4, 16), (17, 128), (129, 1024), (1025, 4096))
+WHOLE_JOBS = ("healthy", "eight", "faulty")
+"""The kinds of case that run all checks and all rounds."""
 _SIZES = (1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 8, 9, 12, 16, 16, 18, 24, 32, 33, 64)
 _WITH_RAILS = ("hgx", "aws-p5", "aws-p6", "roce-bonds", "roce-functions", "nvl72", "export-models")
 _ON_WHOLE_GPUS = [shape for shape in shapes.SHAPES if shape not in ("mig", "cgroups") and "mixed" not in shape]

@@ -5,12 +5,13 @@ at a time, and `all_nodes`, `parallel_groups` and `fabric_load` across all nodes
 
 A `PairCheck` such as `links` blames a node in these steps:
 
-1. `scheduler` plans each round, and `pairing` chooses its pairs of nodes. A node with a bad result is paired again,
-   with nodes that are known to be good.
+1. `scheduler` plans each round, and `pairing` chooses its pairs of nodes. All nodes are paired in two or three ways.
+   A doubtful node is then paired again, with nodes that are known to be good.
 2. The check's own `judge` looks at each end of each rail. `pair_results` joins the two ends into one trial.
-3. `grading` compares each trial's bandwidth with the median of its peers. `peer_classes` says which nodes are peers.
-4. `pair_diagnosis` finds the cause. A node is faulty if it was bad with at least two known good nodes, and with more
-   of them than it was good with. Otherwise the cause is a switch or one path, or it stays undecided.
+3. `grading` compares each trial's bandwidth with the median of its peers. `peer_classes` says which nodes are peers,
+   and `link_noise` says how much a slow trial proves in this run.
+4. `rail_evidence` adds up each node's trials. `pair_diagnosis` finds the cause: a node, one path, or with
+   `shared_causes` a switch. Otherwise it stays undecided.
 5. `pair_findings` turns the diagnosis into findings. `port_rates` and `slow_rails` add those for a fabric that is
    slow on most nodes, where the peers' median is no reference.
 

@@ -20,11 +20,11 @@ def purposes(fabric):
     return [each.purpose for each in fabric.rounds]
 
 
-def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
+def test_a_healthy_fabric_takes_two_rounds_of_pairs_and_says_what_it_left():
     fabric = Fabric(64, healthy).run()
-    assert (fabric.report.verdict, purposes(fabric)) == ("pass", ["adapters", "all"])
+    assert (fabric.report.verdict, purposes(fabric)) == ("pass", ["adapters", "adapters", "all"])
     assert [each.limit for each in fabric.having(speed="Slowest rail", status="pass")] == [43.2] * 64
-    assert fabric.having(unit="% of pairs")[0].message == "32 of 2,016 pairs of nodes were tested over NICs (1.5%)."
+    assert fabric.having(unit="% of pairs")[0].message == "64 of 2,016 pairs of nodes were tested over NICs (3.1%)."
     assert "through mlx5_0:1, reaches 96% of its port's rate" in fabric.having(speed="Rail by its port")[0].message
 
 
@@ -33,7 +33,7 @@ def test_a_healthy_fabric_takes_one_round_of_pairs_and_says_what_it_left():
 def test_a_bad_node_is_named_and_left_out_of_the_group_of_all(nodes, result, says):
     fabric = Fabric(nodes, with_bad({"n1"}, result)).run()
     assert (fabric.named, says in fabric.alarms[0].message, fabric.alarms[0].gpu) == ([("fail", "n1")], True, None)
-    assert purposes(fabric).count("adapters") <= 3
+    assert purposes(fabric).count("adapters") <= 3 + (nodes == 5)  # One of five rests in each round, and needs two.
     assert {*fabric.rounds[-1].groups[0].nodes} == {*fabric.records} - {"n1"}
 
 
@@ -61,7 +61,7 @@ def test_deep_finds_a_bad_path_between_two_good_nodes(result, status):
 
 def test_a_sweep_that_runs_out_of_time_says_what_it_covered():
     [coverage] = Fabric(16, healthy, level="deep").run(sweeps=2).having(unit="% of pairs")
-    assert (coverage.status, 15 < coverage.value <= 20, "pairs_budget" in coverage.action) == ("skip", True, True)
+    assert (coverage.status, 25 < coverage.value <= 34, "pairs_budget" in coverage.action) == ("skip", True, True)
 
 
 def test_when_all_together_stall_the_pair_is_looked_for_and_the_others_try_again():

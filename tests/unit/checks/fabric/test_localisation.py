@@ -1,10 +1,9 @@
 """The pure parts of the fabric stage: layouts, pairing, and who is blamed."""
 
 import itertools
-import runpy
+import random
 
 import pytest
-from helpers import REPO
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +14,18 @@ from gpu_probe._checks.fabric.pairing import next_pairs, unmet_pairs
 from gpu_probe._checks.fabric.peer_copies import batches
 from gpu_probe._checks.fabric.senders import faulty_ranks
 
-simulate = runpy.run_path(REPO / "benchmarks/localisation.py")["simulate"]
+
+def names_the_slow_tenth(nodes, seed):
+    """A pair runs as fast as its slower node, with 3% of noise."""
+    chance, places, trials = random.Random(f"{nodes} {seed}"), {f"n{number}": Place() for number in range(nodes)}, []
+    slow, found = set(chance.sample(list(places), max(1, nodes // 10))), diagnose(places, trials, JUDGED)
+    for number in range(3):
+        pairs = next_pairs(places, trials, found, places.keys())
+        trials += (
+            Trial(number, pair, 0, chance.gauss(1, 0.03) / (1 if slow.isdisjoint(pair) else 2)) for pair in pairs
+        )
+        found = diagnose(places, trials, JUDGED)
+    return slow == {fault.nodes[0] for fault in found.faults if fault.kind in ("node", "shared") and fault.is_confirmed}
 
 
 @pytest.mark.parametrize(
@@ -23,8 +33,15 @@ simulate = runpy.run_path(REPO / "benchmarks/localisation.py")["simulate"]
     [(4, 300), (5, 300), (6, 300), (11, 200), (64, 100), (4096, 3), pytest.param(4096, 200, marks=pytest.mark.long)],
 )
 def test_a_tenth_at_half_speed_is_named_exactly_within_three_rounds(nodes, seeds):
-    runs = [simulate(nodes, (0.5, 0.5), seed, 3) for seed in range(seeds)]
-    assert sum(run.bad == run.named for run in runs) >= 0.99 * seeds
+    assert sum(names_the_slow_tenth(nodes, seed) for seed in range(seeds)) >= 0.99 * seeds
+
+
+@pytest.mark.parametrize("nodes", range(4, 13))
+def test_after_three_rounds_two_fast_nodes_have_met_if_half_are_fast(nodes):
+    places = {f"n{number}": Place() for number in range(nodes)}
+    met = {frozenset(trial.pair) for trial in rounds_until_settled(places, lambda pair: (1,))[0] if trial.round < 3}
+    halves = map(set, itertools.combinations(places, (nodes + 1) // 2))
+    assert [fast for fast in halves if not any(pair <= fast for pair in met)] == []
 
 
 def test_rank_orders():

@@ -1,0 +1,263 @@
+"""A slice of the fleet scorecard, and the cases that it must keep right. benchmarks/fleet.py runs all of it."""
+
+import ast
+import random
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import REPO
+from simulator import faults, hardware, scorecard, shapes
+from simulator.job import Job
+from stored_runs import report
+
+from gpu_probe._checks.fabric import size_sweep
+
+LINKS = {"only": "links", "skip": "telemetry"}
+QUIET = {"congestion": 0, "link": 0.005}
+
+
+@pytest.fixture
+def run():
+    """Runs a job in memory, because the journal syncs every record."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        yield lambda cluster, **settings: Job(cluster, Path(tempfile.mkdtemp(dir=scratch)), **settings)
+
+
+def draw(shape, nodes, seed=0, has_topology=False, **noise):
+    cluster = shapes.draw(shape, nodes, seed, gpu_spread=(0.005, 0.005), **noise)
+    cluster.has_topology = has_topology
+    return cluster
+
+
+def slowed(cluster, nodes, share=0.75, kind="slow-rails"):
+    for at in nodes:
+        faults.inject(cluster, kind, cluster.nodes[at], share, local_rank=1)
+    return cluster
+
+
+def codes(job):
+    return {(alarm.status, alarm.code) for alarm in job.alarms}
+
+
+def notes(job):
+    return {finding.code for finding in job.report.findings if finding.status == "skip"}
+
+
+def named(job):
+    return sorted({int(node[3:]) - 1 for alarm in job.alarms for node in alarm.named})
+
+
+def test_the_truth_imports_no_rule_or_limit():
+    imported = {
+        (path.name, node.module, *(alias.name for alias in node.names))
+        for path in (REPO / "tests/support/simulator").glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom) and "gpu_probe" in ast.unparse(node) and path.name != "job.py"
+    }
+    assert imported == {("network.py", "gpu_probe._checks.fabric", "size_sweep")}
+
+
+def test_the_report_command_agrees_with_the_simulated_job(run):
+    job = run(slowed(draw("hgx", 5), [2]))
+    stored = report(job.attempt.folder.path)
+    assert [(f["code"], f["node"]) for f in stored.alarms] == [(f.code, f.node) for f in job.alarms] != []
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 6])
+@pytest.mark.parametrize("shape", shapes.SHAPES)
+def test_a_healthy_cluster_exits_0(run, shape, nodes):
+    job = run(shapes.draw(shape, nodes, 0, congestion=0.05))
+    assert [alarm for alarm in job.alarms if alarm.status != "warn"] == []
+    assert job.report.verdict in ("pass", "warn")
+
+
+@pytest.mark.parametrize("kind", faults.KINDS)
+def test_a_fault_names_its_node_and_no_other(run, kind):
+    cluster = draw("nvl72" if "rack" in kind else "hgx", 4, seed=1)
+    for node in cluster.nodes if "rack" in kind else ():
+        node.rack = 0
+    assert named(run(slowed(cluster, [2], kind=kind))) == [2]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_drawn_faulty_cluster_has_no_false_pass_and_no_false_blame(seed):
+    counts = scorecard.score(scorecard.case("faulty", seed, 8), "/dev/shm").counts
+    assert counts["faulty"] > 0
+    assert (counts["missed"], counts["healthy bad"]) == (0, 0)
+
+
+def test_the_scorecard_counts_a_missed_fault_and_a_false_blame(run):
+    job = run(slowed(draw("hgx", 6, **QUIET), [2]), **LINKS)
+    job.cluster.faults[:] = [hardware.Fault("slow-rails", "gpu0005", ("links",))]
+    counts = scorecard.score_job(scorecard.case("faulty", 0, 6), job).counts
+    assert (counts["missed"], counts["healthy bad"]) == (1, 1)
+
+
+@pytest.mark.parametrize("whole_pairs", [False, True])
+def test_congestion_convicts_no_node(run, whole_pairs):
+    jobs = (run(draw("hgx", 8, seed, congestion=0.05, congests_whole_pairs=whole_pairs), **LINKS) for seed in range(15))
+    assert [job.alarms for job in jobs] == [[]] * 15
+
+
+def test_a_slow_node_is_confirmed_while_the_others_rest(run):
+    job = run(slowed(draw("hgx", 32, **QUIET), [5]), **LINKS)
+    assert codes(job) == {("fail", "links.node-faulty")}
+    assert [len(past.groups) for past in job.rounds] == [16, 16, 16, 1]
+
+
+@pytest.mark.parametrize("has_topology", [False, True])
+@pytest.mark.parametrize(("nodes", "slow"), [(8, range(4)), (32, range(13)), (16, range(0, 16, 2)), (64, range(32))])
+def test_many_slow_nodes_do_not_hide_behind_one_pairing(run, nodes, slow, has_topology):
+    job = run(slowed(draw("hgx", nodes, has_topology=has_topology, **QUIET), slow), **LINKS)
+    assert (job.report.verdict, named(job)) == ("fail", list(slow))
+
+
+def test_no_half_of_eight_nodes_hides(run):
+    for slow in (sorted(random.Random(seed).sample(range(8), 4)) for seed in range(12)):
+        assert named(run(slowed(draw("nvl72", 8, **QUIET), slow), **LINKS)) == slow
+
+
+def test_sixteen_consecutive_slow_nodes_are_suspects_of_one_cause(run):
+    job = run(slowed(draw("hgx", 96), range(40, 56)), **LINKS)
+    assert [(alarm.status, alarm.code, len(alarm.suspects)) for alarm in job.alarms] == [
+        ("fail", "links.shared-cause", 16)
+    ]
+    assert set(job.states.values()) == {"pass", "suspect"}
+
+
+def test_consecutive_nodes_with_different_speeds_each_have_their_own_fault(run):
+    cluster = draw("hgx", 24, **QUIET)
+    for at, share in enumerate((0.2, 0.4, 0.6, 0.8), 3):
+        slowed(cluster, [at], share)
+    assert codes(run(cluster, **LINKS)) == {("fail", "links.node-faulty")}
+
+
+def test_slow_uplinks_between_only_two_switches_are_told(run):
+    cluster = draw("hgx", 8, has_topology=True, **QUIET)
+    for at, node in enumerate(cluster.nodes):
+        node.leaf = at // 4
+    faults.damage_leaf(cluster, 1, 0.75, only_uplinks=True)
+    assert codes(run(cluster, **LINKS)) == {("warn", "links.uplinks-slow")}
+
+
+def test_a_link_that_is_10_percent_slow_is_named_within_six_rounds():
+    counts = scorecard.score(scorecard.case("slow-link", 0, 100), "/dev/shm").counts
+    assert (counts["named"], counts["faulty"], counts["healthy bad"]) == (10, 10, 0)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "share", "alarms"),
+    [
+        (1, 1, set()),
+        (2, 0.5, {("fail", "links.node-faulty")}),
+        (2, 0.7, {("error", "links.slow-unconfirmed")}),
+        (2, 0.85, {("warn", "links.slow-unconfirmed")}),
+    ],
+)
+def test_a_run_with_few_rounds_keeps_a_fair_verdict(run, rounds, share, alarms):
+    job = run(slowed(draw("hgx", 8, **QUIET), [3], share), max_rounds=rounds, **LINKS)
+    assert (codes(job), named(job)) == (alarms, [3] * bool(alarms))
+
+
+def test_rails_that_share_a_port_are_timed_together(run, monkeypatch):
+    def fastest_share():
+        cluster = draw("pcie-ethernet", 2, **QUIET)
+        speeds = [f.value for f in run(cluster, **LINKS).report.findings if f.speed == "Slowest rail"]
+        return 8 * max(speeds) / cluster.nodes[0].ports[0].carries
+
+    assert fastest_share() == pytest.approx(1, abs=0.02)
+    monkeypatch.setattr(size_sweep, "RAIL_WAIT_SECONDS", 0)
+    assert fastest_share() > 1.1
+
+
+@pytest.mark.parametrize(
+    ("variables", "transport", "alarms", "is_noted"),
+    [
+        ({}, "auto", {("error", "links.sockets-beside-rdma")}, False),
+        ({"NCCL_IB_DISABLE": "0"}, "auto", {("error", "links.sockets-beside-rdma")}, False),
+        ({"NCCL_IB_DISABLE": "1"}, "auto", set(), True),
+        ({"NCCL_NET": "socket"}, "auto", set(), True),
+        ({}, "tcp", set(), False),
+    ],
+)
+def test_tcp_beside_a_nic_that_can_do_rdma(run, variables, transport, alarms, is_noted):
+    cluster = draw("unused-rdma", 3)
+    cluster.variables, cluster.settings = variables, {"fabric": {"transport": transport}}
+    job = run(cluster, **LINKS)
+    assert (codes(job), "links.rdma-switched-off" in notes(job)) == (alarms, is_noted)
+
+
+def test_tcp_can_be_declared_after_the_run(run, tmp_path):
+    cluster = draw("unused-rdma", 3)
+    cluster.variables, cluster.settings = {}, {}
+    folder = run(cluster, **LINKS).attempt.folder.path
+    (tmp_path / "site.toml").write_text('[fabric]\ntransport = "tcp"\n')
+    assert (report(folder).code, report(folder, "--config", tmp_path / "site.toml").code) == (3, 0)
+
+
+def test_infiniband_that_is_switched_off_warns(run):
+    cluster = draw("unused-rdma", 3)
+    cluster.variables, cluster.settings = {"NCCL_IB_DISABLE": "1"}, {}
+    for port in (port for node in cluster.nodes for port in node.ports if port.kind == "RoCE"):
+        port.kind = "InfiniBand"
+    assert codes(run(cluster, **LINKS)) == {("warn", "links.rdma-switched-off")}
+
+
+def test_a_management_port_does_not_set_the_bar(run):
+    job = run(slowed(draw("aws-p6", 4, **QUIET), range(4), 0.4), **LINKS)
+    assert codes(job) == {("error", "links.under-port-rate")}
+
+
+@pytest.mark.parametrize("shape", ["aws-p6", "hgx"])
+@pytest.mark.parametrize("seed", range(4))
+def test_port_gbps_holds_the_fabrics_ports_and_not_the_others(run, shape, seed):
+    cluster, settings = draw(shape, 1, seed), {"level": "passive", "limits": {"port_gbps": 400}}
+    assert codes(run(cluster, **settings)) == set()
+    cluster.nodes[0].ports[3].gbps = 200
+    assert ("fail", "network.rate-low") in codes(run(cluster, **settings))
+
+
+@pytest.mark.parametrize(("slower", "alarms"), [(1, {("warn", "network.other-rate")}), (3, set())])
+def test_nodes_with_slower_ports_are_held_to_their_own_rate(run, slower, alarms):
+    cluster = draw("roce-bonds", 8, **QUIET)
+    for port in (port for node in cluster.nodes[:slower] for port in node.ports):
+        port.gbps, port.carries = port.gbps / 2, port.carries / 2
+    assert codes(run(cluster, only="network,links", skip="telemetry")) == alarms
+
+
+def test_a_slow_node_among_those_with_slower_ports_is_named(run):
+    cluster = draw("roce-bonds", 9, **QUIET)
+    for port in (port for node in cluster.nodes[:4] for port in node.ports):
+        port.gbps, port.carries = port.gbps / 2, port.carries / 2
+    assert named(run(slowed(cluster, [1]), only="network,links", skip="telemetry")) == [1]
+
+
+def test_mig_slices_cannot_give_a_tool_that_the_user_requires(run):
+    assert codes(run(draw("mig", 1), require="gpu-burn")) == {("error", "run.required-not-run")}
+
+
+def test_a_speed_with_no_close_reference_and_no_peers_says_so(run):
+    cluster = draw("export-models", 1)
+    assert "speed.loosely-judged" not in notes(run(cluster, only="burn"))
+    del cluster.nodes[0].granted[2:]
+    assert "speed.loosely-judged" in notes(run(cluster, only="burn"))
+
+
+@pytest.mark.parametrize(
+    ("spread", "share", "status"),
+    [(0.005, 0.97, "warn"), (0.02, 0.94, None), (0.02, 0.88, "fail"), (0.03, 0.87, "fail"), (0.03, 0.895, "warn")],
+)
+def test_the_warning_line_follows_the_spread_and_a_failure_stays_one(run, spread, share, status):
+    cluster = shapes.draw("hgx", 8, 2, gpu_spread=(spread, spread), repeat=0)
+    paces = sorted(gpu.pace["compute"] for node in cluster.nodes for gpu in node.gpus)
+    cluster.nodes[3].gpus[0].pace["compute"] = share * paces[32]
+    assert [(f.status, f.node) for f in run(cluster, only="burn").alarms] == [(status, "gpu0004")] * bool(status)
+
+
+def test_a_slow_half_of_the_gpus_does_not_widen_the_line(run):
+    cluster = draw("unknown-model", 8)
+    for gpu in (gpu for node in cluster.nodes[:4] for gpu in node.gpus):
+        gpu.pace["compute"] *= 0.8
+    job = run(cluster, only="burn")
+    assert (job.report.verdict in ("fail", "incomplete"), named(job)) == (True, [0, 1, 2, 3])
