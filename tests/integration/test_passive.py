@@ -9,6 +9,8 @@ import pytest
 from helpers import PROBE, Verdict, config, judged, probe, records, run, uuid
 from machine import LINKS, address, xid
 
+from gpu_probe._platform import sysfs
+
 NO_PERMISSION, NOT_SUPPORTED, LOST, UNKNOWN = 4, 3, 15, 999
 REASONS = "CurrentClocksEventReasons"
 BUSY = {"ComputeRunningProcesses": [1, {"pid": 4242}], "MemoryInfo_v2": [{"used": 2**30, "free": 2**36}]}
@@ -431,3 +433,21 @@ def test_serial_numbers_reach_the_report_and_are_no_drift(node):
     result = judged("node", "--level=passive")
     serials = {uuid(index): f"165000000000{2 * (index == 2)}" for index in range(8)}
     assert (result.verdict, result.report["machines"][0]["serials"]) == ("pass", serials)
+
+
+def test_virtual_functions_show_their_physical_port(node):
+    def plug(adapter, address, model, physical=None):
+        node.port(adapter, layer="Ethernet")
+        node.write(f"sys/class/infiniband/{adapter}/hca_type", f"{model}\n")
+        node.write(f"sys/bus/pci/devices/{address}/vendor", "0x15b3\n")
+        (node.root / f"sys/class/infiniband/{adapter}/device").symlink_to(node.root / f"sys/bus/pci/devices/{address}")
+        if physical:
+            (node.root / f"sys/bus/pci/devices/{address}/physfn").symlink_to(f"../{physical}")
+
+    plug("mlx5_0", "0000:40:00.0", "MT4129")
+    plug("mlx5_1", "0000:40:00.1", "MT4129")
+    plug("mlx5_2", "0000:40:00.2", "MT4126", physical="0000:40:00.0")
+    plug("mlx5_3", "0000:40:01.2", "MT4126", physical="0000:40:00.1")
+    for function in (0, 1):  # A virtual machine does not see the physical function.
+        plug(f"mlx5_{4 + function}", f"0000:50:00.{function}", "MT4126")
+    assert [nic.function_of for nic in sysfs.nics()] == [None, None, "mlx5_0:1", "mlx5_1:1", *["0000:50:00"] * 2]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 WARN, FAIL = 0.95, 0.9
 """The usual shares of the peers' median."""
 
-_MIN_FOR_A_SPREAD, _MIN_FOR_A_TIGHT_LINE = 8, 32
+_MIN_FOR_A_SPREAD, _MIN_FOR_A_TIGHT_LINE = 8, 48
 _WIDE_SPREADS = 4.5
 _TIGHTEST, _TIGHTEST_UP_TO, _TIGHT_SPREADS = 0.981, 0.0055, 5.6
 _ASSUMED_PEERS = 6

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -116,7 +116,10 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
     slow = list(slow_rails.under_the_other_rails(results, reported | warned))
     of_a_switch = {(node, item.rail) for item in slow if item.is_everywhere for node in item.nodes}
     floor = results.config.limits.rail_min_gbytes_per_s
-    shares = list(_judge_shares(results, [rail for key, rail in best.items() if floor or key not in of_a_switch]))
+    rails = [rail for key, rail in best.items() if floor or key not in of_a_switch]
+    shares = list(
+        _judge_shares(results, rails, _warning_lines(results, rails, {n for item in slow for n in item.nodes}))
+    )
     named = {node for finding in shares if finding.is_alarm for node in finding.named}
     yield from shares
     yield from (item.finding for item in slow if item.is_everywhere or not named.issuperset(item.nodes))
@@ -140,7 +143,7 @@ def _untested_rdma(results: PairResults) -> Iterator[Finding]:
             yield _RDMA_OFF("warn", suspects=idle) if idle else _RDMA_OFF("skip")
 
 
-def _warning_lines(results: PairResults, rails: list[_Rail]) -> dict[str, float]:
+def _warning_lines(results: PairResults, rails: list[_Rail], named: Set[str]) -> dict[str, float]:
     """The line is stricter if a node has too few peers, or if others nearly fill the same kind of port."""
     places, shares = results.places["adapters"], defaultdict(list)
     for rail in rails:
@@ -151,7 +154,7 @@ def _warning_lines(results: PairResults, rails: list[_Rail]) -> dict[str, float]
     strict = (node for node, kind in nic_kinds.items() if kind in filled or peers[places[node].kind] < MIN_PEERS)
     if results.config.limits.rail_min_gbytes_per_s:
         return dict.fromkeys(shares, 1)
-    return dict.fromkeys(shares, _WARN) | dict.fromkeys(strict, _STRICT_WARN)
+    return dict.fromkeys(shares, _WARN) | {node: _STRICT_WARN for node in strict if node not in named}
 
 
 def _wrong_transports(results: PairResults) -> dict[str, Finding]:
@@ -164,10 +167,10 @@ def _wrong_transports(results: PairResults) -> dict[str, Finding]:
     return by_node
 
 
-def _judge_shares(results: PairResults, rails: list[_Rail]) -> Iterator[Finding]:
+def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, float]) -> Iterator[Finding]:
     floor = results.config.limits.rail_min_gbytes_per_s
     source = "limits.rail_min_gbytes_per_s" if floor else "its port's rate"
-    low, slowest, lines = defaultdict(list), dict[str, _Rail](), _warning_lines(results, rails)
+    low, slowest = defaultdict(list), dict[str, _Rail]()
     for rail in sorted(rails, key=lambda rail: rail.share):
         slowest.setdefault(rail.node, rail)
         if rail.share < lines[rail.node]:

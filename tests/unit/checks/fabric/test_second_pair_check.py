@@ -61,10 +61,10 @@ def installed(monkeypatch):
     monkeypatch.setattr(plugins, "checks", lambda: {"mine": CHECK})
 
 
-def test_a_healthy_fabric_passes_in_one_round_of_each_check():
+def test_a_healthy_fabric_passes_in_three_rounds_of_each_check():
     fabric = WithMine(lambda ends, rail: 40).run()
     assert fabric.alarms == []
-    assert [each.check for each in fabric.rounds if each.purpose == "adapters"] == ["links", "mine"]
+    assert [each.check for each in fabric.rounds if each.purpose == "adapters"] == ["links"] * 3 + ["mine"] * 3
 
 
 @pytest.mark.parametrize("result", [WRONG, 10, None], ids=["wrong values", "slow", "stalled"])

@@ -42,5 +42,5 @@ def test_a_rail_that_never_connected_is_awaited_once():
 
 def test_a_rail_keeps_sending_for_a_late_one_but_not_for_ever():
     taken, timings = play(4e8, 8, arrived=lambda step, taken: 7 if step.point == "timed" else 8)
-    extra = taken[taken.index(Arrive("timed", 0)) :].count(Time(1))
+    extra = sum(isinstance(step, Time) for step in taken[taken.index(Arrive("timed", 0)) :])
     assert extra * BATCHES * timings[-1].seconds == pytest.approx(RAIL_WAIT_SECONDS, rel=0.1)
