@@ -78,7 +78,7 @@ class PairResults:
                 continue
             if node < done.partner or (number, done.partner) not in self._rounds_done:
                 first, second = sorted((node, done.partner))
-                trials[done.purpose] += self._with_shared_ports_averaged(list(self._trials(number, (first, second))))
+                trials[done.purpose] += self._with_shared_ports_evened(list(self._trials(number, (first, second))))
         return trials
 
     @functools.cached_property
@@ -160,17 +160,17 @@ class PairResults:
             if gbps or wrong or not is_cut_short:
                 yield Trial(number, pair, rail, gbps, wrong)
 
-    def _with_shared_ports_averaged(self, trials: list[Trial]) -> list[Trial]:
-        """Rails do not divide a shared port evenly, so each gets their mean. One that is far below it is not hidden."""
+    def _with_shared_ports_evened(self, trials: list[Trial]) -> list[Trial]:
+        """Rails do not divide a shared port evenly, so each gets their median. One that is far below it is not hidden."""
         for end in (0, 1):
             by_ports = defaultdict(list)
             for at, trial in enumerate(trials):
                 if trial.gbps and (ports := self.route(trial.pair[end], trial).ports):
                     by_ports[ports].append(at)
             for sharing in (sharing for sharing in by_ports.values() if len(sharing) > 1):
-                mean = statistics.fmean(trials[at].gbps or 0 for at in sharing)
-                for at in (at for at in sharing if (trials[at].gbps or 0) >= _MIN_OF_A_FAIR_SHARE * mean):
-                    trials[at] = trials[at]._replace(gbps=mean)
+                median = statistics.median(trials[at].gbps or 0 for at in sharing)
+                for at in (at for at in sharing if (trials[at].gbps or 0) >= _MIN_OF_A_FAIR_SHARE * median):
+                    trials[at] = trials[at]._replace(gbps=median)
         return trials
 
     def _end(self, node: str, number: int, rail: int) -> End:
