@@ -26,7 +26,8 @@ from gpu_probe._parsers.nccl_log import PortError
 from gpu_probe._parsers.nccl_tests import NcclLog
 from gpu_probe._rules import tables
 from gpu_probe._rules.error_causes import NVLINK_UNCORRECTABLE, from_error
-from gpu_probe._rules.speeds import Timed, judge_speeds
+from gpu_probe._rules.speeds import judge_speeds
+from gpu_probe._rules.timed import Timed
 
 _SMI = "nvidia-smi"
 _NCCL = "nccl"

@@ -23,7 +23,7 @@ from gpu_probe._model.task import Evidence
 from gpu_probe._rules import fingerprints, speeds
 from gpu_probe._rules.fingerprints import Marks, Voter
 from gpu_probe._rules.node_records import NodeRecords
-from gpu_probe._rules.speeds import Timed
+from gpu_probe._rules.timed import Timed
 
 
 class CheckSummary(msgspec.Struct):

@@ -4,6 +4,7 @@ Stored types may gain fields that have defaults. Any other change needs a new sc
 """
 
 import functools
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
@@ -102,6 +103,12 @@ class Began(Record, frozen=True, kw_only=True):
     version: str
     cpus: float
     variables: dict[str, str] = {}
+
+    @property
+    def asks_for_sockets(self) -> bool:
+        """Whether NCCL's variables switch RDMA off."""
+        is_disabled = re.match(r"\s*0*[1-9]", self.variables.get("NCCL_IB_DISABLE", ""))
+        return bool(is_disabled) or self.variables.get("NCCL_NET", "").lower() == "socket"
 
 
 class Devices(Record, frozen=True, kw_only=True):

@@ -76,6 +76,8 @@ class Evidence(msgspec.Struct, Generic[R], frozen=True):
     """How long the stage's loads took on the node."""
 
     check: str = ""
+    asks_for_sockets: bool = False
+    """Whether NCCL's variables switch RDMA off on this node."""
 
     def settings(self, layout: type[S]) -> S:
         """Returns the check's own `[checks.NAME]` section."""

@@ -131,5 +131,6 @@ class NodeRecords:
             cards=self.cards,
             local_size=self.devices.local_size,
             loaded_seconds=sum({outcome.check: outcome.seconds or 0 for outcome in done}.values()),
+            asks_for_sockets=any(began.asks_for_sockets for began in self.all(Began)),
         )
         return self._context

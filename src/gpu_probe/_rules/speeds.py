@@ -1,6 +1,5 @@
 """Compares each speed with its expected value, and with the median of its peers."""
 
-import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -8,19 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._model.check import Check, GpuCheck, TrainingCheck
 from gpu_probe._model.codes import RETEST, Code
 from gpu_probe._model.comparisons import Cause, Reference, Speed, Speeds
 from gpu_probe._model.config import Config
-from gpu_probe._model.records import Finding, Gpu, Manifest, Stage, Status
+from gpu_probe._model.records import Finding, Manifest, Stage, Status
 from gpu_probe._model.task import Evidence
-from gpu_probe._rules import peer_speeds, validity
+from gpu_probe._rules import host_speeds, peer_speeds, tables, validity
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import disturbed
 from gpu_probe._rules.peer_speeds import Peers
+from gpu_probe._rules.timed import Timed, representative_index
 from gpu_probe._rules.votes import MIN_PEERS
 
 _FAIL_BELOW_FASTEST = 0.85
@@ -42,48 +41,19 @@ _FALLBACK = Code(
 )
 _MAJORITY_LOW = Code(
     "speed.majority-low",
-    "Most peers are far slower than three or more others, so their median cannot be the reference.",
+    "Most peers are far slower than some others, so their median cannot be the reference.",
     "Look for what the slow GPUs share: power, cooling, firmware or settings. To accept it, set a floor in [limits].",
+)
+_SLOW_SLOT = Code(
+    "speed.low-in-same-slot",
+    "The GPU in this slot is slow on nearly all nodes, so the mainboard's design or settings are the likely cause.",
+    "Compare the slot's PCIe switch, NUMA node and BIOS settings with the other slots. If this is by design, waive it.",
 )
 _OTHER_HOST = Code(
     "speed.low-on-other-host",
     "A speed that depends on the host is low, but the only peers have another mainboard or CPU.",
     "Test it with two more nodes of the same model. If this is normal for the host, set a floor in [limits].",
 )
-
-
-class Timed(msgspec.Struct, frozen=True, gc=False):
-    """A measured speed, with the node, GPU and rank that it belongs to."""
-
-    terms: Speed
-    """The speed without the fields below, so that many GPUs share one object and its references are computed once."""
-    figure: float
-    values: Sequence[float]
-    causes: Sequence[Cause]
-    times: Sequence[str]
-    gpu: Gpu | None
-    node: str | None
-    rank: int | None
-    is_done: bool
-    impossible: tuple[float, ...] = ()
-    """The measurements that cannot be true. They are not among `values`, which may then be empty."""
-
-    @classmethod
-    def of(
-        cls, speed: Speed, gpu: Gpu | None = None, node: str | None = None, rank: int | None = None, done: bool = True
-    ) -> "Timed":
-        impossible = tuple(value for value in speed.values if not validity.is_possible(value, speed.ceiling))
-        if impossible:
-            speed = _without(speed, impossible)
-        terms = replace(speed, values=(), causes=(), times=(), gpu=None, confounders=tuple(speed.confounders))
-        values, causes, times = tuple(speed.values), tuple(speed.causes), tuple(speed.times)
-        figure = values[_representative_index(values, terms) if len(values) > 1 else 0] if values else 0
-        return cls(terms, figure, values, causes, times, speed.gpu or gpu, node, rank, done, impossible)
-
-
-def _without(speed: Speed, impossible: Sequence[float]) -> Speed:
-    kept, fields = [value not in impossible for value in speed.values], ("values", "causes", "confounders", "times")
-    return replace(speed, **{name: tuple(itertools.compress(getattr(speed, name), kept)) for name in fields})
 
 
 def timed(check: Check[Any], records: NodeRecords, local_rank: int | None, evidence: Evidence[Any]) -> list[Timed]:
@@ -128,7 +98,7 @@ def judge_speeds(
     for entry in (entry for entry in measurements if entry.impossible):
         finding = validity.impossible_speed(entry.terms.name, entry.impossible[0], entry.terms.unit)
         yield replace(finding, check=check.name, stage=stage, node=entry.node, gpu=entry.gpu, rank=entry.rank)
-    measurements, scales = _apart_by_host([entry for entry in measurements if entry.values], other_hosts), {}
+    measurements, scales = host_speeds.apart_by_host([entry for entry in measurements if entry.values], other_hosts), {}
     rule, loosely_judged = check.rule(Speeds), set()
     for terms, peers in _peer_references(measurements, bool(rule and rule.is_steady)).items():
         if peers or not terms.has_own_floor:  # Otherwise the check has already judged the speed.
@@ -143,6 +113,7 @@ def judge_speeds(
                 threshold,
                 replace(_default_finding(terms, references, config), check=check.name, stage=stage),
             )
+    slow_slots = host_speeds.slow_slots(measurements)
     for entry in measurements:
         if not (scale := scales.get(terms := entry.terms)):
             continue
@@ -156,6 +127,8 @@ def judge_speeds(
                 finding,
                 config,
             )
+            if finding.status == "fail" and (terms.name, entry.gpu and entry.gpu.pci_address) in slow_slots:
+                finding = _in_a_slow_slot(finding, terms)
         # A check that did not finish can fail a GPU, but cannot pass it.
         if finding.status != "pass" or (entry.is_done and not entry.impossible):
             message = f"{terms.name} at {rounded(value)} {terms.unit}{finding.message}"
@@ -164,15 +137,15 @@ def judge_speeds(
             yield _LOOSELY_JUDGED("skip", check=check.name, stage=stage, node=entry.node, gpu=entry.gpu)
 
 
+def _in_a_slow_slot(failure: Finding, terms: Speed) -> Finding:
+    if terms.reference and terms.reference.is_floor and failure.limit == round(terms.reference.warn, 2):
+        return failure
+    message = f"{failure.message} {_SLOW_SLOT.meaning}"
+    return replace(failure, status="warn", code=_SLOW_SLOT.name, message=message, action=_SLOW_SLOT.action)
+
+
 def _is_close(reference: Reference) -> bool:
     return reference.warn >= _CLOSE * reference.value
-
-
-def _representative_index(values: Sequence[float], terms: Speed) -> int:
-    """Returns the index of the measurement to judge: the second lowest, so that one low outlier does not count."""
-    indices = range(len(values))
-    undisturbed = [index for index in indices if not terms.confounders[index]] if any(terms.confounders) else indices
-    return sorted(undisturbed if len(undisturbed) > 1 else indices, key=values.__getitem__)[:2][-1]
 
 
 def _confounder(terms: Speed) -> str:
@@ -222,27 +195,13 @@ def _references_of(peers: Peers, terms: Speed, is_steady: bool) -> list[Referenc
         if expected and (expected.is_measured or expected.is_floor)
         else None
     )
-    if len(peers.fastest) < MIN_PEERS or terms.has_own_floor or median >= (accepted or math.inf):
+    if not peers.fastest or terms.has_own_floor or median >= (accepted or math.inf):
         return [reference]
     top, source = statistics.median(peers.fastest), f"the {len(peers.fastest):,} fastest of {peers.number:,} peers"
+    if len(peers.fastest) < MIN_PEERS:  # One or two can only warn, and only if they stand out in a small group.
+        stand_out = peers.number <= tables.GPUS_PER_BOARD * len(peers.fastest) and median < _CLOSE * top
+        return [reference, *[Reference(top, source, _CLOSE * top, doubt=_MAJORITY_LOW)] * stand_out]
     return [reference, Reference(top, source, peer_speeds.FAIL * top, _FAIL_BELOW_FASTEST * top, doubt=_MAJORITY_LOW)]
-
-
-def _apart_by_host(measurements: Sequence[Timed], other_hosts: Mapping[str, str]) -> list[Timed]:
-    """Gives another machine model's GPUs their own peers, if it has enough and differs no more than hosts do."""
-    figures = defaultdict(list)
-    for entry in (entry for entry in measurements if other_hosts and entry.terms.least_on_other_host):
-        figures[entry.terms.name, entry.terms.peers, other_hosts.get(entry.node or "")].append(entry.figure)
-    medians = {key: statistics.median(values) for key, values in figures.items() if len(values) >= MIN_PEERS}
-
-    def placed(entry: Timed) -> Timed:
-        terms, host = entry.terms, other_hosts.get(entry.node or "")
-        own, usual = (medians.get((terms.name, terms.peers, machine), 0) for machine in (host, None))
-        if not host or not own or own < (terms.least_on_other_host or 0) * usual:
-            return entry
-        return replace(entry, terms=replace(terms, peers=(terms.peers, host), depends_on_host=False))
-
-    return list(map(placed, measurements)) if medians else list(measurements)
 
 
 def _for_other_host(terms: Speed, references: Sequence[Reference]) -> list[Reference]:
@@ -284,7 +243,7 @@ def _low(timed: Timed, references: Sequence[Reference], finding: Finding, config
         message = f"{shortfall}. {doubt.meaning}"
         return replace(finding, status=softened, code=doubt.name, message=message, action=doubt.action)
     cause, action, code = (
-        timed.causes[_representative_index(timed.values, terms)] if timed.causes else Cause("", terms.action)
+        timed.causes[representative_index(timed.values, terms)] if timed.causes else Cause("", terms.action)
     )
     onset = next(position for position, measured in enumerate(timed.values) if measured < limit)
     since = f" It first slowed {timed.times[onset]}." if onset and timed.times else ""

@@ -9,7 +9,14 @@ from typing import Literal, NamedTuple
 
 from gpu_probe._checks.fabric import link_noise, shared_causes
 from gpu_probe._checks.fabric.grading import BAD, FAILED, UNTIMED, Graded, Pair, Place, Thresholds, Trial, grade
-from gpu_probe._checks.fabric.rail_evidence import MAX_PARTNERS, MIN_PARTNERS, RailEvidence, grade_of, worst
+from gpu_probe._checks.fabric.rail_evidence import (
+    MAX_PARTNERS,
+    MIN_PARTNERS,
+    RailEvidence,
+    grade_of,
+    is_far_slow,
+    worst,
+)
 
 FULL_ROUNDS = 3
 """At most so many rounds test all nodes, unless their results call for more."""
@@ -17,7 +24,7 @@ _TRIALS_FOR_LOW = 4  # Fewer are a little low by noise alone.
 
 
 class Fault(NamedTuple):
-    kind: Literal["node", "switch", "shared", "path", "passing", "uneven", "undecided"]
+    kind: Literal["node", "intermittent", "switch", "shared", "path", "passing", "uneven", "undecided"]
     """A `passing` fault is a path that failed once and then worked. In an `uneven` network many paths are slow."""
     nodes: tuple[str, ...]
     rail: int
@@ -25,7 +32,6 @@ class Fault(NamedTuple):
     partners: tuple[str, ...] = ()
     switch: str | None = None
     """The switch, or for a `shared` cause the first of its nodes."""
-    is_in_uneven_network: bool = False
     is_confirmed: bool = True
     """It is False if the trials are too few to rule out congestion."""
 
@@ -40,8 +46,10 @@ class Diagnosis:
     """The nodes for which another trial could decide, with the evidence against each. A failure counts as infinite."""
     urgent: set[str]
     """The open nodes that failed, or were slower than congestion can explain."""
+    need_their_switch: set[str]
+    """The open nodes whose next partner must be on the same switch."""
     retests: set[Pair]
-    """The pairs of known good nodes that were bad with each other, and not yet often enough to be sure."""
+    """The pairs that could show a bad path, or a cause that two nodes share."""
     faster: set[str]
     """The nodes that were far faster than the peer median. The others may all be slow."""
     graded: dict[Trial, Graded]
@@ -56,7 +64,7 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: T
     convicts = link_noise.convicts(len(places), len(by_rail))
     rails = [RailEvidence(places, results, thresholds, convicts) for _, results in sorted(by_rail.items())]
     measured, blamed = {node for rail in rails for node in rail.trials_with}, set().union(*(r.blamed for r in rails))
-    faults = [fault for rail in rails for fault in _faults(places, rail, thresholds)]
+    faults = _one_cause_for_all_rails([fault for rail in rails for fault in _faults(places, rail, thresholds)])
 
     doubts, urgent = dict.fromkeys(_with_untried_rails(places, trials) | (places.keys() - measured), 0.0), set()
     for rail in rails:
@@ -64,7 +72,9 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: T
             has_failed = node not in rail.known_good and rail.has_failed(node)
             if has_failed or rail.evidence[node] > 0 or node not in blamed:
                 doubts[node] = max(doubts.get(node, -math.inf), math.inf if has_failed else rail.evidence[node])
-            if has_failed or (node not in rail.known_good and _is_far_slow(rail, node)):
+            if has_failed or (
+                node not in rail.known_good and any(map(is_far_slow, rail.results(node, rail.trials_with[node])))
+            ):
                 urgent.add(node)
     doubts |= dict.fromkeys(_not_yet_tried_alone(faults, trials, len(places)) - doubts.keys(), convicts)
     return Diagnosis(
@@ -73,7 +83,8 @@ def diagnose(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: T
         blamed=blamed,
         open=doubts,
         urgent=urgent,
-        retests={pair for rail in rails for pair in rail.retests()},
+        need_their_switch={n for n in doubts for r in rails if n in r.trials_with and r.needs_its_own_switch(n)},
+        retests={pair for rail in rails for pair in (*rail.retests(), *shared_causes.pairs_to_try(places, rail))},
         faster={n for r in graded if r.grade == "good" and r.share * thresholds.far_slower > 1 for n in r.trial.pair},
         graded=dict(zip(trials, graded, strict=True)),
         is_timed=is_timed,
@@ -102,14 +113,11 @@ def _with_untried_rails(places: Mapping[str, Place], trials: Sequence[Trial]) ->
     return {node for node in lacking if meetings[node] < MAX_PARTNERS}
 
 
-def _is_far_slow(rail: RailEvidence, node: str) -> bool:
-    results = rail.results(node, rail.trials_with[node])
-    return any(result.grade == "slow" and result.share < link_noise.CONGESTION_LEAVES for result in results)
-
-
 def _not_yet_tried_alone(faults: Sequence[Fault], trials: Sequence[Trial], nodes: int) -> set[str]:
     """Returns the slow nodes that were tried only while all nodes were sending. That traffic may be the cause."""
-    mild = (f for f in faults if f.partners and f.evidence.share >= link_noise.CONGESTION_LEAVES)
+    mild = (
+        f for f in faults if f.kind != "undecided" and f.partners and f.evidence.share >= link_noise.CONGESTION_LEAVES
+    )
     if not (slow := {fault.nodes[0] for fault in mild}):
         return set()
     by_round = defaultdict[int, set[str]](set)
@@ -119,26 +127,48 @@ def _not_yet_tried_alone(faults: Sequence[Fault], trials: Sequence[Trial], nodes
 
 
 def _faults(places: Mapping[str, Place], rail: RailEvidence, thresholds: Thresholds) -> Iterator[Fault]:
-    own = [fault for node in sorted({*rail.failing, *rail.slow_with}) if (fault := _own_fault(rail, node, thresholds))]
-    causes = shared_causes.find(places, rail, {fault.nodes[0]: fault.evidence for fault in own})
-    for fault in own:
+    own = [fault for node in sorted({*rail.failing, *rail.slow_with}) if (fault := _own_fault(rail, node))]
+    # In a tiered network, a node that is as slow as the slow pairs has only not met a partner of its own tier.
+    tier = rail.tier_share()
+    in_tier = {fault.nodes[0] for fault in own if tier and fault.evidence.share >= thresholds.far_slower * tier}
+    causes = shared_causes.find(places, rail, {f.nodes[0]: f.evidence for f in own if f.nodes[0] not in in_tier})
+    for fault in (fault for fault in own if fault.nodes[0] not in in_tier):
         cause = causes.get(fault.nodes[0])
         yield fault._replace(kind=cause.kind, switch=cause.name) if cause else fault
-    if uneven := rail.uneven - rail.blamed:
+    if uneven := (rail.uneven - rail.blamed) | in_tier:
         between = (r for node in uneven for r in rail.results(node, rail.uneven & rail.trials_with[node].keys()))
-        if slow := [result for result in between if result.grade == "slow"]:
-            yield Fault("uneven", tuple(sorted(uneven)), rail.rail, worst(slow))
-    for pair, history in rail.bad_paths():
-        bad = [result for result in history if result.grade in BAD]
-        if worst(bad).grade in FAILED or not rail.uneven.issuperset(pair):
-            kind: Literal["path", "undecided", "passing"] = "path"
-            if len(history) == 1 or len(bad) == 1:
-                kind = "undecided" if len(history) == 1 else "passing"
-            yield Fault(kind, pair, rail.rail, worst(bad) if worst(bad).grade in FAILED else _middle(bad))
+        if slow := [result for result in between if result.grade == "slow"] or [f.evidence for f in own if in_tier]:
+            yield Fault("uneven", tuple(sorted(uneven)), rail.rail, _middle(slow))
+    yield from (Fault("intermittent", (node,), rail.rail, _middle(slow)) for node, slow in rail.intermittent())
+    yield from _path_faults(rail)
     named = {fault.nodes[0] for fault in own}
     for node in sorted(rail.trials_with.keys() - rail.known_good - rail.failing):
         if (result := _unexplained(rail, node)) and (result.grade in FAILED or node not in named):
             yield Fault("undecided", (node,), rail.rail, result, tuple(rail.trials_with[node]))
+
+
+def _one_cause_for_all_rails(faults: Sequence[Fault]) -> list[Fault]:
+    """A node that shares a cause on one rail has no fault of its own on another rail that is just as slow."""
+    shared = {node: fault for fault in faults if fault.kind in ("shared", "switch", "uneven") for node in fault.nodes}
+
+    def joined(fault: Fault) -> Fault:
+        cause = shared.get(fault.nodes[0]) if fault.kind == "node" and fault.evidence.grade not in FAILED else None
+        if not cause or not shared_causes.is_same_speed(fault.evidence.share, cause.evidence.share):
+            return fault
+        return fault._replace(kind=cause.kind, switch=cause.switch, evidence=cause.evidence)
+
+    return list(map(joined, faults))
+
+
+def _path_faults(rail: RailEvidence) -> Iterator[Fault]:
+    for pair, history in rail.bad_paths():
+        bad = [result for result in history if result.grade in BAD]
+        if worst(bad).grade in FAILED:
+            failed_once: Literal["undecided", "passing"] = "undecided" if len(history) == 1 else "passing"
+            yield Fault("path" if len(bad) > 1 else failed_once, pair, rail.rail, worst(bad))
+        # One mildly slow trial between two good nodes is congestion, unless another try shows otherwise.
+        elif not rail.uneven.issuperset(pair) and (len(bad) > 1 or is_far_slow(bad[0])):
+            yield Fault("path" if len(bad) > 1 else "undecided", pair, rail.rail, _middle(bad))
 
 
 def _unexplained(rail: RailEvidence, node: str) -> Graded | None:
@@ -152,7 +182,7 @@ def _unexplained(rail: RailEvidence, node: str) -> Graded | None:
     return result._replace(grade="low") if "low" in grades else result
 
 
-def _own_fault(rail: RailEvidence, node: str, thresholds: Thresholds) -> Fault | None:
+def _own_fault(rail: RailEvidence, node: str) -> Fault | None:
     if node in rail.failing:
         partners = rail.failed_with(node, rail.trials_with.keys() - rail.failing)
         return Fault("node", (node,), rail.rail, worst(rail.results(node, partners)), partners)
@@ -163,9 +193,10 @@ def _own_fault(rail: RailEvidence, node: str, thresholds: Thresholds) -> Fault |
     trials = sum(map(len, rail.trials_with[node].values()))
     if typical.grade == "low" and trials < min(_TRIALS_FOR_LOW, len(rail.trials_with) - 1):
         return None
-    is_beyond_congestion = all(result.share < min(thresholds.slow, link_noise.CONGESTION_LEAVES) for result in results)
-    is_sure = node in rail.blamed or typical.grade == "low" or is_beyond_congestion
-    return Fault("node", (node,), rail.rail, typical, partners, None, bool(rail.uneven), is_sure)
+    is_beyond_congestion = all(map(is_far_slow, results))
+    was_always_slow = len(partners) > MIN_PARTNERS and trials == sum(result.grade == "slow" for result in results)
+    is_sure = node in rail.blamed or typical.grade == "low" or is_beyond_congestion or was_always_slow
+    return Fault("node", (node,), rail.rail, typical, partners, is_confirmed=is_sure)
 
 
 def _middle(results: Sequence[Graded]) -> Graded:

@@ -23,11 +23,17 @@ from gpu_probe._rules.votes import MIN_PEERS, is_most
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _FAR_TOO_SLOW, _CLEARLY_SLOW = 0.5, 0.8
+_UNDER_HALF = 0.45  # Two flows on one route get half each, and noise must not decide whether that fails.
 _BY_KIND = {
     "node": Code(
         "links.node-faulty",
         "A node's rail is slow or broken with several known good nodes.",
         "Exclude the node, and check the NIC, its cable, the switch port and the node's firewall.",
+    ),
+    "intermittent": Code(
+        "links.node-intermittent",
+        "A node's rail was fast in some trials, and far slower than congestion explains with several other nodes.",
+        "Check the NIC's error counters, its cable and the switch port, and test the node again.",
     ),
     "switch": Code(
         "links.switch-faulty",
@@ -66,6 +72,7 @@ _UNCONFIRMED = Code(
     "A rail was slow with known good nodes, but in too few trials to rule out congestion.",
     "Test it again, together with known good nodes, while the network is quiet.",
 )
+_OF_ONE_NODE = ("node", "intermittent")
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
 
 ALL_PAIRS_TRIED = Code("links.all-pairs-tried", "Every pair of nodes was tested.")
@@ -152,7 +159,7 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affec
         f"{_subject(results, path, fault, bad)} {_symptom(results, fault)}."
         + " Congestion could still be the cause." * (not fault.is_confirmed),
         _NVLINK_ACTION if path == "nvlink" else None,
-        parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind == "node" else ())),
+        parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind in _OF_ONE_NODE else ())),
         transport=results.rounds.transport(nodes[0], path),
     )
     if (kind, grade) == ("node", "wrong"):
@@ -172,7 +179,7 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affec
         finding = replace(finding, status=status, code=cause.code, message=message, action=cause.action)
     if grade == "wrong" and affected > 2 and is_most(affected, len(results.places[path])):
         finding = blamed_on_software(finding)
-    if kind != "node":
+    if kind not in _OF_ONE_NODE:
         return replace(finding, suspects=nodes)
     return replace(finding, node=nodes[0], gpu=records.gpu(bad[0]) if len(bad) == 1 else None)
 
@@ -189,16 +196,12 @@ def _status(results: PairResults, fault: Fault) -> Status:
     if evidence.grade == "wrong":
         return "fail"
     reaches_floor = bool(floor) and (evidence.trial.gbps or 0) >= (floor or 0)
-    is_mild = evidence.grade == "slow" and (reaches_floor if floor else evidence.share >= _FAR_TOO_SLOW)
+    is_mild = evidence.grade == "slow" and (reaches_floor if floor else evidence.share >= _UNDER_HALF)
     # One path, or many nodes, may be a little slow because of the network's design and routing.
-    is_excused = {
-        "node": fault.is_in_uneven_network,
-        "shared": fault.is_in_uneven_network or reaches_floor,
-        "switch": False,
-    }.get(kind, True)
+    is_excused = {"node": False, "shared": reaches_floor, "switch": reaches_floor}.get(kind, True)
     if not fault.is_confirmed:
         is_excused = is_excused or evidence.share >= _CLEARLY_SLOW
-    if (is_mild and is_excused) or evidence.grade == "low" or kind == "passing":
+    if (is_mild and is_excused) or evidence.grade == "low" or kind in ("passing", "intermittent"):
         return "warn"
     return "error" if kind in ("undecided", "uneven") or not fault.is_confirmed else "fail"
 
@@ -207,17 +210,19 @@ def _subject(results: PairResults, path: Purpose, fault: Fault, bad: Sequence[in
     node, what = fault.nodes[0], "NVLink" if path == "nvlink" else "link"
     if len(bad) < results.nodes[node].devices.local_size:
         what = f"{what} on rail{'s' * (len(bad) > 1)} {', '.join(map(str, bad))}"
-    if fault.kind == "node" and (
+    if fault.kind in _OF_ONE_NODE and (
         ports := {p for rail in bad for p in results.route(node, fault.evidence.trial._replace(rail=rail)).ports}
     ):
         what += f" ({', '.join(sorted(ports))})"
+    partners = "such as " * (len(fault.partners) > 4) + fold_hosts(fault.partners[:4])
     return {
-        "node": f"With {len(fault.partners)} known good nodes ({fold_hosts(fault.partners[:4])}), its {what}",
+        "node": f"With {len(fault.partners)} known good nodes ({partners}), its {what}",
+        "intermittent": f"It was fast in other trials. But with several known good nodes, its {what}",
         "shared": f"These nodes have the same problem, so one cause is likely. With known good nodes, their {what}",
         "switch": f"Switch {fault.switch} is the likely cause: to known good nodes on other switches, the {what}",
         "path": f"In several tries, the {what} between these nodes",
         "passing": f"In one of two tries, the {what} between these nodes",
-        "uneven": f"These nodes are fast with some partners and slow with many. At worst, the {what}",
+        "uneven": f"These nodes are fast with some partners and slow with many. With those, the {what}",
         "undecided": f"No known good node could show which end is at fault: the {what}",
     }[fault.kind]
 

@@ -161,7 +161,7 @@ class PairResults:
                 yield Trial(number, pair, rail, gbps, wrong)
 
     def _with_shared_ports_evened(self, trials: list[Trial]) -> list[Trial]:
-        """Rails do not divide a shared port evenly, so each gets their median. One that is far below it is not hidden."""
+        """Rails do not divide a shared port evenly, so each gets their median, unless it is far below that."""
         for end in (0, 1):
             by_ports = defaultdict(list)
             for at, trial in enumerate(trials):

@@ -4,20 +4,27 @@ import hashlib
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from gpu_probe._checks.fabric.grading import Pair, Place, Trial
 from gpu_probe._checks.fabric.pair_diagnosis import FULL_ROUNDS, Diagnosis
 
-_FEW_NODES, _MANY_NODES, _FEW_SWITCHES = 8, 64, 3
-_ROUNDS_TO_FIND_FAST_NODES = 6
+_FEW_NODES, _MANY_NODES = 8, 64
+_ROUNDS_TO_FIND_FAST_NODES = 7
 _PARTNERS_WITHOUT_REFERENCE = 3
 
 
 def next_pairs(
-    places: Mapping[str, Place], trials: Sequence[Trial], diagnosis: Diagnosis, present: Set[str]
+    places: Mapping[str, Place],
+    trials: Sequence[Trial],
+    diagnosis: Diagnosis,
+    present: Set[str],
+    could_be_faster: bool = False,
 ) -> list[Pair]:
-    """Returns the pairs for the next round, or an empty list if no further round would decide anything."""
+    """Returns the pairs for the next round, or an empty list if no further round would decide anything.
+
+    If the ports show that all nodes `could_be_faster`, a small run looks longer for two fast nodes.
+    """
     nodes = sorted(
         (node for node in places if node in present), key=lambda node: (_pool(places[node]), places[node].switch or "")
     )
@@ -29,9 +36,13 @@ def next_pairs(
         key=lambda node: (doubts.get(node, -math.inf), node in to_retest),
     )
 
+    at_home = [node for node in undecided if node in diagnosis.need_their_switch]
+    matcher.match(at_home, [*good, *at_home], on_switch=True)
+    matcher.match([node for node in at_home if doubts[node] < math.inf], [*good, *at_home], on_switch=True, repeat=True)
+    undecided = [node for node in undecided if node not in diagnosis.need_their_switch or doubts[node] == math.inf]
     matcher.match([node for node in undecided if node in diagnosis.urgent], good)
     for _, pool in itertools.groupby(nodes, key=lambda node: _pool(places[node])):
-        if played < _full_rounds(places, members := list(pool), diagnosis):
+        if played < _full_rounds(places, members := list(pool), diagnosis, could_be_faster):
             _with_faster_nodes(matcher, members, diagnosis.faster)
             _mix(matcher, [node for node in members if node not in diagnosis.blamed], played)
     doubted = [node for node in undecided if node not in diagnosis.known_good]
@@ -40,7 +51,9 @@ def next_pairs(
     for pair in sorted(diagnosis.retests):
         matcher.take(pair)
     if len({place.switch for place in places.values()}) > 1:
-        _within_switches(matcher, places, [node for node in nodes if node in diagnosis.blamed], good)
+        # A node that is good with a neighbour on its switch is not at fault.
+        untried = [node for node in nodes if node in diagnosis.blamed and not matcher.has_met_on_switch(node)]
+        matcher.match(untried, [*good, *untried], on_switch=True)
 
     # The others are paired with each other. A fast trial clears both, and later rounds explain a slow one.
     left = [n for n in undecided if doubts[n] < math.inf or len(matcher.partners[n]) < _PARTNERS_WITHOUT_REFERENCE]
@@ -50,18 +63,20 @@ def next_pairs(
     return matcher.pairs
 
 
-def _full_rounds(places: Mapping[str, Place], pool: Sequence[str], diagnosis: Diagnosis) -> int:
-    """Returns how many rounds test all nodes of a pool. A pair is as slow as its slower node, so if half of the nodes
-    are slow, only two fast nodes that meet can show it. Among many nodes, a shuffled round is sure to have such a pair.
+def _full_rounds(places: Mapping[str, Place], pool: Sequence[str], diagnosis: Diagnosis, could_be_faster: bool) -> int:
+    """Returns how many rounds test all nodes of a pool.
+
+    A pair is as slow as its slower node, so if half of the nodes are slow, only two fast nodes that meet can show it.
+    Among many nodes, a shuffled round is sure to have such a pair.
     """
     if len(pool) < 2:
         return 0
     if not diagnosis.is_timed:
         return FULL_ROUNDS if 2 < len(pool) < _FEW_NODES else 1
-    if (faster := len(diagnosis.faster.intersection(pool))) and (len(pool) < _MANY_NODES or 10 * faster >= len(pool)):
-        return _ROUNDS_TO_FIND_FAST_NODES
-    has_few_switches = 1 < len({places[node].switch for node in pool}) <= _FEW_SWITCHES
-    return FULL_ROUNDS if len(pool) < _MANY_NODES or has_few_switches else 2
+    faster, is_small = len(diagnosis.faster.intersection(pool)), len(pool) < _MANY_NODES
+    if (is_small and (faster or could_be_faster)) or 10 * faster >= len(pool):
+        return max(FULL_ROUNDS, min(len(pool), _ROUNDS_TO_FIND_FAST_NODES))
+    return FULL_ROUNDS if is_small or len({places[node].switch for node in pool}) > 1 else 2
 
 
 def _with_faster_nodes(matcher: "_Matcher", pool: Sequence[str], faster: Set[str]) -> None:
@@ -82,11 +97,16 @@ def _mix(matcher: "_Matcher", pool: Sequence[str], played: int) -> None:
         matcher.match(members, [*members[half:], *members[:half]])
         return
     members.sort(key=lambda node: (len(matcher.partners[node]), hashlib.sha256(f"{played} {node}".encode()).digest()))
-    # Once three nodes have all met, no half of the pool can have been in every pair.
-    for node in members if played == FULL_ROUNDS - 1 else ():
-        second_hand = {other for partner in matcher.partners[node] for other in matcher.partners[partner]}
-        for other in sorted((second_hand & in_pool) - matcher.partners[node] - {node}):
-            matcher.take((node, other))
+    if played == FULL_ROUNDS - 1:
+        # Once three nodes have all met, no half of the pool can have been in every pair.
+        triangles = (
+            (node, other)
+            for node in members
+            for partner in sorted(matcher.partners[node])
+            for other in sorted((matcher.partners[partner] & in_pool) - matcher.partners[node] - {node})
+        )
+        any(map(matcher.take, triangles))
+        matcher.match(members, members, on_switch=True)  # Slow uplinks would hide a slow node.
     matcher.match(members, members)
     matcher.match(members, members, repeat=True)
 
@@ -108,6 +128,10 @@ def _pool(place: Place) -> tuple[str, str]:
     return place.domain, place.kind
 
 
+def _home(place: Place) -> tuple[object, ...]:
+    return *_pool(place), place.switch
+
+
 def _tournament(nodes: Sequence[str]) -> Iterator[list[Pair]]:
     """Uses the circle method: positions that add up to the round number pair up, and the odd one gets the last node."""
     count = len(nodes) - 1 + len(nodes) % 2
@@ -115,21 +139,6 @@ def _tournament(nodes: Sequence[str]) -> Iterator[list[Pair]]:
         positions = ((first, (total - first) % count) for first in range(count))
         matches = ((first, second if first != second else count) for first, second in positions)
         yield [(nodes[first], nodes[second]) for first, second in matches if first < second < len(nodes)]
-
-
-def _within_switches(
-    matcher: "_Matcher", places: Mapping[str, Place], blamed: Sequence[str], good: Sequence[str]
-) -> None:
-    """Pairs blamed nodes within their switch. A node that is good with such a neighbour is not at fault."""
-
-    def near(node: str, other: str) -> bool:
-        return bool(places[node].switch) and (places[node].switch, _pool(places[node])) == (
-            places[other].switch,
-            _pool(places[other]),
-        )
-
-    untried = [node for node in blamed if not any(near(node, other) for other in matcher.partners[node])]
-    matcher.match(untried, [*good, *untried], near)
 
 
 class _Matcher:
@@ -156,22 +165,28 @@ class _Matcher:
             self.pairs.append(pair)
         return free
 
+    def has_met_on_switch(self, node: str) -> bool:
+        return any(_home(self._places[other]) == _home(self._places[node]) for other in self.partners[node])
+
     def match(
-        self,
-        seekers: Sequence[str],
-        candidates: Sequence[str],
-        is_allowed: Callable[[str, str], bool] | None = None,
-        repeat: bool = False,
+        self, seekers: Sequence[str], candidates: Sequence[str], on_switch: bool = False, repeat: bool = False
     ) -> None:
         """Pairs each seeker with a candidate that it has not met or, to `repeat`, with the one it has met least."""
-        left = dict.fromkeys(self.still_free(candidates))
-        has_switches = not is_allowed and len({self._places[node].switch for node in left}) > 1
-        for node in (node for node in seekers if node in self._free):
-            options = self._options(node, sorted(left.keys() & self.partners[node]) if repeat else left, repeat)
+
+        def key(node: str) -> object:
+            return _home(self._places[node]) if on_switch else None
+
+        groups: dict[object, dict[str, None]] = defaultdict(dict)
+        for node in self.still_free(candidates):
+            groups[key(node)][node] = None
+        has_switches = len({self._places[node].switch for node in groups[None]}) > 1
+        for node in (node for node in seekers if node in self._free and (self._places[node].switch or not on_switch)):
+            left = groups[key(node)]
             if repeat:
+                options = self._options(node, sorted(left.keys() & self.partners[node]), repeat)
                 chosen = min(options, key=lambda other: self._meetings[frozenset((node, other))], default=None)
             else:
-                chosen = self._first(node, (o for o in options if not is_allowed or is_allowed(node, o)), has_switches)
+                chosen = self._first(node, self._options(node, left, repeat), has_switches)
             if chosen and self.take((node, chosen)):
                 left.pop(node, None)
                 del left[chosen]
@@ -182,8 +197,9 @@ class _Matcher:
         any_kind = len(pool) == 1 or (node in self._has_failed and len(pool & partners) + 1 == len(pool))
         for other in candidates:
             is_peer = self._places[other].domain == place.domain and (any_kind or other in pool)
-            if is_peer and (frozenset((node, other)) not in self._failed if repeat else other not in partners):
-                yield from [other] * (other != node)
+            is_worth_it = frozenset((node, other)) not in self._failed if repeat else other not in partners
+            if is_peer and is_worth_it and other != node:
+                yield other
 
     def _first(self, node: str, options: Iterable[str], has_switches: bool) -> str | None:
         """Prefers a partner on another switch."""

@@ -40,7 +40,11 @@ def main_nics(nics: Sequence[Nic]) -> list[Nic]:
     by_model = defaultdict(list)
     for nic in nics:
         by_model[nic.kind, nic.gbps or 0].append(nic)
-    return by_model[max(by_model, key=lambda model: (len(by_model[model]) * model[1], model[1], model))] if nics else []
+    return (
+        by_model[max(by_model, key=lambda model: (len(by_model[model]) * model[1], len(by_model[model]), model))]
+        if nics
+        else []
+    )
 
 
 def _name(build: Build) -> str:

@@ -19,7 +19,8 @@ from gpu_probe._rules.speeds import rounded
 from gpu_probe._rules.votes import MIN_PEERS
 
 _WARN, _ERROR = 0.7, 0.5
-_STRICT_WARN, _NEAR_THE_RATE = 0.75, 0.9
+_STRICT_WARN, _ROOM_FOR_FASTER, _NEAR_THE_RATE = 0.75, 0.8, 0.9
+_ENOUGH_TRIALS = 1000
 _SOCKET_GBYTES_PER_S = 1.0  # A CPU core limits a rail over TCP to 1 to 2 GB/s, however fast the port is.
 _SOCKETS_BESIDE_RDMA = Code(
     "links.sockets-beside-rdma",
@@ -130,6 +131,13 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
             finding for (node, rail), item in best.items() if not rail for finding in _idle_ports(results, item)
         )
     yield from (_RATE_UNKNOWN("skip", node=n) for n in sorted(unrated))
+
+
+def could_be_faster(results: PairResults) -> bool:
+    """Returns whether the median rail is so far below its port's rate that some nodes may be far faster."""
+    trials = results.trials["adapters"][:_ENOUGH_TRIALS] if results.thresholds == grading.JUDGED else []
+    rated = ((trial.gbps, _allowed(results, trial.pair[0], trial)[1]) for trial in trials)
+    return statistics.median([gbps / allowed for gbps, allowed in rated if gbps and allowed] or [1]) < _ROOM_FOR_FASTER
 
 
 def _untested_rdma(results: PairResults) -> Iterator[Finding]:

@@ -1,5 +1,8 @@
 """Weighs the trials of one rail, to tell which nodes are good, which are at fault, and which need more trials."""
 
+import math
+import statistics
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 
 from gpu_probe._checks.fabric import link_noise
@@ -12,10 +15,15 @@ MAX_TRIALS = 8
 _WORST_FIRST: tuple[Grade, ...] = (*BAD, "low", "good", "works")
 _MAX_TRIALS_OF_A_PATH = 5
 _PAIRS_THAT_SHOW_TIERS = 8
+_FAR_SLOW_BY_CHANCE, _INTERMITTENT_BY_CHANCE = 0.006, 2e-5
 
 
 def is_widespread(count: int, nodes: int) -> bool:
     return count > max(2, nodes / 4)
+
+
+def is_far_slow(result: Graded) -> bool:
+    return result.grade == "slow" and result.share < link_noise.CONGESTION_LEAVES
 
 
 def worst(graded: Iterable[Graded]) -> Graded:
@@ -38,6 +46,7 @@ class RailEvidence:
     ) -> None:
         self.rail, self._places, self._thresholds, self._convicts = graded[0].trial.rail, places, thresholds, convicts
         self.trials_with: dict[str, dict[str, list[Graded]]] = {}
+        self._count = len(graded)
         self._ever_good: set[str] = set()
         self._doubted: set[str] = set()
         """The nodes with a trial that was not good. The others, which are nearly all, need little work."""
@@ -47,6 +56,8 @@ class RailEvidence:
             self.trials_with.setdefault(second, {})[first] = history
             history.append(result)
             (self._ever_good if result.grade in ("good", "works") else self._doubted).update(result.trial.pair)
+        self._is_one_switch = len({place[:2] for place in places.values()}) == 1
+        self._capped = set() if self._is_one_switch else self._behind_slower_uplinks(graded)
         good_partners = {node: self._good_partners(node) for node in self._doubted}
         good_once = self.trials_with.keys() - {node for node, count in good_partners.items() if not count}
         self._suspicion: dict[str, float] = {}
@@ -127,6 +138,26 @@ class RailEvidence:
             if is_due:
                 yield pair
 
+    def intermittent(self) -> Iterator[tuple[str, list[Graded]]]:
+        """Yields the nodes that were fast at times, but far slower than congestion explains with several partners."""
+        good = self.trials_with.keys() - self.failing - self.slow_with.keys() - self.uneven
+        far_slow = {
+            node: list(filter(is_far_slow, self.results(node, sorted(self.trials_with[node].keys() & good))))
+            for node in sorted(self._doubted & good)
+        }
+        often = {node for node, own in far_slow.items() if len({result.trial.pair for result in own}) >= MIN_PARTNERS}
+        elsewhere = {result.trial for own in far_slow.values() for result in own if often.isdisjoint(result.trial.pair)}
+        chance = max(_FAR_SLOW_BY_CHANCE, len(elsewhere) / self._count)
+        for node in sorted(often):
+            count, trials = len(far_slow[node]), sum(map(len, self.trials_with[node].values()))
+            if math.comb(trials, count) * chance**count < _INTERMITTENT_BY_CHANCE:
+                yield node, far_slow[node]
+
+    def tier_share(self) -> float:
+        """Returns the usual share of the slow pairs of an uneven network, or 0 if it is even."""
+        between = (r for node in self.uneven for r in self.results(node, self.uneven & self.trials_with[node].keys()))
+        return statistics.median([result.share for result in between if result.grade == "slow"] or [0])
+
     def failed_with(self, node: str, references: Set[str]) -> tuple[str, ...]:
         """Returns the partners that show that the node stalls or corrupts."""
         return tuple(
@@ -156,6 +187,8 @@ class RailEvidence:
     def _weigh(self, node: str, references: Set[str]) -> float:
         """A fast trial speaks for both its ends. A slow one counts against a node only if the partner is good."""
         histories = self.trials_with[node]
+        if node not in self._doubted and self._is_one_switch:
+            return sum([result.weight for history in histories.values() for result in history])
         weights = {partner: min(0, sum([r.weight for r in history])) for partner, history in histories.items()}
         if node in self._doubted and (partners := self._slow_with(node, references)):
             # A slow link is about equally slow each time, and congestion is not. So the mildest trial limits all.
@@ -164,7 +197,26 @@ class RailEvidence:
                 weight = sum(min(most, result.weight) for result in histories[partner])
                 weights[partner] = min(weight, self._convicts / MIN_PARTNERS)
         best = sum([weights.pop(partner) for partner in self._best_tests(node)])
+        if node in self._capped and best < 0:
+            return max(best, sum(weights.values()))
         return best + max(0, sum(weights.values()))
+
+    def needs_its_own_switch(self, node: str) -> bool:
+        """Returns whether only a partner on the same switch can show more about the node's own link."""
+        results = self.results(node, self._best_tests(node)) if node in self._capped else ()
+        return sum(result.weight for result in results) < min(0, self.evidence[node])
+
+    def _behind_slower_uplinks(self, graded: Sequence[Graded]) -> set[str]:
+        """Returns the nodes with a neighbour on their switch, if the uplinks are so slow that they hide a slow link."""
+        medians: dict[tuple[str, bool], float] = {}
+        for result in (result for result in graded if result.peer_median):
+            first, second = (self._places[node] for node in result.trial.pair)
+            medians[first.kind, first.switch != second.switch] = result.peer_median or 0
+        kinds = {
+            kind for (kind, _), gbps in medians.items() if gbps < self._thresholds.slow * medians.get((kind, False), 0)
+        }
+        neighbours = Counter(place[:2] for place in self._places.values() if place.kind in kinds)
+        return {node for node in self.trials_with if kinds and neighbours[self._places[node][:2]] > 1}
 
     def _best_tests(self, node: str) -> Sequence[str]:
         """Partners on the same switch or of another kind speak for a node only if there was no better test."""

@@ -1,9 +1,8 @@
 """Reads the fabric stage's rounds back out of the nodes' records."""
 
 import functools
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from gpu_probe._checks.fabric import collectives, grading, node_bandwidth
@@ -114,7 +113,7 @@ class Rounds:
     def rdma_is_switched_off(self) -> bool:
         """Whether NCCL's variables switch RDMA off on all nodes. On only some nodes, they are a mistake."""
         began = [began for node in self.ready_nodes for began in self.nodes[node].all(Began)]
-        return bool(began) and all(_asks_for_sockets(record.variables) for record in began)
+        return bool(began) and all(record.asks_for_sockets for record in began)
 
     def rdma(self, node: str) -> list[Nic]:
         """Returns the node's RDMA ports that NCCL should use, or only those that the site names."""
@@ -193,11 +192,6 @@ class Rounds:
         ]
         states = {outcome.state for (_, round_number, _, _), outcome in self.outcomes.items() if round_number == number}
         return bool(rounds_done) and rounds_done[0].nodes == len(rounds_done) and states <= {"done", "skipped"}
-
-
-def _asks_for_sockets(variables: Mapping[str, str]) -> bool:
-    is_disabled = re.match(r"\s*0*[1-9]", variables.get("NCCL_IB_DISABLE", ""))
-    return bool(is_disabled) or variables.get("NCCL_NET", "").lower() == "socket"
 
 
 def records_for_rounds(stored: Iterable[Record], records: NodeRecords) -> Iterator[Record]:

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence, Set
 from typing import Any
 
-from gpu_probe._checks.fabric import across_nodes, pairing
+from gpu_probe._checks.fabric import across_nodes, pairing, port_rates
 from gpu_probe._checks.fabric.grading import Pair
 from gpu_probe._checks.fabric.pair_findings import judge_pairs
 from gpu_probe._checks.fabric.pair_results import PairResults
+from gpu_probe._checks.fabric.port_rates import PortRates
 from gpu_probe._checks.fabric.rounds import PATHS, Rounds
 from gpu_probe._model.check import Check, GroupCheck, PairCheck
 from gpu_probe._model.config import Config
@@ -65,10 +66,12 @@ def next_round(
 
 def _deciding_pairs(results: PairResults, present: Set[str], past: Sequence[Round]) -> _Pairs | None:
     """Returns the next pairs that could decide which nodes are good."""
-    for path in PATHS:
-        if _follow_ups(past, path) < MAX_FOLLOW_UPS and (
-            pairs := pairing.next_pairs(results.places[path], results.trials[path], results.diagnoses[path], present)
-        ):
+    for path in (path for path in PATHS if _follow_ups(past, path) < MAX_FOLLOW_UPS):
+        could_be_faster = (
+            path == "adapters" and results.check.has_rule(PortRates) and port_rates.could_be_faster(results)
+        )
+        known = results.places[path], results.trials[path], results.diagnoses[path]
+        if pairs := pairing.next_pairs(*known, present, could_be_faster):
             return path, pairs
     return None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from gpu_probe._checks.fabric import link_noise
-from gpu_probe._checks.fabric.grading import Graded, Place
+from gpu_probe._checks.fabric.grading import Graded, Pair, Place
 from gpu_probe._checks.fabric.rail_evidence import RailEvidence, grade_of, is_widespread
 
 _MIN_CONSECUTIVE, _BY_CHANCE = 4, 0.01
@@ -32,10 +32,25 @@ def find(places: Mapping[str, Place], rail: RailEvidence, bad: Mapping[str, Grad
     in_order = (node for node in tested if node in left or not _was_ever_bad(rail, node))
     rows = [list(nodes) for is_bad, nodes in itertools.groupby(in_order, left.__contains__) if is_bad]
     groups = [alike for row in rows if _is_no_accident(len(alike := _alike(row, left)), len(left), len(tested))]
+    groups += (row for row in rows if any(_are_fast_together(rail, *pair) for pair in itertools.pairwise(row)))
     # Without a topology, many nodes with the same speed may be behind the same slower switches.
     if not has_topology and is_widespread(len(alike := _alike([n for n in left if left[n]], left)), len(tested)):
         groups.append(alike)
     return causes | {node: Cause("shared", group[0]) for group in groups for node in group}
+
+
+def pairs_to_try(places: Mapping[str, Place], rail: RailEvidence) -> Iterator[Pair]:
+    """Two slow neighbours in the node list that are fast with each other are behind the same slow uplink."""
+    if len(slow := rail.blamed - rail.failing) > 1 and len({place.switch for place in places.values()}) == 1:
+        for is_slow, nodes in itertools.groupby(
+            (node for node in places if node in rail.trials_with), slow.__contains__
+        ):
+            if is_slow and 1 < len(row := list(nodes)) < _MIN_CONSECUTIVE and row[1] not in rail.trials_with[row[0]]:
+                yield row[0], row[1]
+
+
+def _are_fast_together(rail: RailEvidence, node: str, other: str) -> bool:
+    return any(result.weight <= link_noise.CLEARS for result in rail.trials_with[node].get(other, ()))
 
 
 def _is_no_accident(in_a_row: int, bad: int, tested: int) -> bool:
@@ -51,9 +66,13 @@ def _was_ever_bad(rail: RailEvidence, node: str) -> bool:
     )
 
 
+def is_same_speed(share: float, other: float) -> bool:
+    return abs(share - other) <= _SAME_SPEED * other
+
+
 def _alike(nodes: Sequence[str], shares: Mapping[str, float]) -> list[str]:
     middle = statistics.median_low([shares[node] for node in nodes] or [0])
-    return [node for node in nodes if abs(shares[node] - middle) <= _SAME_SPEED * middle]
+    return [node for node in nodes if is_same_speed(shares[node], middle)]
 
 
 def _by_switch(
@@ -68,7 +87,7 @@ def _by_switch(
         fast_inside = {
             node
             for node in suspects
-            if any(r.weight <= link_noise.CLEARS for r in rail.results(node, nodes & rail.trials_with[node].keys()))
+            if any(_are_fast_together(rail, node, other) for other in nodes & rail.trials_with[node].keys())
             and bad[node].grade != "low"
         }
         if switch and len(nodes) > 1:

@@ -43,14 +43,16 @@ def measure(task: Task) -> Iterator[Ports]:
 def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
     ports, limits = evidence.readings[0].ports, evidence.config.limits
     spares = rules.spares(ports, rules.gpu_count(evidence), limits)
-    problems = [finding for port in ports for finding in rules.problems(port, ports, limits, port in spares)]
+    problems = [finding for port in ports for finding in rules.problems(port, ports, limits, port.name in spares)]
     for name in limits.ports:
         if not any(rules.is_named(port.name, [name]) for port in ports):
             problems.append(rules.PORT_MISSING("error", f"There is no port {name}, which limits.ports names."))
     yield from problems
-    if spares:
-        names = ", ".join(port.name for port in spares)
+    if names := ", ".join(name for name, is_sure in spares.items() if is_sure):
         yield _SPARE_PORTS("skip", f"Taken for storage or management, and not held to limits.port_gbps: {names}.")
+    if unsure := [name for name, is_sure in spares.items() if not is_sure]:
+        message = f"Under limits.port_gbps, and either for storage or degraded: {', '.join(unsure)}."
+        yield _SPARE_PORTS("warn", message, parts=part_names.ports(unsure))
 
     warned = {part for finding in problems for part in finding.parts}
     failed = {part for finding in problems if finding.status != "warn" for part in finding.parts}
@@ -65,7 +67,7 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
     names, parts = ", ".join(idle), part_names.ports(idle)
     if idle and limits.ports:
         yield _PORTS_NOT_NAMED("skip", f"Down, and not in limits.ports: {names}.", parts=parts)
-    elif idle and len(idle) == len(ports) and not evidence.config.uses_tcp:
+    elif idle and len(idle) == len(ports) and not evidence.config.uses_tcp and not evidence.asks_for_sockets:
         yield _ALL_DOWN("warn", f"No RDMA port is active: {names}.", parts=parts)
     elif idle:
         yield _PORTS_UNUSED(

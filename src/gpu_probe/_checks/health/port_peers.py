@@ -64,6 +64,8 @@ def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
     builds = {node: build for node in nodes if (build := _one_lower_rate(slower[node], ports[node]))}
     nodes_by_build = Counter(builds.values())
 
+    uses_tcp = all(evidence.config.uses_tcp or evidence.asks_for_sockets for evidence in nodes.values())
+
     outliers: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
     for node, by_name in ports.items():
         findings = list(_down_among_peers(by_name, common, len(nodes)))
@@ -72,6 +74,8 @@ def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
         if node in builds:
             usual = peer_rates[slower[node][0].name, slower[node][0].adapter]
             yield replace(_other_rate(slower[node], usual, nodes_by_build[builds[node]]), node=node)
+        if uses_tcp:
+            findings = [replace(finding, status="warn") for finding in findings]  # No job depends on RDMA.
         yield from (replace(finding, node=node) for finding in findings)
         if not findings and not limits.ports:
             for finding in _unlike_the_other_ports(nodes[node]):
@@ -92,25 +96,26 @@ def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
 def _under_peers(evidence: Evidence[Ports], peer_rates: Mapping[tuple[str, str | None], float]) -> list[Port]:
     """`limits.port_gbps` replaces the peers for the ports to which it applies."""
     ports, limits = evidence.readings[0].ports, evidence.config.limits
-    compared = rules.spares(ports, rules.gpu_count(evidence), limits) if limits.port_gbps else ports
+    spares = rules.spares(ports, rules.gpu_count(evidence), limits)
+    compared = (port for port in ports if port.name in spares or not limits.port_gbps)
     return [port for port in compared if port.active and port.gbps and port.gbps < peer_rates[port.name, port.adapter]]
 
 
 def _one_lower_rate(slower: Sequence[Port], by_name: Mapping[str, Port]) -> tuple[str | None, float | None] | None:
-    """Returns the NIC model and its rate, if all ports of that model have it. Cables do not fail so evenly."""
+    """Returns the NIC model and its rate, if most ports of that model have it. Cables do not fail so evenly."""
     if len(slower) < 2 or len(builds := {(port.adapter, port.gbps) for port in slower}) > 1:
         return None
     [(adapter, gbps)] = builds
     same_model = (
         port for port in by_name.values() if port.active and (port.kind, port.adapter) == (slower[0].kind, adapter)
     )
-    return (adapter, gbps) if all((port.gbps or 0) <= (gbps or 0) for port in same_model) else None
+    return (adapter, gbps) if 2 * sum((port.gbps or 0) > (gbps or 0) for port in same_model) <= len(slower) else None
 
 
 def _other_rate(ports: Sequence[Port], usual: float, alike: int) -> Finding:
-    """Three or more nodes with the same lower rate are taken to be built that way."""
+    """Several nodes with the same lower rate are taken to be built that way."""
     message = f"Its {len(ports)} ports run at {ports[0].gbps:g} Gb/s, and those of most other nodes at {usual:g}."
-    if alike >= MIN_PEERS:
+    if alike > 1:
         return _OTHER_RATE("skip", f"{message} The {alike:,} nodes with this rate are compared with each other.")
     finding = _OTHER_RATE("warn", message, parts=part_names.ports(port.name for port in ports))
     return with_limit(finding, ports[0].gbps or 0, "Gb/s", usual, "the node's peers")

@@ -42,19 +42,24 @@ def is_named(port: str, names: Sequence[str]) -> bool:
     return port in names or port.partition(":")[0] in names
 
 
-def spares(ports: Sequence[Port], gpus: int, limits: Limits) -> list[Port]:
-    """Returns the ports under `limits.port_gbps` that serve storage or management, if `limits.ports` does not say.
+def spares(ports: Sequence[Port], gpus: int, limits: Limits) -> dict[str, bool]:
+    """Returns the ports under `limits.port_gbps` that seem to serve storage or management, and whether that is sure.
 
-    They are of another model than the ports that reach the rate, or those already give every GPU its own.
+    The ports that reach the rate must be enough for the GPUs. A port of the same model may instead have lost lanes.
     """
     if not limits.port_gbps or limits.ports:
-        return []
-    rated = [port for port in ports if port.active and port.gbps]
-    fast = Counter((port.kind, port.adapter) for port in rated if (port.gbps or 0) >= limits.port_gbps)
-    slower = [port for port in rated if (port.gbps or 0) < limits.port_gbps]
-    if sum(port.gbps or 0 for port in slower) >= fast.total() * limits.port_gbps:
-        return []
-    return [port for port in slower if fast[port.kind, port.adapter] in (0, gpus)]
+        return {}
+    rated, rate = [port for port in ports if port.active and port.gbps], limits.port_gbps
+    fast = Counter((port.kind, port.adapter) for port in rated if (port.gbps or 0) >= rate)
+    slower, count = [port for port in rated if (port.gbps or 0) < rate], fast.total()
+    if sum(port.gbps or 0 for port in slower) >= count * rate or (count < gpus and gpus % count):
+        return {}
+    is_sure = {
+        port.name: not fast[port.kind, port.adapter]
+        or (count >= gpus and 4 * (port.gbps or 0) <= rate and port.lanes != 1)
+        for port in slower
+    }
+    return {name: sure for name, sure in is_sure.items() if sure or count == gpus}
 
 
 def gpu_count(evidence: Evidence[Ports]) -> int:

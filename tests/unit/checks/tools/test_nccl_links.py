@@ -15,8 +15,9 @@ from gpu_probe._model.records import Gpu
 from gpu_probe._model.task import Evidence
 from gpu_probe._model.traffic import Route, Timing, Traffic
 from gpu_probe._parsers.nccl_tests import parse
-from gpu_probe._rules.speeds import Timed, judge_speeds
+from gpu_probe._rules.speeds import judge_speeds
 from gpu_probe._rules.tables.speeds import over_nvlink
+from gpu_probe._rules.timed import Timed
 
 A100, V100, GB200 = "NVIDIA A100-SXM4-80GB", "Tesla V100-SXM2-32GB", "NVIDIA GB200"
 TWO = ("wren1", "wren2")
