@@ -209,16 +209,27 @@ def test_a_management_port_does_not_set_the_bar(run):
     assert codes(job) == {("error", "links.under-port-rate")}
 
 
-@pytest.mark.parametrize("shape", ["aws-p6", "hgx"])
-@pytest.mark.parametrize("seed", range(4))
-def test_port_gbps_holds_the_fabrics_ports_and_not_the_others(run, shape, seed):
-    cluster, settings = draw(shape, 1, seed), {"level": "passive", "limits": {"port_gbps": 400}}
-    assert codes(run(cluster, **settings)) == set()
-    cluster.nodes[0].ports[3].gbps = 200
-    assert ("fail", "network.rate-low") in codes(run(cluster, **settings))
+@pytest.mark.parametrize(
+    ("ports", "alarms"),
+    [
+        pytest.param([(8, "MT4129", 400), (2, "MT4123", 200)], set(), id="storage of another model"),
+        pytest.param([(4, "MT4129", 400), (1, "MT4123", 100)], set(), id="one NIC for two GPUs"),
+        pytest.param([(8, "MT4129", 400), (4, "MT4129", 100)], set(), id="management of the same model"),
+        pytest.param([(8, "MT4129", 400), (2, "MT4129", 200)], {("warn", "network.spare-ports")}, id="cannot tell"),
+        pytest.param([(9, "MT4129", 400), (1, "MT4129", 200)], {("fail", "network.rate-low")}, id="degraded"),
+        pytest.param([(7, "MT4129", 400), (1, "MT4123", 200)], {("fail", "network.rate-low")}, id="wrong spare part"),
+        pytest.param(
+            [(2, "MT4129", 400), (8, "MT4123", 200)], {("fail", "network.rate-low")}, id="only storage is fast"
+        ),
+    ],
+)
+def test_port_gbps_holds_the_fabrics_ports_and_not_the_others(run, ports, alarms):
+    cluster, models = draw("hgx", 1), [model for count, *model in ports for _ in range(count)]
+    cluster.nodes[0].ports = [hardware.Port(f"mlx5_{at}:1", "InfiniBand", *model) for at, model in enumerate(models)]
+    assert codes(run(cluster, only="network", limits={"port_gbps": 400})) == alarms
 
 
-@pytest.mark.parametrize(("slower", "alarms"), [(1, {("warn", "network.other-rate")}), (3, set())])
+@pytest.mark.parametrize(("slower", "alarms"), [(1, {("warn", "network.other-rate")}), (2, set())])
 def test_nodes_with_slower_ports_are_held_to_their_own_rate(run, slower, alarms):
     cluster = draw("roce-bonds", 8, **QUIET)
     for port in (port for node in cluster.nodes[:slower] for port in node.ports):
@@ -261,3 +272,40 @@ def test_a_slow_half_of_the_gpus_does_not_widen_the_line(run):
         gpu.pace["compute"] *= 0.8
     job = run(cluster, only="burn")
     assert (job.report.verdict in ("fail", "incomplete"), named(job)) == (True, [0, 1, 2, 3])
+
+
+def test_two_fast_gpus_of_eight_show_that_six_are_slow(run):
+    cluster = draw("pcie-ethernet", 1)
+    for gpu in cluster.nodes[0].gpus[:6]:
+        gpu.pace["compute"] *= 0.75
+    assert [(f.code, f.gpu.index) for f in run(cluster, only="burn").alarms] == [
+        ("speed.majority-low", index) for index in range(6)
+    ]
+
+
+@pytest.mark.parametrize(("nodes", "alarm"), [(8, ("warn", "speed.low-in-same-slot")), (4, ("fail", "speed.low"))])
+def test_a_slot_that_is_slow_on_every_node_fails_no_node(run, nodes, alarm):
+    cluster = draw("pcie-ethernet", 8)
+    for node in cluster.nodes[:nodes]:
+        node.gpus[6].pace["host-link"] = 0.85
+    assert codes(run(cluster, only="transfer")) == {alarm}
+
+
+@pytest.mark.parametrize(
+    ("variables", "transport", "status"),
+    [({}, "auto", "fail"), ({}, "tcp", "warn"), ({"NCCL_IB_DISABLE": "1"}, "auto", "warn")],
+)
+def test_an_rdma_port_that_no_job_uses_fails_no_node(run, variables, transport, status):
+    cluster = draw("unused-rdma", 4)
+    cluster.variables, cluster.settings = variables, {"fabric": {"transport": transport}}
+    cluster.nodes[1].ports[1].state = "DOWN"
+    assert (status, "network.port-down") in codes(run(cluster, only="network"))
+
+
+def test_storage_ports_that_keep_their_rate_do_not_fail_nodes_with_slower_rails(run):
+    cluster = draw("hgx", 8)
+    for node in cluster.nodes:
+        for at, port in enumerate(node.ports[:10]):
+            port.kind, port.adapter = "InfiniBand", "MT4129"
+            port.gbps = 200 if at < 8 and node in cluster.nodes[:3] else 400
+    assert codes(run(cluster, only="network")) == set()

@@ -1,5 +1,7 @@
 """What the rounds and the judge make of made-up fabrics: rails, paths, switches, ports and NCCL's fallbacks."""
 
+import itertools
+
 import pytest
 from simulated_fabric import WRONG, Fabric, by_infiniband, timed
 
@@ -316,3 +318,55 @@ SENT = "Channel 00/0 : 0[0] -> 1[0] [send] via NET/"
 )
 def test_the_route_in_nccls_log(lines, route):
     assert nccl_log.route(log(*lines)) == route
+
+
+def leaf_of(node, size):
+    return f"leaf{int(node[1:]) // size}"
+
+
+def capped(size, across, slow=(), gbps=0):
+    """A pair is as fast as its narrowest part: a slow node, or the uplinks."""
+
+    def link(ends, rail, purpose):
+        return min(gbps if ends & {*slow} else 48, 48 if len({leaf_of(end, size) for end in ends}) == 1 else across)
+
+    return link
+
+
+@pytest.mark.parametrize(("nodes", "size"), [(64, 16), (15, 5)])
+@pytest.mark.parametrize("slow", ["n0", "n4", "n9"])
+def test_oversubscribed_uplinks_do_not_hide_a_slow_node(nodes, size, slow):
+    link, about = capped(size, 24, [slow], 29), lambda node: {"switch": leaf_of(node, size)}
+    assert Fabric(nodes, link, about=about, limits={"rail_min_gbps": 20}).run().named == [("fail", slow)]
+
+
+@pytest.mark.parametrize("across", [12, 24, 42])
+@pytest.mark.parametrize(("nodes", "size"), [(24, 8), (32, 8), (17, 4)])
+def test_tiers_that_slurm_does_not_know_make_no_node_bad(nodes, size, across):
+    assert [f for f in Fabric(nodes, capped(size, across)).run().alarms if f.node and f.status == "fail"] == []
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_slow_neighbours_that_are_fast_with_each_other_share_an_uplink(count):
+    behind = {f"n{number}" for number in range(count)}
+    [alarm] = Fabric(24, lambda ends, *_: 36 if len(ends & behind) == 1 else 48).run().alarms
+    assert (alarm.code, set(alarm.suspects)) == ("links.shared-cause", behind)
+
+
+def test_a_switch_that_reaches_the_sites_floor_only_warns():
+    def link(ends, rail, purpose):
+        return 40 if len({*map(leaf, ends)}) > 1 and "leaf1" in map(leaf, ends) else 48
+
+    fabric = Fabric(16, link, about=lambda node: {"switch": leaf(node)}, limits={"rail_min_gbps": 30}).run()
+    assert fabric.named == [("warn", ["n4", "n5", "n6", "n7"])]
+
+
+def test_a_node_that_is_far_too_slow_at_times_is_told():
+    speeds = itertools.cycle([14, 48, 48])
+    [alarm] = Fabric(16, lambda ends, *_: next(speeds) if "n2" in ends else 48, rails=1, level="deep").run().alarms
+    assert (alarm.status, alarm.code, alarm.node) == ("warn", "links.node-intermittent", "n2")
+
+
+def test_a_small_run_far_under_its_ports_rate_looks_for_two_fast_nodes():
+    slow = [f"n{number}" for number in range(6)]
+    assert Fabric(8, capped(8, 48, slow, 36)).run().named == [("fail", slow)]
