@@ -18,7 +18,7 @@ from simulator.scorecard import Case, Score
 
 # For each kind of case: a number of nodes, or None for sizes from 1 to 64, and how many such clusters are drawn.
 _PLAN: dict[str, list[tuple[int | None, int]]] = {
-    "healthy": [(4096, 3), (1024, 3), (256, 15), (None, 600), (3, 900), (2, 900)],
+    "healthy": [(4096, 3), (1024, 3), (256, 15), (None, 600), (3, 2400), (2, 450), (1, 450)],
     "faulty": [(4096, 1), (1024, 2), (256, 15), (None, 1050), (3, 450)],
     "eight": [(8, 750)],
     "slow-link": [(4096, 2), (1024, 4), (64, 70), (16, 350), (8, 700), (4, 700)],

@@ -160,6 +160,11 @@ def test_a_run_with_few_rounds_keeps_a_fair_verdict(run, rounds, share, alarms):
     assert (codes(job), named(job)) == (alarms, [3] * bool(alarms))
 
 
+def test_a_run_with_one_round_in_which_every_pair_had_a_slow_node_warns(run):
+    job = run(slowed(draw("hgx", 8, **QUIET), range(4)), max_rounds=1, **LINKS)
+    assert codes(job) == {("warn", "links.under-port-rate")}
+
+
 def test_rails_that_share_a_port_are_timed_together(run, monkeypatch):
     def fastest_share():
         cluster = draw("pcie-ethernet", 2, **QUIET)

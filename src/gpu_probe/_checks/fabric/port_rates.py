@@ -159,7 +159,10 @@ def _warning_lines(results: PairResults, rails: list[_Rail], named: Set[str]) ->
     nic_kinds = {node: main[0].kind for node in shares if (main := main_nics(results.rounds.rdma(node)))}
     filled = {kind for node, kind in nic_kinds.items() if statistics.median(shares[node]) >= _NEAR_THE_RATE}
     peers = Counter(place.kind for place in places.values())
-    strict = (node for node, kind in nic_kinds.items() if kind in filled or peers[places[node].kind] < MIN_PEERS)
+    is_one_pairing = len({trial.round for trial in results.trials["adapters"]}) == 1  # As gpu-probe 0.1 stored it.
+    strict = (
+        n for n, kind in nic_kinds.items() if is_one_pairing or kind in filled or peers[places[n].kind] < MIN_PEERS
+    )
     if results.config.limits.rail_min_gbytes_per_s:
         return dict.fromkeys(shares, 1)
     return dict.fromkeys(shares, _WARN) | {node: _STRICT_WARN for node in strict if node not in named}

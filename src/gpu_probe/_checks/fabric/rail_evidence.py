@@ -83,7 +83,7 @@ class RailEvidence:
         self._marginal_gbps |= {
             node: max(result.trial.gbps or 0 for result in self.results(node, self.trials_with[node]))
             for node, evidence in at_first.items()
-            if 0 < evidence < link_noise.WARNS
+            if 0 < evidence < convicts / MIN_PARTNERS
         }
         self.evidence = {node: self._weigh(node, references) for node in self.trials_with}
         """The evidence that each node is slow."""
