@@ -224,7 +224,9 @@ class PairResults:
 
     def _ceiling(self, node: str, route: Route) -> float:
         """Returns the highest plausible GB/s. A rail far faster than the ports that NCCL names did not use them."""
-        nics = self.rounds.ready_nodes[node].adapters
-        rate_of = {nic.name: nic.gbps for nic in nics if nic.kind in RDMA_KINDS}
-        rates = [(rate_of.get(port) or 0) * (_MAX_PORTS_IN_A_BOND if "_bond" in port else 1) for port in route.ports]
-        return _MAX_OF_A_PORTS_RATE * sum(rates) / 8 if rates and all(rates) else MAX_RAIL_GBPS
+        nics, total = self.rounds.nics[node], 0.0
+        for port in route.ports:
+            if not (nic := nics.get(port)) or nic.kind not in RDMA_KINDS or not nic.gbps:
+                return MAX_RAIL_GBPS
+            total += nic.gbps * (_MAX_PORTS_IN_A_BOND if "_bond" in port else 1)
+        return _MAX_OF_A_PORTS_RATE * total / 8 or MAX_RAIL_GBPS

@@ -129,11 +129,11 @@ class Rounds:
 
     def physical_ports(self, node: str, names: Sequence[str]) -> dict[str, float | None]:
         """Returns the ports behind these names, with their rates. Virtual functions share the rate of their port."""
-        nics = (self._nics[node].get(name) or Nic(name, "") for name in names)
+        nics = (self.nics[node].get(name) or Nic(name, "") for name in names)
         return {nic.function_of or nic.name: nic.gbps for nic in nics}
 
     @functools.cached_property
-    def _nics(self) -> dict[str, dict[str, Nic]]:
+    def nics(self) -> dict[str, dict[str, Nic]]:
         return {node: {nic.name: nic for nic in ready.adapters} for node, ready in self.ready_nodes.items()}
 
     def transport(self, node: str, path: Purpose) -> Transport:
