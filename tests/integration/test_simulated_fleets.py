@@ -87,6 +87,12 @@ def test_a_drawn_faulty_cluster_has_no_false_pass_and_no_false_blame(seed):
     assert (counts["missed"], counts["healthy bad"]) == (0, 0)
 
 
+@pytest.mark.parametrize("seed", [1087, 2170, 2378, 2398, 2628, 2708])
+def test_hard_draws_blame_no_healthy_node(seed):
+    score = scorecard.score(scorecard.case("faulty", seed), "/dev/shm")
+    assert (score.counts["missed"], score.counts["healthy bad"], score.notes) == (0, 0, [])
+
+
 def test_the_scorecard_counts_a_missed_fault_and_a_false_blame(run):
     job = run(slowed(draw("hgx", 6, **QUIET), [2]), **LINKS)
     job.cluster.faults[:] = [hardware.Fault("slow-rails", "gpu0005", ("links",))]

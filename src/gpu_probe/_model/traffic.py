@@ -102,7 +102,7 @@ def timing_of(readings: Iterable[Traffic]) -> Traffic | None:
 
 def wrong_value_in(readings: Sequence[Traffic]) -> str | None:
     """Returns an example of a wrong value, or None if all values were right."""
-    if not any([traffic.example or traffic.wrong or traffic.senders or traffic.copies for traffic in readings]):
+    if not any(traffic.example or traffic.wrong or traffic.senders or traffic.copies for traffic in readings):
         return None  # A large run asks this for every rail in every round.
     examples = (
         example for traffic in readings for example in (traffic.example, *(copy.example for copy in traffic.copies))

@@ -16,7 +16,7 @@ _SIZES = (1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 8, 9, 12, 16, 16, 18, 24, 32, 33, 64)
 _WITH_RAILS = ("hgx", "aws-p5", "aws-p6", "roce-bonds", "roce-functions", "nvl72", "export-models")
 _ON_WHOLE_GPUS = [shape for shape in shapes.SHAPES if shape not in ("mig", "cgroups") and "mixed" not in shape]
 _NO_REFERENCE = {
-    *("speed.not-judged", "speed.loosely-judged", "links.speed-not-judged"),
+    *("speed.not-judged", "speed.loosely-judged", "links.speed-not-judged", "links.no-fast-peer"),
     *("bits.alone", "network.no-peers", "drift.no-peers"),
 }
 _ENOUGH_PEERS = 3

@@ -80,16 +80,18 @@ class _Link(NamedTuple):
     rail: int
 
 
-def _crosses_switches(first: Place, second: Place, rail: int) -> bool:
-    return first.switch != second.switch or first.positions[rail : rail + 1] != second.positions[rail : rail + 1]
-
-
 def grade(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thresholds) -> list[Graded]:
-    by_link, links = defaultdict(list), []
+    by_link, links, has_topology = defaultdict(list), [], len({place.switch for place in places.values()}) > 1
+
+    def crosses_switches(first: Place, second: Place, rail: int) -> bool:
+        if has_topology:
+            return first.switch != second.switch
+        return first.positions[rail : rail + 1] != second.positions[rail : rail + 1]
+
     for trial in trials:
         first, second = places[trial.pair[0]], places[trial.pair[1]]
         kind = first.kind if first.kind == second.kind else None
-        links.append(link := (kind, first != second and _crosses_switches(first, second, trial.rail), trial.rail))
+        links.append(link := (kind, crosses_switches(first, second, trial.rail), trial.rail))
         if kind is not None and trial.gbps:
             by_link[link].append(trial)
     references = _references({_Link(*link): peers for link, peers in by_link.items()}, thresholds)

@@ -17,6 +17,8 @@ WITHOUT_PEERS = -1.0
 """A link that can only be compared with its port's rate is tried three times, and its best trial counts."""
 CONGESTION_LEAVES = 0.55
 """Congestion seldom leaves less than this share of the speed."""
+UNDER_HALF = 0.45
+"""Two flows on one route get half of the speed each. A share under this is less than that, even with noise."""
 
 _MOST_FOR_HEALTH, _MOST_FOR_SLOWNESS = 5.0, 8.0
 _MIN_SPREAD = 0.015

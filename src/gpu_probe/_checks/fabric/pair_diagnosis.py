@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gpu_probe._checks.fabric import link_noise, shared_causes
-from gpu_probe._checks.fabric.grading import BAD, FAILED, UNTIMED, Graded, Pair, Place, Thresholds, Trial, grade
+from gpu_probe._checks.fabric.grading import BAD, FAILED, JUDGED, UNTIMED, Graded, Pair, Place, Thresholds, Trial, grade
 from gpu_probe._checks.fabric.rail_evidence import (
     MAX_PARTNERS,
     MIN_PARTNERS,
@@ -148,13 +148,21 @@ def _faults(places: Mapping[str, Place], rail: RailEvidence, thresholds: Thresho
 
 
 def _one_cause_for_all_rails(faults: Sequence[Fault]) -> list[Fault]:
-    """A node that shares a cause on one rail has no fault of its own on another rail that is just as slow."""
-    shared = {node: fault for fault in faults if fault.kind in ("shared", "switch", "uneven") for node in fault.nodes}
+    """If several of a node's rails are equally slow, most of them decide whether that is its own fault."""
+    by_node = defaultdict(list)
+    for fault in (f for f in faults if f.kind in ("node", "shared", "switch", "uneven") and f.evidence.trial.gbps):
+        for node in fault.nodes if fault.evidence.grade not in FAILED else ():
+            by_node[node].append(fault)
 
     def joined(fault: Fault) -> Fault:
-        cause = shared.get(fault.nodes[0]) if fault.kind == "node" and fault.evidence.grade not in FAILED else None
-        if not cause or not shared_causes.is_same_speed(fault.evidence.share, cause.evidence.share):
+        others = by_node[fault.nodes[0]] if fault.kind != "uneven" else ()
+        alike = [other for other in others if shared_causes.is_same_speed(other.evidence.share, fault.evidence.share)]
+        if fault not in alike:
             return fault
+        causes = [other for other in alike if other.kind != "node"]
+        if 2 * len(causes) < len(alike):
+            return fault._replace(kind="node", switch=None)
+        cause = causes[0] if fault.kind == "node" else fault
         return fault._replace(kind=cause.kind, switch=cause.switch, evidence=cause.evidence)
 
     return list(map(joined, faults))
@@ -167,7 +175,7 @@ def _path_faults(rail: RailEvidence) -> Iterator[Fault]:
             failed_once: Literal["undecided", "passing"] = "undecided" if len(history) == 1 else "passing"
             yield Fault("path" if len(bad) > 1 else failed_once, pair, rail.rail, worst(bad))
         # One mildly slow trial between two good nodes is congestion, unless another try shows otherwise.
-        elif not rail.uneven.issuperset(pair) and (len(bad) > 1 or is_far_slow(bad[0])):
+        elif not rail.uneven.issuperset(pair) and (len(bad) > 1 or bad[0].share < link_noise.UNDER_HALF):
             yield Fault("path" if len(bad) > 1 else "undecided", pair, rail.rail, _middle(bad))
 
 
@@ -193,6 +201,9 @@ def _own_fault(rail: RailEvidence, node: str) -> Fault | None:
     trials = sum(map(len, rail.trials_with[node].values()))
     if typical.grade == "low" and trials < min(_TRIALS_FOR_LOW, len(rail.trials_with) - 1):
         return None
+    with_other_kinds = (r for r in rail.results(node, rail.trials_with[node]) if r.grade == "works")
+    if any(JUDGED.far_slower * (r.trial.gbps or 0) > (typical.trial.gbps or 0) for r in with_other_kinds):
+        return Fault("undecided", (node,), rail.rail, typical, partners)  # The way to all its peers may be slow.
     is_beyond_congestion = all(map(is_far_slow, results))
     was_always_slow = len(partners) > MIN_PARTNERS and trials == sum(result.grade == "slow" for result in results)
     is_sure = node in rail.blamed or typical.grade == "low" or is_beyond_congestion or was_always_slow

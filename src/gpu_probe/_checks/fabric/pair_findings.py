@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpu_probe._checks.fabric import grading, port_rates
+from gpu_probe._checks.fabric import grading, link_noise, port_rates
 from gpu_probe._checks.fabric.pair_diagnosis import Fault, testable_rails
 from gpu_probe._checks.fabric.pair_results import PairResults
 from gpu_probe._checks.fabric.port_rates import PortRates
@@ -23,7 +23,6 @@ from gpu_probe._rules.votes import MIN_PEERS, is_most
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _FAR_TOO_SLOW, _CLEARLY_SLOW = 0.5, 0.8
-_UNDER_HALF = 0.45  # Two flows on one route get half each, and noise must not decide whether that fails.
 _BY_KIND = {
     "node": Code(
         "links.node-faulty",
@@ -196,7 +195,7 @@ def _status(results: PairResults, fault: Fault) -> Status:
     if evidence.grade == "wrong":
         return "fail"
     reaches_floor = bool(floor) and (evidence.trial.gbps or 0) >= (floor or 0)
-    is_mild = evidence.grade == "slow" and (reaches_floor if floor else evidence.share >= _UNDER_HALF)
+    is_mild = evidence.grade == "slow" and (reaches_floor if floor else evidence.share >= link_noise.UNDER_HALF)
     # One path, or many nodes, may be a little slow because of the network's design and routing.
     is_excused = {"node": False, "shared": reaches_floor, "switch": reaches_floor}.get(kind, True)
     if not fault.is_confirmed:

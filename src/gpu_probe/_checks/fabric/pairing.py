@@ -11,7 +11,7 @@ from gpu_probe._checks.fabric.pair_diagnosis import FULL_ROUNDS, Diagnosis
 
 _FEW_NODES, _MANY_NODES = 8, 64
 _ROUNDS_TO_FIND_FAST_NODES = 7
-_PARTNERS_WITHOUT_REFERENCE = 3
+_PARTNERS_WITHOUT_REFERENCE = _TRIALS_WITH_ONE_PARTNER = 3
 
 
 def next_pairs(
@@ -46,11 +46,18 @@ def next_pairs(
             _with_faster_nodes(matcher, members, diagnosis.faster)
             _mix(matcher, [node for node in members if node not in diagnosis.blamed], played)
     doubted = [node for node in undecided if node not in diagnosis.known_good]
+    if has_topology := len({place.switch for place in places.values()}) > 1:
+        # A doubt about the way to other switches stays until a partner there has cleared it.
+        matcher.match(doubted, good, across=True)
+        matcher.match([node for node in doubted if doubts[node] < math.inf], good, across=True, repeat=True)
     matcher.match(doubted, good)
     matcher.match([node for node in doubted if doubts[node] < math.inf], good, repeat=True)
     for pair in sorted(diagnosis.retests):
         matcher.take(pair)
-    if len({place.switch for place in places.values()}) > 1:
+    if diagnosis.is_timed and len({place.kind for place in places.values()}) > 1:
+        for node in (node for node in nodes if node in diagnosis.blamed):
+            matcher.try_another_kind(node, good)
+    if has_topology:
         # A node that is good with a neighbour on its switch is not at fault.
         untried = [node for node in nodes if node in diagnosis.blamed and not matcher.has_met_on_switch(node)]
         matcher.match(untried, [*good, *untried], on_switch=True)
@@ -169,7 +176,12 @@ class _Matcher:
         return any(_home(self._places[other]) == _home(self._places[node]) for other in self.partners[node])
 
     def match(
-        self, seekers: Sequence[str], candidates: Sequence[str], on_switch: bool = False, repeat: bool = False
+        self,
+        seekers: Sequence[str],
+        candidates: Sequence[str],
+        on_switch: bool = False,
+        across: bool = False,
+        repeat: bool = False,
     ) -> None:
         """Pairs each seeker with a candidate that it has not met or, to `repeat`, with the one it has met least."""
 
@@ -182,14 +194,27 @@ class _Matcher:
         has_switches = len({self._places[node].switch for node in groups[None]}) > 1
         for node in (node for node in seekers if node in self._free and (self._places[node].switch or not on_switch)):
             left = groups[key(node)]
+            options = self._options(node, sorted(left.keys() & self.partners[node]) if repeat else left, repeat)
+            if across:
+                options = (other for other in options if self._is_worth_crossing(node, other))
             if repeat:
-                options = self._options(node, sorted(left.keys() & self.partners[node]), repeat)
                 chosen = min(options, key=lambda other: self._meetings[frozenset((node, other))], default=None)
             else:
-                chosen = self._first(node, self._options(node, left, repeat), has_switches)
+                chosen = self._first(node, options, has_switches)
             if chosen and self.take((node, chosen)):
                 left.pop(node, None)
                 del left[chosen]
+
+    def try_another_kind(self, node: str, good: Sequence[str]) -> None:
+        """A slow node that is faster with another kind of node is not slow itself."""
+        kind, domain = self._places[node].kind, self._places[node].domain
+        if node not in self._has_failed and all(self._places[other].kind == kind for other in self.partners[node]):
+            others = (n for n in good if self._places[n].kind != kind and self._places[n].domain == domain)
+            any(self.take((node, other)) for other in others)
+
+    def _is_worth_crossing(self, node: str, other: str) -> bool:
+        is_across = self._places[node].switch != self._places[other].switch
+        return is_across and self._meetings[frozenset((node, other))] < _TRIALS_WITH_ONE_PARTNER
 
     def _options(self, node: str, candidates: Iterable[str], repeat: bool) -> Iterator[str]:
         """Only its own kind shows a node's speed. Any kind shows whether it works, once its own kind has been tried."""

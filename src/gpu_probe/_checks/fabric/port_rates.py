@@ -59,6 +59,11 @@ _UNDER_PORT_RATE = Code(
     _CHECK_NICS,
 )
 _NEAR_PORT_RATE = Code("links.near-port-rate", "The node's slowest rail is near enough to its port's rate.")
+_NO_FAST_PEER = Code(
+    "links.no-fast-peer",
+    "A rail stays under 80% of its port's rate, as its peers do. If most of them are slow, no reference would show it.",
+    "Set limits.rail_min_gbytes_per_s to the speed that this hardware should reach.",
+)
 _PORTS_IDLE = Code(
     "links.ports-idle",
     "The node's rails share a few ports, while other ports are idle.",
@@ -113,7 +118,10 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
                 unrated.add(node)
             elif node not in reported:
                 rail = _Rail(node, trial, ports, min(item for _, item in ends if item))
-                best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.share)
+                # A partner with a slower port is the easier test.
+                best[node, trial.rail] = max(
+                    rail, best.get((node, trial.rail), rail), key=lambda r: (r.allowed, r.share)
+                )
     slow = list(slow_rails.under_the_other_rails(results, reported | warned))
     of_a_switch = {(node, item.rail) for item in slow if item.is_everywhere for node in item.nodes}
     floor = results.config.limits.rail_min_gbytes_per_s
@@ -215,6 +223,8 @@ def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, 
         direct = "" if results.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
         message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source}{direct}."
         yield with_figures(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), lines[rail.node])
+        if not floor and rail.share < _ROOM_FOR_FASTER:
+            yield _NO_FAST_PEER("skip", node=rail.node)
 
 
 def _allowed(results: PairResults, node: str, trial: Trial) -> tuple[str, float | None]:

@@ -15,6 +15,7 @@ MAX_TRIALS = 8
 _WORST_FIRST: tuple[Grade, ...] = (*BAD, "low", "good", "works")
 _MAX_TRIALS_OF_A_PATH = 5
 _PAIRS_THAT_SHOW_TIERS = 8
+_TWO_PAIRS = 4  # One slow node and one congested pair are no tier.
 _FAR_SLOW_BY_CHANCE, _INTERMITTENT_BY_CHANCE = 0.006, 2e-5
 
 
@@ -88,7 +89,7 @@ class RailEvidence:
         self.evidence = {node: self._weigh(node, references) for node in self.trials_with}
         """The evidence that each node is slow."""
         self.slow_with = {
-            node: self._slow_with(node, references)
+            node: self._shown_slow_by(node, references)
             for node in self._doubted - self.failing
             if self.evidence[node] >= link_noise.WARNS
         }
@@ -148,7 +149,7 @@ class RailEvidence:
         often = {node for node, own in far_slow.items() if len({result.trial.pair for result in own}) >= MIN_PARTNERS}
         elsewhere = {result.trial for own in far_slow.values() for result in own if often.isdisjoint(result.trial.pair)}
         chance = max(_FAR_SLOW_BY_CHANCE, len(elsewhere) / self._count)
-        for node in sorted(often):
+        for node in () if is_widespread(len(often), len(good)) else sorted(often):
             count, trials = len(far_slow[node]), sum(map(len, self.trials_with[node].values()))
             if math.comb(trials, count) * chance**count < _INTERMITTENT_BY_CHANCE:
                 yield node, far_slow[node]
@@ -174,6 +175,12 @@ class RailEvidence:
             and self._is_witness(partner, history, () if self._is_as_suspect(partner, node) else references)
             and not (node in self.uneven and partner in self.uneven)
         )
+
+    def _shown_slow_by(self, node: str, references: Set[str]) -> tuple[str, ...]:
+        """Leaves out a slow trial on a lesser test if the node's other such trials outweigh it."""
+        best, partners = self._best_tests(node), self._slow_with(node, references)
+        lesser = self.results(node, [other for other in self.trials_with[node] if other not in best])
+        return partners if sum(r.weight for r in lesser) > 0 else tuple(other for other in partners if other in best)
 
     def _is_as_suspect(self, partner: str, node: str) -> bool:
         """Of two nodes that both seem slow, only the one that seems clearly slower is charged with their trial."""
@@ -248,5 +255,5 @@ class RailEvidence:
         for node in (node for node in slow if node in often and node not in in_pairs):
             if other := next((other for other in slow[node] if other not in in_pairs), None):
                 in_pairs |= {node, other}
-        is_uneven = is_widespread(min(len(often), len(in_pairs)), len(self.trials_with))
+        is_uneven = len(in_pairs) > _TWO_PAIRS and is_widespread(min(len(often), len(in_pairs)), len(self.trials_with))
         return {node for node, others in slow.items() if others and is_uneven}
