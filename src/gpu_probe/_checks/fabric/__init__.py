@@ -10,8 +10,8 @@ A `PairCheck` such as `links` blames a node in these steps:
 2. The check's own `judge` looks at each end of each rail. `pair_results` joins the two ends into one trial.
 3. `grading` compares each trial's bandwidth with the median of its peers. `peer_classes` says which nodes are peers,
    and `link_noise` says how much a slow trial proves in this run.
-4. `rail_evidence` adds up each node's trials. `pair_diagnosis` finds the cause: a node, one path, or with
-   `shared_causes` a switch. Otherwise it stays undecided.
+4. `rail_evidence` adds up each node's trials. `link_faults` finds the cause: a node, one path, or with `shared_causes`
+   a switch. Otherwise it stays undecided. `pair_diagnosis` says which nodes need more trials.
 5. `pair_findings` turns the diagnosis into findings. `port_rates` and `slow_rails` add those for a fabric that is
    slow on most nodes, where the peers' median is no reference.
 

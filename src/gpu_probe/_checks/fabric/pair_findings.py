@@ -8,7 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._checks.fabric import grading, link_noise, port_rates
-from gpu_probe._checks.fabric.pair_diagnosis import Fault, testable_rails
+from gpu_probe._checks.fabric.link_faults import Fault
+from gpu_probe._checks.fabric.pair_diagnosis import testable_rails
 from gpu_probe._checks.fabric.pair_results import PairResults
 from gpu_probe._checks.fabric.port_rates import PortRates
 from gpu_probe._checks.fabric.rounds import PATHS

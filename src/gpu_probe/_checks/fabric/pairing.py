@@ -219,7 +219,9 @@ class _Matcher:
     def _options(self, node: str, candidates: Iterable[str], repeat: bool) -> Iterator[str]:
         """Only its own kind shows a node's speed. Any kind shows whether it works, once its own kind has been tried."""
         place, partners, pool = self._places[node], self.partners[node], self._pools[_pool(self._places[node])]
-        any_kind = len(pool) == 1 or (node in self._has_failed and len(pool & partners) + 1 == len(pool))
+        any_kind = len(pool) == 1 or (
+            node in self._has_failed and all(n in partners or n in self._has_failed for n in pool)
+        )
         for other in candidates:
             is_peer = self._places[other].domain == place.domain and (any_kind or other in pool)
             is_worth_it = frozenset((node, other)) not in self._failed if repeat else other not in partners

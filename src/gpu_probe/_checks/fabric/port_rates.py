@@ -82,6 +82,12 @@ class _Rail(NamedTuple):
     ports: str
     allowed: float
     """The GB/s that the rail's ports allow, or the site's minimum."""
+    tests_uplinks: bool
+
+    @property
+    def rank(self) -> tuple[float, bool, float]:
+        """The best trial of the hardest kind counts. A slower port or the same switch is an easier test."""
+        return self.allowed, self.tests_uplinks, self.share
 
     @property
     def share(self) -> float:
@@ -110,18 +116,16 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
     if results.thresholds != grading.JUDGED:
         return
     best: dict[tuple[str, int], _Rail] = {}
-    unrated = set()
+    unrated, places = set(), results.places["adapters"]
     for trial in results.trials["adapters"]:
         ends = [_allowed(results, node, trial) for node in trial.pair] if trial.gbps else []
         for node, (ports, allowed) in zip(trial.pair, ends, strict=False):
             if not allowed:
                 unrated.add(node)
             elif node not in reported:
-                rail = _Rail(node, trial, ports, min(item for _, item in ends if item))
-                # A partner with a slower port is the easier test.
-                best[node, trial.rail] = max(
-                    rail, best.get((node, trial.rail), rail), key=lambda r: (r.allowed, r.share)
-                )
+                crosses = len({places[end].switch for end in trial.pair}) > 1 and failed_nodes.isdisjoint(trial.pair)
+                rail = _Rail(node, trial, ports, min(item for _, item in ends if item), crosses)
+                best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.rank)
     slow = list(slow_rails.under_the_other_rails(results, reported | warned))
     of_a_switch = {(node, item.rail) for item in slow if item.is_everywhere for node in item.nodes}
     floor = results.config.limits.rail_min_gbytes_per_s

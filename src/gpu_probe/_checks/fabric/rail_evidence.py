@@ -60,7 +60,9 @@ class RailEvidence:
         self._is_one_switch = len({place[:2] for place in places.values()}) == 1
         self._capped = set() if self._is_one_switch else self._behind_slower_uplinks(graded)
         good_partners = {node: self._good_partners(node) for node in self._doubted}
-        good_once = self.trials_with.keys() - {node for node, count in good_partners.items() if not count}
+        self.good_once = good_once = self.trials_with.keys() - {
+            node for node, count in good_partners.items() if not count
+        }
         self._suspicion: dict[str, float] = {}
         self.uneven = self._in_uneven_network(good_once)
         self._marginal_gbps = {

@@ -103,18 +103,16 @@ def _under_peers(evidence: Evidence[Ports], peer_rates: Mapping[tuple[str, str |
 
 def _one_lower_rate(slower: Sequence[Port], by_name: Mapping[str, Port]) -> tuple[str | None, float | None] | None:
     """Returns the NIC model and its rate, if most ports of that model have it. Cables do not fail so evenly."""
-    if len(slower) < 2 or len(builds := {(port.adapter, port.gbps) for port in slower}) > 1:
+    if len(builds := {(port.adapter, port.gbps or 0) for port in slower}) != 1:
         return None
-    [(adapter, gbps)] = builds
-    same_model = (
-        port for port in by_name.values() if port.active and (port.kind, port.adapter) == (slower[0].kind, adapter)
-    )
-    return (adapter, gbps) if 2 * sum((port.gbps or 0) > (gbps or 0) for port in same_model) <= len(slower) else None
+    [(adapter, gbps)], model = builds, (slower[0].kind, slower[0].adapter)
+    rates = [port.gbps or 0 for port in by_name.values() if port.active and (port.kind, port.adapter) == model]
+    return (adapter, gbps) if rates.count(gbps) >= max(2, 2 * sum(rate > gbps for rate in rates)) else None
 
 
 def _other_rate(ports: Sequence[Port], usual: float, alike: int) -> Finding:
     """Several nodes with the same lower rate are taken to be built that way."""
-    message = f"Its {len(ports)} ports run at {ports[0].gbps:g} Gb/s, and those of most other nodes at {usual:g}."
+    message = f"Its ports run at {ports[0].gbps:g} Gb/s, and those of most other nodes at {usual:g}."
     if alike > 1:
         return _OTHER_RATE("skip", f"{message} The {alike:,} nodes with this rate are compared with each other.")
     finding = _OTHER_RATE("warn", message, parts=part_names.ports(port.name for port in ports))

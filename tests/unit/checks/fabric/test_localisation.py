@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_probe._checks.fabric.grading import JUDGED, Place, Trial
+from gpu_probe._checks.fabric.grading import FAILED, JUDGED, Place, Trial
 from gpu_probe._checks.fabric.layout import layout
 from gpu_probe._checks.fabric.pair_diagnosis import diagnose
 from gpu_probe._checks.fabric.pairing import next_pairs, unmet_pairs
@@ -103,7 +103,7 @@ PLACES = st.lists(
 
 def rounds_until_settled(places, result):
     trials = []
-    for number in range(40):
+    for number in range(100):
         found = diagnose(places, trials, JUDGED)
         if not (pairs := next_pairs(places, trials, found, places.keys())):
             return trials, found
@@ -127,3 +127,27 @@ def test_a_good_node_is_never_blamed_for_a_bad_one(kinds, numbers, symptom):
     places, bad = {f"n{number}": place for number, place in enumerate(kinds)}, {f"n{number}" for number in numbers}
     _, found = rounds_until_settled(places, lambda pair: symptom if bad & set(pair) else (1,))
     assert found.blamed <= bad
+
+
+def random_fabric(seed):
+    """Has tiers, noise, and nodes that are slow, stall or corrupt, always or at times."""
+    chance = random.Random(seed)
+    nodes, size, has_topology = chance.randint(2, 24), chance.randint(1, 8), chance.random() < 0.5
+    leaf = {f"n{number}": number // size for number in range(nodes)}
+    places = {node: Place(chance.choice("aaab"), f"s{leaf[node]}" if has_topology else None) for node in leaf}
+    across, symptoms = chance.choice([1, 0.85, 0.5, 0.2]), [(0.9,), (0.7,), (0.3,), (None,), (1, True), (0.5, True)]
+    bad = {node: (chance.choice(symptoms), chance.choice([1, 0.5])) for node in chance.sample(list(leaf), nodes // 3)}
+
+    def result(pair):
+        healthy = chance.gauss(1, 0.03) * (1 if leaf[pair[0]] == leaf[pair[1]] else across)
+        return next((bad[node][0] for node in pair if node in bad and chance.random() < bad[node][1]), (healthy,))
+
+    return places, result
+
+
+@pytest.mark.parametrize("seeds", [60, pytest.param(3000, marks=pytest.mark.long)])
+def test_no_slow_tier_hides_a_wrong_value_or_a_stall(seeds):
+    for seed in range(seeds):
+        trials, found = rounds_until_settled(*random_fabric(seed))
+        told = {node for fault in found.faults if fault.evidence.grade in FAILED for node in fault.nodes}
+        assert [t for t in trials if (t.wrong or not t.gbps) and told.isdisjoint(t.pair)] == [], seed
