@@ -97,7 +97,14 @@ def _unexplained(rail: RailEvidence, node: str) -> Graded | None:
     result, grades = worst(rail.results(node, partners)), {grade_of(rail.trials_with[node][p]) for p in partners}
     if result.grade in FAILED:
         return result
-    if "slow" not in grades or (node in rail.good_once and node not in rail.slow_with):
+    is_explained = (
+        "good" in grades
+        and node not in rail.slow_with
+        and all(
+            grade_of(rail.trials_with[node][partner]) != "slow" for partner in partners if partner not in rail.slow_with
+        )
+    )
+    if "slow" not in grades or is_explained or (node in rail.good_once and node not in rail.slow_with):
         return None
     return result._replace(grade="low") if "low" in grades else result
 
