@@ -45,10 +45,10 @@ class Peers(NamedTuple):
             return max(share, _TIGHTEST - _TIGHT_SPREADS * max(0, self.spread - _TIGHTEST_UP_TO))
         return share
 
-    @property
-    def fail_share(self) -> float:
+    def fail_share(self, assumed_spread: float) -> float:
         """The line does not follow the spread. But a few peers that differ widely give an inexact median."""
-        return FAIL * (1 - _ERRORS_OF_THE_MEDIAN * (self.spread or 0) / math.sqrt(self.number))
+        spread = assumed_spread if self.spread is None else self.spread
+        return FAIL * (1 - _ERRORS_OF_THE_MEDIAN * spread / math.sqrt(self.number))
 
 
 def _spread(deviations: Sequence[float]) -> float | None:

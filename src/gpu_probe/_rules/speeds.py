@@ -188,7 +188,7 @@ def _references_of(peers: Peers, terms: Speed, is_steady: bool) -> list[Referenc
     )
     if not terms.peers_can_fail:
         return [reference]
-    reference = replace(reference, fail=peers.fail_share * median)
+    reference = replace(reference, fail=peers.fail_share(terms.assumed_spread) * median)
     # If the table or the site's floor shows that the median is healthy, the fastest GPUs are not a reference.
     accepted = (
         expected.value * (peer_speeds.WARN if expected.is_measured else 1)

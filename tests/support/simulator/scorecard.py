@@ -14,7 +14,7 @@ WHOLE_JOBS = ("healthy", "eight", "faulty")
 """The kinds of case that run all checks and all rounds."""
 _SIZES = (1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 8, 9, 12, 16, 16, 18, 24, 32, 33, 64)
 _WITH_RAILS = ("hgx", "aws-p5", "aws-p6", "roce-bonds", "roce-functions", "nvl72", "export-models")
-_ON_WHOLE_GPUS = [shape for shape in shapes.SHAPES if shape not in ("mig", "cgroups") and "mixed" not in shape]
+_ON_EIGHT_GPUS = [shape for shape in shapes.SHAPES if shape not in ("mig", "cgroups", "nvl72") and "mixed" not in shape]
 _NO_REFERENCE = {
     *("speed.not-judged", "speed.loosely-judged", "links.speed-not-judged", "links.no-fast-peer"),
     *("bits.alone", "network.no-peers", "drift.no-peers"),
@@ -40,7 +40,7 @@ class Score(NamedTuple):
 
 def case(kind, seed, nodes=None):
     """Successive seeds take the shapes in turn."""
-    choices = {"slow-link": _WITH_RAILS, "slow-gpu": _ON_WHOLE_GPUS}.get(kind, list(shapes.SHAPES))
+    choices = {"slow-link": _WITH_RAILS, "slow-gpu": _ON_EIGHT_GPUS}.get(kind, list(shapes.SHAPES))
     size = nodes or (8 if kind == "eight" else random.Random(f"{kind} {seed}").choice(_SIZES))
     return Case(kind, choices[seed % len(choices)], size, seed)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from gpu_probe._checks.fabric import link_noise
+from gpu_probe._model.quantities import LINK_SPREAD
 
 Pair = tuple[str, str]
 Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
@@ -17,6 +18,7 @@ BAD: tuple[Grade, ...] = (*FAILED, "slow")
 """The bad grades, from worst to best."""
 
 _MAX_OVERSUBSCRIBED = 4
+_FEW_PAIRS, _MOST_BY_CHANCE = 6, 0.09
 _MEDIAN_STEPS, _MIN_FOR_A_MEDIAN = 4, 4
 _ERROR_OF_A_MEDIAN = 1.25  # In standard deviations, divided by the root of the number of trials.
 
@@ -148,9 +150,10 @@ def _peer_medians(by_link: Mapping[_Link, list[Trial]], thresholds: Thresholds) 
         spread = link_noise.spread([(trial.gbps or 0) / medians[link] for link in links for trial in by_link[link]])
         common = _peer_median([trial for link in links for trial in by_link[link]], thresholds)
         for link in links:
-            # Up to three quarters of the pairs have a slow node.
-            error = _ERROR_OF_A_MEDIAN * spread / math.sqrt(len({trial.pair for trial in by_link[link]}) / 4)
-            if abs(medians[link] / common - 1) < 3 * error:
+            # Up to three quarters of the pairs have a slow node. A few pairs do not show their spread either.
+            pairs = len({trial.pair for trial in by_link[link]})
+            error = _ERROR_OF_A_MEDIAN * (spread if pairs > _FEW_PAIRS else LINK_SPREAD) / math.sqrt(pairs / 4)
+            if abs(medians[link] / common - 1) < min(3 * error, _MOST_BY_CHANCE):
                 medians[link] = common
     return medians
 

@@ -10,6 +10,7 @@ from gpu_probe._checks.fabric.grading import BAD, FAILED, JUDGED, Graded, Place,
 from gpu_probe._checks.fabric.rail_evidence import MIN_PARTNERS, RailEvidence, grade_of, is_far_slow, worst
 
 _TRIALS_FOR_LOW = 4  # Fewer are a little low by noise alone.
+_SLOW_AMONG_FEW = 0.87  # The median of a few pairs can be several percent too high.
 
 
 class Fault(NamedTuple):
@@ -120,6 +121,8 @@ def _own_fault(rail: RailEvidence, node: str) -> Fault | None:
     trials = sum(map(len, rail.trials_with[node].values()))
     if typical.grade == "low" and trials < min(_TRIALS_FOR_LOW, len(rail.trials_with) - 1):
         return None
+    if typical.grade == "slow" and typical.share >= _SLOW_AMONG_FEW and rail.has_few_peers(node):
+        typical = typical._replace(grade="low")
     with_other_kinds = (r for r in rail.results(node, rail.trials_with[node]) if r.grade == "works")
     if any(JUDGED.far_slower * (r.trial.gbps or 0) > (typical.trial.gbps or 0) for r in with_other_kinds):
         return Fault("undecided", (node,), rail.rail, typical, partners)  # The way to all its peers may be slow.

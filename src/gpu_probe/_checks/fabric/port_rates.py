@@ -116,7 +116,7 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
     if results.thresholds != grading.JUDGED:
         return
     best: dict[tuple[str, int], _Rail] = {}
-    unrated, places = set(), results.places["adapters"]
+    unrated, places, graded = set(), results.places["adapters"], results.diagnoses["adapters"].graded
     for trial in results.trials["adapters"]:
         ends = [_allowed(results, node, trial) for node in trial.pair] if trial.gbps else []
         for node, (ports, allowed) in zip(trial.pair, ends, strict=False):
@@ -124,6 +124,7 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
                 unrated.add(node)
             elif node not in reported:
                 crosses = len({places[end].switch for end in trial.pair}) > 1 and failed_nodes.isdisjoint(trial.pair)
+                crosses = crosses and graded[trial].share >= _ROOM_FOR_FASTER  # A congested trial is no better test.
                 rail = _Rail(node, trial, ports, min(item for _, item in ends if item), crosses)
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.rank)
     slow = list(slow_rails.under_the_other_rails(results, reported | warned))

@@ -1,5 +1,6 @@
 """Weighs the trials of one rail, to tell which nodes are good, which are at fault, and which need more trials."""
 
+import itertools
 import math
 import statistics
 from collections import Counter
@@ -14,7 +15,7 @@ MAX_TRIALS = 8
 
 _WORST_FIRST: tuple[Grade, ...] = (*BAD, "low", "good", "works")
 _MAX_TRIALS_OF_A_PATH = 5
-_PAIRS_THAT_SHOW_TIERS = 8
+_PAIRS_THAT_SHOW_TIERS, _FEW_PEERS = 8, 7
 _TWO_PAIRS = 4  # One slow node and one congested pair are no tier.
 _FAR_SLOW_BY_CHANCE, _INTERMITTENT_BY_CHANCE = 0.006, 2e-5
 
@@ -112,6 +113,10 @@ class RailEvidence:
                     yield node
             elif trials < min_trials or (self.evidence[node] > link_noise.CLEARS and min_trials > 1):
                 yield node
+
+    def has_few_peers(self, node: str) -> bool:
+        peers = (place for place in self._places.values() if place.kind == self._places[node].kind)
+        return next(itertools.islice(peers, _FEW_PEERS, None), None) is None
 
     def has_failed(self, node: str) -> bool:
         return any(grade_of(self.trials_with[node][partner]) in FAILED for partner in self.telling_partners(node))
