@@ -87,7 +87,7 @@ def test_a_drawn_faulty_cluster_has_no_false_pass_and_no_false_blame(seed):
     assert (counts["missed"], counts["healthy bad"]) == (0, 0)
 
 
-@pytest.mark.parametrize("seed", [1087, 2170, 2378, 2398, 2628, 2708, 3817, 5126, 6112, 6148, 8422])
+@pytest.mark.parametrize("seed", [1087, 2170, 2378, 2398, 2628, 2708, 3817, 5126, 6112, 6148, 8422, 200059])
 def test_hard_draws_blame_no_healthy_node(seed):
     counts = scorecard.score(scorecard.case("faulty", seed), "/dev/shm").counts
     assert (counts["missed"], counts["healthy bad"]) == (0, 0)

@@ -39,6 +39,9 @@ def _faults(places: Mapping[str, Place], rail: RailEvidence, thresholds: Thresho
     for fault in (fault for fault in own if fault.nodes[0] not in in_tier):
         cause = causes.get(fault.nodes[0])
         yield fault._replace(kind=cause.kind, switch=cause.name) if cause else fault
+    for node, cause in shared_causes.other_half(rail, causes).items():
+        evidence = next(fault.evidence for fault in own if fault.nodes[0] == cause.name)
+        yield Fault(cause.kind, (node,), rail.rail, evidence, switch=cause.name)
     slow_partners = (other for node in in_tier for other in rail.slow_with[node])
     if uneven := (rail.uneven.union(slow_partners) - rail.blamed) | in_tier:
         between = (r for node in uneven for r in rail.results(node, rail.uneven & rail.trials_with[node].keys()))
@@ -71,7 +74,7 @@ def _one_cause_for_all_rails(faults: Sequence[Fault]) -> list[Fault]:
         causes = [other for other in alike if other.kind != "node"]
         is_own = 2 * len(causes) < len(alike)
         behind = [partner for partner in fault.partners if any(is_cause_of(fault, f) for f in by_node[partner])]
-        if (is_own or not fault.is_confirmed) and 2 * len(behind) >= len(fault.partners):
+        if (is_own or not fault.is_confirmed) and behind and 2 * len(behind) >= len(fault.partners):
             return fault._replace(kind="undecided", switch=None, is_confirmed=True)
         if is_own:
             return fault._replace(kind="node", switch=None)

@@ -39,6 +39,18 @@ def find(places: Mapping[str, Place], rail: RailEvidence, bad: Mapping[str, Grad
     return causes | {node: Cause("shared", group[0]) for group in groups for node in group}
 
 
+def other_half(rail: RailEvidence, causes: Mapping[str, Cause]) -> dict[str, Cause]:
+    """If half of the nodes are fast with each other and slow with the rest, the slow uplink may be on either side."""
+    groups = defaultdict(set)
+    for node, cause in causes.items():
+        groups[cause].add(node)
+    for cause, nodes in groups.items():
+        met = ((node, other) for node in nodes for other in rail.trials_with[node].keys() & nodes)
+        if 2 * len(nodes) >= len(rail.trials_with) and any(_are_fast_together(rail, *pair) for pair in met):
+            return dict.fromkeys(sorted(rail.known_good), cause) if cause.kind == "shared" else {}
+    return {}
+
+
 def pairs_to_try(places: Mapping[str, Place], rail: RailEvidence) -> Iterator[Pair]:
     """Two slow neighbours in the node list that are fast with each other are behind the same slow uplink."""
     if len(slow := rail.blamed - rail.failing) > 1 and len({place.switch for place in places.values()}) == 1:
