@@ -137,6 +137,14 @@ def test_a_stage_may_not_depart_from_its_plan(tools, monkeypatch):
     assert "stranger is not a node of the run" in probe("node", "--out", "run").stderr
 
 
+@pytest.mark.parametrize("stage", ["node", "fabric", "train"])
+def test_a_stage_may_not_change_the_transport_of_its_plan(tools, tmp_path, stage):
+    (tmp_path / "tcp.toml").write_text('[fabric]\ntransport = "tcp"\n')
+    probe("plan", "--out", "run")
+    result = probe(stage, "--config", tmp_path / "tcp.toml", "--out", "run")
+    assert (result.returncode, "fabric.transport" in result.stderr) == (2, True)
+
+
 def test_a_reused_folder_keeps_the_old_attempt_and_does_not_count_it(tools):
     first = judged("node", *PASSIVE)
     probe("plan", *PASSIVE)

@@ -1,6 +1,7 @@
 """Writes the manifest, and decides whether a stage joins the folder's attempt or starts a new one."""
 
 import itertools
+import operator
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +21,6 @@ from gpu_probe._platform import host
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
 from gpu_probe._store.run_folder import Attempt, RunFolder
-
-_SAME_OPTIONS = "give `plan` the same options, or choose another --out"
 
 
 @dataclass(frozen=True)
@@ -202,10 +201,10 @@ def _refuse_changes(manifest: Manifest, given: Config, stage: Stage) -> None:
             "checks",
             *(("level", "only", "skip") if stage in manifest.stages else ()),
         ]
-    if given.fabric.transport != planned.fabric.transport:
-        raise UsageError(f"the run was planned with fabric.transport = {planned.fabric.transport!r}: {_SAME_OPTIONS}")
-    for name in binding:
-        if (value := getattr(given, name)) != getattr(planned, name):
+    for name in ("fabric.transport", *binding):
+        setting = operator.attrgetter(name)
+        if setting(given) != setting(planned):
             raise UsageError(
-                f"the run was planned with {name} = {getattr(planned, name)!r}, not {value!r}: {_SAME_OPTIONS}"
+                f"the run was planned with {name} = {setting(planned)!r}, not {setting(given)!r}: "
+                "give `plan` the same options, or choose another --out"
             )

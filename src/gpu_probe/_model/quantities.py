@@ -31,3 +31,7 @@ MAX_IMAGES_PER_SECOND = 10_000_000
 
 LINK_SPREAD = 0.03
 """The standard deviation that is assumed for the measured speed of a healthy link, as a share."""
+MEDIAN_DEVIATION = 0.674
+"""Half of all normally distributed values lie within this many standard deviations."""
+ERROR_OF_A_MEDIAN = 1.25
+"""In standard deviations, divided by the root of the number of values."""

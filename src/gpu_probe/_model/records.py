@@ -203,6 +203,10 @@ class Nic(msgspec.Struct, frozen=True, omit_defaults=True):
     function_of: str | None = None
     """For an SR-IOV virtual function, a name for the physical port whose rate it shares."""
 
+    @property
+    def physical_port(self) -> str:
+        return self.function_of or self.name
+
 
 class NodeReady(Record, frozen=True, kw_only=True, tag="arrival"):
     """The node has finished its single-node fabric checks, and waits for the other nodes."""

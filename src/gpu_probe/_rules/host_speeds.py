@@ -44,5 +44,6 @@ def slow_slots(measurements: Sequence[Timed]) -> set[tuple[str, str | None]]:
         median = statistics.median(itertools.chain(*by_slot.values()))
         for address, own in by_slot.items():
             low = sum(least[name] * median <= figure < peer_speeds.WARN * median for figure in own)
-            slow |= {(name, address)} if low >= max(MIN_PEERS, _NEARLY_ALL * len(own)) else set()
+            if low >= max(MIN_PEERS, _NEARLY_ALL * len(own)):
+                slow.add((name, address))
     return slow

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpu_probe._model.quantities import ERROR_OF_A_MEDIAN, MEDIAN_DEVIATION
+
 WARN, FAIL = 0.95, 0.9
 """The usual shares of the peers' median."""
 
@@ -14,8 +16,7 @@ _TIGHTEST, _TIGHTEST_UP_TO, _TIGHT_SPREADS = 0.981, 0.0055, 5.6
 _ASSUMED_PEERS = 6
 _OUTLIER_SPREADS = 3.5
 _MAX_SPREAD = 0.05  # A group that differs by more has slow members, which must not excuse each other.
-_MEDIAN_DEVIATION = 0.674  # Half of all values lie within this many standard deviations.
-_ERRORS_OF_THE_MEDIAN = 2.5 * 1.25  # In standard deviations, divided by the root of the number of peers.
+_ERRORS_OF_THE_MEDIAN = 2.5 * ERROR_OF_A_MEDIAN
 
 
 class Peers(NamedTuple):
@@ -53,7 +54,7 @@ class Peers(NamedTuple):
 
 def _spread(deviations: Sequence[float]) -> float | None:
     """Leaves out the outliers."""
-    rough = statistics.median(map(abs, deviations)) / _MEDIAN_DEVIATION
+    rough = statistics.median(map(abs, deviations)) / MEDIAN_DEVIATION
     usual = [deviation for deviation in deviations if abs(deviation) <= _OUTLIER_SPREADS * rough]
     spread = math.sqrt(math.fsum(deviation**2 for deviation in usual) / max(1, len(usual) - 1))
     return spread if spread <= _MAX_SPREAD else None

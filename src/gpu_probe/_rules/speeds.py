@@ -200,7 +200,7 @@ def _references_of(peers: Peers, terms: Speed, is_steady: bool) -> list[Referenc
     top, source = statistics.median(peers.fastest), f"the {len(peers.fastest):,} fastest of {peers.number:,} peers"
     if len(peers.fastest) < MIN_PEERS:  # One or two can only warn, and only if they stand out in a small group.
         stand_out = peers.number <= tables.GPUS_PER_BOARD * len(peers.fastest) and median < _CLOSE * top
-        return [reference, *[Reference(top, source, _CLOSE * top, doubt=_MAJORITY_LOW)] * stand_out]
+        return [reference, Reference(top, source, _CLOSE * top, doubt=_MAJORITY_LOW)] if stand_out else [reference]
     return [reference, Reference(top, source, peer_speeds.FAIL * top, _FAIL_BELOW_FASTEST * top, doubt=_MAJORITY_LOW)]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from gpu_probe._checks.fabric import link_noise
-from gpu_probe._model.quantities import LINK_SPREAD
+from gpu_probe._model.quantities import ERROR_OF_A_MEDIAN, LINK_SPREAD
 
 Pair = tuple[str, str]
 Grade = Literal["wrong", "broken", "slow", "low", "good", "works"]
@@ -20,7 +20,6 @@ BAD: tuple[Grade, ...] = (*FAILED, "slow")
 _MAX_OVERSUBSCRIBED = 4
 _FEW_PAIRS, _MOST_BY_CHANCE = 6, 0.09
 _MEDIAN_STEPS, _MIN_FOR_A_MEDIAN = 4, 4
-_ERROR_OF_A_MEDIAN = 1.25  # In standard deviations, divided by the root of the number of trials.
 
 
 class Place(NamedTuple):
@@ -82,8 +81,12 @@ class _Link(NamedTuple):
     rail: int
 
 
+def span_switches(places: Iterable[Place]) -> bool:
+    return len({place.switch for place in places}) > 1
+
+
 def grade(places: Mapping[str, Place], trials: Sequence[Trial], thresholds: Thresholds) -> list[Graded]:
-    by_link, links, has_topology = defaultdict(list), [], len({place.switch for place in places.values()}) > 1
+    by_link, links, has_topology = defaultdict(list), [], span_switches(places.values())
 
     def crosses_switches(first: Place, second: Place, rail: int) -> bool:
         if has_topology:
@@ -152,7 +155,7 @@ def _peer_medians(by_link: Mapping[_Link, list[Trial]], thresholds: Thresholds) 
         for link in links:
             # Up to three quarters of the pairs have a slow node. A few pairs do not show their spread either.
             pairs = len({trial.pair for trial in by_link[link]})
-            error = _ERROR_OF_A_MEDIAN * (spread if pairs > _FEW_PAIRS else LINK_SPREAD) / math.sqrt(pairs / 4)
+            error = ERROR_OF_A_MEDIAN * (spread if pairs > _FEW_PAIRS else LINK_SPREAD) / math.sqrt(pairs / 4)
             if abs(medians[link] / common - 1) < min(3 * error, _MOST_BY_CHANCE):
                 medians[link] = common
     return medians

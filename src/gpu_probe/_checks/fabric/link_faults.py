@@ -43,10 +43,9 @@ def _faults(places: Mapping[str, Place], rail: RailEvidence, thresholds: Thresho
         evidence = next(fault.evidence for fault in own if fault.nodes[0] == cause.name)
         yield Fault(cause.kind, (node,), rail.rail, evidence, switch=cause.name)
     slow_partners = (other for node in in_tier for other in rail.slow_with[node])
-    if uneven := (rail.uneven.union(slow_partners) - rail.blamed) | in_tier:
-        between = (r for node in uneven for r in rail.results(node, rail.uneven & rail.trials_with[node].keys()))
-        if slow := [result for result in between if result.grade == "slow"] or [f.evidence for f in own if in_tier]:
-            yield Fault("uneven", tuple(sorted(uneven)), rail.rail, _middle(slow))
+    uneven = (rail.uneven.union(slow_partners) - rail.blamed) | in_tier
+    if slow := rail.slow_across_tiers(uneven) or [f.evidence for f in own if in_tier]:
+        yield Fault("uneven", tuple(sorted(uneven)), rail.rail, _middle(slow))
     yield from (Fault("intermittent", (node,), rail.rail, _middle(slow)) for node, slow in rail.intermittent())
     yield from _path_faults(rail)
     named = {fault.nodes[0] for fault in own}
@@ -121,7 +120,7 @@ def _own_fault(rail: RailEvidence, node: str) -> Fault | None:
         return None
     results = [result for result in rail.results(node, partners) if result.weight > 0]
     typical = _middle(results)
-    trials = sum(map(len, rail.trials_with[node].values()))
+    trials = rail.trial_count(node)
     if typical.grade == "low" and trials < min(_TRIALS_FOR_LOW, len(rail.trials_with) - 1):
         return None
     if typical.grade == "slow" and typical.share >= _SLOW_AMONG_FEW and rail.has_few_peers(node):

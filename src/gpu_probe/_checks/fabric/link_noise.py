@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpu_probe._model.quantities import MEDIAN_DEVIATION
+
 CLEARS, WARNS = -2.5, 5.0
 """At or under the first sum a link needs no further trial. From the second on it is reported."""
 WITHOUT_PEERS = -1.0
@@ -22,7 +24,6 @@ UNDER_HALF = 0.45
 
 _MOST_FOR_HEALTH, _MOST_FOR_SLOWNESS = 5.0, 8.0
 _MIN_SPREAD = 0.015
-_MEDIAN_DEVIATION = 0.674  # Half of all values lie within this many standard deviations.
 _GOOD_WITHIN_SPREADS = 1.25
 # Until a run has measured its congestion, it is assumed to slow 5% of the trials by 10 to 50%.
 _ASSUMED_TRIALS, _ASSUMED_CONGESTED, _ASSUMED_SHARES, _ASSUMED_RAREST = 20, 0.05, (0.5, 0.9), 0.001
@@ -58,7 +59,7 @@ class Noise(NamedTuple):
 def spread(shares: Sequence[float]) -> float:
     """Returns the standard deviation of healthy trials. Only those above the median are free of congestion."""
     above = [share - 1 for share in shares if share > 1]
-    return max(_MIN_SPREAD, statistics.median(above) / _MEDIAN_DEVIATION if len(above) > 2 else 0)
+    return max(_MIN_SPREAD, statistics.median(above) / MEDIAN_DEVIATION if len(above) > 2 else 0)
 
 
 def measure(trials: Sequence[tuple[tuple[str, str], int, float]], good: float, slow: float) -> Noise:

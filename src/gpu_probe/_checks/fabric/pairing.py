@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
-from gpu_probe._checks.fabric.grading import Pair, Place, Trial
+from gpu_probe._checks.fabric.grading import Pair, Place, Trial, span_switches
 from gpu_probe._checks.fabric.pair_diagnosis import FULL_ROUNDS, Diagnosis
 
 _FEW_NODES, _MANY_NODES = 8, 64
@@ -46,7 +46,7 @@ def next_pairs(
             _with_faster_nodes(matcher, members, diagnosis.faster)
             _mix(matcher, [node for node in members if node not in diagnosis.blamed], played)
     doubted = [node for node in undecided if node not in diagnosis.known_good]
-    if has_topology := len({place.switch for place in places.values()}) > 1:
+    if has_topology := span_switches(places.values()):
         # A doubt about the way to other switches stays until a partner there has cleared it.
         matcher.match(doubted, good, across=True)
         matcher.match([node for node in doubted if doubts[node] < math.inf], good, across=True, repeat=True)
@@ -83,7 +83,7 @@ def _full_rounds(places: Mapping[str, Place], pool: Sequence[str], diagnosis: Di
     faster, is_small = len(diagnosis.faster.intersection(pool)), len(pool) < _MANY_NODES
     if (is_small and (faster or could_be_faster)) or 10 * faster >= len(pool):
         return max(FULL_ROUNDS, min(len(pool), _ROUNDS_TO_FIND_FAST_NODES))
-    return FULL_ROUNDS if is_small or len({places[node].switch for node in pool}) > 1 else 2
+    return FULL_ROUNDS if is_small or span_switches(places[node] for node in pool) else 2
 
 
 def _with_faster_nodes(matcher: "_Matcher", pool: Sequence[str], faster: Set[str]) -> None:
@@ -191,7 +191,7 @@ class _Matcher:
         groups: dict[object, dict[str, None]] = defaultdict(dict)
         for node in self.still_free(candidates):
             groups[key(node)][node] = None
-        has_switches = len({self._places[node].switch for node in groups[None]}) > 1
+        has_switches = span_switches(self._places[node] for node in groups[None])
         for node in (node for node in seekers if node in self._free and (self._places[node].switch or not on_switch)):
             left = groups[key(node)]
             options = self._options(node, sorted(left.keys() & self.partners[node]) if repeat else left, repeat)

@@ -123,7 +123,8 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
             if not allowed:
                 unrated.add(node)
             elif node not in reported:
-                crosses = len({places[end].switch for end in trial.pair}) > 1 and failed_nodes.isdisjoint(trial.pair)
+                crosses = grading.span_switches(places[end] for end in trial.pair)
+                crosses = crosses and failed_nodes.isdisjoint(trial.pair)
                 crosses = crosses and graded[trial].share >= _ROOM_FOR_FASTER  # A congested trial is no better test.
                 rail = _Rail(node, trial, ports, min(item for _, item in ends if item), crosses)
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.rank)
@@ -253,7 +254,7 @@ def _allowed(results: PairResults, node: str, trial: Trial) -> tuple[str, float 
 def _idle_ports(results: PairResults, rail: _Rail) -> Iterator[Finding]:
     """Warns if the rails share a few ports. Each rail then reaches its share, but the other ports are wasted."""
     node, rails_by_port = rail.node, results.rails_by_port(rail.node, rail.trial.round)
-    rdma = {nic.function_of or nic.name: nic for nic in results.rounds.rdma(node)}
+    rdma = {nic.physical_port: nic for nic in results.rounds.rdma(node)}
     used = [nic for port, nic in rdma.items() if port in rails_by_port]
     same_rate = {port: nic.name for port, nic in rdma.items() if used and nic.gbps == used[0].gbps}
     usable = min(1, len(same_rate) / results.rounds.all_gpus(node)) * results.nodes[node].devices.local_size

@@ -103,10 +103,13 @@ class RailEvidence:
     def results(self, node: str, partners: Iterable[str]) -> list[Graded]:
         return [result for partner in partners for result in self.trials_with[node][partner]]
 
+    def trial_count(self, node: str) -> int:
+        return sum(map(len, self.trials_with[node].values()))
+
     def open(self, min_trials: int) -> Iterator[str]:
         """Yields the nodes for which another trial could decide."""
         for node, histories in self.trials_with.items():
-            if node in self.blamed or (trials := sum(map(len, histories.values()))) >= MAX_TRIALS:
+            if node in self.blamed or (trials := self.trial_count(node)) >= MAX_TRIALS:
                 continue
             if node in self._doubted and node not in self.known_good and self.has_failed(node):
                 if len(self.known_good.intersection(histories)) < MAX_PARTNERS:
@@ -157,14 +160,18 @@ class RailEvidence:
         elsewhere = {result.trial for own in far_slow.values() for result in own if often.isdisjoint(result.trial.pair)}
         chance = max(_FAR_SLOW_BY_CHANCE, len(elsewhere) / self._count)
         for node in () if is_widespread(len(often), len(good)) else sorted(often):
-            count, trials = len(far_slow[node]), sum(map(len, self.trials_with[node].values()))
+            count, trials = len(far_slow[node]), self.trial_count(node)
             if math.comb(trials, count) * chance**count < _INTERMITTENT_BY_CHANCE:
                 yield node, far_slow[node]
 
     def tier_share(self) -> float:
         """Returns the usual share of the slow pairs of an uneven network, or 0 if it is even."""
-        between = (r for node in self.uneven for r in self.results(node, self.uneven & self.trials_with[node].keys()))
-        return statistics.median([result.share for result in between if result.grade == "slow"] or [0])
+        return statistics.median([result.share for result in self.slow_across_tiers(self.uneven)] or [0])
+
+    def slow_across_tiers(self, nodes: Iterable[str]) -> list[Graded]:
+        """Returns the slow trials of these nodes with the nodes of an uneven network."""
+        between = (r for node in nodes for r in self.results(node, self.uneven & self.trials_with[node].keys()))
+        return [result for result in between if result.grade == "slow"]
 
     def failed_with(self, node: str, references: Set[str]) -> tuple[str, ...]:
         """Returns the partners that show that the node stalls or corrupts."""

@@ -124,13 +124,13 @@ class Rounds:
         named, by_port = self.config.limits.ports, dict[str, Nic]()
         for nic in self.ready_nodes[node].adapters:
             if nic.kind in RDMA_KINDS and (not named or is_named(nic.name, named)):
-                by_port.setdefault(nic.function_of or nic.name, nic)
+                by_port.setdefault(nic.physical_port, nic)
         return list(by_port.values())
 
     def physical_ports(self, node: str, names: Sequence[str]) -> dict[str, float | None]:
         """Returns the ports behind these names, with their rates. Virtual functions share the rate of their port."""
         nics = (self.nics[node].get(name) or Nic(name, "") for name in names)
-        return {nic.function_of or nic.name: nic.gbps for nic in nics}
+        return {nic.physical_port: nic.gbps for nic in nics}
 
     @functools.cached_property
     def nics(self) -> dict[str, dict[str, Nic]]:

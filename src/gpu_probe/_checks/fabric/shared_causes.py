@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from gpu_probe._checks.fabric import link_noise
-from gpu_probe._checks.fabric.grading import Graded, Pair, Place
+from gpu_probe._checks.fabric.grading import Graded, Pair, Place, span_switches
 from gpu_probe._checks.fabric.rail_evidence import RailEvidence, grade_of, is_widespread
 
 _MIN_CONSECUTIVE, _BY_CHANCE = 4, 0.01
@@ -25,7 +25,7 @@ def find(places: Mapping[str, Place], rail: RailEvidence, bad: Mapping[str, Grad
     if not (bad := {node: result for node, result in bad.items() if result.grade != "wrong"}):
         return {}
     tested = [node for node in places if node in rail.trials_with]
-    has_topology = len({places[node].switch for node in tested}) > 1
+    has_topology = span_switches(places[node] for node in tested)
     causes = dict(_by_switch(places, rail, bad)) if has_topology else {}
     left = {node: result.share for node, result in bad.items() if node not in causes}
     # A node that was slow once may be one of them too, so it does not end a row.
@@ -53,7 +53,7 @@ def other_half(rail: RailEvidence, causes: Mapping[str, Cause]) -> dict[str, Cau
 
 def pairs_to_try(places: Mapping[str, Place], rail: RailEvidence) -> Iterator[Pair]:
     """Two slow neighbours in the node list that are fast with each other are behind the same slow uplink."""
-    if len(slow := rail.blamed - rail.failing) > 1 and len({place.switch for place in places.values()}) == 1:
+    if len(slow := rail.blamed - rail.failing) > 1 and not span_switches(places.values()):
         for is_slow, nodes in itertools.groupby(
             (node for node in places if node in rail.trials_with), slow.__contains__
         ):
