@@ -9,7 +9,7 @@ from helpers import CAPTURES, STAND_INS, TOOLS, Tools, run
 from hypothesis import settings
 from machine import Node
 
-pytest_plugins = ["cluster", "image", "plugins"]
+pytest_plugins = ["cluster", "image", "plugins", "slurm_site", "storage"]
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,10 +10,10 @@ from gpu_probe import _checks, _cli
 
 def _main(argv: list[str]) -> int:
     if "--test" not in argv:
-        return _cli.main(argv)
+        return _cli.main(argv, owns_process=True)
     options = [argument for argument in argv if argument != "--test"]
     try:
-        return int(_cli.main(["node", "--require", ",".join(_checks.UPSTREAM_TOOLS), *options]) != 0)
+        return int(_cli.main(["node", "--require", ",".join(_checks.UPSTREAM_TOOLS), *options], owns_process=True) != 0)
     except SystemExit as stop:  # argparse exits on a usage error or --help.
         return int(stop.code != 0)
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,7 +13,14 @@ from helpers import BRIEF_TRAINING, REPO, TOOLS, judged, run, wait_for, without_
 BRIEF = f"--device cpu --ranks 1 {without_torch('matmul')}"
 
 
+USER = "nobody"
+AS_USER = ["setpriv", f"--reuid={USER}", "--regid=nogroup", "--clear-groups"]
+
+
 class Cluster:
+    submitter = ()
+    """The words before a command that run it on the login node as the user who submits the jobs."""
+
     def manage(self, *arguments):
         result = run(TOOLS / "mini-cluster.sh", *arguments)
         assert result.returncode == 0, result.stderr
@@ -33,6 +42,13 @@ class Cluster:
     def has(self, node, path):
         return run(TOOLS / "mini-cluster.sh", "exec", node, "test", "-e", path).returncode == 0
 
+    @property
+    def reservations(self):
+        return re.findall(r"ReservationName=(\S+)", run("scontrol", "show", "reservation").stdout)
+
+    def state_of(self, node):
+        return run("sinfo", "--noheader", "--Node", f"--nodes={node}", "--format=%T").stdout.strip()
+
     def wait_until_empty(self):
         wait_for(lambda: not run("squeue", "--noheader").stdout, 400)
 
@@ -43,20 +59,29 @@ class Cluster:
             "TRAIN_ARGS": " ".join(BRIEF_TRAINING),
             "RESULTS_DIR": "results",
         }
-        result = run(
-            "sbatch", "--parsable", *options, REPO / "submit_gpu_probe.sbatch", env=os.environ | defaults | settings
-        )
+        sbatch = [*self.submitter, "sbatch", "--parsable", *options, REPO / "submit_gpu_probe.sbatch"]
+        result = run(*sbatch, env=os.environ | defaults | settings)
         assert result.returncode == 0, result.stderr
-        return Job(result.stdout.strip())
+        return self.job(result.stdout.strip())
+
+    def job(self, number):
+        return Job(number)
 
 
 class Job:
     def __init__(self, number):
         self.number, self.folder = number, Path("results", number)
 
-    def wait(self):
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S*)", run("scontrol", "show", "job", self.number).stdout)[1]
+
+    def wait_for_end(self):
         # A job that has lost a node stays COMPLETING.
-        wait_for(lambda: not run("squeue", "-h", "-t", "PD,R,CF", "-j", self.number).stdout, 400)
+        wait_for(lambda: not run("squeue", "-h", "-t", "PD,R,CF,S", "-j", self.number).stdout, 400)
+        return self
+
+    def wait(self):
+        self.wait_for_end()
         self.log = Path(f"slurm-{self.number}.out").read_text()
         print(self.log)
         code = int(re.search(r" ExitCode=(\d+):0", run("scontrol", "show", "job", self.number).stdout)[1])
@@ -73,6 +98,10 @@ class Job:
         return sorted({node for problem in self.result.problems for node in problem["suspects"] or [problem["node"]]})
 
     @property
+    def causes(self):
+        return {problem["code"] for problem in self.result.problems}
+
+    @property
     def trained(self):
         return sorted({finding["node"] for finding in self.result.trained})
 
@@ -84,9 +113,24 @@ def cluster(monkeypatch, request, small_model):
         monkeypatch.setenv("MINI_CLUSTER_DIR", folder)
         monkeypatch.setenv("MINI_CLUSTER_GPUS", "2,1,2")
         monkeypatch.setenv("SLURM_CONF", f"{folder}/etc/slurm.conf")
+        Path(folder).chmod(0o755)
         slurm = Cluster()
         slurm.size = getattr(request, "param", 3)
         slurm.manage("up", slurm.size)
         monkeypatch.setenv("PATH", f"{folder}/bin", prepend=":")
         yield slurm
         slurm.manage("down")
+
+
+@pytest.fixture
+def unprivileged(cluster, tmp_path, monkeypatch):
+    """The cluster's jobs are submitted by a user with no rights, who shares the test's folder."""
+    if not shutil.which("setpriv") or run(*AS_USER, sys.executable, "-c", "import gpu_probe", cwd="/").returncode:
+        pytest.skip(f"needs setpriv, and a Python and a checkout that the user {USER} can read")
+    for folder in (tmp_path, *tmp_path.parents[:3]):
+        if folder.stat().st_mode & 0o005 != 0o005:
+            folder.chmod(folder.stat().st_mode | 0o055)
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cluster.submitter = [TOOLS / "mini-cluster.sh", "exec", "head", *AS_USER]
+    return cluster

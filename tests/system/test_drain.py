@@ -64,8 +64,9 @@ def test_a_reason_is_kept_and_too_many_are_refused(cluster):
     assert (cluster.reasons["node1"], sorted(cluster.reasons)) == ("new cables", ["node1", "node2", "node3"])
 
 
-def test_hooks_that_drain_at_the_same_moment_do_not_overrun_the_share(cluster):
+@pytest.mark.parametrize("allowed", [1, pytest.param(3, marks=pytest.mark.long)])
+def test_hooks_that_drain_at_the_same_moment_fill_the_share_and_no_more(cluster, allowed):
     folders = [stored(node, narrow(node, 0)) for node in (A, B, C, D)]
-    for process in [subprocess.Popen([*PROBE, "drain", folder]) for folder in folders]:
+    for process in [subprocess.Popen([*PROBE, "drain", folder, f"--max-share={25 * allowed}%"]) for folder in folders]:
         assert process.wait() in (0, 3)
-    assert len(cluster.reasons) <= 1
+    assert len(cluster.reasons) == allowed

@@ -76,7 +76,7 @@ def pyxis(images, cluster, monkeypatch, tmp_path):
 
 
 @pytest.mark.slurm
-def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
+def test_a_rehearsal_passes_under_pyxis_with_no_driver_and_its_paths_mounted(cluster, pyxis):
     Path("staged").mkdir()
     Path("staged/cifar-10-python.tar.gz").write_bytes(cifar.archive())
     site = config(
@@ -84,7 +84,8 @@ def test_the_job_passes_under_pyxis_with_its_paths_mounted(cluster, pyxis):
     )
     job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, PROBE_ARGS=site).wait()
     assert (job.codes, job.trained) == ((0, 0, 0), ["node1", "node2"])
-    assert f"node2: enroot remove --force pyxis_gpu-probe-{job.number}" in Path("pyxis.log").read_text()
+    assert not any(cluster.has(node, f"/run/enroot/pyxis_gpu-probe-{job.number}") for node in ("node1", "node2"))
+    assert "will vanish" not in job.log
 
 
 @pytest.mark.slurm
@@ -108,6 +109,28 @@ def test_a_cancelled_job_reports_from_its_container_where_the_host_has_no_instal
     measured = [f["node"] for f in stored["findings"] if (f["check"], f["status"]) == ("host", "pass")]
     assert (stored["verdict"], measured) == ("incomplete", ["node1", "node2"])
     assert "node1: enroot start" in Path("pyxis.log").read_text()
+    left = [cluster.has(node, f"/run/enroot/pyxis_gpu-probe-{job.number}") for node in ("node1", "node2")]
+    assert left == [False, True]  # Only the batch host can still act.
+
+
+@pytest.mark.slurm
+def test_the_next_job_removes_our_stale_containers_and_no_other(cluster, pyxis):
+    queued = run("sbatch", "--parsable", "--hold", "--wrap=true").stdout.strip()
+    kept = [f"pyxis_gpu-probe-{queued}", "pyxis_training-900", "pyxis_my-gpu-probe-900", "pyxis_gpu-probe-900-mine"]
+    stale = ["pyxis_gpu-probe-900", "pyxis_901_gpu-probe-901"]
+    cluster.manage(
+        "exec", "node2", "sh", "-c", f"mkdir /run/enroot && cd /run/enroot && touch {' '.join(kept + stale)}"
+    )
+    job = cluster.submit("--nodes=2", "--gres=gpu:1", **pyxis, PROBE_ARGS="--device cpu --only host").wait()
+    assert job.codes == (0, 0, 0)
+    assert [name for name in kept + stale if cluster.has("node2", f"/run/enroot/{name}")] == kept
+
+
+@pytest.mark.parametrize("mounted", [False, True])
+def test_a_one_off_warns_if_its_run_folder_will_vanish(images, tmp_path, mounted):
+    result = images.podman("node", "--device=cpu", "--only=host", options=[f"--volume={tmp_path}:/workspace"] * mounted)
+    assert result.returncode == 0
+    assert ("will vanish" in result.stderr) == (not mounted)
 
 
 @pytest.mark.slurm

@@ -1,90 +1,18 @@
 """The templates for scheduled acceptance, hooks and a pre-flight, on real Slurm."""
 
-import json
-import os
 import re
-import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 from cluster import BRIEF
 from helpers import config, judged, probe, run, wait_for
+from slurm_site import WORN_OUT, accept, hook
 from stored_runs import store
 
 pytestmark = pytest.mark.slurm
 
 SCRONTAB = shutil.which("scrontab")
-NOTE = 'echo "$GPU_PROBE_LAST_VERDICT > $GPU_PROBE_VERDICT $GPU_PROBE_BAD_NODES: $(head -n 1)" >>'
-WORN_OUT = {"RemappedRows": [0, 0, 0, 1]}
-
-
-class Site:
-    """An install whose stand-in GPUs differ from node to node. It needs no environment, as hooks get none."""
-
-    def __init__(self, tools, folder):
-        self.folder, self.program = folder, tools.folder / "gpu-probe"
-        kept = ("PYTHONPATH", "GPU_PROBE_HOST_ROOT", "GPU_PROBE_CACHE", "CIFAR10_URL", "GPU_BURN_URL", "NCCL_TESTS_URL")
-        script = [
-            *(f"export {name}=${{{name}:-{shlex.quote(os.environ[name])}}}" for name in kept),
-            f"export TEST_NVML={folder}/$(hostname).json TEST_GPUS=ok,ok",
-            "[[ $(hostname) != node2 ]] || TEST_GPUS=ok",
-            f'exec {sys.executable} -m gpu_probe "$@"',
-        ]
-        self.program.write_text("\n".join(["#!/bin/bash", *script]))
-        self.program.chmod(0o755)
-        for number in range(1, 5):
-            self.set(f"node{number}", {})
-
-    def uuid(self, node, gpu):
-        return f"GPU-{gpu:08x}-0000-0000-0000-{node[-1]:0>12}"
-
-    def set(self, node, second_gpu):
-        answers = {gpu: {"UUID": [self.uuid(node, gpu)]} for gpu in range(2)}
-        answers[1] |= second_gpu
-        Path(f"{node}.json").write_text(json.dumps(answers))
-
-    def template(self, name, **settings):
-        """With its settings edited, and others exported."""
-        text = probe("template", name).stdout
-        for setting, value in settings.items():
-            line = f"{setting}={shlex.quote(str(value))}"
-            text, edits = re.subn(rf"^{setting}=.*", lambda _: line, text, count=1, flags=re.MULTILINE)  # noqa: B023
-            text = text if edits else text.replace("\n", f"\nexport {line}\n", 1)
-        (path := self.folder / f"{name}.sh").write_text(text)
-        path.chmod(0o755)
-        return path
-
-    def acceptance(self, **settings):
-        usual = {
-            "GPU_PROBE": self.program,
-            "RESULTS_DIR": self.folder / "results",
-            "CONTAINER_RUNTIME": "none",
-            "PROBE_ARGS": "--level passive",
-            "NOTIFY": f"{NOTE} {self.folder}/told",
-        }
-        return self.template("acceptance", **usual | settings)
-
-    @property
-    def told(self):
-        return Path("told").read_text().splitlines() if Path("told").exists() else []
-
-    @property
-    def runs(self):
-        return sorted(path.parent for path in Path("results").glob("*/report.html"))
-
-
-@pytest.fixture
-def site(tools, tmp_path):
-    return Site(tools, tmp_path)
-
-
-def accept(cluster, script):
-    result = run(script)
-    cluster.wait_until_empty()
-    print(result.stdout, result.stderr, *(path.read_text() for path in sorted(Path("results").glob(".*/logs/*"))))
-    return result
 
 
 @pytest.mark.parametrize("cluster", [4], indirect=True)
@@ -105,7 +33,7 @@ def test_a_bad_node_goes_the_whole_way(cluster, site, fault, check):
         assert (cluster.reasons, accept(cluster, script).returncode) == ({}, 0)
         assert list(cluster.reasons) == ["node3"]
         assert cluster.reasons["node3"].startswith(f"gpu-probe: {check} failed on GPU 1 ({bad}")
-    assert (len(site.runs), site.told) == (2, [" > fail node3: FAIL: do not train on node3."])
+    assert (len(site.runs), site.told) == (2, [" > fail node3 (): FAIL: do not train on node3."])
     assert probe("report", site.runs[1], "--format=good-nodes").stdout == "node[1-2,4]\n"
     assert f"  {bad} in node3: failed 2 of 2 runs ({check})" in probe("history", "results").stdout
     assert 'node="node3",state="bad"} 1' in Path("metrics/gpu_probe.prom").read_text()
@@ -128,7 +56,7 @@ def test_a_sweep_tests_what_is_free_never_overlaps_and_owes_the_rest(cluster, si
 
     site.set("node3", WORN_OUT)
     accept(cluster, site.acceptance(MODE="sweep", KEEP_DAYS=30))
-    assert [line.partition(":")[0] for line in site.told] == [" > incomplete ", "incomplete > fail node3"]
+    assert [line.partition(":")[0] for line in site.told] == [" > incomplete  ()", "incomplete > fail node3 ()"]
     assert (old.exists(), cluster.reasons) == (False, {})
     assert "Would drain node3" in next(Path("results").glob(".*/report.txt")).read_text()
 
@@ -143,13 +71,16 @@ def test_a_run_that_cannot_start_is_told_of_and_a_drained_node_is_owed(cluster, 
     config('level = "passive"\nexpected_nodes = "node[1-3]"')
     accept(cluster, site.acceptance(PROBE_ARGS=f"--config {site.folder}/site.toml"))
     assert [problem["node"] for problem in judged("report", *site.runs).problems] == ["node3"]
-    assert [line.partition(":")[0] for line in site.told] == [" > incomplete "]
+    assert [line.partition(":")[0] for line in site.told] == [" > incomplete  (node3)"]
     assert "Left out, as not in service: node3\n" in next(Path("results").glob(".*/report.txt")).read_text()
 
 
 def test_a_cluster_with_no_node_in_service_is_told_of(cluster, site):
     run("scontrol", "update", "NodeName=node[1-3]", "State=DRAIN", "Reason=repair", check=True)
-    assert (accept(cluster, site.acceptance()).returncode, site.told[0].partition(":")[0]) == (3, " > incomplete ")
+    assert (accept(cluster, site.acceptance()).returncode, site.told[0].partition(":")[0]) == (
+        3,
+        " > incomplete  (node[1-3])",
+    )
 
 
 @pytest.mark.long
@@ -184,11 +115,6 @@ def test_scrontab_starts_acceptance(cluster, site):
     cluster.manage("exec", "head", "env", *debians, SCRONTAB, "table")
     assert "no fault found" in wait_for(lambda: site.told, 200)[0]
     assert "submitted" in Path("gpu-probe-schedule.out").read_text()
-
-
-def hook(site, **settings):
-    """Each host has its own /run."""
-    return site.template("hook", GPU_PROBE=site.program, STATE_DIR="/run/gpu-probe", **settings)
 
 
 @pytest.mark.parametrize("kind", ["HealthCheckProgram", "Prolog", "Epilog"])

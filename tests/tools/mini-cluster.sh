@@ -5,6 +5,7 @@
 #   mini-cluster.sh up [N]             start "head" and node1..nodeN (default 2)
 #   eval "$(mini-cluster.sh env)"      make sbatch, srun, scontrol... talk to it
 #   mini-cluster.sh exec HOST CMD...   run CMD on a host, outside Slurm (like ssh)
+#   mini-cluster.sh crash NODE         end all processes of a node at once, as a power cut does
 #   mini-cluster.sh down               stop everything; logs stay until the next "up"
 #
 # Every host has its own network, UTS, mount and PID namespaces: its own name,
@@ -16,6 +17,7 @@
 #   MINI_CLUSTER_DIR    config, state and logs (default /tmp/mini-cluster); keep it short
 #   MINI_CLUSTER_GPUS   fake GPUs per node (default 2); a list such as 2,1,2 gives unequal nodes
 #   MINI_CLUSTER_CONF   a file of extra slurm.conf lines (Prolog=, HealthCheckProgram=...)
+#   MINI_CLUSTER_BIND   threads or cores: bind tasks with task/affinity and that Autobind (default: no binding)
 #   MINI_CLUSTER_TOPOLOGY  a topology.conf to use, with a TopologyPlugin line in the above
 #   MINI_CLUSTER_PLUGSTACK  a plugstack.conf to use (default: no SPANK plugins)
 set -euo pipefail
@@ -58,6 +60,14 @@ gpus_of() {
     echo "${counts[($1 - 1) % ${#counts[@]}]}"
 }
 
+task_plugin() {
+    if [[ -n ${MINI_CLUSTER_BIND:-} ]]; then
+        printf 'TaskPlugin=task/affinity\nTaskPluginParam=Autobind=%s\n' "$MINI_CLUSTER_BIND"
+    else
+        echo TaskPlugin=task/none
+    fi
+}
+
 write_config() {
     local n=$1 i c
     {
@@ -86,7 +96,7 @@ PlugStackConfig=$DIR/etc/plugstack.conf
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+$(task_plugin)
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=1024
@@ -118,6 +128,7 @@ CONF
         cat >"$DIR/bin/$c" <<WRAPPER
 #!/bin/bash
 PATH=\${PATH//"$DIR/bin:"/}
+[[ \$HOSTNAME != head ]] || exec /usr/bin/$c "\$@"
 MINI_CLUSTER_DIR="$DIR" exec "$SELF" exec head /usr/bin/$c "\$@"
 WRAPPER
         chmod +x "$DIR/bin/$c"
@@ -211,6 +222,11 @@ down() {
     done
 }
 
+crash() {
+    on head ip link set "$1" down # Its peers must get no reset for their connections.
+    kill -KILL "$(host_pid "$1")"
+}
+
 print_env() {
     host_pid head >/dev/null || die "not up in $DIR"
     # shellcheck disable=SC2016 # $PATH is for the caller's shell
@@ -219,8 +235,9 @@ print_env() {
 
 case ${1:-} in
 up) up "${2:-2}" ;;
+crash) crash "${2:?usage: crash NODE}" ;;
 down) down ;;
 env) print_env ;;
 exec) (($# >= 3)) || die "usage: exec HOST CMD..."; on "${@:2}" ;;
-*) die "usage: ${0##*/} up [N] | down | env | exec HOST CMD..." ;;
+*) die "usage: ${0##*/} up [N] | crash NODE | down | env | exec HOST CMD..." ;;
 esac

@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: "{{ $labels.node }} failed {{ $labels.check }}{{ with $labels.gpu }} on GPU {{ . }}{{ end }}"
 
+      - alert: GpuNodeAwaitingRepair
+        # A drained node is not tested, so this takes over from GpuNodeFailed.
+        expr: gpu_probe_node_state{state="awaiting-repair"} == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} is out of service, and awaits repair"
+
       - alert: GpuLinkSuspect
         expr: gpu_probe_verdict{verdict="fail"} == 1 unless on (instance, level) gpu_probe_problems{status="fail"}
         labels:

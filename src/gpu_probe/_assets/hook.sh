@@ -1,37 +1,70 @@
 #!/bin/bash
 # Runs the passive checks as a Slurm hook. Set it in slurm.conf as HealthCheckProgram, Prolog or Epilog, or all three.
-# It always exits 0, since a failed Prolog or Epilog drains its node with no safety limit and no useful reason.
+# It exits 0 unless it has drained the node itself. A failed Prolog or Epilog makes Slurm drain the node, with no safety
+# limit and no useful reason.
+#
+# By default, DRAIN=yes drains only a node that fails. A node that cannot run jobs then stays in service, and every job
+# that lands on it dies. So put this into the file that CONFIG names:
+#
+#   [drain]
+#   unusable = true
+#   fatal_events = true
+#   repeats = 3
 
 # Edit these. Slurm gives a hook almost no environment.
 GPU_PROBE=/opt/gpu-probe/bin/gpu-probe   # the install without torch
 CONFIG=                                  # a site config; set gpus_per_node in it, so that a missing GPU fails
-DRAIN=no                                 # yes: drain the node if it fails. no: only log that
+DRAIN=no                                 # yes: drain the node by the config's [drain] rules. no: only log that
+KEEP_JOB_OFF=no                          # yes: a Prolog that drains the node also sends the job back to the queue
 MAX_SHARE=10%                            # the largest share of the cluster's nodes that gpu-probe may drain
 STATE_DIR=/var/lib/gpu-probe             # on the node: the last report, and the last run that did not pass
 TEXTFILE_DIR=                            # node_exporter's textfile folder, for Prometheus
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin  # must have sinfo and scontrol
 
+# Once a day, and after this file was edited: says in syslog if the node could not be drained.
+check_rights() {
+    local stamp=$STATE_DIR/may-drain problem
+    [[ $DRAIN == yes && (! $stamp -nt $0 || -z $(find "$stamp" -mmin -1440)) ]] || return 0
+    if problem=$(timeout 5 "$GPU_PROBE" drain --check --max-share="$MAX_SHARE" ${CONFIG:+"--config=$CONFIG"} 2>&1); then
+        touch "$stamp"
+    else
+        echo "DRAIN=yes will not work: ${problem:-Slurm does not answer}" | tee >(logger -t gpu-probe)
+    fi
+}
+
+# Exits with DRAINED if the node is out of service because of this check.
+DRAINED=10
 check() {
-    local run code dry=--dry-run
+    local run code drained dry=--dry-run
     mkdir -p "$STATE_DIR" && run=$(mktemp -d "$STATE_DIR/run.XXXXXX") || return
+    find "$STATE_DIR" -maxdepth 1 -name 'run.*' -mmin +10 -exec rm -rf {} + # What a killed hook has left.
     # Check the whole node, and not only one job's share of it.
     unset CUDA_VISIBLE_DEVICES SLURM_JOB_ID SLURM_GPUS_ON_NODE SLURM_STEP_ID
     # Slurm kills a HealthCheckProgram after 60 s.
-    timeout -k 3 25 "$GPU_PROBE" node --level=passive --share-gpus --expected-nodes="$SLURMD_NODENAME" \
+    timeout -k 3 35 "$GPU_PROBE" node --level=passive --share-gpus --expected-nodes="$SLURMD_NODENAME" \
         ${CONFIG:+"--config=$CONFIG"} --out="$run" >"$run.txt" 2>&1
     code=$?
     [[ $DRAIN != yes ]] || dry=''
-    ((code == 0)) || timeout 20 "$GPU_PROBE" drain "$run" --max-share="$MAX_SHARE" $dry >>"$run.txt" 2>&1
-    [[ -z $TEXTFILE_DIR ]] || timeout 8 "$GPU_PROBE" report "$run" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe_passive.prom"
-    if ((code)); then
+    timeout 12 "$GPU_PROBE" drain "$run" --max-share="$MAX_SHARE" --state="$STATE_DIR/drain.json" --exit-code $dry \
+        >>"$run.txt" 2>&1
+    drained=$?
+    [[ -z $TEXTFILE_DIR ]] || timeout 4 "$GPU_PROBE" report "$run" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe_passive.prom"
+    if ((code || drained)); then
         grep -vE '^[0-9]{4}-[0-9]{2}-' "$run.txt" | logger -t gpu-probe
         rm -rf "$STATE_DIR/last-problem"
         mv -T "$run" "$STATE_DIR/last-problem"
     fi
+    check_rights >>"$run.txt"
     mv -f "$run.txt" "$STATE_DIR/last.txt"
     rm -rf "$run"
+    # Exit code 1 can also mean that gpu-probe is broken, so Slurm must confirm it.
+    [[ $DRAIN$drained != yes1 || $(timeout 5 sinfo -h -N -n "$SLURMD_NODENAME" -o %T) != drain* ]] || exit $DRAINED
 }
 
 export PATH SLURMD_NODENAME=${SLURMD_NODENAME:-${HOSTNAME%%.*}}
 (check) </dev/null >/dev/null 2>&1
+if [[ $? == "$DRAINED" && $KEEP_JOB_OFF == yes && ${SLURM_SCRIPT_CONTEXT:-} == prolog_slurmd ]]; then
+    timeout 5 scontrol requeue "$SLURM_JOB_ID" &>/dev/null # Otherwise Slurm would hold the job until someone releases it.
+    exit 1
+fi
 exit 0

@@ -7,15 +7,15 @@
 # set, the gpu-probe on PATH may be the light install.
 
 gpu_preflight() {
-    local run=${RESULTS_DIR:-gpu-probe-results}/$SLURM_JOB_ID script before good wanted
+    local run=${RESULTS_DIR:-gpu-probe-results}/$SLURM_JOB_ID script before now good wanted
     GOOD_NODES='' OTHER_NODES=$SLURM_JOB_NODELIST
     [[ ${1-1} =~ ^[1-9][0-9]*$ ]] || { echo "gpu_preflight: '$1' is not a number of nodes" >&2; return 2; }
     script=$(gpu-probe template sbatch) || return 2
-    before=$(cat "$run/manifest.json" 2>/dev/null) || true
+    before=$(timeout -k 5 90 cat "$run/manifest.json" 2>/dev/null) || true
     PROBE_ARGS="--level=quick --skip=train --expected-nodes=$SLURM_JOB_NODELIST ${PROBE_ARGS:-}" \
         CONTAINER_RUNTIME=${CONTAINER_RUNTIME:-none} bash -c "$script" >&2 || true
     # A job that was requeued has an earlier run in this folder.
-    [[ -e $run/manifest.json && $(<"$run/manifest.json") != "$before" ]] || return 3
+    now=$(timeout -k 5 90 cat "$run/manifest.json" 2>/dev/null) && [[ $now != "$before" ]] || return 3
     good=$(gpu-probe report "$run" --format=good-nodes) || true
     [[ -z $good ]] || good=$(scontrol show hostnames "$good")
     wanted=${1:-$(wc -l <<<"$good")}

@@ -19,19 +19,24 @@ from gpu_probe._cli import (
     progress,
     prune,
     report,
+    retest,
     run,
+    stage,
     streams,
     template,
     train,
 )
-from gpu_probe._model.errors import SetupError, UsageError
+from gpu_probe._engine import storage_guard
+from gpu_probe._model.errors import SetupError, StorageStalled, UsageError
 from gpu_probe._report.words import printable
 
-_COMMANDS = (run, plan, node, fabric, train, report, explain, history, drain, prune, drill, checks, template, batch)
+_STAGES = (run, plan, node, fabric, train)
+_COMMANDS = (*_STAGES, report, explain, history, drain, retest, prune, drill, checks, template, batch)
 _EXIT_CODES = "exit codes: 0 pass or warn, 1 fail, 2 wrong command line, config or path, 3 incomplete"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+    """Runs a command. Unless `argv` comes from a caller that goes on afterwards, the command may fork and exit."""
     parser = argparse.ArgumentParser(
         prog="gpu-probe",
         description="Test whether a GPU cluster is ready for training.",
@@ -44,10 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(command=module.run)
+        command.set_defaults(command=module.run, needs_storage=module in (*_STAGES, batch))
 
     def parse_and_run() -> int:
         arguments = parser.parse_args(argv)
+        if arguments.needs_storage and (owns_process or argv is None):
+            storage_guard.continue_in_a_child()
         return int(arguments.command(arguments))
 
     return guarded(parse_and_run)
@@ -71,6 +78,8 @@ def _exit_code_of(command: Callable[[], int]) -> int:
             return command()
     except UsageError as error:
         return _print_error(str(error), 2)
+    except StorageStalled as stall:
+        return stage.stop_at_stall(stall)
     except SetupError as setup_error:
         return _print_error(f"{setup_error}. {setup_error.action}", 3)
     except OSError as error:

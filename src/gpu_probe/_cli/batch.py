@@ -1,6 +1,7 @@
 """Internal: the Slurm batch file calls this to learn what to do next."""
 
-# On stdin it gets `scontrol --details show job` and a line "Reachable=NODE,...". Its instructions start with "@":
+# On stdin it gets `scontrol --details show job`, the lines "Reachable=NODE,..." and "Ending=CAUSE", and each line
+# "@stopped CAUSE NODE" that the last stage has printed. Its instructions start with "@":
 #
 #   @mount PATH                             mount this too from now on
 #   @srun STAGE SECONDS COUNT OPTION...     start one srun of the next stage
@@ -21,7 +22,7 @@ from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import STAGES
 from gpu_probe._model.report import Verdict, exit_code
-from gpu_probe._platform import host
+from gpu_probe._platform import host, storage_access
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
 from gpu_probe._slurm.job import Job, parse_job
@@ -41,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("`batch` needs --out")
     folder, job = RunFolder(arguments.out), parse_job(sys.stdin.read() if sys.stdin else "")
     attempt = folder.current() if arguments.after else _plan(folder, arguments, job)
+    storage_access.allow(attempt.manifest.config.timeouts.silence)
     upcoming = batch_job.advance(attempt, arguments.after, job, arguments.last)
     if upcoming:
         if arguments.after:  # Store an interim report, in case the job dies in the next stage.
@@ -78,6 +80,8 @@ def _print_instructions(attempt: Attempt, upcoming: batch_job.NextStage, job: Jo
         # Slurm can refuse a step for the GPUs that a node outside it lacks, unless that node is excluded.
         if others := set(attempt.manifest.nodes) - set(nodes):
             place.append(f"--exclude={fold_hosts(others)}")
+        if config.rehearsal:  # Otherwise Enroot looks for the driver that the image asks for.
+            place.append("--export=ALL,NVIDIA_VISIBLE_DEVICES=void")
         print("@srun", upcoming.stage, upcoming.seconds, len(nodes), *place)
     print("@watch", upcoming.stage, attempt.path.name, math.ceil(config.timeouts.silence))
 

@@ -1,33 +1,32 @@
-"""Drain the nodes that failed in a stored run. Needs Slurm's commands and operator rights."""
+"""Drain the nodes that failed in a stored run. Needs Slurm's commands and an administrator's rights."""
 
 import argparse
 import contextlib
-import math
 import re
-import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
 from gpu_probe import _library
-from gpu_probe._cli import options
-from gpu_probe._judge import UNKNOWN_CHECK
+from gpu_probe._cli import options, output
+from gpu_probe._judge import UNKNOWN_CHECK, waivers
+from gpu_probe._model.config import Config
 from gpu_probe._model.errors import SetupError, UsageError
+from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import decoded
 from gpu_probe._model.report import Report, Retest
 from gpu_probe._parsers.host_names import matching_names
+from gpu_probe._repair import draining
+from gpu_probe._repair.drain_rules import Choice, DrainRules
+from gpu_probe._repair.memory import Memory
 from gpu_probe._report import words
-from gpu_probe._report.problems import problems
 from gpu_probe._slurm import scontrol
-from gpu_probe._slurm.scontrol import NodeState
-
-_REASON_PREFIX = "gpu-probe:"
-_LONGEST_REASON = 200
+from gpu_probe._store.run_folder import RunFolder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run_folders(parser)
+    parser.add_argument("run_dirs", nargs="*", type=Path, metavar="RUN_DIR", help="the run, then its retests")
     parser.add_argument("--dry-run", action="store_true", help="show what would be drained, and change nothing")
     parser.add_argument(
         "--max-share",
@@ -35,43 +34,65 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="most nodes to keep drained, as a share of the cluster (default 10%%)",
     )
+    parser.add_argument("--state", type=Path, metavar="FILE", help="remember errors and kernel events between runs")
+    parser.add_argument("--exit-code", action="store_true", help="exit 1 if the run takes a node out of service")
+    parser.add_argument("--check", action="store_true", help="only check the options and the right to drain")
     parser.add_argument("--force", action="store_true", help="act on a drill or a rehearsal too")
     options.add_config(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     share = _share(arguments.max_share)
-    report, _ = _library.judge_stored(arguments.run_dirs, *options.settings(arguments))
-    for finding in (finding for finding in report.findings if finding.code == UNKNOWN_CHECK.name):
-        _print_line(f"No node is drained for {finding.check}. {finding.message} {finding.action}")
-    if not (reasons := _reasons(report)):
-        _print_line(f"Nothing to drain: the verdict is {report.verdict}, and no node is named as failed.")
+    if arguments.check:
+        waivers.validate(overlay(Config(), *options.settings(arguments)))
+        draining.refuse_without_rights()
+        output.say("This user may drain nodes.")
         return 0
+    if not arguments.run_dirs:
+        raise UsageError("name a run folder, or give --check")
+    report, config = _library.judge_stored(arguments.run_dirs, *options.settings(arguments))
+    for finding in (finding for finding in report.findings if finding.code == UNKNOWN_CHECK.name):
+        output.say(f"No node is drained for {finding.check}. {finding.message} {finding.action}")
+    memory = Memory(arguments.state)
+    if (config.drain.repeats or 0) > 1 and not memory.is_kept:
+        output.say("Errors that repeat are not counted, because that needs a --state file.")
+    rules = DrainRules(RunFolder(arguments.run_dirs[0]).current(), report, config, memory)
+    chosen = rules.choose()
+    still_to_drain = list(chosen)
+    try:
+        takes_a_node = bool(chosen) and _drain(chosen, report, share, arguments)
+        still_to_drain.clear()
+    finally:
+        rules.remember(still_to_drain)
+    if not takes_a_node:
+        output.say(f"Nothing to drain: the verdict is {report.verdict}, and the [drain] settings select no node.")
+    return int(takes_a_node and arguments.exit_code)
+
+
+def _drain(chosen: Mapping[str, Choice], report: Report, share: float, arguments: argparse.Namespace) -> bool:
+    """Returns whether any of the chosen nodes is now out of service, or would be without --dry-run."""
     _refuse_if_retested(report)
     if (report.rehearsal or report.drill) and not arguments.force:
         raise SetupError(
             f"not draining on a {'drill' if report.drill else 'rehearsal'}", "Use --force to drain anyway."
         )
-
     states = scontrol.states()
     slurm_names = matching_names(report.nodes, states)
-    reasons = {slurm_names.get(node, node): reason for node, reason in reasons.items()}
+    chosen = {slurm_names.get(node, node): choice for node, choice in chosen.items()}
     # Only names that Slurm has listed are passed to scontrol, which would read "ALL" or "n[1-9]" as many nodes.
-    unknown = [node for node in reasons if node not in states]
-    to_drain = [node for node in reasons if node in states and not states[node].reason]
-    for node in (node for node in reasons if node in states and states[node].reason):
-        _print_line(f"Left {node} as it is ({states[node].state}): {states[node].reason}")
-    if to_drain:
-        _refuse_too_many(states, len(to_drain), share)
-    for node in to_drain:
+    unknown = [node for node in chosen if node not in states]
+    unfit = [n for n, choice in chosen.items() if n in states and (states[n].has_gpus or not choice.lacks_only_gpus)]
+    for node in (node for node in unfit if states[node].reason):
+        output.say(f"Left {node} as it is ({states[node].state}): {states[node].reason}")
+    if to_drain := {node: chosen[node].reason for node in unfit if not states[node].reason}:
+        draining.refuse_too_many(states, len(to_drain), share)
+        for node, reason in to_drain.items() if arguments.dry_run else ():
+            output.say(f"Would drain {node}: {reason}")
         if not arguments.dry_run:
-            scontrol.drain(node, reasons[node])
-        _print_line(f"{'Would drain' if arguments.dry_run else 'Drained'} {node}: {reasons[node]}")
-    if to_drain and not arguments.dry_run:
-        _count_again(to_drain, share)
+            draining.drain(to_drain, share, output.say)
     if unknown:
         raise SetupError(f"Slurm has no node {words.in_short(unknown)}", "Is this run from another cluster?")
-    return 0
+    return bool(unfit)
 
 
 class _SignOff(msgspec.Struct):
@@ -93,44 +114,3 @@ def _share(text: str) -> float:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *%", text.strip())) or float(match[1]) > 100:
         raise UsageError(f"bad value for --max-share: {text!r} is not a percentage such as 10%")
     return float(match[1])
-
-
-def _reasons(report: Report) -> dict[str, str]:
-    """Returns the drain reason of each failed node, which names its root cause."""
-    reasons: dict[str, str] = {}
-    for problem in problems(
-        finding for finding in report.findings if finding.status == "fail" and not finding.suspects
-    ):
-        for finding in (finding for finding in problem.findings if finding.node):
-            gpu = f" on {words.in_full(finding.gpu)}" if finding.gpu else ""
-            reason = words.printable(f"{_REASON_PREFIX} {finding.check} failed{gpu}: {finding.message}")
-            # scontrol strips quotes, and scripts that read sinfo split at "|".
-            plain = re.sub(r"[\"'|\\]", " ", reason)
-            reasons.setdefault(finding.node or "", textwrap.shorten(plain, _LONGEST_REASON, placeholder=" ..."))
-    return reasons
-
-
-def _refuse_too_many(states: Mapping[str, NodeState], more: int, percent: float) -> None:
-    drained = sum(state.reason.startswith(_REASON_PREFIX) for state in states.values())
-    allowed = max(1, math.floor(percent * len(states) / 100))
-    if drained + more > allowed:
-        raise SetupError(
-            f"not draining: gpu-probe would have drained {drained + more} of {len(states)} nodes (limit {allowed})",
-            "A wrong limit is more likely than so many faults. Read the report, and raise --max-share if it is right.",
-        )
-
-
-def _count_again(drained: list[str], percent: float) -> None:
-    """Undoes the drains if the limit is now exceeded. Hooks run on all nodes at once, and may all count too early."""
-    states = scontrol.states()
-    try:
-        _refuse_too_many(states, 0, percent)
-    except SetupError:
-        for node in (node for node in drained if states[node].reason.startswith(_REASON_PREFIX)):
-            scontrol.undrain(node)
-            _print_line(f"Undrained {node}, because other nodes were drained at the same time.")
-        raise
-
-
-def _print_line(line: str) -> None:
-    print(words.printable(line), flush=True)

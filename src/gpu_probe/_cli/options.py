@@ -7,6 +7,7 @@ from typing import Any
 
 from gpu_probe._model import overrides
 from gpu_probe._model.config import LEVELS, Config
+from gpu_probe._platform import storage_access
 from gpu_probe._report import BRIEF_FORMATS
 
 _TRAINING = {
@@ -104,7 +105,10 @@ def settings(arguments: argparse.Namespace) -> list[overrides.Overrides]:
     flags["train"] = {name: given[name] for name in _TRAINING if name in given}
     if "data_path" in given:
         flags["train"]["data_path"] = str(Path(given["data_path"]).expanduser().absolute())
-    return [overrides.read_file(arguments.config) if arguments.config else {}, flags]
+    if not arguments.config:
+        return [{}, flags]
+    with storage_access.to(arguments.config):
+        return [overrides.read_file(arguments.config), flags]
 
 
 def config(arguments: argparse.Namespace) -> Config:

@@ -8,10 +8,17 @@ from pathlib import Path
 from gpu_probe._cli import progress
 from gpu_probe._model.errors import UsageError
 from gpu_probe._platform.files import write_atomic
+from gpu_probe._report.words import printable
 
 
 def add_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="write to this file instead of stdout")
+
+
+def say(*lines: str) -> None:
+    progress.pause()
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 def show(content: Iterable[bytes], path: Path | None = None) -> None:

@@ -10,6 +10,9 @@ from gpu_probe._engine import judging
 from gpu_probe._judge import baseline, waivers
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.report import exit_code
+from gpu_probe._parsers.host_names import as_known_names
+from gpu_probe._slurm import scontrol
+from gpu_probe._slurm.hostlists import expand_hosts
 from gpu_probe._store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_folders(parser)
     parser.add_argument("--baseline", type=Path, metavar="RUN_DIR", help="compare speeds with this accepted run")
     parser.add_argument("--store", action="store_true", help="also save text, JSON and HTML in the first run folder")
+    parser.add_argument("--drained", metavar="LIST", help="ask Slurm which of these nodes are awaiting repair")
     output.add_option(parser)
     options.add_judging(parser, _report.FORMATS)
 
@@ -29,13 +33,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{arguments.baseline} is a drill, which cannot be a baseline")
     if accepted and accepted.folder.path.resolve() == arguments.run_dirs[0].resolve():
         raise UsageError(f"{arguments.baseline} cannot be its own baseline")
-    report, config = _library.judge_stored(arguments.run_dirs, *options.settings(arguments))
+    drained = None if arguments.drained is None else _out_of_service(arguments.drained)
+    report, config = _library.judge_stored(arguments.run_dirs, *options.settings(arguments), drained=drained)
     if accepted:
         report = baseline.compared(report, judging.judge(accepted), config, waivers.today())
     if arguments.format.endswith("-nodes") and (report.rehearsal or report.drill):
         log.warning("these nodes are from a %s", "drill" if report.drill else "rehearsal, which tests no GPU")
     shown = _report.render(report, arguments.format)
     try:
+        if arguments.store and drained is not None:
+            RunFolder(arguments.run_dirs[0]).current().store_drained(drained)
         if arguments.store:
             _report.store(report, text=shown if arguments.format == "text" else ())
     except OSError as error:
@@ -43,3 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         output.show(shown, arguments.output)
     return exit_code(report.verdict, report.strict)
+
+
+def _out_of_service(hostlist: str) -> dict[str, str]:
+    nodes, states = expand_hosts(hostlist), scontrol.states()
+    return {n: states[n].reason for n in as_known_names(nodes, states) if n in states and states[n].is_out_of_service}

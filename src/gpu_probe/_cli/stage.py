@@ -2,16 +2,21 @@
 
 import argparse
 import logging
+import os
 
 from gpu_probe import _library, _report
 from gpu_probe._cli import options, output
 from gpu_probe._engine import judging
-from gpu_probe._model.errors import StorageError
+from gpu_probe._model.errors import StorageError, StorageStalled
 from gpu_probe._model.records import Stage
 from gpu_probe._model.report import Report, exit_code
+from gpu_probe._platform import host
+from gpu_probe._platform.call_timeout import within
 from gpu_probe._store.run_folder import Attempt
 
 log = logging.getLogger(__name__)
+
+_SECONDS_FOR_LAST_WORDS = 3
 
 
 def run_alone(stage: Stage, arguments: argparse.Namespace) -> int:
@@ -34,13 +39,29 @@ def unless_stopped_early(code: int, storage_error: StorageError | None) -> int:
     """Returns the exit code. A run that stopped early cannot pass, but a failure stored before that still counts."""
     if not storage_error:
         return code
-    log.error("stopped early: %s. %s", storage_error, storage_error.action)
+    _say_why(storage_error)
     return code or exit_code("incomplete", strict=False)
+
+
+def stop_at_stall(stall: StorageStalled) -> int:
+    """Says why the command ends, unless the output goes to the same storage."""
+    code = exit_code("incomplete", strict=False)
+    try:
+        within(_SECONDS_FOR_LAST_WORDS, lambda: _say_why(stall))
+    except TimeoutError:
+        os._exit(code)
+    return code
+
+
+def _say_why(error: StorageError | StorageStalled) -> None:
+    if os.environ.get("GPU_PROBE_BATCH_JOB"):  # The run folder may be unable to take the news.
+        print("@stopped", error.cause, host.node_name(), flush=True)
+    log.error("stopped early: %s. %s", error, error.action)
 
 
 def conclude_run(attempt: Attempt, form: str) -> Report:
     """Judges the whole run, prints its report, and stores the reports in its folder."""
-    report = judging.judge(attempt)
+    report = judging.judge(attempt, has_ended=True)
     shown = _report.render(report, form)
     try:
         _library.try_to_store(report, text=shown if form == "text" else ())

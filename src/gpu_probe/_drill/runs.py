@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,8 +19,7 @@ def live(attempt: Attempt, site_command: str | None = None) -> None:
     [stage], nodes = attempt.manifest.stages, attempt.manifest.nodes
     command = [stage, f"--out={attempt.folder.path}"]
     with contextlib.ExitStack() as cleanup:
-        folder = scratch.make_scratch()  # A supervisor that is killed would leave its own behind.
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        folder = cleanup.enter_context(scratch.folder())
         if site_command:  # A stage never takes a command from a run folder.
             (folder / "site.toml").write_text(f"[checks.{COMMAND_CHECK}]\ncommand = {json.dumps(site_command)}\n")
             command.append(f"--config={folder / 'site.toml'}")

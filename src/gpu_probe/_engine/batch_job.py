@@ -1,6 +1,7 @@
 """Decides for the batch script which nodes are lost, which go on to the next stage, and which sruns to start."""
 
 import contextlib
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,12 +12,16 @@ from gpu_probe._checks.fabric import scheduler
 from gpu_probe._engine import planning, summarizing
 from gpu_probe._model.check import PairCheck
 from gpu_probe._model.comparisons import Speeds
-from gpu_probe._model.errors import UsageError
+from gpu_probe._model.errors import StorageError, UsageError
 from gpu_probe._model.records import Lost, Stage
+from gpu_probe._model.stops import Stop
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.job import Job
+from gpu_probe._store import stop_notes
 from gpu_probe._store.journal import Journal
 from gpu_probe._store.run_folder import Attempt
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,21 +37,37 @@ def advance(attempt: Attempt, after: Stage | None, job: Job, last: bool) -> Next
     """Records the lost nodes, and plans the stage that follows `after`, if there is one and any node is left."""
     manifest = attempt.manifest
     remaining = manifest.stages[manifest.stages.index(after) + 1 if after else 0 :]
-    # A node that has lost its link may still reach the storage, so complete records do not prove it reachable.
-    for node in summarizing.survivors(attempt, after) if after else manifest.nodes:
-        if job.granted and node not in job.granted:
-            _note_loss(attempt, after or remaining[0], node, "Slurm took it out of the job as failed.")
-        elif job.reachable and node not in job.reachable:
-            _note_loss(attempt, after or remaining[0], node, "Slurm can no longer start a task on it.")
-    if last or not remaining:
+    for node in (node for node in manifest.nodes if node in job.stopped):
+        stop_notes.write(attempt, Stop(job.stopped[node], after, node))
+    if job.ending:
+        stop_notes.write(attempt, Stop(job.ending))
+    try:
+        _note_losses(attempt, after, job)
+        return None if last or not remaining else _next_stage(attempt, remaining[0], job)
+    except StorageError as error:
+        log.error("stopped early: %s. %s", error, error.action)
+        stop_notes.write(attempt, Stop(error.cause))
         return None
 
+
+def _note_losses(attempt: Attempt, after: Stage | None, job: Job) -> None:
+    stage = after or attempt.manifest.stages[0]
+    # A node that has lost its link may still reach the storage, so complete records do not prove it reachable.
+    for node in summarizing.survivors(attempt, after) if after else attempt.manifest.nodes:
+        if job.granted and node not in job.granted:
+            _note_loss(attempt, stage, node, "Slurm took it out of the job as failed.")
+        elif job.reachable and node not in job.reachable:
+            _note_loss(attempt, stage, node, "Slurm can no longer start a task on it.")
+
+
+def _next_stage(attempt: Attempt, stage: Stage, job: Job) -> NextStage | None:
+    manifest = attempt.manifest
     present = [node for node in job.granted if node in job.reachable or not job.reachable]
-    node_list = planning.settle_node_list(attempt, remaining[0], manifest.config, slurm_env.job_id(), present or None)
+    node_list = planning.settle_node_list(attempt, stage, manifest.config, slurm_env.job_id(), present or None)
     groups = defaultdict(list)
     for node in node_list.nodes:
         groups[manifest.granted_gpus.get(node, 0)].append(node)
-    return NextStage(remaining[0], groups, math.ceil(sum(_allowances(attempt, remaining[0])))) if groups else None
+    return NextStage(stage, groups, math.ceil(sum(_allowances(attempt, stage)))) if groups else None
 
 
 def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:

@@ -24,7 +24,7 @@ class Request(msgspec.Struct, frozen=True, tag_field="kind", tag="request"):
     stack_file: str
     """The worker writes its stack to this file on SIGUSR1 or SIGTERM."""
     progress_file: str = ""
-    """A training rank writes its progress marker to this file."""
+    """The worker writes its progress marker to this file."""
     is_last: bool = False
     env: dict[str, str] = {}
     """Variables for a forked rank, which could not be started with them."""

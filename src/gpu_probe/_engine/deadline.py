@@ -8,7 +8,7 @@ GRACE_SECONDS = 2
 
 
 class Clock(Protocol):
-    """The part of the `time` module that the engine uses."""
+    """The part of the `time` module that the engine uses. A supervisor's clock leaves out the time of a suspension."""
 
     def monotonic(self) -> float: ...
 

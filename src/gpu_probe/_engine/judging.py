@@ -2,22 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 
 from msgspec.structs import replace
 
 from gpu_probe import _judge
-from gpu_probe._engine import summarizing
+from gpu_probe._engine import stops, summarizing
 from gpu_probe._judge import coverage, retests, verdicts
 from gpu_probe._judge.node_summary import SummarizedRun
 from gpu_probe._model.config import Config
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Stage
 from gpu_probe._model.report import Report
+from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._store.run_folder import Attempt
 
-_FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers")
+_FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers", "drain")
 
 
 def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
@@ -34,9 +35,17 @@ def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
 
 
 def judge(
-    first: Attempt, later: Sequence[Attempt] = (), today: date | None = None, rules: Config | None = None
+    first: Attempt,
+    later: Sequence[Attempt] = (),
+    today: date | None = None,
+    rules: Config | None = None,
+    has_ended: bool = False,
+    drained: Mapping[str, str] | None = None,
 ) -> Report:
-    """Judges a run and its `later` retests, which get the first run's limits and its other nodes as peers."""
+    """Judges a run and its `later` retests, which get the first run's limits and its other nodes as peers.
+
+    `drained` replaces the stored list of the nodes that are out of service.
+    """
     _refuse_misfits(first, later)
     as_run, first = first.manifest.config, by_rules_of(first, rules) if rules else first
     seen: list[SummarizedRun] = []
@@ -45,7 +54,8 @@ def judge(
         def judge_next(attempt: Attempt) -> Report:
             run = cleanup.enter_context(summarizing.load(attempt))
             seen.append(SummarizedRun(run.manifest, functools.cache(run.of)) if later else run)
-            return replace(_judge.judge(seen[-1], peers=seen[:-1], today=today), run_folder=str(attempt.folder.path))
+            report = _judge.judge(seen[-1], peers=seen[:-1], today=today, known_stops=stops.of(attempt, not has_ended))
+            return replace(report, run_folder=str(attempt.folder.path))
 
         report = judge_next(first)
         for stored in later:
@@ -54,7 +64,11 @@ def judge(
             changed &= retests.changed_checks(first.manifest.config, stored.manifest.config)
             attempt = by_rules_of(stored, first.manifest.config)
             report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest, changed)
-        accepted = verdicts.for_acceptance(report, first.manifest.config)
+        drained = first.drained() if drained is None else drained
+        retested = {node for retest in report.retests for node in retest.nodes}
+        waiting = dict(zip(as_known_names(drained, report.nodes), drained.values(), strict=True))
+        waiting = {node: reason for node, reason in waiting.items() if node not in retested}
+        accepted = verdicts.for_acceptance(report, first.manifest.config, waiting)
         return accepted if accepted.nodes == report.nodes else coverage.accounted(accepted, first.manifest)
 
 
@@ -62,7 +76,7 @@ def judge_so_far(attempt: Attempt, upcoming: Stage) -> Report:
     """Returns the report that stands if the job ends before the `upcoming` stage."""
     stages = attempt.manifest.stages
     with summarizing.load(attempt, over := stages[: stages.index(upcoming)]) as run:
-        report = _judge.judge(run, over)
+        report = _judge.judge(run, over, known_stops=stops.of(attempt))
     cut = verdicts.STILL_RUNNING("error", f"This report was written before the {upcoming} stage.", check="run")
     report = replace(report, run_folder=str(attempt.folder.path), stages=dict.fromkeys(stages, "incomplete"))
     return coverage.accounted(report, attempt.manifest, [*report.findings, cut])

@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -43,7 +42,9 @@ def running(supervisor: Supervisor, check: Monitor[Any], gpus: Sequence[Gpu]) ->
 
     def receive() -> None:
         messages = process.channel.receive()
-        for message in [process.crash(check.name)] if messages is None else messages:
+        for message in (
+            [supervisor.interruption(check.name) or process.crash(check.name)] if messages is None else messages
+        ):
             if isinstance(message, Reading | Outcome):
                 record(message)
 
@@ -71,11 +72,10 @@ def running_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load:
 
     It yields a function that stores the readings so far, because only one thread may write to the journal.
     """
-    phase_file, timeout = scratch.make_scratch() / "phase", check.deadline(task.config)
-    phase_file.write_text(load)
+    timeout = check.deadline(task.config)
     results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
 
-    def watch() -> None:
+    def watch(phase_file: Path) -> None:
         for result in worker.measure(replace(task, check=check.name, local_rank=None, phase_file=str(phase_file))):
             results.put(result)
 
@@ -83,12 +83,11 @@ def running_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load:
         while not results.empty():
             journal.write(results.get())
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
+    with scratch.folder() as folder:
+        (folder / "phase").write_text(load)
+        thread = threading.Thread(target=watch, args=(folder / "phase",), daemon=True)
+        thread.start()
         yield write
-    finally:
-        shutil.rmtree(phase_file.parent)
     thread.join(timeout)
     write()
     if thread.is_alive():

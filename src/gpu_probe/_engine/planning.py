@@ -17,7 +17,7 @@ from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import Settings, overlay
 from gpu_probe._model.records import SCHEMA, STAGES, Began, Manifest, NodeList, Stage
 from gpu_probe._parsers.host_names import as_known_names
-from gpu_probe._platform import host
+from gpu_probe._platform import host, storage_access
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
 from gpu_probe._store.run_folder import Attempt, RunFolder
@@ -82,6 +82,7 @@ def make_manifest(
 
 def enter(folder: RunFolder, stage: Stage, settings: Sequence[Settings], launch: Launch) -> StagePlan:
     """Joins the folder's attempt if this stage of it is still open to this node. Otherwise starts a new attempt."""
+    storage_access.allow(overlay(Config(), *settings).timeouts.silence)
     current = folder.manifest()
     launch = _named_as_in(current.nodes if current else launch.nodes, launch)
     node = host.node_name()
@@ -192,7 +193,7 @@ def _refuse_changes(manifest: Manifest, given: Config, stage: Stage) -> None:
     """Refuses settings that differ from the manifest's, because the run is judged by its manifest."""
     planned, binding = manifest.config, ["device"]
     if stage == "node":
-        binding = [name for name in asdict(given) if name not in ("ranks", "timeouts", "fabric", "train")]
+        binding = [name for name in asdict(given) if name not in ("ranks", "timeouts", "fabric", "train", "drain")]
     elif stage == "fabric":
         binding += [
             "backend",

@@ -12,7 +12,7 @@ from pathlib import Path
 from gpu_probe import _judge
 from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
 from gpu_probe._model.records import Stage
-from gpu_probe._platform import host, processes
+from gpu_probe._platform import host, processes, storage_access
 from gpu_probe._platform.files import read_ahead
 from gpu_probe._store.run_folder import Attempt
 
@@ -44,7 +44,8 @@ def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Su
 
         def of(stage: Stage) -> Mapping[str, NodeSummary]:
             if stage in under_way:
-                with contextlib.suppress(BrokenExecutor):  # A helper was killed, perhaps for its memory.
+                # A helper may have been killed, perhaps for its memory.
+                with contextlib.suppress(BrokenExecutor), storage_access.to(attempt.path):
                     return {summary.node: summary for future in under_way.pop(stage) for summary in future.result()}
             done = (_summarize(attempt, stage, batch) for batch in batches.get(stage, ()))
             return {summary.node: summary for batch in done for summary in batch}

@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import os
-import shutil
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,11 +20,14 @@ from gpu_probe._engine.transport import Env, Transport
 from gpu_probe._judge.peers import judge_alone
 from gpu_probe._model.check import Check
 from gpu_probe._model.config import Limits
-from gpu_probe._model.records import Gpu, Outcome
+from gpu_probe._model.errors import StorageError
+from gpu_probe._model.records import Alive, Gpu, NvmlCall, Outcome
+from gpu_probe._model.stops import Stop
 from gpu_probe._model.task import Task
-from gpu_probe._platform import files, host, processes
-from gpu_probe._platform.scratch import make_scratch
+from gpu_probe._platform import awake_clock, files, host, processes, progress_marker, scratch, storage_access
 from gpu_probe._rules.node_records import NodeRecords
+from gpu_probe._slurm import slurm_env
+from gpu_probe._store import stop_notes
 from gpu_probe._store.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,7 @@ class Supervisor:
         self.background: dict[Channel, Callable[[], None]] = {}
         """Every `wait` also polls these channels, and calls the function of each one that can be read."""
         self._signal: int | None = None
+        self._check, self._paused_seconds = _checks.FIRST_CHECK.name, 0.0
 
     def on_signal(self, number: int, _frame: object) -> None:
         self._signal = number
@@ -71,7 +75,7 @@ class Supervisor:
             folder=str(attempt.path),
         )
         fault = attempt.manifest.fault_on(node) if local_rank == drill_rank else None
-        return Request(task, str(self._stack_file(local_rank)), fault=fault)
+        return Request(task, str(self._stack_file(local_rank)), str(self._progress_file(local_rank)), fault=fault)
 
     def environment(self, local_size: int) -> Env:
         """Returns the variables for a child that is one of `local_size` which share the node's CPUs."""
@@ -92,6 +96,7 @@ class Supervisor:
         """Writes a heartbeat if one is due, waits briefly, and returns those of `sources` that can be read."""
         self.journal.beat()
         readable = self.transport.poll([*sources, *self.background], _POLL_SECONDS)
+        self.record_pause()
         wanted = [source for source in readable if source not in self.background]
         for serve in [self.background[source] for source in readable if source in self.background]:
             serve()
@@ -111,7 +116,25 @@ class Supervisor:
         """Returns the latest time at which the last stack can have been written. A file's time can lag by a tick."""
         return self._stack_file(local_rank).stat().st_mtime + _TICK_SECONDS
 
+    def progress(self, local_rank: LocalRank) -> progress_marker.Progress | None:
+        return progress_marker.read(self._progress_file(local_rank))
+
+    def pending_nvml_call(self, local_rank: LocalRank) -> NvmlCall | None:
+        if not (progress := self.progress(local_rank)) or not progress.nvml_call:
+            return None
+        return replace(progress.nvml_call, seconds=round(time.monotonic() - progress.since, 1))
+
+    def record_pause(self) -> None:
+        """Records that this process has been stopped, if it has been since the last call."""
+        total = self.clock.paused_seconds() if isinstance(self.clock, awake_clock.AwakeClock) else 0
+        if seconds := round(total - self._paused_seconds, 1):
+            self._paused_seconds = total
+            log.info("%s: going on after being suspended for %.0f s", self._check, seconds)
+            self.journal.write(Alive(paused=seconds, during=self._check))
+
     def announce(self, check: Check[Any], detail: str = "") -> None:
+        self.record_pause()
+        self._check = check.name
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})
 
     def records(self) -> NodeRecords:
@@ -135,20 +158,31 @@ class Supervisor:
     def _stack_file(self, local_rank: LocalRank) -> Path:
         return self.scratch / f"stack-{local_rank}"
 
+    def _progress_file(self, local_rank: LocalRank) -> Path:
+        return self.scratch / f"progress-{local_rank}"
+
 
 @contextlib.contextmanager
-def supervise(plan: StagePlan, transport: Transport, clock: Clock) -> Iterator[Supervisor]:
+def supervise(plan: StagePlan, transport: Transport, clock: Clock | None = None) -> Iterator[Supervisor]:
     """Runs a stage's supervisor, and leaves no process behind. Only a stage that completes gets its end record."""
+    node = host.node_name()
+    storage_access.allow(plan.config.timeouts.silence)
+    slurm_env.use_all_granted_cpus()
     with contextlib.ExitStack() as cleanup:
-        scratch = make_scratch()
-        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, host.node_name()), scratch, transport, clock)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # An ignored signal stays ignored, as under nohup.
-                cleanup.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
-        supervisor.journal.begin()
+        folder, clock = cleanup.enter_context(scratch.folder()), clock or cleanup.enter_context(awake_clock.running())
         try:
-            yield supervisor
-        finally:
-            supervisor.terminate(supervisor.children)
-        supervisor.journal.end(supervisor.abandoned)
+            supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, node), folder, transport, clock)
+            for number in processes.ENDING_SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN:  # An ignored signal stays ignored, as under nohup.
+                    cleanup.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+            supervisor.journal.begin()
+            try:
+                yield supervisor
+            finally:
+                supervisor.terminate(supervisor.children)
+            supervisor.journal.end(supervisor.abandoned)
+        except StorageError as error:
+            stop_notes.write(plan.attempt, Stop(error.cause, plan.stage, node))
+            raise
+        if supervisor.interruption() and slurm_env.has_reached_time_limit():
+            stop_notes.write(plan.attempt, Stop("time-limit", plan.stage, node))

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpu_probe._engine import fork_server, worker
 from gpu_probe._engine.channel import Channel, Hello, Message, Request
 from gpu_probe._engine.deadline import Deadline
@@ -113,7 +115,8 @@ class WorkerGroup:
             busy[self.workers[local_rank]] = shared if spec.are_ranks else separate
         while busy:
             for sender, message in self.watch(lambda: not busy or any(map(Deadline.has_passed, busy.values())), *busy):
-                result = message or sender.crash(check)
+                # Slurm's SIGTERM reaches the workers too, and that is no crash.
+                result = message or self._supervisor.interruption(check, sender.local_rank) or sender.crash(check)
                 if isinstance(result, Reading):
                     yield result
                     busy[sender].note_progress()  # The time that it took to store the reading is not the worker's.
@@ -158,8 +161,9 @@ class WorkerGroup:
         for given_up, deadline in late.items():
             self._watched.pop(given_up.channel, None)
             local_rank, stack = given_up.local_rank, stacks.get(given_up.local_rank, "")
+            nvml_call = self._supervisor.pending_nvml_call(local_rank)
             if interruption := self._supervisor.interruption(check, local_rank):
-                yield interruption
+                yield replace(interruption, nvml_call=nvml_call)
             elif deadline.is_in_grace:
                 detail = "the rank was ended because another rank on the node had failed"
                 yield Outcome(check=check, local_rank=local_rank, state="cancelled", detail=detail)
@@ -167,5 +171,5 @@ class WorkerGroup:
                 trace = given_up.child.output_tail()
                 yield Outcome(check=check, local_rank=local_rank, state="crashed", detail=FROZEN, trace=trace)
             else:
-                detail = deadline.describe()
-                yield Outcome(check=check, local_rank=local_rank, state="timeout", detail=detail, trace=stack)
+                timeout = Outcome(check=check, state="timeout", detail=deadline.describe(), trace=stack)
+                yield replace(timeout, local_rank=local_rank, nvml_call=nvml_call)

@@ -15,7 +15,8 @@ _TITLES = {"new": "New", "still": "Still present", "recovered": "Recovered", "re
 def as_text(history: History) -> list[bytes]:
     head = f"{words.count(history.runs, 'run')} from {history.first[:10]} to {history.last[:10]}."
     lines = ["REHEARSALS, no NVIDIA GPU was tested. " * history.rehearsal + f"{head} The last: {history.last_verdict}."]
-    sections = {
+    repairs = [f"{repair.node}, since {repair.since[:10]}: {repair.reason}" for repair in history.awaiting_repair]
+    sections = {"Awaiting repair": repairs} | {
         title: list(_changes([change for change in history.changes if change.state == state]))
         for state, title in _TITLES.items()
     }
@@ -49,8 +50,10 @@ def as_prometheus(history: History) -> list[bytes]:
     }
     failed = {(o.nodes[-1], o.uuid or ""): o.failed_runs for o in history.repeat_offenders if not o.suspects}
     slowing = {(d.node, d.uuid or "", d.check, d.speed): d.now / d.before for d in reversed(history.declines)}
+    waiting = {(r.node,): datetime.fromisoformat(r.since).timestamp() for r in history.awaiting_repair}
     return exposed(
         [
+            Metric("awaiting_repair_since_timestamp_seconds", "Since when it is out of service.", ["node"], waiting),
             Metric("node_last_tested_timestamp_seconds", "When it was tested, or 0.", ["node", "level"], tested),
             Metric("failed_runs", "Failed runs of a node or GPU that failed more than once.", ["node", "uuid"], failed),
             Metric(

@@ -18,12 +18,12 @@ from gpu_probe._checks.fabric.across_nodes import MetPairs
 from gpu_probe._engine import judging
 from gpu_probe._judge.renaming import renamed_finding, renamed_pair
 from gpu_probe._judge.retests import weight, what_runs
-from gpu_probe._judge.verdicts import node_states
+from gpu_probe._judge.verdicts import AWAITING_REPAIR, node_states
 from gpu_probe._model.config import Level
 from gpu_probe._model.records import Finding
 from gpu_probe._platform.files import write_atomic
 from gpu_probe._report.problems import problems
-from gpu_probe._store.run_folder import Attempt
+from gpu_probe._store.run_folder import DRAINED, Attempt
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,9 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     """The failures and warnings that name a node, waived or not. Those that follow from another are in `effects`."""
     effects: list[Finding]
     speeds: list[Series]
+    drained: dict[str, str]
+    """Slurm's reason for each node that was out of service."""
+    good: list[str]
 
 
 def summarize(attempt: Attempt) -> RunSummary:
@@ -97,6 +100,8 @@ def renamed(run: RunSummary, new_names: Mapping[str, str]) -> RunSummary:
         run,
         nodes=rename_all(run.nodes),
         tested=rename_all(run.tested),
+        good=rename_all(run.good),
+        drained=dict(zip(rename_all(list(run.drained)), run.drained.values(), strict=True)),
         met=replace(run.met, of_links=[renamed_pair(pair, new_names) for pair in run.met.of_links]),
         gpus=[replace(place, node=new_names.get(place.node, place.node)) for place in run.gpus],
         causes=[renamed_finding(finding, new_names) for finding in run.causes],
@@ -116,7 +121,7 @@ def _stamp(attempt: Attempt) -> str:
     """Returns a cache key that changes with the records, the manifest, and the rules by which they are judged."""
     files = []
     with contextlib.suppress(OSError), os.scandir(attempt.path) as entries:
-        for entry in (entry for entry in entries if entry.name.endswith(".jsonl")):
+        for entry in (entry for entry in entries if entry.name.endswith((".jsonl", DRAINED))):
             files.append((entry.name, (status := entry.stat()).st_size, status.st_mtime_ns))
     known = [check.name for check in _checks.planned(attempt.manifest)]  # A plug-in may have been installed since.
     return hashlib.sha256(
@@ -130,7 +135,9 @@ def _summarize(attempt: Attempt, stamp: str) -> RunSummary:
     has_load = any(check.loads_gpus for check in _checks.planned(manifest))
     positions = {node: index for index, node in enumerate(report.nodes)}
     measured, inconclusive, series = defaultdict(set), set(), dict[tuple[str, str], Series]()
-    findings = [replace(f, status=f.waived) if f.waived else f for f in report.findings]
+    findings = [
+        replace(f, status=f.waived) if f.waived else f for f in report.findings if f.code != AWAITING_REPAIR.name
+    ]
     for f in (f for f in findings if f.status != "skip"):
         if f.status == "error" or f.suspects:
             inconclusive |= {(f.check, node) for node in f.named}
@@ -141,6 +148,7 @@ def _summarize(attempt: Attempt, stamp: str) -> RunSummary:
                 entry.owners.append((f.gpu and f.gpu.uuid) or f.node)
                 entry.values.append(f.value)
     folded = problems(f for f in findings if f.named and f.status in ("fail", "warn"))
+    states = node_states(report)
     return RunSummary(
         stamp=stamp,
         created=report.created,
@@ -150,7 +158,9 @@ def _summarize(attempt: Attempt, stamp: str) -> RunSummary:
         settings=what_runs(manifest.config),
         verdict=report.verdict,
         nodes=list(report.nodes),
-        tested=[node for node, state in node_states(report).items() if state != "incomplete"],
+        tested=[node for node, state in states.items() if state not in ("incomplete", "awaiting-repair")],
+        good=[node for node, state in states.items() if state in ("pass", "warn")],
+        drained=attempt.drained(),
         measured={
             c: [positions[node] for node in nodes if (c, node) not in inconclusive] for c, nodes in measured.items()
         },

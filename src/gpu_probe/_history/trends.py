@@ -60,6 +60,13 @@ class Decline(msgspec.Struct, kw_only=True):
     runs: int
 
 
+class Repair(msgspec.Struct, kw_only=True):
+    node: str
+    reason: str
+    since: str
+    """The first run that found the node out of service."""
+
+
 class History(msgspec.Struct, kw_only=True):
     schema: int = SCHEMA
     rehearsal: bool
@@ -73,6 +80,7 @@ class History(msgspec.Struct, kw_only=True):
     last_tested: dict[str, dict[str, str]]
     """The time of the last test, by node and level. It is empty for a node that was expected but never tested."""
     left_out: list[str]
+    awaiting_repair: list[Repair]
 
 
 class _RetestNeeds(NamedTuple):
@@ -105,6 +113,7 @@ class Trends:
         self._retest_needs: dict[tuple[str, str], _RetestNeeds] = {}
         self._failures: dict[str, list[tuple[int, Finding]]] = defaultdict(list)
         self._seen: dict[str, int] = defaultdict(int)
+        self._repairs: dict[str, Repair] = {}
         self._tested: dict[str, dict[str, str]] = {}
         self._series: dict[tuple[str, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -118,6 +127,7 @@ class Trends:
         for node in run.tested:
             self._tested[node][run.level] = run.created
             self._closed.pop(node, None)
+        self._follow_repairs(run)
         failed = [finding for finding in run.causes if finding.status == "fail"]
         for finding in failed:
             for owner in {self._owner(finding), _where(finding)}:
@@ -144,7 +154,14 @@ class Trends:
             declines=sorted(self._declines(), key=lambda entry: entry.now / entry.before),
             last_tested=dict(sorted(self._tested.items())),
             left_out=left_out,
+            awaiting_repair=sorted(self._repairs.values(), key=lambda repair: (repair.since, repair.node)),
         )
+
+    def _follow_repairs(self, run: RunSummary) -> None:
+        for node in self._repairs.keys() & run.good:
+            del self._repairs[node]
+        for node, reason in run.drained.items():
+            self._repairs.setdefault(node, Repair(node=node, reason=reason, since=run.created)).reason = reason
 
     def _owner(self, finding: Finding) -> str:
         node, gpu = _where(finding), finding.gpu

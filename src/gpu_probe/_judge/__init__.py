@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from gpu_probe import __version__, _checks
 from gpu_probe._checks.fabric.across_nodes import judge_across
 from gpu_probe._checks.training.stalls import judge_secondary_failures
-from gpu_probe._judge import coverage, shared, verdicts, waivers
+from gpu_probe._judge import coverage, shared, stops, verdicts, waivers
 from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
 from gpu_probe._judge.peers import findings_by_node, judge_peers, judge_ranks
 from gpu_probe._model.check import Monitor
 from gpu_probe._model.codes import TEST_AGAIN, Code
 from gpu_probe._model.records import STAGES, Finding, Manifest, Run, Stage
 from gpu_probe._model.report import Link, Machine, Report
+from gpu_probe._model.stops import Stop
 from gpu_probe._parsers.host_names import matching_names
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import failed_nodes
@@ -26,7 +27,10 @@ _WAIVED_LATE = Code(
     TEST_AGAIN,
 )
 _NOTHING_MEASURED = Code(
-    "run.nothing-measured", "Nothing was measured.", "Choose checks that apply here: `gpu-probe checks` lists them."
+    "run.nothing-measured",
+    "Nothing was measured.",
+    "Choose checks that apply here: `gpu-probe checks` lists them.",
+    is_cut_short=True,
 )
 UNKNOWN_CHECK = Code(
     "run.unknown-check",
@@ -56,6 +60,7 @@ def judge(
     fabric_findings: Sequence[Finding] = (),
     peers: Sequence[SummarizedRun] = (),
     today: date | None = None,
+    known_stops: Sequence[Stop] = (),
 ) -> Report:
     """Judges the whole run, or some of its stages and nodes. `fabric_findings` come from the remaining nodes.
 
@@ -73,7 +78,9 @@ def judge(
             del earlier_peers[same_node]
         stage_findings, stage_links = _judge_stage(scope, stage, summaries, left_out, waived, earlier_peers)
         findings += stage_findings
-        findings += (replace(finding, stage=stage) for finding in fabric_findings if stage == "fabric")
+        if stage == "fabric" and fabric_findings:
+            from_others = [replace(finding, stage=stage) for finding in fabric_findings]
+            findings += stops.after_suspension(from_others, stage, _paused_checks(summaries))
         links += stage_links
         notable = [finding for finding in stage_findings if finding.status != "pass"]
         left_out |= failed_nodes([*notable, *fabric_findings])
@@ -102,7 +109,7 @@ def judge(
         machines=tuple(machines[node] for node in scope.nodes if node in machines),
         links=tuple(links),
     )
-    return coverage.accounted(report, manifest, findings)
+    return coverage.accounted(report, manifest, stops.explained(findings, known_stops))
 
 
 def survivors(run: Run | SummarizedRun, stage: Stage) -> tuple[str, ...]:
@@ -148,10 +155,16 @@ def _judge_stage(
     ranks = sum(len(summary.machine.gpus) for summary in present.values())
     findings = shared.with_suspects(findings, len(present), ranks)
     findings = shared.with_missing_readings(findings, {node: summary.machine for node, summary in present.items()})
+    findings = stops.after_suspension(findings, stage, paused := _paused_checks(present))
     findings = waivers.applied(manifest.config, findings, today, manifest.nodes)
     if secondary_failures := [outcome for summary in present.values() for outcome in summary.secondary_failures]:
-        findings += judge_secondary_failures(secondary_failures, cause_known=bool(failed_nodes(findings)))
+        stalls = judge_secondary_failures(secondary_failures, cause_known=bool(failed_nodes(findings)))
+        findings += stops.after_suspension(list(stalls), stage, paused)
     return [finding if finding.stage else replace(finding, stage=stage) for finding in findings], links
+
+
+def _paused_checks(summaries: Mapping[str, NodeSummary]) -> dict[str, frozenset[str]]:
+    return {node: summary.paused_checks for node, summary in summaries.items()}
 
 
 def _nothing_measured(

@@ -32,14 +32,18 @@ _NO_RECORD = Code(
     "node.no-record",
     "The node left no record.",
     "Check the job's log for a container that did not start, and check that all nodes share the run folder.",
+    is_cut_short=True,
 )
-_FELL_SILENT = Code("node.fell-silent", "The node's records end before it had finished.", _READ_JOB_LOG)
+_FELL_SILENT = Code(
+    "node.fell-silent", "The node's records end before it had finished.", _READ_JOB_LOG, is_cut_short=True
+)
 _LOST = Code("node.lost", "The batch job lost contact with the node.", _CHECK_LINK)
-_CHECKS_MISSING = Code("node.checks-missing", "The node's records lack some checks.", "Run again.")
+_CHECKS_MISSING = Code("node.checks-missing", "The node's records lack some checks.", "Run again.", is_cut_short=True)
 _PROCESS_STUCK = Code(
     "node.process-stuck",
     "A process survived SIGKILL, and is most likely stuck in the driver.",
     "Exclude and reboot the node, and read its kernel log.",
+    is_unusable=True,
 )
 FEWER_RANKS = Code("run.fewer-ranks", "There are fewer ranks than GPUs.", gap="left-out")
 

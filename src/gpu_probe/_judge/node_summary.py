@@ -17,7 +17,7 @@ from gpu_probe._checks.fabric.rounds import records_for_rounds
 from gpu_probe._judge.node import Judged, judge_node
 from gpu_probe._model.check import Check, GroupCheck
 from gpu_probe._model.comparisons import AcrossNodes, AcrossRanks, Fingerprints, MachineDetails, Rank, Speeds, Symptom
-from gpu_probe._model.records import Finding, Manifest, Outcome, Reading, Record, Run, Stage
+from gpu_probe._model.records import Alive, Finding, Manifest, Outcome, Reading, Record, Run, Stage
 from gpu_probe._model.report import Machine
 from gpu_probe._model.task import Evidence
 from gpu_probe._rules import fingerprints, speeds
@@ -51,6 +51,8 @@ class NodeSummary(msgspec.Struct, kw_only=True):
     parts: dict[str, CheckSummary]
     round_records: list[Record] = []
     """The records that describe the fabric stage's rounds."""
+    paused_checks: frozenset[str] = frozenset()
+    """The checks during which the node's supervisor was stopped for a while."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Summarizer:
         judged, secondary_failures = judge_node(self._manifest, self._stage, self._checks, records)
         summary = self.of_checks(records, self._checks, judged)
         summary.secondary_failures = secondary_failures
+        summary.paused_checks = frozenset(beat.during for beat in records.all(Alive) if beat.paused)
         if any(check.is_multi_node for check in self._checks):
             summary.round_records = list(map(_compact, records_for_rounds(stored, records)))
         return summary

@@ -1,7 +1,7 @@
 """Derives the verdicts and each node's state from the findings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
 from msgspec.structs import replace
@@ -15,22 +15,30 @@ from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._rules.outcomes import SECONDARY_FAILURE, failed_nodes
 from gpu_probe._slurm.hostlists import expand_hosts
 
-NodeState = Literal["bad", "suspect", "incomplete", "warn", "pass"]
+NodeState = Literal["bad", "awaiting-repair", "suspect", "incomplete", "warn", "pass"]
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
 """The states are ordered from worst to best."""
 
 LEFT_OUT = Code("run.left-out", "Left out, because the node did not pass an earlier stage.", gap="owed")
 STILL_RUNNING = Code(
     "run.still-running",
-    "The report was written before the run's last stage.",
-    "If the job has ended, `gpu-probe report` judges all that it measured.",
+    "The run was still going when this report was made.",
+    "When the job has ended, `gpu-probe report` judges all that it measured.",
+    is_of_the_job=True,
 )
 _STILL_OWED = Code("run.still-owed", "This part of the node's test has not been done yet.", TEST_AGAIN)
 
 _NODE_NOT_TESTED = Code(
     "run.node-not-tested",
     "Not tested, but in expected_nodes.",
-    "Test the node, and pass that run folder to `gpu-probe report` too.",
+    "If this is a retest, give `gpu-probe report` the first run and then this one. Otherwise test the node too.",
+    is_of_the_job=True,
+)
+AWAITING_REPAIR = Code(
+    "run.awaiting-repair",
+    "The node is out of service in Slurm.",
+    "Repair the node. Then test it and put it back with `gpu-probe retest RUN_DIR --resume`.",
+    is_of_the_job=True,
 )
 
 
@@ -59,8 +67,8 @@ def concluded(report: Report, findings: Sequence[Finding]) -> Report:
     )
 
 
-def for_acceptance(report: Report, config: Config) -> Report:
-    """Adds errors for unfinished tests that no failure explains, and for expected nodes that the run lacks."""
+def for_acceptance(report: Report, config: Config, drained: Mapping[str, str]) -> Report:
+    """Adds errors for unfinished tests that no failure explains and for absent nodes, and lists the `drained` ones."""
     findings, first_stage = list(report.findings), next(iter(report.stages))
     if owed := [at for at, finding in enumerate(findings) if is_unfinished(finding)]:
         failed = failed_nodes(findings)
@@ -72,15 +80,25 @@ def for_acceptance(report: Report, config: Config) -> Report:
                 findings[at] = replace(skip, status="error", code=code, message=message, action=action)
     tested, expected = set(report.nodes), expand_hosts(config.expected_nodes) if config.expected_nodes else ()
     absent = [node for node in as_known_names(expected, tested) if node not in tested]
-    findings += (_NODE_NOT_TESTED("error", check="run", stage=first_stage, node=n) for n in absent)
-    return concluded(replace(report, nodes=(*report.nodes, *absent)), findings) if owed or absent else report
+    findings += (_NODE_NOT_TESTED("error", check="run", stage=first_stage, node=n) for n in absent if n not in drained)
+    bad = {finding.node for finding in findings if finding.status == "fail"} if drained else set()
+    for node, reason in drained.items():
+        finding = AWAITING_REPAIR("warn", f"Awaiting repair. Slurm's reason: {reason}", check="run", node=node)
+        if node in absent:
+            findings.append(replace(finding, status="error", stage=first_stage))
+        elif node not in bad:
+            findings += waivers.applied(config, [finding], waivers.today(), report.nodes)
+    nodes = tuple(dict.fromkeys((*report.nodes, *absent, *drained)))
+    return concluded(replace(report, nodes=nodes), findings) if owed or absent or drained else report
 
 
 def node_states(report: Report) -> dict[str, NodeState]:
     states: dict[str, NodeState] = dict.fromkeys(report.nodes, "pass")
     for finding in (finding for finding in report.findings if finding.status != "pass"):
-        if finding.suspects and finding.status in ("fail", "error"):
-            state: NodeState = "suspect"
+        if finding.code == AWAITING_REPAIR.name:
+            state: NodeState = "awaiting-repair"
+        elif finding.suspects and finding.status in ("fail", "error"):
+            state = "suspect"
         elif finding.status == "error" or is_unfinished(finding):
             state = "incomplete"
         elif finding.is_alarm:

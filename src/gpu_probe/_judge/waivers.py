@@ -18,7 +18,7 @@ from gpu_probe._slurm.hostlists import expand_hosts
 
 
 def validate(config: Config, also_known: Sequence[str] = ()) -> None:
-    """Raises UsageError for a bad waiver or list of expected nodes, so that it is rejected before the run.
+    """Raises UsageError for a bad waiver, code to drain or list of expected nodes, before the run has started.
 
     `also_known` are the checks of a stored run, which may come from another config or from a missing plug-in.
     """
@@ -29,12 +29,19 @@ def validate(config: Config, also_known: Sequence[str] = ()) -> None:
         if waiver.check and waiver.check not in names:
             raise unknown_name("check in a waiver", waiver.check, names)
         is_of_a_missing_plugin = waiver.check in also_known and waiver.check not in _checks.known(config)
-        if waiver.code and waiver.code not in catalogue.of_a_run() and not is_of_a_missing_plugin:
-            close = difflib.get_close_matches(waiver.code[:100], catalogue.of_a_run(), n=1)
-            hint = f"did you mean {close[0]!r}?" if close else "`gpu-probe checks --codes` lists them"
-            raise UsageError(f"unknown code in a waiver {waiver.code[:100]!r}: {hint}")
+        if waiver.code and not is_of_a_missing_plugin:
+            _refuse_unknown_code(waiver.code, "a waiver")
+    for code in config.drain.codes:
+        _refuse_unknown_code(code, "drain.codes")
     for nodes in filter(None, (config.expected_nodes, *(waiver.nodes for waiver in config.waivers))):
         expand_hosts(nodes)
+
+
+def _refuse_unknown_code(code: str, place: str) -> None:
+    if code not in catalogue.of_a_run():
+        close = difflib.get_close_matches(code[:100], catalogue.of_a_run(), n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "`gpu-probe checks --codes` lists them"
+        raise UsageError(f"unknown code in {place} {code[:100]!r}: {hint}")
 
 
 def applied(config: Config, findings: list[Finding], day: date, nodes: Sequence[str]) -> list[Finding]:

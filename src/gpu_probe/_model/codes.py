@@ -30,6 +30,14 @@ class Code:
     """Marks an unavailable reading. It is an `error` if most similar GPUs have it, and can hide a fault in a retest."""
     gpu_is_gone: bool = False
     """A `fail` with this code explains the node's other findings."""
+    is_timed: bool = False
+    """The finding rests on a time or a timeout, so a suspended job can have caused it."""
+    is_cut_short: bool = False
+    """The finding says only that a test did not end. If the reason is known, a finding of that reason replaces it."""
+    is_of_the_job: bool = False
+    """The finding says nothing about the node, so it is no reason to exclude or to drain the node."""
+    is_unusable: bool = False
+    """The node cannot run GPU jobs, although its hardware may be sound."""
 
     def __call__(self, status: Status, message: str = "", action: str | None = None, **fields: Any) -> Finding:
         """Makes a finding. The message and the action default to those of the code."""

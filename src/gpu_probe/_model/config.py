@@ -102,6 +102,19 @@ class Train(_Section, frozen=True):
     master_port: Annotated[int, Meta(ge=1024, le=65535)] | None = None
 
 
+class Drain(_Section, frozen=True, omit_defaults=True):
+    """What takes a node out of service when `drain` is run."""
+
+    failures: bool = True
+    unusable: bool = False
+    """Nodes that cannot run GPU jobs, although no hardware is blamed."""
+    fatal_events: bool = False
+    """Fatal events in the kernel log since the hook last looked."""
+    repeats: Annotated[int, Meta(ge=1, le=10**6)] | None = None
+    """The same error in this many runs in a row."""
+    codes: tuple[str, ...] = ()
+
+
 class Waiver(_Section, frozen=True, kw_only=True):
     check: Annotated[str, Meta(extra={"check": True})] = ""
     code: Annotated[str, Meta(min_length=1, extra={"check": True})] | None = None
@@ -139,6 +152,7 @@ class Config(_Section, frozen=True):
     timeouts: Timeouts = Timeouts()
     fabric: Fabric = Fabric()
     train: Train = Train()
+    drain: Drain = Drain()
 
     @property
     def rehearsal(self) -> bool:

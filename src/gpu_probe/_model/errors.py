@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -23,6 +24,17 @@ class StorageError(SetupError):
     def __init__(self, path: Path, error: OSError) -> None:
         action = "Check that the results storage is mounted and writable, and has free space and quota. Then run again."
         super().__init__(f"cannot write {path}: {error.strerror}", action)
+        self.cause = "disk-full" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "storage-failed"
+
+
+class StorageStalled(SetupError):
+    """A call to the storage of the run folder has not returned."""
+
+    cause = "storage-stalled"
+
+    def __init__(self, path: str, seconds: float) -> None:
+        action = "Check this node's mount of that storage and its servers. Then run again."
+        super().__init__(f"the storage of {path} has not answered for {seconds:.0f} s", action)
 
 
 class NotApplicable(SetupError):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from gpu_probe._model.config import Config, Fabric, Limits, SiteCommand, Timeouts, Train
+from gpu_probe._model.config import Config, Drain, Fabric, Limits, SiteCommand, Timeouts, Train
 from gpu_probe._model.errors import UsageError, unknown_name
 
 if sys.version_info >= (3, 11):
@@ -104,7 +104,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _unknown_setting(written: str, key: str, prefix: str, known: Iterable[str]) -> UsageError:
     """Names the right section for a misplaced key. A line added at the end of a file lands in its last section."""
-    for section in (Config, Limits, Timeouts, Fabric, Train):
+    for section in (Config, Limits, Timeouts, Fabric, Train, Drain):
         if key not in (*section.__struct_fields__, *section.__struct_encode_fields__):
             continue
         place = "above the first [section]" if section is Config else f"under [{section.__name__.lower()}]"
@@ -204,7 +204,11 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
             raise unknown_name(name, value, map(str, kind.values))
         return word
     if "duration" in extra:
-        if not (match := _DURATION.fullmatch(word)):
-            raise UsageError(f'bad value for {name}: {value!r} is not a time such as 90, "30s", "5m" or "2h"')
-        return float(match[1]) * _SECONDS_IN[(match[2] or "s")[0]]
+        return seconds_in(value, name)
     return value
+
+
+def seconds_in(time: str, name: str) -> float:
+    if not (match := _DURATION.fullmatch(time.strip().lower())):
+        raise UsageError(f'bad value for {name}: {time!r} is not a time such as 90, "30s", "5m" or "2h"')
+    return float(match[1]) * _SECONDS_IN[(match[2] or "s")[0]]

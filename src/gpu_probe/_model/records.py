@@ -103,6 +103,7 @@ class Began(Record, frozen=True, kw_only=True):
     version: str
     cpus: float
     variables: dict[str, str] = {}
+    pid: int = 0
 
     @property
     def asks_for_sockets(self) -> bool:
@@ -172,6 +173,14 @@ State = Literal[
 ]
 
 
+class NvmlCall(msgspec.Struct, frozen=True):
+    """A call to the driver that had not returned."""
+
+    name: str
+    gpu: Gpu | None = None
+    seconds: float = 0
+
+
 class Outcome(Result, frozen=True, kw_only=True):
     """How a check ended. Readings without a `done` can fail a node, but never pass it."""
 
@@ -186,6 +195,8 @@ class Outcome(Result, frozen=True, kw_only=True):
     cuda_error: str | None = None
     nccl_result: str | None = None
     nccl_warning: str | None = None
+    nvml_call: NvmlCall | None = None
+    """The call in which the worker was when it was given up."""
 
     @property
     def description(self) -> str:
@@ -238,6 +249,11 @@ class RoundDone(Record, frozen=True, kw_only=True, tag="turn"):
 
 class Alive(Record, frozen=True):
     """A heartbeat, which lets the batch job distinguish a long check from a stopped task."""
+
+    paused: float = 0
+    """The seconds for which the supervisor has just been stopped, as in a suspended job."""
+    during: str = ""
+    """The check that was running then."""
 
 
 class Lost(Record, frozen=True, kw_only=True):

@@ -7,22 +7,27 @@ import threading
 import time
 from pathlib import Path
 
+from gpu_probe._platform import storage_access
+
 _HEAD_BYTES, _TAIL_BYTES = 16 << 20, 128 << 10
 _READ_BYTES = 1 << 20  # All that a pipe can hold.
 _SAVE_SECONDS = 1
+MAX_BYTES = _HEAD_BYTES + 2 * _TAIL_BYTES
 _GAP = b"\n[gpu-probe: the output is too long, so only its start and its end are kept]\n"
 
 
 class Capture:
     """Appends a process's output to `path`. If the disk is full, the output is lost but the process runs on."""
 
-    def __init__(self, path: Path) -> None:
-        try:
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        except OSError:
-            self._file = os.open(os.devnull, os.O_WRONLY)
-        self._size = min(os.fstat(self._file).st_size, _HEAD_BYTES)
-        self._source, self.inlet = os.pipe()
+    def __init__(self, path: Path, named_pipe: Path | None = None) -> None:
+        """`named_pipe` is created for a process that opens its output by name."""
+        with storage_access.to(path):
+            try:
+                self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+            except OSError:
+                self._file = os.open(os.devnull, os.O_WRONLY)
+            self._size = min(os.fstat(self._file).st_size, _HEAD_BYTES)
+        self._source, self.inlet = _open_named_pipe(named_pipe) if named_pipe else os.pipe()
         """`inlet` is the end of the pipe that the process writes to. The caller closes it."""
         os.set_blocking(self._source, False)
         self._tail, self._is_saved, self._is_open = b"", True, True
@@ -72,3 +77,8 @@ class Capture:
             self._is_saved = True
             with contextlib.suppress(OSError):
                 os.ftruncate(self._file, self._size + os.pwrite(self._file, _GAP + self._tail, self._size))
+
+
+def _open_named_pipe(path: Path) -> tuple[int, int]:
+    os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.open(path, os.O_WRONLY)

@@ -9,9 +9,11 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from gpu_probe._platform import storage_access
+
 
 def read_regular_file(path: Path, most: int) -> bytes:
-    with _opened(path) as file:
+    with storage_access.to(path), _opened(path) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
             raise OSError(errno.EINVAL, "it is not a regular file")
@@ -30,8 +32,10 @@ def temporary_path_for(path: Path) -> Path:
 
 
 def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
-    with path.open("xb") as file:
-        file.writelines([content] if isinstance(content, bytes) else content)
+    with storage_access.to(path), path.open("xb") as file:
+        for chunk in [content] if isinstance(content, bytes) else content:
+            with storage_access.to(path):  # A large file may take long, as long as it grows.
+                file.write(chunk)
         file.flush()
         os.fsync(file.fileno())
 
@@ -39,16 +43,17 @@ def write_new(path: Path, content: bytes | Iterable[bytes]) -> None:
 def write_atomic(path: Path, content: bytes | Iterable[bytes], keep_existing: bool = False) -> None:
     """Writes the file atomically: a reader sees the old file or the new one, never a part."""
     draft = temporary_path_for(path)
-    try:
-        write_new(draft, content)
-        if keep_existing:
-            # Linking is atomic on NFS and Lustre. A file system without links falls back to the rename below.
-            with contextlib.suppress(OSError):
-                os.link(draft, path)
-        if not (keep_existing and path.exists()):
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with storage_access.to(path):
+        try:
+            write_new(draft, content)
+            if keep_existing:
+                # Linking is atomic on NFS and Lustre. A file system without links falls back to the rename below.
+                with contextlib.suppress(OSError):
+                    os.link(draft, path)
+            if not (keep_existing and path.exists()):
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 _READ_AHEAD_BYTES = 16 << 20
@@ -56,7 +61,7 @@ _READ_AHEAD_BYTES = 16 << 20
 
 def read_tail(path: Path, size: int = 4000) -> str:
     try:
-        with path.open("rb") as file:
+        with storage_access.to(path), path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - size))
             return file.read(size).decode(errors="replace").strip()
     except OSError:
@@ -66,5 +71,6 @@ def read_tail(path: Path, size: int = 4000) -> str:
 def read_ahead(files: Iterable[Path]) -> None:
     """Asks the kernel to prefetch the files while this process continues."""
     for path in files:
-        with contextlib.suppress(OSError, AttributeError), _opened(path) as file:  # macOS lacks posix_fadvise.
+        # macOS lacks posix_fadvise.
+        with contextlib.suppress(OSError, AttributeError), storage_access.to(path), _opened(path) as file:
             os.posix_fadvise(file.fileno(), 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)

@@ -63,7 +63,7 @@ def memory_health(gpu: Gpu, with_inforom: bool = True) -> MemoryHealth:
 
 def _inforom_valid(device: Device) -> bool | None:
     try:
-        nvml.call("DeviceValidateInforom", device.handle)
+        nvml.call("DeviceValidateInforom", device.handle, gpu=device.gpu)
     except nvml.NvmlError as error:
         device.note("ValidateInforom", error.code, [nvml.CORRUPTED_INFOROM])
         return False if error.code == nvml.CORRUPTED_INFOROM else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpu_probe._model.records import Gpu
+from gpu_probe._platform import progress_marker
 
 # Error codes are given by number, because old bindings lack some of the names.
 INVALID_ARGUMENT, NO_PERMISSION, NOT_FOUND, CORRUPTED_INFOROM = 2, 4, 6, 14
@@ -28,13 +29,14 @@ class NvmlError(Exception):
         return self.code in (_GPU_IS_LOST, _RESET_REQUIRED)
 
 
-def call(name: str, *arguments: Any) -> Any:
-    """Calls `nvml<name>`. Text is always str, though old bindings return bytes."""
+def call(name: str, *arguments: Any, gpu: Gpu | None = None) -> Any:
+    """Calls `nvml<name>`. Text is always str, though old bindings return bytes. If the call hangs, `gpu` is named."""
     pynvml = _binding()
     if not hasattr(pynvml, f"nvml{name}"):
         raise NvmlError(_FUNCTION_NOT_FOUND, f"this nvidia-ml-py has no nvml{name}")
     try:
-        return text(getattr(pynvml, f"nvml{name}")(*arguments))
+        with progress_marker.calling_nvml(name, gpu):
+            return text(getattr(pynvml, f"nvml{name}")(*arguments))
     except pynvml.NVMLError as error:
         raise NvmlError(error.value, str(error)) from None
     except getattr(pynvml, "NVMLLibraryMismatchError", ()) as error:  # The driver is older than the binding.
@@ -65,13 +67,15 @@ def _handle(gpu: Gpu) -> Any:
     """Finds a GPU by UUID, as indices shift when one vanishes. NVML's own UUID lookup can fail on a lost GPU."""
     start()
     if not gpu.uuid:
-        return call("DeviceGetHandleByIndex", gpu.index)
+        return call("DeviceGetHandleByIndex", gpu.index, gpu=gpu)
     if gpu.is_slice:
-        return call("DeviceGetHandleByUUID", gpu.uuid)
+        return call("DeviceGetHandleByUUID", gpu.uuid, gpu=gpu)
     failures = [NvmlError(NOT_FOUND, describe(NOT_FOUND))]
     for index in sorted(range(call("DeviceGetCount")), key=lambda index: index != gpu.index):
+        asked = gpu if index == gpu.index else Gpu(index)
         try:
-            if call("DeviceGetUUID", handle := call("DeviceGetHandleByIndex", index)).startswith(gpu.uuid):
+            handle = call("DeviceGetHandleByIndex", index, gpu=asked)
+            if call("DeviceGetUUID", handle, gpu=asked).startswith(gpu.uuid):
                 return handle
         except NvmlError as error:
             if index == gpu.index or (gpu.index is None and error.code != NO_PERMISSION):
@@ -88,13 +92,13 @@ def _binding() -> Any:
 class Device:
     """Queries one GPU. An unsupported query returns None. A failed one does too, and is recorded in `errors`."""
 
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
+    def __init__(self, handle: Any, gpu: Gpu | None = None) -> None:
+        self.handle, self.gpu = handle, gpu
         self.errors: dict[str, str] = {}
 
     @classmethod
     def of(cls, gpu: Gpu) -> "Device":
-        device = cls(None)
+        device = cls(None, gpu)
         try:
             device.handle = _handle(gpu)
         except NvmlError as error:
@@ -104,7 +108,7 @@ class Device:
     def get(self, name: str, *arguments: Any, absent: Sequence[int] = ()) -> Any:
         """Calls `nvmlDeviceGet<name>`. `absent` lists more error codes that only mean that there is no value."""
         try:
-            return None if self.handle is None else call(f"DeviceGet{name}", self.handle, *arguments)
+            return None if self.handle is None else call(f"DeviceGet{name}", self.handle, *arguments, gpu=self.gpu)
         except NvmlError as error:
             return self.note(name, error.code, absent)
 

@@ -13,6 +13,8 @@ import psutil
 from gpu_probe._platform import files
 from gpu_probe._platform.capture import Capture
 
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 _GRACE_SECONDS = 2
 _TEARDOWN_SECONDS = 10  # A healthy driver can take seconds to free a killed process's memory.
 

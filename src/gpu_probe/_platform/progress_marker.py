@@ -1,14 +1,17 @@
-"""Lets a rank note whether it is working or waiting. After a stall, that tells the hung rank from its victims."""
+"""Lets a worker note what it is doing. After a stall, that tells a hung rank from its victims, or names a hung GPU."""
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-_MARKER_BYTES = 400
+from gpu_probe._model.records import Gpu, NvmlCall
+
+_MARKER_BYTES = 600
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -17,6 +20,7 @@ class Progress(msgspec.Struct, frozen=True):
     since: float
     """The time is that of the monotonic clock, which all processes of a node share."""
     last_collective: str = ""
+    nvml_call: NvmlCall | None = None
 
 
 _progress = Progress("its start-up", False, time.monotonic())
@@ -56,8 +60,25 @@ def waiting(collective: str, ends: bool = True) -> Iterator[None]:
     _note(before.activity, False, collective if ends else before.last_collective)
 
 
+@contextlib.contextmanager
+def calling_nvml(name: str, gpu: Gpu | None) -> Iterator[None]:
+    if _file is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _store(msgspec.structs.replace(_progress, since=time.monotonic(), nvml_call=NvmlCall(name, gpu)))
+    try:
+        yield
+    finally:
+        _store(_progress)
+
+
 def _note(activity: str, is_waiting: bool, last_collective: str) -> None:
     global _progress
     _progress = Progress(activity, is_waiting, time.monotonic(), last_collective)
+    _store(_progress)
+
+
+def _store(progress: Progress) -> None:
     if _file is not None:
-        os.pwrite(_file, msgspec.json.encode(_progress).ljust(_MARKER_BYTES), 0)
+        with contextlib.suppress(OSError):  # A full scratch folder must not fail a check.
+            os.pwrite(_file, msgspec.json.encode(progress).ljust(_MARKER_BYTES), 0)

@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import os
+import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -11,16 +13,57 @@ from typing import NamedTuple
 
 from gpu_probe._model.errors import SetupError
 
+_PREFIX = "gpu-probe-"
 _MAX_SCRATCH_ROOT = 60  # A socket's whole path must fit in about 100 bytes.
 
 
-def make_scratch() -> Path:
-    """Creates a private folder on local storage. A read-only container may have only /dev/shm."""
+@contextlib.contextmanager
+def folder() -> Iterator[Path]:
+    """Yields a private folder on local storage, and removes it afterwards. After a kill, the next call does."""
+    remove_stale()
+    path = _create()
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(OSError):  # Without the lock, the folder is never taken for a stale one.
+            lock = cleanup.enter_context((path / "owner").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (path / "owner").rename(path / _lock_name())
+        cleanup.callback(shutil.rmtree, path, ignore_errors=True)
+        yield path
+
+
+def remove_stale() -> None:
+    """Removes the folders of this user whose process was killed."""
+    for root in _roots():
+        with contextlib.suppress(OSError):
+            for path in root.glob(f"{_PREFIX}*"):
+                with contextlib.suppress(OSError):
+                    if path.lstat().st_uid == os.getuid() and not path.is_symlink():
+                        _remove_unless_locked(path)
+
+
+def _remove_unless_locked(path: Path) -> None:
+    with (path / _lock_name()).open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _lock_name() -> str:
+    """TMPDIR can be on shared storage, where the lock of another host may not be visible."""
+    return f"owner-on-{socket.gethostname()}"
+
+
+def _create() -> Path:
+    for root in _roots():
+        with contextlib.suppress(OSError):
+            return Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
+    raise SetupError("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
+
+
+def _roots() -> Iterator[Path]:
+    """A read-only container may have only /dev/shm."""
     for root in (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"):
         if root and root.isprintable() and len(os.fsencode(Path(root).absolute())) <= _MAX_SCRATCH_ROOT:
-            with contextlib.suppress(OSError):
-                return Path(tempfile.mkdtemp(prefix="gpu-probe-", dir=Path(root).absolute()))
-    raise SetupError("neither TMPDIR, /tmp nor /dev/shm is writable", "Set TMPDIR to a short, writable, local path.")
+            yield Path(root).absolute()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Renders reports, with one module for each format. Each is imported on demand, as some libraries load slowly."""
 
+import contextlib
 import importlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.report import Report
+from gpu_probe._platform import storage_access
 from gpu_probe._platform.files import temporary_path_for, write_new
 from gpu_probe._store.run_folder import RunFolder
 
@@ -18,6 +20,7 @@ _RENDERERS = {
     "prometheus": ("as_prometheus", "render"),
     "bad-nodes": ("as_hosts", "render_bad"),
     "good-nodes": ("as_hosts", "render_good"),
+    "awaiting-repair": ("as_hosts", "render_awaiting_repair"),
 }
 FORMATS, BRIEF_FORMATS = tuple(_RENDERERS), ("text", "json")
 _STORED_AS = {"text": "report.txt", "json": "report.json", "html": "report.html"}
@@ -41,7 +44,9 @@ def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[
         if form in drafts:
             write_new(drafts[form], text if text and form == "text" else render(report, form))
 
-    try:
+    with storage_access.to(folder.path), contextlib.ExitStack() as cleanup:
+        for draft in drafts.values():
+            cleanup.callback(draft.unlink, missing_ok=True)
         try:
             with ThreadPoolExecutor(1) as beside:  # Writing the JSON mostly waits for the disk.
                 json = beside.submit(write, "json")
@@ -55,6 +60,3 @@ def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[
                 path.unlink(missing_ok=True)
         for form, draft in drafts.items():
             draft.replace(paths[form])
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from gpu_probe._model.records import BASELINE, Finding
 from gpu_probe._model.report import Explanation, Report
 from gpu_probe._report import words
-from gpu_probe._report.problems import Problem, problems, to_exclude, without_plain_passes
+from gpu_probe._report.problems import Problem, not_tested, problems, to_exclude, without_plain_passes
 from gpu_probe._report.words import count, in_short, printable
 
 _WIDTH = 100
@@ -24,6 +24,8 @@ def render(report: Report) -> str:
     head = [words.headline(brief), words.scope(brief), f"Run folder: {report.run_folder}"]
     bad, suspects = to_exclude(brief)
     foot = [f"Not failed, but suspect or not fully tested: {words.folded(suspects)}"] if suspects else []
+    if untested := not_tested(brief, bad + suspects):
+        foot.append(f"Not tested to the end, through no fault of their own: {words.folded(untested)}")
     foot += [f"--exclude={words.for_a_shell(bad + suspects)}"] if bad or suspects else []
     return _page(head, problems(brief.findings), report.findings, len(report.nodes), foot, list(_sign_off(brief)))
 

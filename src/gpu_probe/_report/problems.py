@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpu_probe._judge import catalogue
-from gpu_probe._judge.verdicts import node_states
+from gpu_probe._judge.verdicts import AWAITING_REPAIR, node_states
 from gpu_probe._model.records import BASELINE, Finding, Gpu
 from gpu_probe._model.report import Report
 from gpu_probe._report.words import severity
@@ -49,11 +49,18 @@ def without_plain_passes(report: Report) -> Report:
 
 def to_exclude(report: Report) -> tuple[list[str], list[str]]:
     """Returns the bad nodes, and other nodes that a job should avoid, unless avoiding those would leave none."""
-    failed = failed_nodes(report.findings)
+    failed = failed_nodes(f for f in report.findings if f.is_alarm and not catalogue.code_of(f).is_of_the_job)
     states = node_states(report) if failed else {}
     bad = [node for node, state in states.items() if state == "bad"]
     suspects = [node for node, state in states.items() if state != "bad" and node in failed]
     return bad, suspects if len(bad) + len(suspects) < len(report.nodes) else []
+
+
+def not_tested(report: Report, excluded: Iterable[str]) -> list[str]:
+    """Returns the nodes about which the run says nothing, good or bad, unless that holds for all of them."""
+    errors = (f for f in report.findings if f.status == "error" and f.code != AWAITING_REPAIR.name)
+    nodes = failed_nodes(f for f in errors if catalogue.code_of(f).is_of_the_job) - set(excluded)
+    return list(nodes) if len(nodes) < len(report.nodes) else []
 
 
 def _kind(finding: Finding) -> Hashable:

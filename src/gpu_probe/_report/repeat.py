@@ -1,6 +1,7 @@
 """Builds the commands that repeat a run."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +13,11 @@ from gpu_probe._model.records import Manifest
 from gpu_probe._report import words
 
 _FLAGS = ("level", "duration", "only", "skip", "device", "ranks")
-_NOT_OF_THE_TEST = ("waivers", "expected_nodes", "master_addr", "master_port")
+_NOT_OF_THE_TEST = ("waivers", "drain.", "expected_nodes", "train.master_")
 
 
 def commands(manifest: Manifest) -> str:
-    changed = dict(_changes(msgspec.to_builtins(manifest.config), msgspec.to_builtins(Config()), ""))
+    changed = {name: value for name, value in _changes(manifest.config) if not name.startswith(_NOT_OF_THE_TEST)}
     flags = [f"--{name}={_plain(changed.pop(name))}" for name in _FLAGS if name in changed]
     lines = []
     if changed:
@@ -37,24 +38,41 @@ def commands(manifest: Manifest) -> str:
     return "\n".join(map(words.printable, lines))
 
 
-def _changes(given: dict[str, Any], defaults: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in given.items():
+def as_config_file(config: Config) -> str:
+    return "".join(
+        ("# The settings of a retest.\n", *(f"{name} = {_as_toml(value)}\n" for name, value in _changes(config)))
+    )
+
+
+def _changes(config: Config) -> Iterator[tuple[str, Any]]:
+    """Yields the settings that differ from their defaults, under their dotted TOML keys."""
+    defaults = msgspec.to_builtins(Config())
+    for name, value in msgspec.to_builtins(config).items():
         if name == "checks":
-            yield from (
-                (f"checks.{check}.{json.dumps(key)}", section[key])
-                for check, section in value.items()
-                for key in section
-            )
+            for check, section in value.items():
+                yield from ((f"checks.{_key(check)}.{_key(key)}", section[key]) for key in section)
         elif isinstance(value, dict):
-            yield from _changes(value, defaults[name], f"{name}.")
-        elif value != defaults[name] and name not in _NOT_OF_THE_TEST:
-            yield prefix + name, value
+            yield from ((f"{name}.{key}", item) for key, item in value.items() if item != defaults[name].get(key))
+        elif value != defaults[name]:
+            yield name, value
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _as_toml(name)
 
 
 def _as_toml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(key)} = {_as_toml(item)}" for key, item in value.items()) + "}"
-    return "[" + ", ".join(map(_as_toml, value)) + "]" if isinstance(value, list | tuple) else json.dumps(value)
+        return (
+            "{"
+            + ", ".join(f"{json.dumps(key)} = {_as_toml(item)}" for key, item in value.items() if item is not None)
+            + "}"
+        )
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_as_toml, value)) + "]"
+    # JSON's escapes for characters beyond U+FFFF are not valid in TOML.
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(character if " " <= character <= "~" else f"\\U{ord(character):08x}" for character in text)
 
 
 def _plain(value: Any) -> str:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
+from gpu_probe._judge.verdicts import AWAITING_REPAIR
 from gpu_probe._model.records import CONTROL, Finding, Gpu
 from gpu_probe._model.report import Report, Verdict, WaiverUse
 from gpu_probe._slurm.hostlists import fold_hosts
@@ -56,6 +57,8 @@ def headline(report: Report) -> str:
     line = meaning(report.verdict, f"do not train on {in_short(failed)}" if failed else "do not train here")
     if any(use.findings for use in report.waivers):
         line = line.replace("no fault found", "no fault found beyond what is waived")
+    if waiting := [f.node for f in report.findings if f.code == AWAITING_REPAIR.name and f.node and f.is_alarm]:
+        line += f" Awaiting repair: {in_short(waiting)}."
     if report.rehearsal:
         line = f"REHEARSAL, no NVIDIA GPU was tested. {line}"
     injected = "no fault" if report.drill == CONTROL else f"the fault {report.drill}"

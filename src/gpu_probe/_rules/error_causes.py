@@ -19,7 +19,10 @@ BY_CAUSE = {
         "cuda.gpu-busy", "CUDA could not open the GPU.", "Another process holds the GPU: end it and run again."
     ),
     "no-fabric-manager": Code(
-        "cuda.system-not-ready", "The NVSwitch fabric is not set up.", "Start nvidia-fabricmanager on the node."
+        "cuda.system-not-ready",
+        "The NVSwitch fabric is not set up.",
+        "Start nvidia-fabricmanager on the node.",
+        is_unusable=True,
     ),
     "nvls-bind": Code(
         "nccl.nvls-bind-failed",
@@ -35,6 +38,7 @@ BY_CAUSE = {
         "cuda.driver-mismatch",
         "The driver's library and its kernel module differ in version.",
         "The driver was upgraded under the running kernel: reboot the node.",
+        is_unusable=True,
     ),
     "shm-full": Code(
         "nccl.shm-full", "Shared memory could not be allocated.", "Enlarge /dev/shm; for Docker, add --ipc=host."

@@ -37,6 +37,22 @@ _REQUIRED = Code(
 _ON_SLICES = Code(
     "check.needs-whole-gpus", "The check cannot run on MIG slices.", gap="not-applicable", is_unavailable=True
 )
+_GPU_HANGS = Code(
+    "gpu.hangs",
+    "The driver does not return from a query about this GPU.",
+    "Exclude and reboot the node, and read its kernel log. If this comes back, have the GPU serviced.",
+    is_timed=True,
+    is_unusable=True,
+)
+_DRIVER_HANGS = Code(
+    "gpu.driver-hangs",
+    "The driver does not return from a call that is about no single GPU.",
+    "Exclude and reboot the node, and read its kernel log. If it is only slow to start, run nvidia-persistenced.",
+    is_timed=True,
+    is_unusable=True,
+)
+# Without persistence mode, a healthy driver takes seconds for each GPU that it starts.
+_GPU_HANG_SECONDS, _DRIVER_HANG_SECONDS, _HANG_SECONDS_AT_A_TIMEOUT = 20, 30, 2
 _BY_STATE = {
     "skipped": Code(
         "check.not-applicable",
@@ -49,10 +65,17 @@ _BY_STATE = {
     ),
     "raised": Code("check.raised", "The check ended with an exception whose cause is not known.", _READ_TRACE),
     "crashed": Code("check.crashed", "The check's process died or froze.", _READ_TRACE),
-    "timeout": Code("check.timeout", "The check timed out.", _READ_TRACE),
-    "hung": Code("check.hung", "A rank made no progress, although it was not waiting for another rank.", _READ_TRACE),
-    "interrupted": Code("check.interrupted", "The probe was interrupted by a signal.", "Run again."),
-    "cancelled": Code("check.cancelled", "A rank was terminated because another rank had failed.", _READ_TRACE),
+    "timeout": Code("check.timeout", "The check timed out.", _READ_TRACE, is_timed=True),
+    "hung": Code(
+        "check.hung",
+        "A rank made no progress, although it was not waiting for another rank.",
+        _READ_TRACE,
+        is_timed=True,
+    ),
+    "interrupted": Code("check.interrupted", "The probe was interrupted by a signal.", "Run again.", is_cut_short=True),
+    "cancelled": Code(
+        "check.cancelled", "A rank was terminated because another rank had failed.", _READ_TRACE, is_cut_short=True
+    ),
 }
 
 
@@ -86,6 +109,8 @@ def as_required(skip: Finding) -> Finding:
 def judge_outcome(outcome: Outcome) -> Finding:
     if outcome.cause == "node-left-out":
         return LEFT_OUT_OF_FABRIC("skip")
+    if hang := _nvml_hang(outcome):
+        return hang
     message = f"{outcome.description}."
     if not message.startswith((outcome.check, "torch")):  # Names keep their case.
         message = message[0].upper() + message[1:]
@@ -93,6 +118,16 @@ def judge_outcome(outcome: Outcome) -> Finding:
         return _ON_SLICES("skip", message)
     status: Status = "skip" if outcome.state == "skipped" else "error"
     return by_cause(outcome.cause, message) or _BY_STATE[outcome.state](status, message, outcome.action or None)
+
+
+def _nvml_hang(outcome: Outcome) -> Finding | None:
+    if not (call := outcome.nvml_call):
+        return None
+    code, least = (_GPU_HANGS, _GPU_HANG_SECONDS) if call.gpu else (_DRIVER_HANGS, _DRIVER_HANG_SECONDS)
+    if call.seconds < (_HANG_SECONDS_AT_A_TIMEOUT if outcome.state == "timeout" else least):
+        return None
+    what = "The GPU" if call.gpu else "The driver"
+    return code("error", f"{what} hangs: nvml{call.name} did not return within {call.seconds:.0f} s.", gpu=call.gpu)
 
 
 def is_secondary_failure(outcome: Outcome) -> bool:

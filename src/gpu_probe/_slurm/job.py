@@ -1,7 +1,7 @@
 """Parses the output of `scontrol --details show job`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpu_probe._slurm.hostlists import expand_hosts
 
@@ -9,6 +9,8 @@ _ALLOCATION = re.compile(r"^\s+Nodes=(\S+) CPU_IDs=\S* .*?GRES(?:_IDX)?=(\S*)", 
 _NODE_LIST = re.compile(r"^\s+NodeList=(\S+)", re.MULTILINE)
 _GPUS = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?(?::|\(CNT:)(\d+)(?=[(),]|$)")
 _REACHABLE = re.compile(r"^Reachable=(\S+)", re.MULTILINE)
+_ENDING = re.compile(r"^Ending=([a-z-]+)$", re.MULTILINE)
+_STOPPED = re.compile(r"^(?: *\d+: )?@stopped ([a-z-]+) (\S+)$", re.MULTILINE)
 _SPAN = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
 _TIMES = re.compile(r"^\s+RunTime=(\S+) TimeLimit=(\S+)", re.MULTILINE)
 _GPUS_PER_TASK = re.compile(r"^\s+TresPerTask=\S*gpu", re.MULTILINE)
@@ -26,6 +28,10 @@ class Job:
     """The nodes on which a task has just run. The batch script adds this line to scontrol's output."""
     seconds_left: int | None = None
     limits_gpus_a_task: bool = False
+    ending: str | None = None
+    """Why the job is being ended. This and the next come from the batch script too."""
+    stopped: dict[str, str] = field(default_factory=dict)
+    """The nodes that have ended the last stage early, each with the cause."""
 
 
 def parse_job(description: str) -> Job:
@@ -42,6 +48,8 @@ def parse_job(description: str) -> Job:
         frozenset(reachable[1].split(",") if reachable else ()),
         None if elapsed is None or limit is None else limit - elapsed,
         bool(_GPUS_PER_TASK.search(description) and not _EXCLUSIVE.search(description)),
+        ending[1] if (ending := _ENDING.search(description)) else None,
+        {node: cause for cause, node in _STOPPED.findall(description)},
     )
 
 

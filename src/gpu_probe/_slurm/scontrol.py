@@ -1,48 +1,89 @@
-"""Reads node states from Slurm and drains nodes. Unlike the rest of gpu-probe, this needs Slurm's commands."""
+"""Reads the states of nodes from Slurm, and builds the commands that change or reserve them."""
 
-import os
-import subprocess
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpu_probe._model.errors import SetupError
+from gpu_probe._slurm.commands import Command, SlurmRefused
+from gpu_probe._slurm.hostlists import fold_hosts
+from gpu_probe._slurm.job import parse_span
 
-_TIMEOUT_SECONDS = 20
-_ACTION = "Run this where sinfo and scontrol work, as root or as a Slurm operator."
+_TAKES_JOBS = ("idle", "allocated", "mixed", "completing", "planned")
+_NO_SUCH_NODE = "gpu-probe-checks-its-rights"
+_FIELDS = "--format=%N|%T|%H|%G|%P|%l|%E"
 
 
 class NodeState(NamedTuple):
     state: str
     reason: str
     """Slurm's Reason for the state, or an empty string if there is none."""
+    since: int
+    """When the reason was set, by the controller's clock."""
+    has_gpus: bool
+    partitions: dict[str, int | None]
+    """The time limit of each, in seconds. The name of the default partition ends in "*"."""
+
+    @property
+    def takes_jobs(self) -> bool:
+        return self.state.rstrip("-+~#") in _TAKES_JOBS
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """Whether the node is drained or down. A reserved node is neither."""
+        return bool(self.reason) and not self.takes_jobs
+
+    @property
+    def responds(self) -> bool:
+        return not self.state.endswith("*") and not self.state.startswith(("inval", "future", "unknown", "reboot"))
 
 
 def states() -> dict[str, NodeState]:
     """Returns the state of every node that is in a partition."""
-    rows = (
-        line.split("|", 2) for line in _run("sinfo", "--all", "--Node", "--noheader", "--format=%N|%T|%E").splitlines()
-    )
-    return {row[0]: NodeState(row[1], "" if row[2] == "none" else row[2]) for row in rows if len(row) == 3}
-
-
-def drain(node: str, reason: str) -> None:
-    _run("scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}")
-
-
-def undrain(node: str) -> None:
-    _run("scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
-
-
-def _run(*command: str) -> str:
-    # A user's SINFO_PARTITION would hide nodes from the count, and SLURM_CLUSTERS would select another cluster.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SLURM_CLUSTERS"))}
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", env=env, timeout=_TIMEOUT_SECONDS
+    listing = Command(["sinfo", "--all", "--Node", "--noheader", _FIELDS], {"SLURM_TIME_FORMAT": "%s"}).run()
+    nodes: dict[str, NodeState] = {}
+    for row in (row for line in listing.splitlines() if len(row := line.split("|", 6)) == 7):
+        name, state, since, gres, partition, time_limit, reason = row
+        node = NodeState(
+            state, "" if reason == "none" else reason, int(since) if since.isdecimal() else 0, "gpu" in gres, {}
         )
-    except subprocess.TimeoutExpired:
-        raise SetupError(f"{command[0]} timed out after {_TIMEOUT_SECONDS} s", "Check that slurmctld is up.") from None
-    except OSError as error:
-        raise SetupError(f"cannot run {command[0]}: {error.strerror}", _ACTION) from None
-    if done.returncode:
-        raise SetupError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()[:300]}", _ACTION)
-    return done.stdout
+        nodes.setdefault(name, node).partitions[partition] = parse_span(time_limit)
+    return nodes
+
+
+def may_change_nodes() -> bool:
+    """Tries to drain a node that does not exist. Slurm checks the caller's rights before it looks for the node."""
+    try:
+        drain(_NO_SUCH_NODE, "none").run()
+    except SlurmRefused as refusal:
+        if "Invalid user id" in str(refusal) or "denied" in str(refusal):
+            return False
+        if "Invalid node name" not in str(refusal):
+            raise
+    return True
+
+
+def drain(node: str, reason: str) -> Command:
+    return Command(["scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}"])
+
+
+def undrain(node: str) -> Command:
+    return Command(["scontrol", "update", f"NodeName={node}", "State=UNDRAIN"])
+
+
+def resume(node: str) -> Command:
+    """Unlike `undrain`, this also ends the state DOWN, which a node gets if it is rebooted for its repair."""
+    return Command(["scontrol", "update", f"NodeName={node}", "State=RESUME"])
+
+
+def create_reservation(name: str, nodes: Iterable[str], user: str, minutes: int) -> Command:
+    """MAINT keeps off the jobs of other reservations too. With PURGE_COMP, Slurm removes it once no job uses it."""
+    settings = [f"ReservationName={name}", f"Nodes={fold_hosts(nodes)}", f"Users={user}", "StartTime=now"]
+    flags = "Flags=MAINT,IGNORE_JOBS,PURGE_COMP=00:05:00"
+    return Command(["scontrol", "create", "reservation", *settings, f"Duration={minutes}", flags])
+
+
+def delete_reservation(name: str) -> Command:
+    return Command(["scontrol", "delete", f"ReservationName={name}"])
+
+
+def has_reservation(name: str) -> bool:
+    return f"ReservationName={name} " in Command(["scontrol", "--oneliner", "show", "reservation"]).run()

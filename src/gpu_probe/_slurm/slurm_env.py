@@ -1,5 +1,6 @@
 """Reads Slurm's environment variables. It does not need Slurm's commands, which are not in the image."""
 
+import contextlib
 import os
 import subprocess
 import time
@@ -11,6 +12,7 @@ from gpu_probe._slurm.job import parse_span
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell are steps on one node only.
 _SQUEUE_SECONDS = 10
+_TIME_LIMIT_SLACK = 90  # Slurm checks time limits every 30 s, and a job may ask for a signal a minute early.
 
 
 @dataclass(frozen=True)
@@ -52,15 +54,39 @@ def seconds_left() -> float | None:
     start, end = _number("SLURM_JOB_START_TIME") or 0, _number("SLURM_JOB_END_TIME") or 0
     if start <= (now := time.time()) < end:  # Otherwise this node's clock disagrees with the controller's.
         return end - now
+    return parse_span(_ask_squeue("%L"))
+
+
+def has_reached_time_limit() -> bool:
+    if end := _number("SLURM_JOB_END_TIME"):
+        return -_TIME_LIMIT_SLACK < time.time() - end < _TIME_LIMIT_SLACK
+    return _ask_squeue("%r") == "TimeLimit"
+
+
+def _ask_squeue(field: str) -> str:
+    """Returns one field of this job, or an empty string if there is no job or squeue does not answer."""
     if (job := _number("SLURM_JOB_ID")) is None:
-        return None
+        return ""
+    command = ["squeue", "--noheader", f"--jobs={job}", f"--format={field}"]
     try:
-        command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
-        return parse_span(
-            subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=_SQUEUE_SECONDS)
-        )
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=_SQUEUE_SECONDS).strip()
     except (OSError, subprocess.SubprocessError):
-        return None
+        return ""
+
+
+def use_all_granted_cpus() -> None:
+    """Undoes Slurm's binding of this task to a few CPUs, if that gives it no CPU of another job.
+
+    The task is the only one on its node, and its workers inherit its CPUs.
+    """
+    granted = _number("SLURM_CPUS_ON_NODE")
+    if not granted or not os.environ.get("SLURM_CPU_BIND_TYPE", "").startswith("mask_cpu") or not step():
+        return
+    with contextlib.suppress(OSError):
+        bound = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # The kernel keeps it within the job's cpuset, if any.
+        if not len(bound) < len(os.sched_getaffinity(0)) <= granted:
+            os.sched_setaffinity(0, bound)
 
 
 def leaf_switch() -> str | None:

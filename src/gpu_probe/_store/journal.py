@@ -10,7 +10,7 @@ from gpu_probe import __version__
 from gpu_probe._model.errors import StorageError, UsageError
 from gpu_probe._model.records import Alive, Began, Ended, Outcome, Record, Stage
 from gpu_probe._parsers import error_text
-from gpu_probe._platform import host
+from gpu_probe._platform import host, storage_access
 from gpu_probe._store.run_folder import Attempt
 
 _LONGEST_QUIET_SECONDS = 10
@@ -24,24 +24,23 @@ class Journal:
         self._path = attempt.record_path(stage, node, writer)
         self._written_at = time.monotonic()
         try:
-            self._path.touch(exist_ok=False)
+            with storage_access.to(self._path):
+                self._path.touch(exist_ok=False)
         except FileExistsError:
             raise UsageError(f"another process is writing {self._path}: start one task per node") from None
         except OSError as error:
             raise StorageError(self._path, error) from None
 
     def begin(self) -> None:
-        variables = host.recorded_variables()
-        self.write(
-            Began(hostname=socket.gethostname(), version=__version__, cpus=host.usable_cpus(), variables=variables)
-        )
+        began = Began(hostname=socket.gethostname(), version=__version__, cpus=host.usable_cpus(), pid=os.getpid())
+        self.write(msgspec.structs.replace(began, variables=host.recorded_variables()))
 
     def write(self, record: Record) -> None:
         stamp = {"attempt": self.attempt.manifest.attempt, "node": self.node, "stage": self.stage}
         record = error_text.classified(record) if isinstance(record, Outcome) else record
         record = msgspec.structs.replace(record, **stamp, time=round(time.time(), 3))
         try:
-            with self._path.open("ab") as file:
+            with storage_access.to(self._path), self._path.open("ab") as file:
                 file.write(msgspec.json.encode(record) + b"\n")
                 file.flush()
                 os.fsync(file.fileno())  # The node may be about to crash, and other nodes read this file.

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from gpu_probe._model.errors import UsageError
+from gpu_probe._platform import storage_access
 from gpu_probe._store.run_folder import MANIFEST, Attempt, RunFolder
 
 _GPU_PROBE_FILES = re.compile(
@@ -13,6 +14,7 @@ _GPU_PROBE_FILES = re.compile(
     r"|attempt-[^/]+(/(logs|rounds|rounds/\d+\.json|logs/[\w-]+\.[^/]+\.log|fabric\.over))?"
     r"|attempt-[^/]+/(train\.called-off|checkpoint\.bin)"
     r"|attempt-[^/]+/(node|fabric|train)\.(roster\.json|[^/]+\.jsonl)"
+    r"|attempt-[^/]+/(stopped\.[^/]+|drained\.json)|job(\.[^/]+)?\.state"
     r"|(.*/)?\.[^/]+\.[0-9a-f]{32}"  # This is a temporary file that a killed process left.
 )
 _CLOCKS_MAY_DIFFER = timedelta(hours=1)
@@ -47,7 +49,7 @@ def foreign_files(folder: Path) -> list[str]:
 
 def default_folder(attempt: str) -> Path:
     """Returns a path under the working folder or, in a read-only image, under the temporary folder."""
-    writable = next(
-        (root for root in (".", os.environ.get("TMPDIR"), "/tmp") if root and os.access(root, os.W_OK)), "/dev/shm"
-    )
+    roots = (".", os.environ.get("TMPDIR"), "/tmp")
+    with storage_access.to(Path()):
+        writable = next((root for root in roots if root and os.access(root, os.W_OK)), "/dev/shm")
     return Path(writable, "gpu-probe-results", attempt)

@@ -26,13 +26,16 @@ from gpu_probe._model.records import (
     Stage,
     StoredRecord,
 )
+from gpu_probe._model.stops import Stop
 from gpu_probe._parsers import error_text
+from gpu_probe._platform import storage_access
 from gpu_probe._platform.files import read_regular_file, write_atomic
 from gpu_probe._store import later_settings
 
 T = TypeVar("T")
 
 MANIFEST = "manifest.json"
+DRAINED = "drained.json"
 _TRAINING_CANCELLED = "train.called-off"
 _MAX_MANIFEST_BYTES, _MAX_RECORD_BYTES = 64 << 20, 4 << 30
 _MAX_BAD_LINES = 1000
@@ -41,6 +44,10 @@ _RECORD = msgspec.json.Decoder(StoredRecord)
 
 class _Versioned(msgspec.Struct):
     schema: int
+
+
+class _Drained(msgspec.Struct):
+    nodes: dict[str, str]
 
 
 class RunFolder:
@@ -67,7 +74,11 @@ class RunFolder:
     def publish(self, manifest: Manifest) -> "Attempt":
         """Makes `manifest` the current one. Many nodes may do this at once for the same attempt."""
         _refuse_unless_utf8(self.path, manifest.nodes)
-        attempt, earlier = Attempt(self, manifest), self.manifest()
+        with storage_access.to(self.path):
+            return self._publish(Attempt(self, manifest), self.manifest())
+
+    def _publish(self, attempt: "Attempt", earlier: Manifest | None) -> "Attempt":
+        manifest = attempt.manifest
         try:
             if earlier:
                 self._archive_reports(Attempt(self, earlier))
@@ -102,8 +113,9 @@ class Attempt:
         self.folder = folder
         self.manifest = manifest
         self.path = folder.path / f"attempt-{_safe(manifest.attempt)}"
+        self.unstored_stops: list[Stop] = []
 
-    def record_path(self, stage: Stage, node: str, writer: str = "") -> Path:
+    def record_path(self, stage: str, node: str, writer: str = "") -> Path:
         """Returns the path of a record file. `writer` names a writer other than the node's supervisor."""
         return self.path / f"{stage}.{_safe(node)}{writer and '+' + writer}.jsonl"
 
@@ -111,7 +123,8 @@ class Attempt:
         return self.path / "logs" / f"{check}.{_safe(node)}.log"
 
     def has_begun(self, stage: Stage, node: str) -> bool:
-        return any(self.record_path(stage, node, writer).exists() for writer in ("", "rank0"))
+        with storage_access.to(self.path):
+            return any(self.record_path(stage, node, writer).exists() for writer in ("", "rank0"))
 
     def node_list(self, stage: Stage) -> NodeList | None:
         return _read(self.path / f"{stage}.roster.json", NodeList)
@@ -144,23 +157,35 @@ class Attempt:
 
     def training_is_called_off(self) -> bool:
         _refresh_nfs_cache(self.path)
-        return (self.path / _TRAINING_CANCELLED).exists()
+        with storage_access.to(self.path):
+            return (self.path / _TRAINING_CANCELLED).exists()
+
+    def drained(self) -> dict[str, str]:
+        """Returns Slurm's reason for each node that was out of service when the run was concluded."""
+        stored = _read(self.path / DRAINED, _Drained)
+        return stored.nodes if stored else {}
+
+    def store_drained(self, reasons: dict[str, str]) -> None:
+        write_atomic(self.path / DRAINED, _pretty(_Drained(reasons)))
 
     def read_new_records(self, stage: Stage, node: str, offset: int) -> tuple[list[Record], int]:
         """Returns the records that a node has written since `offset`, and the offset for the next call."""
         try:
-            with self.record_path(stage, node).open("rb") as file:
+            with storage_access.to(self.path), self.record_path(stage, node).open("rb") as file:
                 file.seek(offset)
                 whole = file.read().rpartition(b"\n")[0]
             return [*map(_with_cause, _RECORD.decode_lines(whole))], offset + len(whole) + bool(whole)
         except (OSError, msgspec.DecodeError, UnicodeError):  # NFS can show a file's length before its bytes.
             return [], offset
 
+    def file_names(self) -> list[str]:
+        with storage_access.to(self.path):
+            return os.listdir(self.path) if self.path.is_dir() else []  # noqa: PTH208 (A Path for each would be slow.)
+
     def record_files(self, *nodes: str) -> dict[tuple[str, str], list[Path]]:
         """Returns the record files of the given nodes, or of all nodes, keyed by stage and node."""
         files = defaultdict(list)
-        names = os.listdir(self.path) if self.path.is_dir() else ()  # noqa: PTH208 (A Path for each would be slow.)
-        for name in sorted(name for name in names if name.endswith(".jsonl")):
+        for name in sorted(name for name in self.file_names() if name.endswith(".jsonl")):
             stage, _, rest = name.removesuffix(".jsonl").partition(".")
             if (owner := unquote(rest.partition("+")[0])) in nodes or not nodes:
                 files[stage, owner].append(self.path / name)
@@ -176,7 +201,8 @@ class Attempt:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            yield
+            with storage_access.to(self.path):
+                yield
         except OSError as error:
             raise StorageError(self.folder.path, error) from None
 
@@ -213,7 +239,7 @@ def _refuse_unless_utf8(path: Path, nodes: Iterable[str]) -> None:
 
 def _refresh_nfs_cache(folder: Path) -> None:
     """Opens the folder, because NFS caches that a file is missing until its folder is opened again."""
-    with contextlib.suppress(FileNotFoundError):
+    with contextlib.suppress(FileNotFoundError), storage_access.to(folder):
         os.close(os.open(folder, os.O_RDONLY))
 
 
@@ -249,7 +275,7 @@ def _read(path: Path, kind: type[T]) -> T | None:
         raise UsageError(f"{path} is damaged, or not from this or an earlier gpu-probe: {error}") from None
 
 
-def _pretty(value: Manifest | NodeList) -> bytes:
+def _pretty(value: msgspec.Struct) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 

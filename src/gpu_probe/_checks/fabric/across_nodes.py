@@ -33,9 +33,21 @@ _MIN_SHARE = 0.25
 _MIN_BYTES_PER_RANK = 2**20  # With smaller messages, latency limits the speed.
 _CHECK_JOB_LOG = "Check the job's log for tasks that did not start, and check that all nodes share the run folder."
 
-_NOBODY_ARRIVED = Code("fabric.nobody-arrived", "No other node took part in the fabric stage.", _CHECK_JOB_LOG)
+_NOBODY_ARRIVED = Code(
+    "fabric.nobody-arrived",
+    "No other node took part in the fabric stage.",
+    _CHECK_JOB_LOG,
+    is_timed=True,
+    is_cut_short=True,
+)
 _ONE_NODE = Code("fabric.one-node", "The check needs two nodes, and the run has one.", gap="not-applicable")
-_MET_NOBODY = Code("fabric.met-nobody", "The node was not tested with any other node.", _CHECK_JOB_LOG)
+_MET_NOBODY = Code(
+    "fabric.met-nobody",
+    "The node was not tested with any other node.",
+    _CHECK_JOB_LOG,
+    is_timed=True,
+    is_cut_short=True,
+)
 _NO_FAULT = Code("fabric.no-fault-found", "No fault was found on the node. `gpu-probe report` shows the measurements.")
 _TOOK_NO_PART = Code("fabric.took-no-part", "The node did not take part in this check.", gap="owed")
 

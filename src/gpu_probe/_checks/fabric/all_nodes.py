@@ -17,6 +17,7 @@ SLOW = Code(
     "all-nodes.slow",
     "All-reduce across all nodes is too slow.",
     "The pair tests show no cause. Check the switches' uplinks, routing and congestion, or run with --level deep.",
+    is_timed=True,
 )
 _NOT_JUDGED = Code("all-nodes.speed-not-judged", "The speed across all nodes has no reference to be compared with.")
 

@@ -42,6 +42,8 @@ _STALLED = Code(
     "group.stalled",
     "A group of ranks did not finish, and the records do not show which rank is the cause.",
     _NARROW_DOWN,
+    is_timed=True,
+    is_cut_short=True,
 )
 
 

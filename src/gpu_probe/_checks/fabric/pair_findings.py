@@ -29,48 +29,57 @@ _BY_KIND = {
         "links.node-faulty",
         "A node's rail is slow or broken with several known good nodes.",
         "Exclude the node, and check the NIC, its cable, the switch port and the node's firewall.",
+        is_timed=True,
     ),
     "intermittent": Code(
         "links.node-intermittent",
         "A node's rail was fast in some trials, and far slower than congestion explains with several other nodes.",
         "Check the NIC's error counters, its cable and the switch port, and test the node again.",
+        is_timed=True,
     ),
     "switch": Code(
         "links.switch-faulty",
         "The nodes of one switch are slow or cut off from the others.",
         "Check the switch, its uplinks and their error counts, then test its nodes again.",
+        is_timed=True,
     ),
     "shared": Code(
         "links.shared-cause",
         "Many nodes, or several consecutive ones, have the same bad link, which points to one cause.",
         "Check what these nodes share: their leaf switch and its uplinks, NIC firmware and settings. "
         "If they are slower by design, describe the network in Slurm's topology.conf.",
+        is_timed=True,
     ),
     "path": Code(
         "links.path-faulty",
         "Two nodes that work with others are slow or broken with each other.",
         "Both work with other nodes: check the route between them, and firewall rules that name them.",
+        is_timed=True,
     ),
     "passing": Code(
         "links.path-failed-once",
         "The path between two nodes failed once, and then worked.",
         "Run again. If it happens again, check the ports and the route between these nodes.",
+        is_timed=True,
     ),
     "uneven": Code(
         "links.network-uneven",
         "Many nodes are fast with some partners and slow with others.",
         "Check the switches' uplinks. If this is by design, describe the network in Slurm's topology.conf.",
+        is_timed=True,
     ),
     "undecided": Code(
         "links.undecided",
         "A link is slow or broken, and no known good node shows which end is at fault.",
         "Run again with known good nodes. If none can connect, check firewalls and NCCL_SOCKET_IFNAME.",
+        is_timed=True,
     ),
 }
 _UNCONFIRMED = Code(
     "links.slow-unconfirmed",
     "A rail was slow with known good nodes, but in too few trials to rule out congestion.",
     "Test it again, together with known good nodes, while the network is quiet.",
+    is_timed=True,
 )
 _OF_ONE_NODE = ("node", "intermittent")
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."
@@ -93,11 +102,15 @@ _OTHER_GPUS = Code(
     "links.slow-with-other-gpus",
     "A node's rails are slow, but its only peers have another GPU model.",
     "Test it together with another node that has the same GPU model.",
+    is_timed=True,
 )
 _LIKE_PEERS = Code("links.like-peers", "The node's slowest rail is as fast as its peers'.")
 _NOT_JUDGED = Code("links.speed-not-judged", "The speed of the node's rails could not be compared with peers.")
 _NVLINK_SLOW = Code(
-    "links.nvlink-slow", "NVLink between nodes has less than half of its speed within the node.", _NVLINK_ACTION
+    "links.nvlink-slow",
+    "NVLink between nodes has less than half of its speed within the node.",
+    _NVLINK_ACTION,
+    is_timed=True,
 )
 _NO_SUCH_RAIL = Code("links.no-such-rail", "No other node has these rails.", gap="not-applicable")
 
@@ -162,9 +175,10 @@ def _finding(results: PairResults, path: Purpose, faults: Sequence[Fault], affec
         parts=(*part_names.rails(bad), *(_ports(results, nodes[0], trial, bad) if kind in _OF_ONE_NODE else ())),
         transport=results.rounds.transport(nodes[0], path),
     )
-    if (kind, grade) == ("node", "wrong"):
+    if grade == "wrong":  # Wrong values have a code of their own, so that nothing that excuses a slow link hides them.
         failure = _failure(results, trial)
-        finding = replace(finding, code=failure.code, action=finding.action if path == "nvlink" else failure.action)
+        action = failure.action if kind == "node" and path != "nvlink" else finding.action
+        finding = replace(finding, code=failure.code, action=action)
     if (kind, grade) == ("undecided", "wrong"):
         finding = replace(finding, action="Test each of these nodes again, together with known good nodes.")
     if grade in ("slow", "low") and trial.gbps and peer_median:

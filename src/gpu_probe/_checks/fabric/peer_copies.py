@@ -34,9 +34,14 @@ _NO_PEER_ACCESS = (
 _PAIRS_MISSING = Code("peer-copies.pairs-missing", "Copies between some GPUs are not recorded.", "Run again.")
 _OK = Code("peer-copies.ok", "Copies between the GPUs were correct.")
 _PAIR_SLOW = Code(
-    "peer-copies.pair-slow", "Two GPUs copy more slowly than the other pairs of their NVLink board.", CHECK_LINKS
+    "peer-copies.pair-slow",
+    "Two GPUs copy more slowly than the other pairs of their NVLink board.",
+    CHECK_LINKS,
+    is_timed=True,
 )
-_BOARD_SLOW = Code("peer-copies.board-slow", "The GPUs of an NVLink board copy no faster than over PCIe.", CHECK_LINKS)
+_BOARD_SLOW = Code(
+    "peer-copies.board-slow", "The GPUs of an NVLink board copy no faster than over PCIe.", CHECK_LINKS, is_timed=True
+)
 _PAIR_INDIRECT = Code(
     "peer-copies.no-peer-access", "Two GPUs of an NVLink board have no peer access.", _NO_PEER_ACCESS[1]
 )

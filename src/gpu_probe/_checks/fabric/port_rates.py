@@ -42,6 +42,7 @@ _SOCKETS = Code(
     "links.sockets-slow",
     "NCCL used TCP sockets.",
     "Tune NCCL_SOCKET_NTHREADS, or accept this speed with limits.rail_min_gbytes_per_s.",
+    is_timed=True,
 )
 _NO_MNNVL = Code(
     "links.no-mnnvl", "NCCL did not use NVLink between the nodes.", "Start nvidia-imex, and unset NCCL_MNNVL_ENABLE."
@@ -57,12 +58,14 @@ _UNDER_PORT_RATE = Code(
     "links.under-port-rate",
     "A rail is far slower than its port's rate, or than limits.rail_min_gbytes_per_s.",
     _CHECK_NICS,
+    is_timed=True,
 )
 _NEAR_PORT_RATE = Code("links.near-port-rate", "The node's slowest rail is near enough to its port's rate.")
 _NO_FAST_PEER = Code(
     "links.no-fast-peer",
     "A rail stays under 80% of its port's rate, as its peers do. If most of them are slow, no reference would show it.",
     "Set limits.rail_min_gbytes_per_s to the speed that this hardware should reach.",
+    is_timed=True,
 )
 _PORTS_IDLE = Code(
     "links.ports-idle",

@@ -21,22 +21,26 @@ _SLOW_EVERYWHERE = Code(
     "One rail is slower than the other rails on most nodes, which points to its switch.",
     "Check that rail's leaf switch, its uplinks and their error counts. "
     "If this is by design, set limits.rail_min_gbytes_per_s.",
+    is_timed=True,
 )
 _SLOWER_THAN_OWN = Code(
     "links.rail-under-others",
     "One rail is slower than the node's other rails, and no third node shows which end is at fault.",
     "Check that rail's NICs, cables and switch, and test with more nodes. "
     "If this is by design, set limits.rail_min_gbytes_per_s.",
+    is_timed=True,
 )
 _MAJORITY_SLOW = Code(
     "links.majority-slow",
     "Most nodes have far slower rails than three or more others with the same NICs.",
     "Compare their NIC firmware, PCIe links and switches. If this is by design, describe it in Slurm's topology.conf.",
+    is_timed=True,
 )
 _UPLINKS_SLOW = Code(
     "links.uplinks-slow",
     "Nodes on different switches are slower with each other than nodes on the same switch.",
     "Check the switches' uplinks and their error counts. If this is by design, set limits.rail_min_gbytes_per_s.",
+    is_timed=True,
 )
 
 

@@ -1,6 +1,7 @@
 """Finds which GPUs are on the bus, which answer NVML, which this process may use, and who else is using them."""
 
 import os
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -78,15 +79,19 @@ def _is_confined(on_node: int) -> bool:
 def _identify(index: int, address: str | None) -> Gpu | SilentGpu | None:
     """Identifies the GPU at an NVML index. Returns None if access to it is denied, as for another job's GPU."""
     uuid = None
+
+    def ask(name: str, argument: object) -> Any:
+        return nvml.call(name, argument, gpu=Gpu(index, uuid, address))
+
     try:
-        handle = nvml.call("DeviceGetHandleByIndex", index)
-        uuid = nvml.call("DeviceGetUUID", handle)
+        handle = ask("DeviceGetHandleByIndex", index)
+        uuid = ask("DeviceGetUUID", handle)
         try:
-            address = pci_address(nvml.text(nvml.call("DeviceGetPciInfo", handle).busId))
+            address = pci_address(nvml.text(ask("DeviceGetPciInfo", handle).busId))
         except nvml.NvmlError as error:
             if error.code not in nvml.UNAVAILABLE:
                 raise
-        return Gpu(index, uuid, address, nvml.call("DeviceGetName", handle))
+        return Gpu(index, uuid, address, ask("DeviceGetName", handle))
     except nvml.NvmlError as error:
         if error.code == nvml.NO_PERMISSION and not uuid:
             return None
@@ -100,7 +105,8 @@ def _slices(card: Gpu) -> list[Gpu] | None:
         return None
     positions = range(device.get("MaxMigDeviceCount") or 0)
     handles = (device.get("MigDeviceHandleByIndex", position, absent=[nvml.NOT_FOUND]) for position in positions)
-    parts = [replace(card, uuid=part.get("UUID"), name=part.get("Name")) for part in map(nvml.Device, handles)]
+    devices = (nvml.Device(handle, card) for handle in handles)
+    parts = [replace(card, uuid=part.get("UUID"), name=part.get("Name")) for part in devices]
     return [gpu for gpu in parts if gpu.is_slice]
 
 

@@ -22,7 +22,11 @@ _MIN_GIB = 1
 
 _OK = Code("host.ok", "The host gives the job enough CPUs, RAM and space.")
 _SPACE_UNKNOWN = Code("host.space-unknown", "The free space of /dev/shm or of the results folder is unknown.")
-_CPUS_LOW = Code("host.cpus-low", "There are too few CPUs to feed the GPUs.", "Ask for more: --cpus-per-gpu=4.")
+_CPUS_LOW = Code(
+    "host.cpus-low",
+    "There are too few CPUs to feed the GPUs.",
+    "Ask for more with --cpus-per-gpu=4, and give srun --cpu-bind=none.",
+)
 _SWAPPING = Code("host.swapping", "The host is swapping.", "Stop the processes that use its memory.")
 _RAM_LOW = Code("host.ram-low", "Little RAM is free.", "Ask for more (--mem-per-gpu=16G), or stop what is using it.")
 _SHM_LOW = Code(

@@ -20,7 +20,7 @@ from gpu_probe._slurm import slurm_env
 _EXIT_GRACE_SECONDS = 2
 
 _OK = Code("inventory.ok", "Every expected GPU is present and responds.")
-_GPU_SILENT = Code("inventory.gpu-silent", "The GPU does not answer NVML.", COMPARE)
+_GPU_SILENT = Code("inventory.gpu-silent", "The GPU does not answer NVML.", COMPARE, is_unusable=True)
 _GPU_OFF_BUS = Code(
     "inventory.gpu-off-bus",
     "The GPU has fallen off the PCI bus: it is listed there, but does not respond.",
@@ -43,14 +43,14 @@ _GPU_MISSING = Code(
     "Exclude and power-cycle the node. If the GPU is still missing, have the node serviced.",
     gpu_is_gone=True,
 )
-_GPU_HIDDEN = Code("inventory.gpu-hidden", "The job sees fewer GPUs than it should.", COMPARE)
+GPU_HIDDEN = Code("inventory.gpu-hidden", "The job sees fewer GPUs than it should.", COMPARE)
 _BAD_SELECTION = Code("inventory.bad-selection", "CUDA_VISIBLE_DEVICES names a GPU that does not exist.", COMPARE)
 _GPU_BUSY = Code(
     "inventory.gpu-busy",
     "Another process is using the GPU.",
     "End that work or wait for it, and run again. To share the GPU, set share_gpus = true.",
 )
-_NO_GPU = Code(
+NO_GPU = Code(
     "inventory.no-gpu",
     "No NVIDIA GPU can be used.",
     "Ask for GPUs (srun --gpus-per-node, docker --gpus all), or do a trial run with --device cpu.",
@@ -85,7 +85,7 @@ def judge(evidence: Evidence[Inventory]) -> Iterator[Finding]:
         _unusable(inventory, is_short=bool(expected and count < expected and expected == len(inventory.bus)))
     )
     if not inventory.gpus and not inventory.silent and not inventory.mig_cards:
-        no_gpu = _NO_GPU("error", f"No NVIDIA GPU can be used: {_why_no_gpu(inventory)}.")
+        no_gpu = NO_GPU("error", f"No NVIDIA GPU can be used: {_why_no_gpu(inventory)}.")
         problems.append(from_error(inventory.error or "", no_gpu))
     elif not any(problem.status == "fail" for problem in problems):
         # Slurm's count can shrink to the GPUs that it detected, so gpus_per_node is always compared with the bus.
@@ -152,14 +152,14 @@ def _shortfall(inventory: GpuInventory, count: int, expected: int | None) -> Fin
     unseen = Gpu(None, pci_address=inventory.unseen[0].address) if len(inventory.unseen) == 1 else None
     if expected and count < expected:
         gpu = unseen if expected == len(inventory.bus) else None
-        return _GPU_HIDDEN("error", f"Only {count} of {expected} GPUs can be seen.", gpu=gpu)
+        return GPU_HIDDEN("error", f"Only {count} of {expected} GPUs can be seen.", gpu=gpu)
     if inventory.unmatched:
         return _BAD_SELECTION(
             "error", f"CUDA_VISIBLE_DEVICES names GPUs that do not exist: {','.join(inventory.unmatched)}."
         )
     if not expected and not inventory.confined and count < len(inventory.bus):
         action = f"{COMPARE} If it is hidden on purpose, set gpus_per_node."
-        return _GPU_HIDDEN(
+        return GPU_HIDDEN(
             "error", f"The driver shows {count} of {len(inventory.bus)} GPUs on the PCI bus.", action, gpu=unseen
         )
     return None

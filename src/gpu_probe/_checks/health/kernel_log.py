@@ -1,6 +1,7 @@
 """Judges the kernel log. A repair leaves no line in the log, so most events from before the run only warn."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ _GPU_NOT_STARTED = Code(
     "kernel-log.gpu-not-started",
     "The driver could not initialize a GPU.",
     "Read the NVRM lines before this one, and reboot. If it comes back, check the BIOS, the driver, then the GPU.",
+    is_unusable=True,
 )
 _DRIVER_MISMATCH = Code(
     "kernel-log.driver-mismatch",
@@ -80,6 +82,23 @@ def judge(evidence: Evidence[History]) -> Iterator[Finding]:
         yield from problems
     else:
         yield clean(log.lines, log.events, log.uptime - (log.first_uptime or 0), log.only_xids)
+
+
+class PastEvent(NamedTuple):
+    key: str
+    """It changes whenever the event is logged again."""
+    age: float
+    finding: Finding
+    """The finding that the event would be if it had happened during the run."""
+
+
+def past_events(evidence: Evidence[History]) -> Iterator[PastEvent]:
+    log = evidence.readings[0]
+    for event, finding in judge_events(log.events, evidence.gpu_inventory or GpuInventory()):
+        key = f"{finding.code} {event.address or event.device} {event.uptime}"
+        yield PastEvent(
+            key, 0 if event.uptime is None else log.uptime - event.uptime, replace(finding, check=CHECK.name)
+        )
 
 
 def clean(lines: int, harmless: Sequence[Event], seconds: float | None = None, only_xids: bool = False) -> Finding:

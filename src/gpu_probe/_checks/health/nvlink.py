@@ -20,11 +20,13 @@ _RACK_MANAGER = "Check the fabric manager and the partition on this rack's NVLin
 
 _ERRORS_HIGH = Code("nvlink.errors-high", "The NVLinks counted many errors.", _RETRAIN)
 _WENT_DOWN = Code("nvlink.went-down", "An NVLink went down under load.", _RETRAIN)
-_FABRIC_NOT_JOINED = Code("nvlink.fabric-not-joined", "The GPU has not joined the NVLink fabric.", _START_MANAGER)
+_FABRIC_NOT_JOINED = Code(
+    "nvlink.fabric-not-joined", "The GPU has not joined the NVLink fabric.", _START_MANAGER, is_unusable=True
+)
 _FABRIC_UNHEALTHY = Code("nvlink.fabric-unhealthy", "The driver reports an unhealthy NVLink fabric.", _RETRAIN)
 _FABRIC_LIMITED = Code("nvlink.fabric-limited", "The GPU's NVLink fabric runs at limited capacity.", _RETRAIN)
 _NONE_SHOWN = Code("nvlink.none-shown", "limits.nvlinks requires NVLinks, but the driver shows none.", state.COMPARE)
-_ALL_DOWN = Code("nvlink.all-down", "No NVLink is up on any GPU of the board.", _START_MANAGER)
+_ALL_DOWN = Code("nvlink.all-down", "No NVLink is up on any GPU of the board.", _START_MANAGER, is_unusable=True)
 _OK = Code("nvlink.ok", "The GPU's NVLinks are up, or it has joined its fabric.")
 _NONE = Code("nvlink.none", "No NVLink is up or shown, and this model does not require any.", gap="not-applicable")
 _LINKS_DOWN = Code("nvlink.links-down", "The GPU has fewer NVLinks up than it should.", _RETRAIN, reached_in=_OK)

@@ -44,7 +44,7 @@ _COUNTS_MISSING = Code(
     "telemetry.counts-missing", "A GPU's error counters from before or after the load are missing.", "Run again."
 )
 _OK = Code("telemetry.ok", "Nothing went wrong while the node was under load.")
-_NOT_SAMPLED = Code("telemetry.not-sampled", "No load was sampled.", gap="not-applicable")
+_NOT_SAMPLED = Code("telemetry.not-sampled", "No load was sampled.", gap="not-applicable", is_timed=True)
 _XIDS_NOT_HEARD = Code(
     "telemetry.xids-not-heard", "Xid events under load could not be read from the kernel log or from NVML."
 )

@@ -28,6 +28,7 @@ _NO_SPEED = Code(
     "gpu-burn reported a speed only for its first batch, which is not judged.",
     "Run it for longer.",
     is_unavailable=True,
+    is_timed=True,
 )
 _WRONG_VALUES = Code("gpu-burn.wrong-values", "gpu-burn counted wrong results.", RETEST)
 _FAULTY = Code("gpu-burn.faulty", "gpu-burn reports the GPU as FAULTY, but its error counts are missing.", RETEST)

@@ -41,6 +41,7 @@ _NETWORK_SLOW = Code(
     "nccl-tests.network-slow",
     "The bandwidth between the nodes for large messages is lower than on any network used for training.",
     "Run it with NCCL_DEBUG=INFO to see which network NCCL uses. Then run it on pairs of nodes to find a slow link.",
+    is_timed=True,
 )
 _TOO_SMALL = Code(
     "nccl-tests.sizes-too-small", "The messages were too small to show any bandwidth.", "Run it with -e 1G."

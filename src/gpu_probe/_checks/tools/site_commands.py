@@ -41,7 +41,10 @@ _NOT_STARTED = Code(
 )
 _KILLED = Code("command.killed", "The site's command was killed by a signal.", "Run again, and see what kills it.")
 _TIMEOUT = Code(
-    "command.timeout", "The site's command did not end in time.", "See what it waits for, or raise its `timeout`."
+    "command.timeout",
+    "The site's command did not end in time.",
+    "See what it waits for, or raise its `timeout`.",
+    is_timed=True,
 )
 
 

@@ -22,7 +22,10 @@ L = TypeVar("L")
 _FAULT, _UNAVAILABLE = 1, 4
 
 _UNFINISHED = Code(
-    "tool.unfinished", "nccl-tests or gpu-burn did not finish properly.", "Read its output, and run again."
+    "tool.unfinished",
+    "nccl-tests or gpu-burn did not finish properly.",
+    "Read its output, and run again.",
+    is_timed=True,
 )
 
 

@@ -12,6 +12,8 @@ _STALLED = Code(
     "train.stalled",
     "Training stopped, and the records do not show which rank is the cause.",
     "Read the train logs in the run folder, check that the nodes reach each other, and train on fewer nodes.",
+    is_timed=True,
+    is_cut_short=True,
 )
 
 

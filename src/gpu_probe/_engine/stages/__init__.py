@@ -1,7 +1,6 @@
 """Runs one stage on this node: first the inventory of the GPUs, then the stage's planned checks."""
 
 import contextlib
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Devices, Finding
 
 
-def run_stage(plan: StagePlan, transport: Transport | None = None, clock: Clock = time) -> Sequence[Finding]:
+def run_stage(plan: StagePlan, transport: Transport | None = None, clock: Clock | None = None) -> Sequence[Finding]:
     """Writes the stage's records, and decides no verdict. Returns what only other nodes' records show of this node."""
     manifest = plan.attempt.manifest
     for name in (name for name in manifest.checks if not _checks.find(name, manifest.config)):

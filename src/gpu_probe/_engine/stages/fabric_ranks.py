@@ -1,6 +1,8 @@
 """Runs a check on this node's ranks of the fabric stage, and adds what NCCL has logged to their records."""
 
+import contextlib
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +21,9 @@ from gpu_probe._model.comparisons import Speeds
 from gpu_probe._model.records import Gpu, Outcome, Reading
 from gpu_probe._model.traffic import RankInfo, Traffic
 from gpu_probe._parsers import error_text, nccl_log
-from gpu_probe._platform import files
+from gpu_probe._platform import capture, files
 
 _RANKS_PER_SECOND = 100  # A process group gets one more second to form for each 100 ranks.
-_LONGEST_NCCL_LOG = 1 << 24
 _SERVER_ENV = {**placement.variables(None), **RANK_ENV, "OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
@@ -40,6 +41,7 @@ class FabricRanks:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._group = supervisor, WorkerGroup(supervisor)
         self._layout: RankLayout | None = None
+        self._logs: dict[LocalRank, capture.Capture] = {}
         self.generation = 0
         """Counts how often the ranks have been terminated."""
         output = supervisor.plan.attempt.log_path("fabric", supervisor.journal.node)
@@ -71,6 +73,9 @@ class FabricRanks:
             self._layout = layout
             for local_rank in layout.rank_infos:
                 self._group.fork(self._server, local_rank)
+                # NCCL would fill any disk with one repeated warning, so it writes into a pipe.
+                with contextlib.suppress(OSError):  # The scratch folder's file system has no named pipes.
+                    self._logs[local_rank] = capture.Capture(self._log(local_rank), self._pipe(local_rank))
         outcomes = []
         for result in self._group.run(check.name, self._spec(check, layout)):
             if isinstance(result, Outcome):
@@ -85,6 +90,11 @@ class FabricRanks:
     def terminate(self) -> None:
         if self._layout:
             self._group.terminate()
+            while self._logs:
+                os.close(self._logs.popitem()[1].inlet)
+            for local_rank in self._layout.rank_infos:
+                self._log(local_rank).unlink(missing_ok=True)
+                self._pipe(local_rank).unlink(missing_ok=True)
             self._layout, self.generation = None, self.generation + 1
 
     def _spec(self, check: Check[Any], layout: RankLayout) -> WorkerSpec:
@@ -104,12 +114,14 @@ class FabricRanks:
     def _request(self, check: Check[Any], layout: RankLayout, local_rank: LocalRank) -> Request:
         request = self._supervisor.request(check, local_rank, layout.gpus)
         task = replace(request.task, rank_info=layout.rank_infos[local_rank], among=layout.among)
-        env = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": str(self._log(local_rank))}
+        env = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": str(self._pipe(local_rank))}
         return replace(request, task=task, env={**env, **(layout.env or {})})
 
     def _record(self, check: Check[Any], outcome: Outcome, round_number: int | None) -> Outcome:
         journal, local_rank = self._supervisor.journal, outcome.local_rank
-        text = files.read_tail(self._log(local_rank), _LONGEST_NCCL_LOG)
+        if log := self._logs.get(local_rank):
+            log.catch_up()
+        text = files.read_tail(self._log(local_rank) if log else self._pipe(local_rank), capture.MAX_BYTES)
         if text and check.reading is Traffic and (check.has_rule(Speeds) or isinstance(check, PairCheck)):
             route = Traffic(route=nccl_log.route(text))
             journal.write(Reading.of(route, check=check.name, local_rank=local_rank, round=round_number))
@@ -120,3 +132,6 @@ class FabricRanks:
 
     def _log(self, local_rank: LocalRank) -> Path:
         return self._supervisor.scratch / f"nccl-{self.generation}-{local_rank}.log"
+
+    def _pipe(self, local_rank: LocalRank) -> Path:
+        return self._log(local_rank).with_suffix(".pipe")

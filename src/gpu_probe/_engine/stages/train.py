@@ -16,7 +16,7 @@ from gpu_probe._model.check import Check, TrainingCheck
 from gpu_probe._model.errors import SetupError
 from gpu_probe._model.records import Devices, Outcome, Reading
 from gpu_probe._parsers import error_text
-from gpu_probe._platform import progress_marker
+from gpu_probe._platform import storage_access
 from gpu_probe._rules.outcomes import is_secondary_failure
 
 _SHUTDOWN_SECONDS = 10
@@ -89,7 +89,8 @@ class _Training:
             self._group.terminate()
         for check in self._checks:
             if isinstance(check, TrainingCheck) and check.clean_up:
-                check.clean_up(self._attempt.path)
+                with storage_access.to(self._attempt.path):
+                    check.clean_up(self._attempt.path)
 
     def _is_over(self) -> bool:
         # With NCCL, only the run folder shows that a rank on another node is gone.
@@ -102,10 +103,10 @@ class _Training:
 
     def _send_requests(self, rank: Worker, hello: Hello) -> None:
         self._joined[hello.local_rank] = hello
-        progress_file, last_rank = str(self._progress_file(hello.local_rank)), self._devices.local_size - 1
+        last_rank = self._devices.local_size - 1
         for check in self._checks:
             request = self._supervisor.request(check, hello.local_rank, self._devices.gpus, drill_rank=last_rank)
-            rank.channel.send(replace(request, progress_file=progress_file, is_last=check is self._checks[-1]))
+            rank.channel.send(replace(request, is_last=check is self._checks[-1]))
 
     def _record_reading(self, reading: Reading) -> None:
         self._supervisor.journal.write(reading)
@@ -175,14 +176,10 @@ class _Training:
                 is_stalled = is_late or self._is_stuck(local_rank)
                 self._finish(local_rank, self._stalled(local_rank) if is_stalled else stall.CANCELLED)
 
-    def _progress_file(self, local_rank: int) -> Path:
-        return self._supervisor.scratch / f"progress-{local_rank}"
-
-    def _progress(self, local_rank: int) -> progress_marker.Progress | None:
-        return progress_marker.read(self._progress_file(local_rank))
-
     def _is_stuck(self, local_rank: int) -> bool:
-        return stall.is_stuck(self._progress(local_rank), self._deadline.progress_timeout, self._supervisor.clock)
+        return stall.is_stuck(
+            self._supervisor.progress(local_rank), self._deadline.progress_timeout, self._supervisor.clock
+        )
 
     def _stalled(self, local_rank: int) -> Outcome:
         supervisor = self._supervisor
@@ -190,10 +187,12 @@ class _Training:
         if not stack and local_rank in self._joined:
             stack = supervisor.stacks({local_rank: self._joined[local_rank].pid})[local_rank]
         stack, timeout = stack or self._torchrun.output_tail(), self._deadline.progress_timeout
-        return stall.outcome(self._progress(local_rank), stack, timeout, bool(self._announced), supervisor.clock)
+        return stall.outcome(
+            self._supervisor.progress(local_rank), stack, timeout, bool(self._announced), supervisor.clock
+        )
 
     def _crashed(self, local_rank: int, detail: str, rank: int | None = None) -> None:
-        detail, trace = detail + stall.location(self._progress(local_rank)), self._torchrun.output_tail()
+        detail, trace = detail + stall.location(self._supervisor.progress(local_rank)), self._torchrun.output_tail()
         self._finish(local_rank, Outcome(check="", rank=rank, state="crashed", detail=detail, trace=trace))
 
     def _finish(self, local_rank: int, outcome: Outcome) -> None:

@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -63,6 +64,16 @@ def flood(data):
         os.write(2, b"noise " * 10923)
     os.write(2, b"\nlast words\n")
     crash(data)
+
+
+def flood_nccl_log():
+    """Logs 128 MiB as NCCL does, announces the size of the scratch folder, and fails."""
+    with Path(os.environ["NCCL_DEBUG_FILE"]).open("w") as log:
+        print("node:1:1 [0] transport/net_ib.cc:1 NCCL WARN the first warning", file=log)
+        for _ in range(128):
+            log.write("node:1:1 [0] NCCL INFO NET/IB : retrying, as so often before...\n" * 2**14)
+    announce(sum(path.stat().st_size for path in Path(os.environ["TMPDIR"]).glob("nccl-*")))
+    raise RuntimeError("NCCL gave up")
 
 
 def raising(text):
@@ -197,6 +208,8 @@ def arm(task):
         return
     elif KIND in ONCE_A_PROCESS:
         fault_hook.hook = ONCE_A_PROCESS[KIND]
+    elif KIND == "nccl-flood" and task.local_rank == 0:
+        flood_nccl_log()
     elif KIND == "fabric-corrupt":  # Only what goes to other nodes is wrong, so that the node alone cannot see it.
         fault_hook.hook = corrupt_what_is_sent if task.rank_info and task.rank_info.nodes > 1 else None
     elif KIND.startswith("fabric-"):  # These strike in every check that times a process group.
@@ -215,5 +228,8 @@ def at_start_up():
     elif KIND == "early-death" and is_here():
         time.sleep(3)
         crash(None)
+    elif KIND == "stalled-records" and is_here() and "node" in sys.orig_argv:
+        calls, fsync = itertools.count(), os.fsync
+        os.fsync = lambda descriptor: fsync(descriptor) if next(calls) < 4 else time.sleep(600)
     elif KIND == "fabric-few-partners":
         os.register_at_fork(after_in_child=note_fork)

@@ -76,6 +76,8 @@ class Library:
         own = {"UUID": [uuid(gpu, part)], "PciInfo": [{"busId": f"00000000:{0x1B + gpu:02X}:00.0"}]}
         answers = RECORDED | own | changes(gpu) | ({"Name": ["NVIDIA H200 MIG 3g.71gb"]} if part else {})
         answer = answers.get(key, NOT_SUPPORTED)
+        if answer == "hang":
+            time.sleep(600)
         if name == "FieldValues":
             for field in outputs[0]:
                 value = answers.get(f"Field {field.fieldId} {field.scopeId}", NOT_SUPPORTED)

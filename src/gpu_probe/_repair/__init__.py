@@ -1,0 +1,1 @@
+"""Takes nodes out of service, retests them, and puts them back."""
