@@ -1,12 +1,13 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
+UNSTABLE_ROOT ?= /var/tmp/gpu-probe-debian-unstable
 BIN := .venv/bin
 OLDEST_BIN := .venv-oldest/bin
 # Many tests wait for a deadline, so three keep two cores busy.
 SIDE_BY_SIDE := --numprocesses=3 --dist=loadgroup
 SHELL_FILES := $(wildcard *.sh *.sbatch .ci/run src/gpu_probe/_assets/acceptance.sh src/gpu_probe/_assets/hook.sh src/gpu_probe/_assets/preflight.sh tests/tools/*.sh tests/tools/*/*.sh tests/support/stand_ins/pyxis/*)
 
-.PHONY: probe test test-fast test-long test-oldest lint compiled
+.PHONY: probe test test-fast test-long test-slurm-sites test-oldest lint compiled
 
 # With no NVIDIA GPU or driver on the machine this rehearses. With a broken one it must not.
 probe: .venv/installed
@@ -25,6 +26,11 @@ test-fast: compiled
 
 test-long: compiled
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(ARGS)
+
+# Sites that bind tasks, and the newest Slurm.
+test-slurm-sites: compiled
+	MINI_CLUSTER_BIND=threads $(BIN)/pytest -m "slurm and not image" $(ARGS)
+	tests/tools/with-debian-unstable.sh $(UNSTABLE_ROOT) $(BIN)/pytest -m "slurm and not image" $(ARGS)
 
 # Python 3.10 and torch 2.4, as in the default base image.
 test-oldest: .venv-oldest/installed

@@ -111,6 +111,9 @@ why_ending() {
     fi
 }
 
+# attempt_of RUN_DIR: prints the folder of the run's current attempt.
+attempt_of() { echo "$1/attempt-$(sed -nE 's/^  "attempt": "([^/]*)",$/\1/p' "$1/manifest.json")"; }
+
 # watch_batch_host STATE_FILE: runs on another node. With --no-kill, Slurm lets a job outlive its batch host.
 # A beat counts as missed only if this node reaches both the storage and Slurm.
 watch_batch_host() {
@@ -119,12 +122,9 @@ watch_batch_host() {
         state=$(cat "$1" 2>/dev/null) && [[ $state == "$before" && -n $(job_field %T) ]] && ((++missed)) || missed=0
         before=$state
     done
-    write_state "$1" batch-host-lost 0
+    touch "$(attempt_of "${1%/*}")/stopped.batch-host-lost"
     scancel "$SLURM_JOB_ID"
 }
-
-# write_state FILE STATE TIME: writes in place, which also works on a full disk.
-write_state() { printf '%-16s %12s\n' "$2" "$3" | dd of="$1" conv=notrunc,fsync status=none; }
 
 # start_watchers NODES: has two of them watch this host. Never in a pre-flight, whose job is not ours to cancel.
 start_watchers() {
@@ -134,7 +134,7 @@ start_watchers() {
     for node in $others; do
         [[ -z ${watchers[$node]:-} ]] || continue
         step 0 1 "--gres=none --nodelist=$node" /usr/bin/env bash -c \
-            "$(declare -f job_field write_state watch_batch_host); watch_batch_host \"\$0\"" "$state_file" </dev/null &>/dev/null &
+            "$(declare -f job_field attempt_of watch_batch_host); watch_batch_host \"\$0\"" "$state_file" </dev/null &>/dev/null &
         watchers[$node]=$!
         disown
     done
@@ -270,7 +270,7 @@ run_job() {
     [[ -z $SWEEP_DIR ]] || { join_sweep; exit; }
     # Slurm reuses job ids. An old run must not be reported in place of one that does not start.
     if [[ -e $run/manifest.json ]]; then
-        earlier=$run/attempt-$(sed -nE 's/^  "attempt": "([^/]*)",$/\1/p' "$run/manifest.json")
+        earlier=$(attempt_of "$run")
         { mkdir -p "$earlier" && mv -f "$run"/report.* "$run/manifest.json" "$earlier"; } || give_up 2 "cannot write $run"
     fi
     { earlier=$(mktemp || mktemp -p /dev/shm) && exec {stopped}<"$earlier" && rm "$earlier"; } || give_up 2 "cannot write /tmp"
@@ -309,7 +309,7 @@ guard() {
         if is_running "$writer"; then
             ((++stalled < 5 * STORAGE_SECONDS)) || end_at_stall
         elif ((tick % 25 == 0)); then
-            { mkdir -p "$run" && write_state "$state_file" "$state" "$heard"; } &
+            write_state "$state" "$heard" &
             writer=$! stalled=0
         fi
         ((tick++))
@@ -319,6 +319,10 @@ guard() {
     wait "$work"
 }
 
+# write_state STATE TIME: writes in place, which also works on a full disk.
+write_state() { mkdir -p "$run" && printf '%-12s %12s\n' "$1" "$2" | dd of="$state_file" conv=notrunc,fsync status=none; }
+
+# remove_state PID_OF_ITS_WRITER
 remove_state() {
     while is_running "$1"; do sleep 0.1; done
     rm -f "$state_file"

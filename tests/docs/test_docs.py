@@ -57,7 +57,8 @@ CHANGES = {
 }
 # Slurm's, nvidia-smi's, Docker's and a benchmark's, where the text names one without its program.
 OTHERS_FLAGS = """--gpus-per-node --gres --gpus --exclusive --cpus-per-gpu --mem-per-gpu --time --mem --cpus-per-task
---overlap --no-kill --kill-on-bad-exit --wait --exclude --export --partition --query-gpu --build-arg --rounds"""
+--overlap --no-kill --kill-on-bad-exit --wait --exclude --export --partition --query-gpu --build-arg --rounds
+--account --cpu-bind --no-requeue --skip-kmod --skip-limit-conf --no-verify --enable-ngc"""
 
 
 def blocks(language):
@@ -78,7 +79,7 @@ def spans(page):
 
 
 def needs(script):
-    on_slurm = re.search(r"\b(srun|sbatch) (?!>)|gpu-probe drain", script)
+    on_slurm = re.search(r"\b(srun|sbatch) (?!>)|gpu-probe (drain|retest)", script)
     return "image" if ".sqsh" in script else "slurm" if on_slurm else None
 
 
@@ -143,7 +144,7 @@ def assert_runs_on(cluster, script, monkeypatch):
     cluster.wait_until_empty()
     logs = [path.read_text()[-3000:] for path in Path().glob("slurm-*.out")]
     states = re.findall(r"JobState=(\w+)", Path(os.environ["MINI_CLUSTER_DIR"], "log/jobcomp.log").read_text())
-    assert set(states) == (set() if "gpu-probe drain" in script else {"COMPLETED"}), logs
+    assert set(states) == (set() if re.search("gpu-probe (drain|retest)", script) else {"COMPLETED"}), logs
 
 
 @pytest.mark.slurm
@@ -252,8 +253,11 @@ def test_the_settings_that_are_named_exist_and_none_is_left_out():
     defaults = msgspec.to_builtins(Config())
     stored_limits = set(defaults["limits"])  # Some are stored under an older name, which a config file may use too.
     defaults["limits"] = msgspec.structs.asdict(Config().limits)
+    defaults["drain"] = msgspec.structs.asdict(Config().drain)
     named = [span for page in PAGES for span in spans(page)]
-    for section, key in re.findall(r"^(limits|timeouts|fabric|train)\.(?!py)(\w+)", "\n".join(named), re.MULTILINE):
+    for section, key in re.findall(
+        r"^(limits|timeouts|fabric|train|drain)\.(?!py)(\w+)", "\n".join(named), re.MULTILINE
+    ):
         assert key in defaults[section]
     keys = {key for name, value in defaults.items() for key in (value if value and isinstance(value, dict) else [name])}
     as_options = {span.split()[0][2:].replace("-", "_") for span in named if span.startswith("--")}

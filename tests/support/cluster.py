@@ -47,7 +47,7 @@ class Cluster:
         return re.findall(r"ReservationName=(\S+)", run("scontrol", "show", "reservation").stdout)
 
     def state_of(self, node):
-        return run("sinfo", "--noheader", "--Node", f"--nodes={node}", "--format=%T").stdout.strip()
+        return dict(map(str.split, run("sinfo", "--noheader", "--Node", "--format=%N %T").stdout.splitlines()))[node]
 
     def wait_until_empty(self):
         wait_for(lambda: not run("squeue", "--noheader").stdout, 400)

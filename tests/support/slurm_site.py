@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import probe, run
 
-NOTE = 'echo "$GPU_PROBE_LAST_VERDICT > $GPU_PROBE_VERDICT $GPU_PROBE_BAD_NODES ($GPU_PROBE_AWAITING_REPAIR): $(head -n 1)" >>'
+NODES = "$GPU_PROBE_BAD_NODES ($GPU_PROBE_AWAITING_REPAIR)"
+NOTE = f'echo "$GPU_PROBE_LAST_VERDICT > $GPU_PROBE_VERDICT {NODES}: $(head -n 1)" >>'
 WORN_OUT = {"RemappedRows": [0, 0, 0, 1]}
 
 

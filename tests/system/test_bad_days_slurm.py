@@ -47,11 +47,12 @@ def cpus_of(folder):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_a_site_that_binds_tasks_leaves_the_probe_its_cpus(binding, unprivileged):
-    one_off = [*unprivileged.submitter, "srun", "--exclusive", "--whole", "--ntasks=1"]
-    assert run(*one_off, "env", "-u", "OMP_NUM_THREADS", "nproc").stdout == "1\n"
+    srun = [*unprivileged.submitter, "srun", "--ntasks=1"]
+    assert run(*srun, "--exclusive", "env", "-u", "OMP_NUM_THREADS", "nproc").stdout == "1\n"
     job = unprivileged.submit(*TWO, PROBE_ARGS="--device cpu --only host").wait()
     assert min(cpus_of(job.folder)) > 1
     if os.cpu_count() <= 8:  # On a larger machine, the node's other CPUs are not the job's.
+        one_off = [*srun, "--cpus-per-task=8", "--cpu-bind=mask_cpu:1"]
         assert run(*one_off, "gpu-probe", "node", "--device=cpu", "--only=host", "--out=one-off").returncode == 0
         assert min(cpus_of("one-off")) > 1
 
@@ -75,8 +76,7 @@ def test_the_other_nodes_are_freed_within_three_minutes_when_the_batch_host_dies
     gate.wait_for(3)
     unprivileged.manage("crash", "node1") if how == "crash" else unprivileged.cut_link("node1")
     began = time.monotonic()
-    try: wait_for(lambda: [unprivileged.state_of(node) for node in ("node2", "node3")] == ["idle", "idle"], 180)
-    finally: print(run("sinfo","-N").stdout, run("squeue").stdout, (job.folder/"job.state").read_text(), Path("slurm-1.out").read_text(), Path(os.environ["MINI_CLUSTER_DIR"],"log/node2.log").read_text()) #DBG
+    wait_for(lambda: [unprivileged.state_of(node) for node in ("node2", "node3")] == ["idle", "idle"], 180)
     print(f"freed after {time.monotonic() - began:.0f} s")
     assert "run.batch-host-lost" in job.causes
 

@@ -15,7 +15,6 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Stage
 from gpu_probe._model.report import Report
-from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._store.run_folder import Attempt
 
 _FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers", "drain")
@@ -64,11 +63,10 @@ def judge(
             changed &= retests.changed_checks(first.manifest.config, stored.manifest.config)
             attempt = by_rules_of(stored, first.manifest.config)
             report = retests.merged(report, first.manifest, judge_next(attempt), attempt.manifest, changed)
-        drained = first.drained() if drained is None else drained
-        retested = {node for retest in report.retests for node in retest.nodes}
-        waiting = dict(zip(as_known_names(drained, report.nodes), drained.values(), strict=True))
-        waiting = {node: reason for node, reason in waiting.items() if node not in retested}
-        accepted = verdicts.for_acceptance(report, first.manifest.config, waiting)
+        accepted = verdicts.for_acceptance(report, first.manifest.config)
+        accepted = verdicts.with_drained(
+            accepted, first.manifest.config, first.drained() if drained is None else drained
+        )
         return accepted if accepted.nodes == report.nodes else coverage.accounted(accepted, first.manifest)
 
 

@@ -19,7 +19,7 @@ _NODES_TO_ASK = 8
 def of(attempt: Attempt, may_be_running: bool = False) -> list[Stop]:
     """Returns the known stops. The caller says whether the run can still be going, which it knows if it is the run."""
     stops = stop_notes.read(attempt)
-    job_causes = [stop.cause for stop in stops if not stop.node]
+    job_causes = sorted(stop.cause for stop in stops if not stop.node)
     state = stop_notes.job_state(attempt) if may_be_running else None
     if state and (state.name != "running" or _is_recent(state.time)):
         job_causes.append("still-running" if state.name == "running" else state.name)

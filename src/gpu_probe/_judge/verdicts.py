@@ -67,8 +67,8 @@ def concluded(report: Report, findings: Sequence[Finding]) -> Report:
     )
 
 
-def for_acceptance(report: Report, config: Config, drained: Mapping[str, str]) -> Report:
-    """Adds errors for unfinished tests that no failure explains and for absent nodes, and lists the `drained` ones."""
+def for_acceptance(report: Report, config: Config) -> Report:
+    """Adds errors for unfinished tests that no failure explains, and for expected nodes that the run lacks."""
     findings, first_stage = list(report.findings), next(iter(report.stages))
     if owed := [at for at, finding in enumerate(findings) if is_unfinished(finding)]:
         failed = failed_nodes(findings)
@@ -80,16 +80,27 @@ def for_acceptance(report: Report, config: Config, drained: Mapping[str, str]) -
                 findings[at] = replace(skip, status="error", code=code, message=message, action=action)
     tested, expected = set(report.nodes), expand_hosts(config.expected_nodes) if config.expected_nodes else ()
     absent = [node for node in as_known_names(expected, tested) if node not in tested]
-    findings += (_NODE_NOT_TESTED("error", check="run", stage=first_stage, node=n) for n in absent if n not in drained)
-    bad = {finding.node for finding in findings if finding.status == "fail"} if drained else set()
-    for node, reason in drained.items():
-        finding = AWAITING_REPAIR("warn", f"Awaiting repair. Slurm's reason: {reason}", check="run", node=node)
-        if node in absent:
-            findings.append(replace(finding, status="error", stage=first_stage))
-        elif node not in bad:
-            findings += waivers.applied(config, [finding], waivers.today(), report.nodes)
-    nodes = tuple(dict.fromkeys((*report.nodes, *absent, *drained)))
-    return concluded(replace(report, nodes=nodes), findings) if owed or absent or drained else report
+    findings += (_NODE_NOT_TESTED("error", check="run", stage=first_stage, node=n) for n in absent)
+    return concluded(replace(report, nodes=(*report.nodes, *absent)), findings) if owed or absent else report
+
+
+def with_drained(report: Report, config: Config, reasons: Mapping[str, str]) -> Report:
+    """Lists the nodes that Slurm has out of service, unless they have failed the run or been retested since."""
+    if not reasons:
+        return report
+    settled = {*nodes_that_are(report, "bad"), *(node for retest in report.retests for node in retest.nodes)}
+    named = zip(as_known_names(reasons, report.nodes), reasons.values(), strict=True)
+    waiting = {
+        node: AWAITING_REPAIR("warn", f"Awaiting repair. Slurm's reason: {reason}", check="run", node=node)
+        for node, reason in named
+        if node not in settled
+    }
+    nodes, findings = tuple(dict.fromkeys((*report.nodes, *waiting))), list(report.findings)
+    for at, finding in enumerate(findings):
+        if finding.code == _NODE_NOT_TESTED.name and finding.node in waiting:  # An expected node stays an error.
+            findings[at] = replace(waiting.pop(finding.node), status="error", stage=finding.stage)
+    findings += waivers.applied(config, list(waiting.values()), waivers.today(), nodes)
+    return concluded(replace(report, nodes=nodes), findings)
 
 
 def node_states(report: Report) -> dict[str, NodeState]:

@@ -64,7 +64,7 @@ class Timeouts(_Section, frozen=True):
     step: Seconds = 60
     """The time for one training step."""
     silence: Seconds = 60
-    """How long the batch job waits for nodes that have stopped writing records."""
+    """How long the batch job waits for nodes that have stopped writing records, and a stage for its storage."""
 
 
 class Fabric(_Section, frozen=True):

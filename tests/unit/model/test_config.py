@@ -7,7 +7,7 @@ from helpers import BUILT_IN
 from stored_runs import command
 
 from gpu_probe import _checks
-from gpu_probe._model.config import Config, Fabric, Limits, SiteCommand, Timeouts, Train, Waiver
+from gpu_probe._model.config import Config, Drain, Fabric, Limits, SiteCommand, Timeouts, Train, Waiver
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay, read_file
 
@@ -92,7 +92,7 @@ def test_the_template_changes_nothing_and_names_every_setting():
     assert load(re.sub(r"^# (\w+ = |\[)", r"\1", template, flags=re.MULTILINE)).waivers
     fields = {
         field.name
-        for kind in (Config, Fabric, Limits, Timeouts, Train, Waiver, SiteCommand)
+        for kind in (Config, Fabric, Limits, Timeouts, Train, Drain, Waiver, SiteCommand)
         for field in msgspec.structs.fields(kind)
     }
     assert set(re.findall(r"^(?:# \[\[?|# |\[)(\w+)(?: = |\]|\.)", template, re.MULTILINE)) == fields
