@@ -143,13 +143,13 @@ class Scenario:
         return result.verdict
 
 
-def strike(supervisor, victim, dice):
+def strike(command, victim, dice):
     with contextlib.suppress(psutil.NoSuchProcess):
+        supervisor = next(iter(command.children()), command)
         others = sorted(supervisor.children(recursive=True), key=lambda process: process.pid)
         if victim == "worker":  # Or a rank, torchrun, a tool, or a part of its script.
             return bool(others := alive(each.pid for each in others)) and not psutil.Process(dice.choice(others)).kill()
-        supervisor.kill()
-        for process in others if victim == "job" else ():
+        for process in [command, supervisor, *others] if victim == "job" else [dice.choice([command, supervisor])]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         return True
@@ -160,7 +160,6 @@ def strike(supervisor, victim, dice):
 def machine(tools, small_model, monkeypatch, tmp_path_factory):
     tools.install("gpu_burn", burn_log(WELL))
     tools.install("all_reduce_perf", nccl_log(ranks=1))
-    # A killed supervisor cannot remove its scratch folder.
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))
 
 

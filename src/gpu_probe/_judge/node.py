@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe import _checks
+from gpu_probe._judge import stops
 from gpu_probe._model import part_names
 from gpu_probe._model.check import Check, TrainingCheck
 from gpu_probe._model.codes import Code
@@ -75,8 +76,9 @@ def judge_node(
                 missing.append(check.name)
             elif outcome and isinstance(check, TrainingCheck) and is_secondary_failure(outcome):
                 secondary_failures.append(outcome)
-        if extra := [*_idle_gpus(records, check), *_fewer_readings(records, check)]:
-            judged[check.name, None] = extra
+        shortened = stops.shortened_load(check, manifest.config, records)
+        if extra := [*_idle_gpus(records, check), *_fewer_readings(records, check), *shortened]:
+            judged[check.name, None] = [*judged.get((check.name, None), ()), *extra]
     judged[stage, -1] = [replace(gap, check=stage, stage=stage, node=records.node) for gap in _gaps(records, missing)]
     return judged, secondary_failures
 

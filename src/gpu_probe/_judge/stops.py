@@ -1,14 +1,18 @@
 """Gives findings their true cause if the job was stopped or suspended, or is still running."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpu_probe._judge import catalogue
 from gpu_probe._judge.verdicts import STILL_RUNNING
+from gpu_probe._model.check import Check
 from gpu_probe._model.codes import Code
-from gpu_probe._model.records import STAGES, Finding, Stage
+from gpu_probe._model.config import Config
+from gpu_probe._model.records import STAGES, Alive, Finding, Outcome, Stage
 from gpu_probe._model.stops import Stop
+from gpu_probe._rules.node_records import NodeRecords
 
 _SUSPENDED = Code(
     "run.suspended",
@@ -57,6 +61,7 @@ _BY_CAUSE = {
     "suspended": _SUSPENDED,
     "still-running": STILL_RUNNING,
 }
+_LEAST_LOAD = 0.9
 _WHILE_SUSPENDED = "Slurm suspended the job, and the test has not gone on since."
 
 
@@ -102,6 +107,16 @@ def after_suspension(
         yield from _caused_by(finding, _SUSPENDED) if is_timed and was_paused(finding) else [finding]
 
     return _once(new for finding in findings for new in withdraw(finding))
+
+
+def shortened_load(check: Check[Any], config: Config, records: NodeRecords) -> Iterator[Finding]:
+    """Yields an error if a pause has used up a part of the time for which the check was to load the node."""
+    paused = sum(beat.paused for beat in records.all(Alive) if beat.during == check.name)
+    if paused and paused > (1 - _LEAST_LOAD) * (planned := check.load_seconds(config)):
+        took = [o.seconds for o in records.all(Outcome) if o.check == check.name and o.state == "done" and o.seconds]
+        if took and (awake := max(0, max(took) - paused)) < _LEAST_LOAD * planned:
+            message = f"The job was suspended, so the load ran for only {awake:.0f} of its {planned:.0f} s."
+            yield _SUSPENDED("error", message, check=check.name, stage=check.stage, node=records.node)
 
 
 def _caused_by(finding: Finding, code: Code, message: str = "") -> Iterator[Finding]:

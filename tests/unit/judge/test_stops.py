@@ -54,11 +54,11 @@ def test_a_run_that_had_ended_or_an_unknown_cause_changes_nothing():
     assert by_node(stopped(cut(store("cut", **NODE_STAGE), A), "of-a-later-release")) == {(A, "node.fell-silent")}
 
 
-def paused(during, *nodes):
+def paused(during, *nodes, seconds=0.1):
     @on(*nodes)
     def change(lines):
         if any(line.get("check") == during for line in lines):
-            lines.append({"kind": "alive", "paused": 90, "during": during})
+            lines.append({"kind": "alive", "paused": seconds, "during": during})
 
     return change
 
@@ -88,3 +88,7 @@ def test_wrong_values_fail_whatever_was_suspended():
 
 def test_a_suspension_that_did_no_harm_passes():
     assert report(store("run", paused("burn"), paused("links"))).verdict == "pass"
+
+
+def test_a_load_whose_time_went_by_in_a_pause_does_not_pass():
+    assert by_node(report(store("run", paused("burn", B, seconds=8), **NODE_STAGE))) == {(B, "run.suspended")}

@@ -15,6 +15,7 @@ from gpu_probe._model.comparisons import CardUnderLoad, Fingerprint, Fingerprint
 from gpu_probe._model.quantities import Elapsed, Tally, UnixTime
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
+from gpu_probe._platform import awake_clock
 from gpu_probe._rules.tables import speeds as normal
 
 if TYPE_CHECKING:
@@ -51,6 +52,11 @@ class Round(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 def measure(task: Task) -> Iterator[Round]:
+    with awake_clock.running() as clock:  # The time of a suspension is no part of the burn-in.
+        yield from _rounds(task, clock)
+
+
+def _rounds(task: Task, clock: awake_clock.AwakeClock) -> Iterator[Round]:
     from gpu_probe._checks.compute.workloads import burn, number_types
     from gpu_probe._checks.workloads import devices
 
@@ -58,7 +64,7 @@ def measure(task: Task) -> Iterator[Round]:
     kinds = number_types.available(device)[0]
     longest = _REHEARSAL_ROUND_SECONDS if task.config.rehearsal else _ROUND_SECONDS
     seconds_left, rotations = task.config.burn_in_seconds, itertools.count()
-    end = time.monotonic() + seconds_left
+    end = clock.monotonic() + seconds_left
     for number in [_REMEASURE_ROUND] if task.again else itertools.count():
         is_main_shape = number <= 0 or task.config.level != "deep" or number % _TIMED_EVERY == 0
         kind, shape = (burn.main_type(device), burn.SHAPE) if is_main_shape else burn.rotation(next(rotations), kinds)
@@ -66,7 +72,7 @@ def measure(task: Task) -> Iterator[Round]:
         timed = is_main_shape and (number <= 0 or seconds_left >= _SHORTEST_TIMED_SHARE * longest)
         yield from _round(task, burner, number, min(longest, seconds_left), timed)
         del burner  # The next burner needs this one's memory.
-        if (seconds_left := min(seconds_left - longest, end - time.monotonic())) <= 0:
+        if (seconds_left := min(seconds_left - longest, end - clock.monotonic())) <= 0:
             return
 
 
