@@ -119,7 +119,7 @@ attempt_of() { echo "$1/attempt-$(sed -nE 's/^  "attempt": "([^/]*)",$/\1/p' "$1
 watch_batch_host() {
     local state before='' missed=0
     while ((missed < 9)) && sleep 10; do
-        state=$(cat "$1" 2>/dev/null) && [[ $state == "$before" && -n $(job_field %T) ]] && ((++missed)) || missed=0
+        state=$(cat "$1" 2>/dev/null) && [[ -n $state && $state == "$before" && -n $(job_field %T) ]] && ((++missed)) || missed=0
         before=$state
     done
     touch "$(attempt_of "${1%/*}")/stopped.batch-host-lost"

@@ -150,6 +150,9 @@ def test_a_retest_that_is_ended_leaves_no_reservation_and_the_node_drained(
     }
     wait_for(is_there[moment])
     assert cluster.reservations
+    assert probe("report", failed_night, "--drained=node[1-3]", "--format=good-nodes").stdout == (
+        "" if moment == "open" else "node[1-2]\n"
+    )
     os.killpg(process.pid, harm)
     process.wait()
     wait_for(lambda: not cluster.reservations, 30)
@@ -205,6 +208,12 @@ def test_the_recommended_setting_drains_what_the_default_leaves_in_service(node,
         run("scontrol", "update", "NodeName=node3", "State=UNDRAIN", check=True)
         run_hook(cluster, script, "node3")
         assert cluster.reasons == {}
+        drain("node3", "new cables")  # Whoever resumes the node knows nothing of the next Xid.
+        node.log(xid(0, 95))
+        run_hook(cluster, script, "node3")
+        run("scontrol", "update", "NodeName=node3", "State=UNDRAIN", check=True)
+        run_hook(cluster, script, "node3")
+        assert "xid.95" in cluster.reasons["node3"]
 
 
 def test_a_prolog_keeps_the_job_off_the_bad_node(unprivileged, site):
@@ -227,6 +236,33 @@ def test_a_prolog_that_may_drain_no_more_nodes_lets_the_job_run(unprivileged, si
     unprivileged.configure(f"Prolog={hook(site, DRAIN='yes', KEEP_JOB_OFF='yes')}")
     assert run(*unprivileged.submitter, "srun", "--nodelist=node1", "true").returncode == 0
     assert list(unprivileged.reasons) == ["node2"]
+
+
+@long
+def test_a_prolog_does_not_bring_back_a_job_that_was_cancelled_meanwhile(unprivileged, site):
+    site.set("node1", WORN_OUT)
+    config(f"[checks.wait]\ncommand = 'touch {site.folder}/in-prolog; sleep 3'")
+    unprivileged.configure(f"Prolog={hook(site, DRAIN='yes', KEEP_JOB_OFF='yes', CONFIG=site.folder / 'site.toml')}")
+    job = unprivileged.job(run("sbatch", "--parsable", "--nodelist=node1", "--wrap=true").stdout.strip())
+    wait_for(Path("in-prolog").exists)
+    run("scancel", job.number, check=True)
+    wait_for(lambda: unprivileged.has("node1", "/run/gpu-probe/last.txt"))
+    time.sleep(3)
+    assert job.field("JobState") in ("CANCELLED", "COMPLETING")
+
+
+@long
+def test_a_hook_whose_folder_is_full_still_drains_and_leaves_no_old_pass(cluster, site):
+    full = "mkdir /run/gpu-probe; mount -t tmpfs -o size=4m tmpfs /run/gpu-probe"
+    cluster.manage("exec", "node3", "sh", "-ec", full)
+    script = hook(site, DRAIN="yes", TEXTFILE_DIR="/run/gpu-probe")
+    run_hook(cluster, script, "node3")
+    assert cluster.has("node3", "/run/gpu-probe/gpu_probe_passive.prom")
+    cluster.manage("exec", "node3", "sh", "-c", "cat /dev/zero >/run/gpu-probe/filler; true")
+    site.set("node3", WORN_OUT)
+    run_hook(cluster, script, "node3")
+    assert list(cluster.reasons) == ["node3"]
+    assert not cluster.has("node3", "/run/gpu-probe/gpu_probe_passive.prom")
 
 
 def test_missing_rights_are_told_at_the_start(unprivileged, site):

@@ -19,7 +19,7 @@ KEEP_JOB_OFF=no                          # yes: a Prolog that drains the node al
 MAX_SHARE=10%                            # the largest share of the cluster's nodes that gpu-probe may drain
 STATE_DIR=/var/lib/gpu-probe             # on the node: the last report, and the last run that did not pass
 TEXTFILE_DIR=                            # node_exporter's textfile folder, for Prometheus
-PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin  # must have sinfo and scontrol
+PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin  # must have sinfo, squeue and scontrol
 
 # Once a day, and after this file was edited: says in syslog if the node could not be drained.
 check_rights() {
@@ -32,12 +32,24 @@ check_rights() {
     fi
 }
 
+# folder_in PARENT: prints a new folder that has room for a run.
+folder_in() {
+    local folder
+    folder=$(mktemp -d "$1/gpu-probe-hook.XXXXXX") || return
+    head -c 1M /dev/zero >"$folder/room" && rm "$folder/room" && echo "$folder" && return
+    rm -r "$folder"
+    return 1
+}
+
 # Exits with DRAINED if the node is out of service because of this check.
 DRAINED=10
 check() {
-    local run code drained dry=--dry-run
-    mkdir -p "$STATE_DIR" && run=$(mktemp -d "$STATE_DIR/run.XXXXXX") || return
-    find "$STATE_DIR" -maxdepth 1 -name 'run.*' -mmin +10 -exec rm -rf {} + # What a killed hook has left.
+    local run code drained dry=--dry-run metrics=$TEXTFILE_DIR/gpu_probe_passive.prom
+    find "$STATE_DIR" /dev/shm -maxdepth 1 -user "$UID" -name 'gpu-probe-hook.*' -mmin +10 -exec rm -rf {} + # Of killed hooks.
+    if ! { mkdir -p "$STATE_DIR" && run=$(folder_in "$STATE_DIR"); }; then
+        logger -t gpu-probe "$STATE_DIR is full or cannot be written, so the hook keeps no report and counts no repeats"
+        run=$(folder_in /dev/shm) || { rm -f "${TEXTFILE_DIR:+$metrics}"; return; }
+    fi
     # Check the whole node, and not only one job's share of it.
     unset CUDA_VISIBLE_DEVICES SLURM_JOB_ID SLURM_GPUS_ON_NODE SLURM_STEP_ID
     # Slurm kills a HealthCheckProgram after 60 s.
@@ -48,7 +60,10 @@ check() {
     timeout 12 "$GPU_PROBE" drain "$run" --max-share="$MAX_SHARE" --state="$STATE_DIR/drain.json" --exit-code $dry \
         >>"$run.txt" 2>&1
     drained=$?
-    [[ -z $TEXTFILE_DIR ]] || timeout 4 "$GPU_PROBE" report "$run" --format=prometheus --output="$TEXTFILE_DIR/gpu_probe_passive.prom"
+    if [[ -n $TEXTFILE_DIR ]]; then
+        timeout 4 "$GPU_PROBE" report "$run" --format=prometheus --output="$metrics"
+        [[ $metrics -nt $run.txt ]] || rm -f "$metrics" # An old pass must not hide a missing result.
+    fi
     if ((code || drained)); then
         grep -vE '^[0-9]{4}-[0-9]{2}-' "$run.txt" | logger -t gpu-probe
         rm -rf "$STATE_DIR/last-problem"
@@ -56,7 +71,7 @@ check() {
     fi
     check_rights >>"$run.txt"
     mv -f "$run.txt" "$STATE_DIR/last.txt"
-    rm -rf "$run"
+    rm -rf "$run" "$run.txt"
     # Exit code 1 can also mean that gpu-probe is broken, so Slurm must confirm it.
     [[ $DRAIN$drained != yes1 || $(timeout 5 sinfo -h -N -n "$SLURMD_NODENAME" -o %T) != drain* ]] || exit $DRAINED
 }
@@ -64,6 +79,8 @@ check() {
 export PATH SLURMD_NODENAME=${SLURMD_NODENAME:-${HOSTNAME%%.*}}
 (check) </dev/null >/dev/null 2>&1
 if [[ $? == "$DRAINED" && $KEEP_JOB_OFF == yes && ${SLURM_SCRIPT_CONTEXT:-} == prolog_slurmd ]]; then
+    # A job that has been cancelled meanwhile must not come back.
+    [[ $(timeout 5 squeue -h -j "$SLURM_JOB_ID" -o %T 2>/dev/null) =~ RUNNING|CONFIGURING ]] || exit 0
     timeout 5 scontrol requeue "$SLURM_JOB_ID" &>/dev/null # Otherwise Slurm would hold the job until someone releases it.
     exit 1
 fi

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from gpu_probe import _library
+from gpu_probe._checks.health.kernel_log import PastEvent
 from gpu_probe._cli import options, output
 from gpu_probe._judge import UNKNOWN_CHECK, waivers
 from gpu_probe._model.config import Config
@@ -17,8 +18,8 @@ from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import decoded
 from gpu_probe._model.report import Report, Retest
 from gpu_probe._parsers.host_names import matching_names
-from gpu_probe._repair import draining
-from gpu_probe._repair.drain_rules import Choice, DrainRules
+from gpu_probe._repair import draining, reasons
+from gpu_probe._repair.drain_rules import RECENT_SECONDS, Choice, DrainRules
 from gpu_probe._repair.memory import Memory
 from gpu_probe._report import words
 from gpu_probe._slurm import scontrol
@@ -55,22 +56,31 @@ def run(arguments: argparse.Namespace) -> int:
         output.say(f"No node is drained for {finding.check}. {finding.message} {finding.action}")
     memory = Memory(arguments.state)
     if (config.drain.repeats or 0) > 1 and not memory.is_kept:
-        output.say("Errors that repeat are not counted, because that needs a --state file.")
+        output.say("Errors that repeat are not counted, because that needs a --state file that can be read.")
     rules = DrainRules(RunFolder(arguments.run_dirs[0]).current(), report, config, memory)
     chosen = rules.choose()
-    still_to_drain = list(chosen)
+    in_slurm: dict[str, str] = {}
+
+    def is_dealt_with(event: PastEvent) -> bool:
+        if arguments.dry_run:  # It must not use up a fresh event, nor save old ones for the day when DRAIN is set.
+            return event.age > RECENT_SECONDS
+        # A node that is out of service for another reason will be resumed by someone who knows nothing of the event.
+        return any(
+            reason == chosen[node].reason or reasons.names_code(reason, event.finding.code)
+            for node, reason in in_slurm.items()
+        )
+
     try:
-        takes_a_node = bool(chosen) and _drain(chosen, report, share, arguments)
-        still_to_drain.clear()
+        in_slurm = _drain(chosen, report, share, arguments) if chosen else {}
     finally:
-        rules.remember(still_to_drain)
-    if not takes_a_node:
+        rules.remember(is_dealt_with)
+    if not in_slurm:
         output.say(f"Nothing to drain: the verdict is {report.verdict}, and the [drain] settings select no node.")
-    return int(takes_a_node and arguments.exit_code)
+    return int(bool(in_slurm) and arguments.exit_code)
 
 
-def _drain(chosen: Mapping[str, Choice], report: Report, share: float, arguments: argparse.Namespace) -> bool:
-    """Returns whether any of the chosen nodes is now out of service, or would be without --dry-run."""
+def _drain(chosen: Mapping[str, Choice], report: Report, share: float, arguments: argparse.Namespace) -> dict[str, str]:
+    """Returns Slurm's reason for each chosen node that is now out of service, or would be without --dry-run."""
     _refuse_if_retested(report)
     if (report.rehearsal or report.drill) and not arguments.force:
         raise SetupError(
@@ -78,7 +88,8 @@ def _drain(chosen: Mapping[str, Choice], report: Report, share: float, arguments
         )
     states = scontrol.states()
     slurm_names = matching_names(report.nodes, states)
-    chosen = {slurm_names.get(node, node): choice for node, choice in chosen.items()}
+    run_names = {slurm_names.get(node, node): node for node in chosen}
+    chosen = {node: chosen[name] for node, name in run_names.items()}
     # Only names that Slurm has listed are passed to scontrol, which would read "ALL" or "n[1-9]" as many nodes.
     unknown = [node for node in chosen if node not in states]
     unfit = [n for n, choice in chosen.items() if n in states and (states[n].has_gpus or not choice.lacks_only_gpus)]
@@ -92,7 +103,7 @@ def _drain(chosen: Mapping[str, Choice], report: Report, share: float, arguments
             draining.drain(to_drain, share, output.say)
     if unknown:
         raise SetupError(f"Slurm has no node {words.in_short(unknown)}", "Is this run from another cluster?")
-    return bool(unfit)
+    return {run_names[node]: states[node].reason or chosen[node].reason for node in unfit}
 
 
 class _SignOff(msgspec.Struct):

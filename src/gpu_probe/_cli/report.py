@@ -10,8 +10,7 @@ from gpu_probe._engine import judging
 from gpu_probe._judge import baseline, waivers
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.report import exit_code
-from gpu_probe._parsers.host_names import as_known_names
-from gpu_probe._slurm import scontrol
+from gpu_probe._repair import awaiting
 from gpu_probe._slurm.hostlists import expand_hosts
 from gpu_probe._store.run_folder import RunFolder
 
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{arguments.baseline} is a drill, which cannot be a baseline")
     if accepted and accepted.folder.path.resolve() == arguments.run_dirs[0].resolve():
         raise UsageError(f"{arguments.baseline} cannot be its own baseline")
-    drained = None if arguments.drained is None else _out_of_service(arguments.drained)
+    drained = None if arguments.drained is None else awaiting.reasons_of(expand_hosts(arguments.drained))
     report, config = _library.judge_stored(arguments.run_dirs, *options.settings(arguments), drained=drained)
     if accepted:
         report = baseline.compared(report, judging.judge(accepted), config, waivers.today())
@@ -50,8 +49,3 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         output.show(shown, arguments.output)
     return exit_code(report.verdict, report.strict)
-
-
-def _out_of_service(hostlist: str) -> dict[str, str]:
-    nodes, states = expand_hosts(hostlist), scontrol.states()
-    return {n: states[n].reason for n in as_known_names(nodes, states) if n in states and states[n].is_out_of_service}

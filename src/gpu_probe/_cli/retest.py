@@ -13,7 +13,7 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.errors import SetupError, UsageError
 from gpu_probe._model.report import Report, exit_code
 from gpu_probe._platform import files, host
-from gpu_probe._repair import draining, resuming, retest_job, retest_nodes, retest_settings
+from gpu_probe._repair import awaiting, draining, resuming, retest_job, retest_nodes, retest_settings
 from gpu_probe._repair.retest_job import RetestJob
 from gpu_probe._repair.retest_nodes import RetestNodes
 from gpu_probe._report import repeat, words
@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     if report.rehearsal and arguments.resume and not arguments.force:
         raise SetupError("not resuming after a rehearsal, which tests no GPU", "Use --force to resume anyway.")
     config = retest_settings.config_for(manifest, judged_by, overrides.overlay(Config(), *settings))
-    nodes = retest_nodes.choose(report, scontrol.states(), arguments.nodes and expand_hosts(arguments.nodes))
+    named = None if arguments.nodes is None else expand_hosts(arguments.nodes)
+    nodes = retest_nodes.choose(report, scontrol.states(), scontrol.active_reservations(), named)
     checks = tuple(check.name for check in _checks.select(config))
     obstacles = {node: resuming.beyond_reach(state.reason, config, checks) for node, state in nodes.drained.items()}
     _describe(nodes, obstacles if arguments.resume else {})
@@ -62,13 +63,16 @@ def run(arguments: argparse.Namespace) -> int:
     folder = job.run()
     if not RunFolder(folder).manifest():
         output.say(*files.read_tail(job.log, 1500).splitlines())
-        raise SetupError("the job of the retest ended before it had started a run", f"Read {job.log}.")
+        output.say(*(f"{node} is out of service: {why}" for node, why in awaiting.reasons_of(nodes.all).items()))
+        raise SetupError(
+            "the retest's job ended before its run had started", f"Read {job.log}. A Prolog may have ended it."
+        )
     merged, _ = _library.judge_stored([*arguments.run_dirs, folder], *settings)
     output.show(_report.render(merged, "text"))
     output.say(
         "", f"To sign off: {shlex.join(['gpu-probe', 'report', *map(str, (*arguments.run_dirs, folder))])} --store"
     )
-    _settle_drained(nodes, obstacles, merged, _library.judge_stored([folder])[0], arguments.resume)
+    _settle_drained(nodes, obstacles, merged, _library.judge_stored([folder])[0], config, arguments.resume)
     return exit_code(merged.verdict, merged.strict)
 
 
@@ -129,7 +133,12 @@ def _refuse_missing_image(arguments: argparse.Namespace) -> None:
 
 
 def _settle_drained(
-    nodes: RetestNodes, obstacles: Mapping[str, str | None], merged: Report, retest: Report, resume: bool
+    nodes: RetestNodes,
+    obstacles: Mapping[str, str | None],
+    merged: Report,
+    retest: Report,
+    config: Config,
+    resume: bool,
 ) -> None:
     states = scontrol.states() if nodes.drained else {}
     for node, before in nodes.drained.items():
@@ -137,7 +146,7 @@ def _settle_drained(
         changed = f"it has a new reason ({now})" if now != before.reason else None
         if not now:
             output.say(f"{node} has been resumed by someone else.")
-        elif why := resuming.not_passed(node, before.reason, merged, retest) or obstacles[node] or changed:
+        elif why := resuming.not_passed(node, before.reason, merged, retest, config) or obstacles[node] or changed:
             output.say(f"{node} stays out of service: {why}.")
         elif resume:
             scontrol.resume(node).run()

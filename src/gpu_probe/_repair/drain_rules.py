@@ -1,7 +1,7 @@
 """Chooses, by the `[drain]` settings, the findings that take a node out of service."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from gpu_probe._report.problems import problems
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._store.run_folder import Attempt
 
-_RECENT_SECONDS = 15 * 60
+RECENT_SECONDS = 15 * 60
 """With no earlier look to go by, an older event may have been dealt with already."""
 
 
@@ -37,6 +37,7 @@ class DrainRules:
                 self._alarms[f.node].append(f)
         # Between two runs of any other kind, a node may have been repaired.
         self._is_a_hook = report.level == "passive" and len(report.nodes) == 1
+        self._chosen_events: list[kernel_log.PastEvent] = []
 
     def choose(self) -> dict[str, Choice]:
         """Returns the nodes to drain, and counts this run's errors."""
@@ -45,15 +46,13 @@ class DrainRules:
         chosen = {node: list(self._chosen(node, alarms)) for node, alarms in self._alarms.items()}
         return {node: self._choice(findings) for node, findings in chosen.items() if findings}
 
-    def remember(self, still_to_drain: Sequence[str]) -> None:
-        """The events of a node that could not be drained stay new, so that the next look tries again."""
+    def remember(self, is_dealt_with: Callable[[kernel_log.PastEvent], bool]) -> None:
+        """An event that selected its node stays new until it is dealt with, so that the next look tries again."""
         for node in self._report.nodes if self._is_a_hook else ():
-            known = self._memory.nodes[node]
-            if node not in still_to_drain and (events := self._events(node)) is not None:
-                self._memory.nodes[node] = replace(known, events=frozenset(event.key for event in events))
-            elif known.events is None and (events := self._events(node)) is not None:
-                old = frozenset(event.key for event in events if event.age > _RECENT_SECONDS)
-                self._memory.nodes[node] = replace(known, events=old)
+            if (events := self._events(node)) is not None:
+                pending = {event.key for event in self._chosen_events if not is_dealt_with(event)}
+                seen = frozenset(event.key for event in events) - pending
+                self._memory.nodes[node] = replace(self._memory.nodes[node], events=seen)
         self._memory.save()
 
     def _count_errors(self, node: str) -> None:
@@ -72,6 +71,7 @@ class DrainRules:
                 events = [event for event in new if _identity(event.finding) == _identity(f)]
                 is_fatal = any(event.finding.status == "fail" for event in events)
                 if (rules.fatal_events and is_fatal) or (events and f.code in rules.codes):
+                    self._chosen_events += events
                     yield f
             elif (
                 (rules.failures and f.status == "fail")
@@ -92,9 +92,7 @@ class DrainRules:
     def _new_events(self, node: str) -> list[kernel_log.PastEvent]:
         known = self._memory.nodes[node].events if self._is_a_hook else None
         events = self._events(node) or ()
-        return [
-            event for event in events if (event.age <= _RECENT_SECONDS if known is None else event.key not in known)
-        ]
+        return [event for event in events if (event.age <= RECENT_SECONDS if known is None else event.key not in known)]
 
     def _events(self, node: str) -> list[kernel_log.PastEvent] | None:
         """Returns None if the run did not read the node's kernel log."""
@@ -108,7 +106,7 @@ class DrainRules:
     def _choice(self, findings: Sequence[Finding]) -> Choice:
         checks = (_checks.find(finding.check, self._config) for finding in findings)
         under_load = any(check.level != "passive" if check else self._config.level != "passive" for check in checks)
-        reason = reasons.for_finding(problems(findings)[0].findings[0], self._config if under_load else None)
+        reason = reasons.for_finding(problems(findings)[0].findings[0], self._config, under_load)
         return Choice(reason, all(finding.code == inventory.NO_GPU.name for finding in findings))
 
 

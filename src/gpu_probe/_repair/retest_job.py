@@ -15,7 +15,7 @@ from typing import TypeVar
 from gpu_probe._model.errors import SetupError
 from gpu_probe._platform import processes
 from gpu_probe._repair import reasons
-from gpu_probe._repair.retest_nodes import RetestNodes
+from gpu_probe._repair.retest_nodes import JOB_PREFIX, RetestNodes
 from gpu_probe._slurm import commands, scontrol, squeue
 from gpu_probe._slurm.commands import Command
 from gpu_probe._slurm.hostlists import fold_hosts
@@ -44,7 +44,7 @@ class RetestJob:
         minutes: int,
         wait_seconds: float,
     ) -> None:
-        self.name = f"gpu-probe-retest-{secrets.token_hex(4)}"
+        self.name = JOB_PREFIX + secrets.token_hex(4)
         self._nodes, self._results, self._wait_seconds, self._are_open = nodes, results, wait_seconds, False
         folder = results / ".retests"
         config, self.log = folder / f"{self.name}.toml", folder / f"{self.name}.out"

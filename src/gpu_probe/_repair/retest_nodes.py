@@ -11,6 +11,8 @@ from gpu_probe._repair import reasons
 from gpu_probe._report import words
 from gpu_probe._slurm.scontrol import NodeState
 
+JOB_PREFIX = "gpu-probe-retest-"
+"""It starts the name of a retest's job and of its reservation."""
 _PARTNERS = 2  # If a link is bad, it takes two to show which end is at fault.
 
 
@@ -32,7 +34,12 @@ class RetestNodes:
         return [*self.targets, *self.partners]
 
 
-def choose(report: Report, states: Mapping[str, NodeState], named: Collection[str] | None) -> RetestNodes:
+def choose(
+    report: Report,
+    states: Mapping[str, NodeState],
+    reservations: Mapping[str, Collection[str]],
+    named: Collection[str] | None,
+) -> RetestNodes:
     """`named` replaces the default: the nodes that are not good, and those that gpu-probe holds drained."""
     slurm_names = matching_names(report.nodes, states)
     verdicts = {slurm_names.get(node, node): verdict for node, verdict in node_states(report).items()}
@@ -47,6 +54,11 @@ def choose(report: Report, states: Mapping[str, NodeState], named: Collection[st
     def obstacle(node: str) -> str | None:
         if not (state := states.get(node)):
             return "Slurm has no such node"
+        for name in (name for name, nodes in reservations.items() if node in nodes):
+            if name.startswith(JOB_PREFIX):
+                return f"another retest has it, in the reservation {name}"
+            if not named:
+                return f"it is in the reservation {name}. To test it anyway, name it with --nodes"
         if not state.responds:
             return f"Slurm cannot reach it ({state.state})"
         if state.reason and node not in held and not named:
@@ -60,7 +72,8 @@ def choose(report: Report, states: Mapping[str, NodeState], named: Collection[st
         return RetestNodes((), (), {}, left_out)
     builds = {slurm_names.get(m.node, m.node): (m.model, [gpu.name for gpu in m.gpus]) for m in report.machines}
     like_a_target = [builds[node] for node in targets if node in builds]
-    free = [node for node in good if node in states and node not in targets and states[node].takes_jobs]
+    taken = set(targets).union(*reservations.values())
+    free = [node for node in good if node in states and node not in taken and states[node].takes_jobs]
     free.sort(key=lambda n: (builds.get(n) not in like_a_target, states[n].state != "idle", verdicts[n] != "pass"))
 
     def partners_in(partition: str) -> list[str]:

@@ -1,10 +1,11 @@
 """Reads the states of nodes from Slurm, and builds the commands that change or reserve them."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpu_probe._slurm.commands import Command, SlurmRefused
-from gpu_probe._slurm.hostlists import fold_hosts
+from gpu_probe._slurm.hostlists import expand_hosts, fold_hosts
 from gpu_probe._slurm.job import parse_span
 
 _TAKES_JOBS = ("idle", "allocated", "mixed", "completing", "planned")
@@ -86,4 +87,14 @@ def delete_reservation(name: str) -> Command:
 
 
 def has_reservation(name: str) -> bool:
-    return f"ReservationName={name} " in Command(["scontrol", "--oneliner", "show", "reservation"]).run()
+    return f"ReservationName={name} " in _show_reservations()
+
+
+def active_reservations() -> dict[str, tuple[str, ...]]:
+    """Returns the nodes of each."""
+    listed = re.findall(r"^ReservationName=(\S+) .*? Nodes=(\S+) .* State=ACTIVE\b", _show_reservations(), re.MULTILINE)
+    return {name: expand_hosts(nodes) for name, nodes in listed if nodes != "(null)"}
+
+
+def _show_reservations() -> str:
+    return Command(["scontrol", "--oneliner", "show", "reservation"]).run()

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from made_up_runs import readings
 from record_faults import on, slow_rails
 from stored_runs import FOUR, NODE_STAGE, A, B, C, D, codes, corrupt_between, hosts, lose, report, slow, store, wrong
 
@@ -92,3 +93,15 @@ def test_a_suspension_that_did_no_harm_passes():
 
 def test_a_load_whose_time_went_by_in_a_pause_does_not_pass():
     assert by_node(report(store("run", paused("burn", B, seconds=8), **NODE_STAGE))) == {(B, "run.suspended")}
+
+
+def test_a_site_command_that_failed_across_a_pause_blames_nobody():
+    @on(A)
+    def failed(lines):
+        if readings(lines, "host"):
+            lines.append({"kind": "reading", "check": "net", "data": {"gpu": None, "exit_code": 124}})
+            lines.append({"kind": "outcome", "check": "net", "state": "done"})
+
+    settings = {"nodes": [A], "level": "passive", "checks": {"net": {"command": "timeout 9 ping"}}}
+    assert hosts(store("plain", failed, **settings))[0] == A
+    assert codes(report(store("paused", failed, paused("net"), **settings))) == {("error", "run.suspended")}

@@ -32,7 +32,7 @@ def judge(folder, drained=True, state="state.json", **rules):
     report, settings = _library.judge_stored([folder], {"drain": rules})
     drain_rules = DrainRules(RunFolder(folder).current(), report, settings, Memory(state and Path(state)))
     chosen = drain_rules.choose()
-    drain_rules.remember([] if drained else list(chosen))
+    drain_rules.remember(lambda event: drained)
     causes = [reasons.cause_in(choice.reason) for choice in chosen.values()]
     return next((cause.code or cause.check for cause in causes), None)
 
@@ -179,7 +179,7 @@ def test_the_reason_tells_a_retest_the_load():
     folder = store("run", wrong(A, 2, "x" * 500), **NODE_STAGE | {"duration": 7200})
     report, settings = _library.judge_stored([folder])
     [choice] = DrainRules(RunFolder(folder).current(), report, settings, Memory(None)).choose().values()
-    assert reasons.cause_in(choice.reason) == ("matmul", None, "quick", 7200)
+    assert reasons.cause_in(choice.reason) == ("matmul", None, "quick", 7200, None)
     assert len(choice.reason) <= 200
 
 

@@ -11,7 +11,8 @@ from gpu_probe import _library
 from gpu_probe._model.config import Config
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay, read_file
-from gpu_probe._repair import resuming, retest_nodes, retest_settings
+from gpu_probe._model.records import Finding
+from gpu_probe._repair import reasons, resuming, retest_nodes, retest_settings
 from gpu_probe._report import repeat
 from gpu_probe._slurm.scontrol import NodeState
 from gpu_probe._store.run_folder import RunFolder
@@ -24,12 +25,18 @@ def node(state="idle", reason="", partitions=("gpu*",)):
     return NodeState(state, reason, 0, True, dict.fromkeys(partitions))
 
 
+def unread_log(name, lines):
+    lines[:] = [line for line in lines if (line["kind"], line.get("check")) != ("reading", "kernel-log")]
+    for outcome in (line for line in lines if line.get("check") == "kernel-log"):
+        outcome.update(state="skipped", detail="no permission")
+
+
 def judged(*folders):
     return _library.judge_stored(folders)[0]
 
 
-def choose(report, named=None, **states):
-    return retest_nodes.choose(report, {name: states.get(name, node()) for name in FIVE}, named)
+def choose(report, named=None, reservations=None, **states):
+    return retest_nodes.choose(report, {name: states.get(name, node()) for name in FIVE}, reservations or {}, named)
 
 
 def test_the_nodes_that_are_not_good_get_two_partners_of_their_kind_that_are_free():
@@ -50,6 +57,31 @@ def test_a_node_that_a_person_drained_or_that_is_unreachable_is_left_out_unless_
     states = {A: node("drained", "hands inside"), B: node("down*", OURS)}
     assert (choose(report, **states).targets, list(choose(report, **states).left_out)) == ((), [A, B])
     assert choose(report, [A, B], **states).targets == [A]
+
+
+def test_reserved_nodes_are_no_partners_and_are_retested_only_by_name():
+    report = judged(store("run", narrow(A, 1), narrow(B, 1), nodes=FIVE, level="passive"))
+    reservations = {"team": [A, C], "gpu-probe-retest-1": [B]}
+    assert choose(report, None, reservations).targets == ()
+    chosen = choose(report, [A, B], reservations)
+    assert (chosen.targets, chosen.partners) == ([A], [D, E])
+
+
+@pytest.mark.parametrize(
+    ("check", "then", "now", "may_resume"),
+    [
+        ("pcie", {"limits": {"pcie_width": 16}}, {}, False),
+        ("pcie", {"limits": {"pcie_width": 16}}, {"limits": {"pcie_width": 16, "ecc": True}}, True),
+        ("pcie", {}, {"limits": {"pcie_width": 16}}, True),
+        ("network", {"limits": {"ports": "mlx5_0"}}, {"limits": {"ports": "mlx5_1"}}, False),
+        ("inventory", {"gpus_per_node": 8}, {}, False),
+        ("fs", {"checks": {"fs": {"command": "false"}}}, {"checks": {"fs": {"command": "true"}}}, False),
+        ("fs", {"checks": {"fs": {"command": "x"}}}, {"checks": {"fs": {"command": "x", "timeout": 5}}}, True),
+    ],
+)
+def test_a_node_is_not_resumed_under_other_settings_than_it_failed(check, then, now, may_resume):
+    reason = reasons.for_finding(Finding("fail", "x" * 300, check=check), overlay(Config(), then), False)
+    assert (resuming.beyond_reach(reason, overlay(Config(), now), (check,)) is None) == may_resume
 
 
 def test_nodes_that_share_no_partition_or_are_unknown_are_refused():
@@ -131,10 +163,15 @@ def test_a_retest_must_be_able_to_show_the_fault_for_which_the_node_was_drained(
         (wrong(A, 2), OURS, False),
         (edited(A, "memory-health", 0, ecc=False), OURS, True),
         (edited(A, "memory-health", 0, ecc=False), "gpu-probe: memory-health reported memory-health.ecc-off: x", False),
+        (edited(A, "memory-health", 0, ecc=False), "gpu-probe: memory-health failed: x", False),
+        (edited(A, "memory-health", 0, ecc=False), f"{OURS}, and the code is listed", False),
+        (unread_log, "gpu-probe: kernel-log failed: a DIMM", False),
+        (unread_log, "gpu-probe: kernel-log reported xid.48: x", True),
         (narrow(B, 1), "gpu-probe: gpu-burn failed: x", False),
     ],
 )
 def test_only_a_node_that_passed_is_resumed(change, reason, passed):
     first = store("run", narrow(A, 1), days_ago=1, **NODE_STAGE)
     retest = store("retest", change, nodes=[A, B, C], **NODE_STAGE)
-    assert (resuming.not_passed(A, reason, judged(first, retest), judged(retest)) is None) == passed
+    config = overlay(Config(), {"drain": {"codes": ["memory-health.ecc-off"] * ("listed" in reason)}})
+    assert (resuming.not_passed(A, reason, judged(first, retest), judged(retest), config) is None) == passed

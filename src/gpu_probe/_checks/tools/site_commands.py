@@ -27,12 +27,21 @@ _SHELL_SIGNAL_BASE = 128
 _SHELL = ("/bin/sh", "-c", '/bin/sh -n -c "$1" || exit 126; exec /bin/sh -c "$1"', "sh")
 
 _OK = Code("command.ok", "The site's command passed.")
-_WARNING = Code("command.warning", "The site's command gave a warning.", "Read the command's output in the run folder.")
-_FAILED = Code("command.failed", "The site's command failed.", "Exclude the node, and fix what the command reports.")
+_WARNING = Code(
+    "command.warning",
+    "The site's command gave a warning.",
+    "Read the command's output in the run folder.",
+    is_timed=True,
+)
+# A command may have timeouts of its own, which a suspension of the job uses up.
+_FAILED = Code(
+    "command.failed", "The site's command failed.", "Exclude the node, and fix what the command reports.", is_timed=True
+)
 _UNKNOWN = Code(
     "command.unknown",
     "The site's command could not tell whether the node is healthy.",
     "Read the command's output in the run folder, and run again.",
+    is_timed=True,
 )
 _NOT_STARTED = Code(
     "command.not-started",
