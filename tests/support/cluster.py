@@ -13,8 +13,8 @@ from helpers import BRIEF_TRAINING, REPO, TOOLS, judged, run, wait_for, without_
 BRIEF = f"--device cpu --ranks 1 {without_torch('matmul')}"
 
 
-USER = "nobody"
-AS_USER = ["setpriv", f"--reuid={USER}", "--regid=nogroup", "--clear-groups"]
+USER = "daemon"  # Slurm 26.05 makes no reservation for "nobody".
+AS_USER = ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
 
 
 class Cluster:

@@ -116,6 +116,7 @@ def test_a_dry_run_and_a_user_without_rights_change_nothing(unprivileged, failed
 @long
 def test_a_node_that_is_not_drained_is_retested_without_rights(unprivileged, failed_night, retest):
     run("scontrol", "update", "NodeName=node3", "State=UNDRAIN", check=True)
+    wait_for(lambda: unprivileged.state_of("node3") == "idle")
     assert run(*retest(failed_night, by=unprivileged.submitter)).returncode == 0
 
 

@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         rules.remember(is_dealt_with)
     if not in_slurm:
-        output.say(f"Nothing to drain: the verdict is {report.verdict}, and the [drain] settings select no node.")
+        output.say("Nothing to drain: the [drain] settings select no node of this run.")
     return int(bool(in_slurm) and arguments.exit_code)
 
 
