@@ -64,7 +64,7 @@ def test_a_sweep_tests_what_is_free_never_overlaps_and_owes_the_rest(cluster, si
 def test_a_run_that_cannot_start_is_told_of_and_a_drained_node_is_owed(cluster, site):
     Path("metrics").mkdir()
     Path("metrics/gpu_probe.prom").write_text('gpu_probe_verdict{verdict="pass"} 1')
-    refused = site.acceptance(SBATCH_ARGS="--gpus-per-node=99", TEXTFILE_DIR=site.folder / "metrics", NOTIFY="false")
+    refused = site.acceptance(SBATCH_ARGS="--partition=none", TEXTFILE_DIR=site.folder / "metrics", NOTIFY="false")
     assert (accept(cluster, refused).returncode, list(Path("metrics").iterdir())) == (3, [])
 
     run("scontrol", "update", "NodeName=node3", "State=DRAIN", "Reason=repair", check=True)
