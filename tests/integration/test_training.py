@@ -81,8 +81,8 @@ def test_a_torchrun_that_waits_for_peers_does_not_outlive_a_killed_supervisor(mo
     monkeypatch.setenv("SLURMD_NODENAME", "n1")
     run(*PROBE, "plan", "--nodes", "n[1-2]", "--only", "train", "--device", "cpu", "--out", "run", check=True)
     supervisor = subprocess.Popen([*PROBE, "train", "--master_addr", "127.0.0.1", "--out", "run"])
-    wait_for(lambda: len(psutil.Process(supervisor.pid).children()) == 3)
-    children = [child.pid for child in psutil.Process(supervisor.pid).children()]
+    wait_for(lambda: len(psutil.Process(supervisor.pid).children(recursive=True)) == 4)
+    children = [child.pid for child in psutil.Process(supervisor.pid).children(recursive=True)]
     supervisor.kill()
     assert supervisor.wait() == -signal.SIGKILL
     wait_for(lambda: not alive(children), 20)
