@@ -29,7 +29,8 @@ def test_a_node_alone_passes_with_torch_imported_once(monkeypatch, tmp_path, fau
         r["data"]["ranks"] for r in records("run", "reading") if (r["check"], r.get("slot")) == ("collectives", 0)
     ]
     assert groups == [1, 2, 3, 4]
-    assert len(forks.read_text().split()) == 1 + 1 + 4 * 3  # The store, the copies, each rank with its two loaders.
+    # The supervisor, the store, the copies, and each rank with its two loaders.
+    assert len(forks.read_text().split()) == 1 + 1 + 1 + 4 * 3
     [log] = tmp_path.glob("run/*/logs/fabric.*.log")
     assert sum(line.split("|")[-1].strip() == "torch" for line in log.read_text().splitlines()) == 1
 

@@ -68,13 +68,14 @@ def test_the_rank_at_fault_is_named_and_its_victim_is_not(fault, kind, says):
 def test_the_siblings_that_torchrun_ends_are_not_named(fault, number):
     """Even by a supervisor that gets all the news at once."""
     marker = fault("train-pause@rank1")
-    supervisor = subprocess.Popen([*PROBE, *TRAIN, "--out", "run"])
+    command = subprocess.Popen([*PROBE, *TRAIN, "--out", "run"])
     rank, torchrun = announced_pids(marker)
+    [supervisor] = psutil.Process(command.pid).children()
     supervisor.send_signal(signal.SIGSTOP)
     os.kill(rank, number)
     wait_for(lambda: not alive([torchrun]))
     supervisor.send_signal(signal.SIGCONT)
-    assert (supervisor.wait(), [problem["rank"] for problem in judged("report", "run").problems]) == (3, [1])
+    assert (command.wait(), [problem["rank"] for problem in judged("report", "run").problems]) == (3, [1])
 
 
 def test_a_torchrun_that_waits_for_peers_does_not_outlive_a_killed_supervisor(monkeypatch):

@@ -172,6 +172,7 @@ def suspend(job, seconds):
     return causes
 
 
+@long
 def test_a_suspended_job_says_so_and_then_goes_on(unprivileged, gate):
     job = unprivileged.submit(*TWO, PROBE_ARGS=gate.arguments("timeouts.silence = 4"))
     gate.wait_for(2)

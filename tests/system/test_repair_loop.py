@@ -101,6 +101,7 @@ def test_only_a_node_that_gpu_probe_drained_and_that_passed_the_same_test_is_res
     assert (unprivileged.reasons, unprivileged.reservations) == (held, [])
 
 
+@long
 def test_a_dry_run_and_a_user_without_rights_change_nothing(unprivileged, failed_night, retest):
     before = unprivileged.reasons
     dry = run(*retest(failed_night, "--dry-run", "--resume"))
@@ -266,6 +267,7 @@ def test_a_hook_whose_folder_is_full_still_drains_and_leaves_no_old_pass(cluster
     assert not cluster.has("node3", "/run/gpu-probe/gpu_probe_passive.prom")
 
 
+@long
 def test_missing_rights_are_told_at_the_start(unprivileged, site):
     assert run(*unprivileged.submitter, *PROBE, "drain", "--check").returncode == 3
     assert probe("drain", "--check").returncode == 0
