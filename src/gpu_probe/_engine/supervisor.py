@@ -172,9 +172,7 @@ def supervise(plan: StagePlan, transport: Transport, clock: Clock | None = None)
         folder, clock = cleanup.enter_context(scratch.folder()), clock or cleanup.enter_context(awake_clock.running())
         try:
             supervisor = Supervisor(plan, Journal(plan.attempt, plan.stage, node), folder, transport, clock)
-            for number in processes.ENDING_SIGNALS:
-                if signal.getsignal(number) != signal.SIG_IGN:  # An ignored signal stays ignored, as under nohup.
-                    cleanup.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+            cleanup.enter_context(processes.on_ending_signals(supervisor.on_signal))
             supervisor.journal.begin()
             try:
                 yield supervisor

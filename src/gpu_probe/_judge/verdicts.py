@@ -125,3 +125,8 @@ def node_states(report: Report) -> dict[str, NodeState]:
 
 def nodes_that_are(report: Report, *wanted: NodeState) -> list[str]:
     return [node for node, state in node_states(report).items() if state in wanted]
+
+
+def passing_states(report: Report) -> tuple[NodeState, ...]:
+    """Returns the states with which a node has passed this run. Under `strict`, a warning is not one of them."""
+    return ("pass",) if report.strict else ("pass", "warn")

@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -103,6 +104,16 @@ def stop(children: Iterable[ProcessTree]) -> set[ProcessTree]:
             signalled |= fresh
             time.sleep(0.02 if remaining else 0)
     return remaining
+
+
+@contextlib.contextmanager
+def on_ending_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    """An ignored signal stays ignored, as under nohup."""
+    with contextlib.ExitStack() as restore:
+        for number in ENDING_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
 def wait_until_orphaned(parent: int) -> None:

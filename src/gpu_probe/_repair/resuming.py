@@ -1,7 +1,7 @@
 """Decides whether a retest has earned a drained node its way back into service."""
 
 from gpu_probe._checks.health import kernel_log
-from gpu_probe._judge.verdicts import node_states
+from gpu_probe._judge.verdicts import node_states, passing_states
 from gpu_probe._model.config import LEVELS, Config
 from gpu_probe._model.records import STAGES
 from gpu_probe._model.report import Report
@@ -33,7 +33,7 @@ def beyond_reach(reason: str, config: Config, checks: tuple[str, ...]) -> str | 
 def not_passed(node: str, reason: str, merged: Report, retest: Report, config: Config) -> str | None:
     """Returns why the node has not passed. `merged` judges the run with its retests, and `retest` the last alone."""
     state = node_states(merged).get(as_known_names([node], merged.nodes)[0], "incomplete")
-    if state != "pass" and (state != "warn" or merged.strict):
+    if state not in passing_states(merged):
         return f"it has not passed ({state})"
     [name], cause = as_known_names([node], retest.nodes), reasons.cause_in(reason)
     findings = [finding for finding in retest.findings if finding.node == name]

@@ -164,8 +164,7 @@ class RetestJob:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, news)  # While it is open, writing works even if the guardian is gone.
             cleanup.callback(os.close, outlet)
-            for number in (n for n in processes.ENDING_SIGNALS if signal.getsignal(n) != signal.SIG_IGN):
-                cleanup.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+            cleanup.enter_context(processes.on_ending_signals(signal.default_int_handler))
             try:
                 yield lambda message: os.write(outlet, message)
             finally:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpu_probe._judge.verdicts import node_states
+from gpu_probe._judge.verdicts import node_states, passing_states
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.report import Report
 from gpu_probe._parsers.host_names import as_known_names, matching_names
@@ -43,9 +43,7 @@ def choose(
     """`named` replaces the default: the nodes that are not good, and those that gpu-probe holds drained."""
     slurm_names = matching_names(report.nodes, states)
     verdicts = {slurm_names.get(node, node): verdict for node, verdict in node_states(report).items()}
-    good = [
-        node for node, verdict in verdicts.items() if verdict == "pass" or (verdict == "warn" and not report.strict)
-    ]
+    good = [node for node, verdict in verdicts.items() if verdict in passing_states(report)]
     held = {node for node, state in states.items() if reasons.is_ours(state.reason)}
     wanted = list(as_known_names(named, states) if named else sorted(verdicts.keys() - (set(good) - held)))
     if strangers := [node for node in wanted if named and node not in states]:
