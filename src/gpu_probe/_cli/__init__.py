@@ -1,37 +1,31 @@
 """The command line. Each command has one module, with `add_arguments` and `run`."""
 
 import argparse
+import importlib
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 
 from gpu_probe import __version__
-from gpu_probe._cli import (
-    batch,
-    checks,
-    drain,
-    drill,
-    explain,
-    fabric,
-    history,
-    node,
-    plan,
-    progress,
-    prune,
-    report,
-    retest,
-    run,
-    stage,
-    streams,
-    template,
-    train,
-)
+from gpu_probe._cli import progress, streams
 from gpu_probe._engine import storage_guard
 from gpu_probe._model.errors import SetupError, UsageError
 from gpu_probe._report.words import printable
 
-_STAGES = (run, plan, node, fabric, train)
-_COMMANDS = (*_STAGES, report, explain, history, drain, retest, prune, drill, checks, template, batch)
+_STAGES = ("run", "plan", "node", "fabric", "train")
+_COMMANDS = (
+    *_STAGES,
+    "report",
+    "explain",
+    "history",
+    "drain",
+    "retest",
+    "prune",
+    "drill",
+    "checks",
+    "template",
+    "batch",
+)
 _EXIT_CODES = "exit codes: 0 pass or warn, 1 fail, 2 wrong command line, config or path, 3 incomplete"
 
 
@@ -45,15 +39,19 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gpu-probe {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    # Importing the other commands would take a tenth of the time of an instant run.
+    first_word = (sys.argv[1:] if argv is None else argv)[:1]
+    for name in [name for name in _COMMANDS if name in first_word] or _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(command=module.run, needs_storage=module in (*_STAGES, batch))
+        command.set_defaults(command=module.run, needs_storage=name in (*_STAGES, "batch"))
 
     def parse_and_run() -> int:
         arguments = parser.parse_args(argv)
         if arguments.needs_storage and (owns_process or argv is None):
+            from gpu_probe._cli import stage
+
             storage_guard.continue_in_a_child(stage.tell_of_stall)
         return int(arguments.command(arguments))
 
