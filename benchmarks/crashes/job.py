@@ -1,4 +1,4 @@
-"""A small DDP training program on gloo, into which one fault is injected on chosen ranks.
+"""A small DDP training program, into which one fault is injected on chosen ranks.
 
 Tracebacks quote this file, so the lines that fail read like those of an ordinary program.
 """
@@ -17,8 +17,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-RANK = int(os.environ.setdefault("RANK", os.environ["SLURM_PROCID"]))
-WORLD_SIZE = int(os.environ.setdefault("WORLD_SIZE", os.environ["SLURM_NTASKS"]))
+RANK = int(os.environ.setdefault("RANK", os.environ.get("SLURM_PROCID", "")))
+WORLD_SIZE = int(os.environ.setdefault("WORLD_SIZE", os.environ.get("SLURM_NTASKS", "")))
 
 
 class ShardError(Exception):
@@ -59,6 +59,8 @@ def prepare(batch: torch.Tensor, step: int) -> torch.Tensor:
             os.abort()
         case "memory_error":
             bytearray(1 << 46)
+        case "cuda_oom":
+            torch.empty(1 << 40, device=batch.device)
         case "hang":
             time.sleep(3600)
         case "nan":
@@ -72,17 +74,21 @@ def prepare(batch: torch.Tensor, step: int) -> torch.Tensor:
 
 
 def train() -> None:
-    dist.init_process_group("gloo", timeout=args.timeout)
+    device = torch.device("cuda:0" if args.backend == "nccl" else "cpu")
+    if device.type == "cuda":
+        os.environ["NCCL_HOSTID"] = f"rank-{RANK}"  # Otherwise NCCL refuses several ranks on one GPU.
+        torch.cuda.set_device(device)
+    dist.init_process_group(args.backend, timeout=args.first_timeout or args.timeout)
+    group = None
     if args.fault == "subgroup_hang" or args.subgroups:
-        group, _ = dist.new_subgroups_by_enumeration([list(range(i, WORLD_SIZE, 2)) for i in (0, 1)], args.timeout)
-    else:
-        group = None
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
+        halves = [list(range(i, WORLD_SIZE, 2)) for i in (0, 1)]
+        group, _ = dist.new_subgroups_by_enumeration(halves, args.first_timeout or args.timeout)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1).to(device))
     steps = range(1, args.steps + 1)
     loader = torch.utils.data.DataLoader(steps, collate_fn=collate, num_workers=int(args.fault == "dataloader"))
     for step, batch in enumerate(loader, 1):
         fault = fault_at(step)
-        batch = prepare(batch, step)
+        batch = prepare(batch.to(device), step)
         loss = (model(batch) - batch[:, :1]).square().mean()
         if not loss.isfinite():
             raise FloatingPointError(f"loss is {loss.item()} at step {step}")
@@ -92,7 +98,7 @@ def train() -> None:
         model.zero_grad()
         time.sleep(3600 if fault == "subgroup_hang" else args.pause)
         if group:
-            dist.all_reduce(torch.ones(4), group=group)
+            dist.all_reduce(torch.ones(4, device=device), group=group)
         metrics = loss.detach().repeat(256 if fault == "wrong_size" else 64)
         if fault == "wrong_op":
             dist.all_gather([metrics.clone() for _ in range(WORLD_SIZE)], metrics)
@@ -103,6 +109,9 @@ def train() -> None:
         if fault != "skipped_collective":
             dist.barrier()
         (args.notes / "training").touch()
+        if step == 1 and args.first_timeout:
+            for started in {None, group}:
+                dist.distributed_c10d._set_pg_timeout(args.timeout, started)
     dist.destroy_process_group()
 
 
@@ -114,6 +123,10 @@ def on_sigterm(number: int, _frame: object) -> None:
     dump()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
+
+
+def seconds(text: str) -> timedelta:
+    return timedelta(seconds=int(text))
 
 
 def main() -> None:
@@ -146,7 +159,9 @@ if __name__ == "__main__":
     parser.add_argument("--step", type=int, default=12)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--pause", type=float, default=0.02, help="seconds that each step takes")
-    parser.add_argument("--timeout", type=lambda text: timedelta(seconds=int(text)), default="10")
+    parser.add_argument("--timeout", type=seconds, default="10")
+    parser.add_argument("--first-timeout", type=seconds, help="a longer timeout until the first step has ended")
+    parser.add_argument("--backend", default="gloo")
     parser.add_argument("--dumps", default="none", help="when to dump: exception, sigterm or exception+sigterm")
     parser.add_argument("--subgroups", type=int, default=0)
     parser.add_argument("--all-print", type=int, default=0)

@@ -8,82 +8,26 @@ A second run with the same arguments makes only the jobs whose folders are missi
 """
 
 import argparse
-import json
 import random
-import shutil
 import subprocess
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
+import cases
+from cases import BLAME, Case
+
 HERE = Path(__file__).resolve().parent
-COLLECTIVE = ["subgroup_hang", "hang", "skipped_collective", "wrong_op", "wrong_size"]
-RAISED = ["exception", "assert", "custom_exception", "early_exception", "memory_error", "dataloader", "nan", "restarts"]
-BLAME = {
-    **dict.fromkeys([*COLLECTIVE, *RAISED, "sys_exit", "os_exit", "sigkill", "segfault", "abort"], "program"),
-    **dict.fromkeys(["missing_module", "port_in_use", "absent_node"], "setup"),
-    **dict.fromkeys(["time_limit", "cancel", "requeue", "preemption"], "scheduler"),
-    "lost_node": "machine",
-    **dict.fromkeys(["none", "caught_exception"], "none"),
-}
-TRUTH_LOCK = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Case:
-    folder: Path
-    fault: str
-    launcher: str
-    python: str
-    dumps: str
-    nodes: int
-    per_node: int
-    ranks: list[int]
-    labels: bool
-    kill_on_bad_exit: bool
 
 
 def run(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
-def plan(out: Path, versions: dict[str, str], rng: random.Random) -> list[Case]:
-    """Draw pairs of jobs with one fault, and shuffle one job of each pair into each half."""
-    recorders = [python for python, version in versions.items() if int(version.split(".")[1]) >= 9]
-    pairs = [(fault, True) for fault in COLLECTIVE[:4] if recorders] + [(fault, False) for fault in BLAME]
-    cases = []
-    for (fault, must_dump), number in zip(pairs, rng.sample(range(len(pairs)), len(pairs)), strict=True):
-        launchers = ["torchrun"] * 2 if fault == "restarts" else rng.sample(["torchrun", "srun"], 2)
-        pythons = rng.sample((recorders if must_dump else list(versions)) * 2, 2)
-        for half, launcher, python in zip(rng.sample(["seen", "unseen"], 2), launchers, pythons, strict=True):
-            nodes, per_node = rng.choice([(2, 2), (2, 2), (2, 3), (3, 2)])
-            size = nodes * per_node
-            ranks = rng.choice([[0], [size - 1], [rng.randrange(1, size - 1)], sorted(rng.sample(range(size), 2))])
-            if fault in COLLECTIVE[2:]:  # Only a minority can be called wrong.
-                ranks = ranks[: (size - 1) // 2]
-            elif fault in ("missing_module", "absent_node", "lost_node"):
-                node = rng.randrange(1, nodes)
-                ranks = list(range(node * per_node, (node + 1) * per_node))
-            elif fault == "port_in_use":
-                ranks = [0]
-            elif BLAME[fault] == "scheduler" or fault == "none":
-                ranks = []
-            modes = ["exception", "exception+sigterm"] + ([] if must_dump else ["sigterm", "none", "none"])
-            dumps = rng.choice(modes) if python in recorders else "none"
-            labels, kill = rng.random() < 0.5, rng.random() < 0.5
-            folder = out / half / f"job-{number:02}"
-            cases.append(Case(folder, fault, launcher, python, dumps, nodes, per_node, ranks, labels, kill))
-    return sorted(cases, key=lambda case: case.folder.parent.name)
-
-
 def batch_script(case: Case, notes: Path, rng: random.Random) -> str:
     fault, torchrun, port = case.fault, case.launcher == "torchrun", rng.randrange(20000, 30000)
-    step = 0 if fault in ("early_exception", "missing_module", "absent_node") else rng.randrange(3, 25)
-    program = f"{notes}/train.py --notes {notes} --fault {fault} --ranks {' '.join(map(str, case.ranks))} --step {step}"
-    program += f" --dumps {case.dumps} --subgroups {int(rng.random() < 0.3)} --all-print {rng.randrange(2)}"
+    program = cases.program(case, notes, rng.randrange(3, 25), rng) + f" --dumps {case.dumps}"
     program += " --steps 9999 --pause 0.5" * (BLAME[fault] in ("scheduler", "machine"))
     program += " --timeout 25" * (fault == "restarts")
     srun = "srun" + " --label" * case.labels + " --kill-on-bad-exit" * case.kill_on_bad_exit
@@ -127,7 +71,6 @@ def make(case: Case, version: str, seed: int) -> None:
     case.folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as temporary:
         notes = Path(temporary)
-        shutil.copy(HERE / "job.py", notes / "train.py")
         rng = random.Random(f"{seed} {case.folder.parent.name} {case.folder.name}")
         (notes / "batch").write_text(batch_script(case, notes, rng))
         job = run("sbatch", "--parsable", "--chdir", case.folder, notes / "batch")
@@ -143,27 +86,7 @@ def make(case: Case, version: str, seed: int) -> None:
                 time.sleep(3)
                 disturb(case, job, hosts)
             time.sleep(1)
-        started = {int(note.name[5:]): note.read_text() for note in notes.glob("host-*")}
-        injected = sorted(int(note.name[6:]) for note in notes.glob("fault-*"))
-    ranks = [] if BLAME[case.fault] == "none" else case.ranks
-    entry = {
-        "folder": case.folder.name,
-        "fault": case.fault,
-        "launcher": case.launcher,
-        "torch": version,
-        "labels": case.labels,
-        "kill_on_bad_exit": case.kill_on_bad_exit,
-        "dumps": any(case.folder.glob("trace_rank_*")),
-        "first_ranks": [rank for rank in ranks if rank in started],  # If torchrun starts no rank, none is at fault.
-        "first_nodes": sorted({started.get(rank, hosts[rank // case.per_node]) for rank in ranks}),
-        "blame": BLAME[case.fault],
-    }
-    with TRUTH_LOCK:
-        path = case.folder.with_name("truth.json")
-        entries = {old["folder"]: old for old in (json.loads(path.read_text()) if path.exists() else [])}
-        entries[case.folder.name] = entry
-        path.write_text(json.dumps([entries[name] for name in sorted(entries)], indent=1) + "\n")
-    print(f"{case.folder}: {case.fault}, planned on ranks {case.ranks}, reached on {injected}", flush=True)
+        cases.write_truth(case, version, notes, hosts)
 
 
 def disturb(case: Case, job: str, hosts: list[str]) -> None:
@@ -188,9 +111,11 @@ def main() -> None:
     args = parser.parse_args()
     query = "from importlib.metadata import version; print(version('torch'))"
     versions = {python: run(python, "-c", query) for python in args.python}
-    cases = [case for case in plan(args.out.resolve(), versions, random.Random(args.seed)) if not case.folder.exists()]
+    faults = [fault for fault in BLAME if fault != "cuda_oom"]
+    planned = cases.plan(args.out.resolve(), versions, faults, random.Random(args.seed))
+    missing = [case for case in planned if not case.folder.exists()]
     with ThreadPoolExecutor(args.parallel) as pool:
-        list(pool.map(lambda case: make(case, versions[case.python], args.seed), cases))
+        list(pool.map(lambda case: make(case, versions[case.python], args.seed), missing))
 
 
 if __name__ == "__main__":
