@@ -58,7 +58,7 @@ def prepare(batch: torch.Tensor, step: int) -> torch.Tensor:
         case "abort":
             os.abort()
         case "memory_error":
-            bytearray(1 << 46)
+            bytearray(1 << 62)
         case "cuda_oom":
             torch.empty(1 << 40, device=batch.device)
         case "hang":

@@ -57,6 +57,7 @@ _UNCAUGHT_IN_CPP = re.compile(r"what\(\): |terminated with exception: ")
 _OTHER_ERROR = re.compile(
     r"NCCL WARN |\bnccl\w{1,20}(?:Error|Usage|Argument): |CUDA error: |Cuda failure|: error: execve|: can't open file"
     r"|: No module named |: error while loading shared|The client socket has timed out after"
+    r"|(?<=async exception: )NCCL error"
 )
 _UNCORRECTABLE = re.compile(r"uncorrectable (?:ECC error encountered|NVLink error detected)")
 # A setting, a comment or a prompt can hold the same words.
@@ -77,6 +78,7 @@ _MISUSE = re.compile(r"(?:Attribute|Type|Value|Key|Index|Name|Assertion|NotImple
 _PEER_LOST = re.compile(
     r"by (?:remote )?peer|Broken pipe|Failed to recv|ncclRemoteError|remote process exited|is not connected"
 )
+_OF_THE_WATCHDOG = "watchdog thread terminated with exception"
 _RANK_IN_GROUP = re.compile(r"Rank (\d{1,7})\] ")
 _PEER = re.compile(r"(?:by peer|error) \[([0-9a-f.:]{2,60})\]:\d")
 _SIGNALLED_WORKER = re.compile(r"DataLoader worker .{0,30} killed by signal: Terminated")
@@ -133,6 +135,8 @@ def _error(line: str, exception: str | None) -> Match | None:
     if in_group := _RANK_IN_GROUP.search(line, max(0, start - 120), start):
         fields["group_rank"] = in_group[1]
     kind = _error_kind(text, fields.get("exception"))
+    if kind == "exception" and _OF_THE_WATCHDOG in line:  # That thread runs none of the program's code.
+        kind = "collective-error"
     return Match(kind, start, fields) if kind else None
 
 

@@ -20,6 +20,7 @@ from crashes import (
 from saved import explained, smi
 
 HOSTS = communicator(["n1", "n2", "n3"])
+LAUNCHED = "W0512 03:00:00.1 7 run.py:982] Setting OMP_NUM_THREADS environment variable for each process to be 1\n"
 BUG = raised(9, "KeyError: 'mask'") + torchrun("n3", 9, 1)
 CAUGHT = raised(None, "PIL.UnidentifiedImageError: cannot identify a.jpg")
 PORT_ERROR = "transport/net_ib.cc:1 NCCL WARN NET/IB : mlx5_4:1 Got async error event: port error"
@@ -157,6 +158,11 @@ def test_files_are_numbered_by_job_or_by_rank(first, jobs):
     ("end", "alarms"),
     [
         (steps(30), ["job.end-not-shown"]),
+        (steps(1), ["job.end-not-shown"]),
+        (LAUNCHED, ["job.end-not-shown"]),
+        (LAUNCHED + "Training complete\n", []),
+        (steps(30) + "Training complete\n" + LAUNCHED, ["job.end-not-shown"]),
+        ("step 2: 4 received, 0% packet loss, 3004ms\n", []),
         (steps(30) + "Training complete\n", []),
         (steps(30) + "{'train_runtime': 12.5, 'epoch': 3.0}\n", []),
         (steps(30) + "`Trainer.fit` stopped: `max_epochs=3` reached.\n", []),

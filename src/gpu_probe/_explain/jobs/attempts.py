@@ -68,6 +68,7 @@ class History:
         self._notice_a_restart(clue)
         attempt = self.attempts[-1]
         if kind == "start":
+            attempt.went_on_at = 0  # What has finished was an earlier step.
             return False
         if kind == "ended-well":
             attempt.went_on_at, attempt.finished_at_progress = clue.line, self.progress

@@ -23,7 +23,7 @@ _EARLIER_ATTEMPT = Code("job.earlier-attempt", "An earlier step or attempt faile
 _COMPLETED = Code("job.completed", "Slurm says that the job completed, and its logs show no crash.")
 _END_NOT_SHOWN = Code(
     "job.end-not-shown",
-    "The log has training steps, and does not show how the job ended.",
+    "The log shows that training began, and not how the job ended.",
     "Add `--job ID` to ask Slurm. A log also just stops if the job hangs, or if its batch host is lost.",
 )
 _DUMPS_LEFT_OUT = Code("job.dumps-left-out", "Flight-recorder dumps from another day than the crash were left out.")
@@ -146,7 +146,8 @@ def _without_a_crash(job: Evidence, past: PastJob | None, name: str) -> Iterator
 def _open_end(files: JobFiles) -> Finding | None:
     if any(log.attempts[-1].went_on_at for log in files.logs):
         return None
-    return next((_END_NOT_SHOWN("error", check=CHECK, origin=log.name) for log in files.logs if log.has_steps), None)
+    begun = (log for log in files.logs if log.has_begun_training)
+    return next((_END_NOT_SHOWN("error", check=CHECK, origin=log.name) for log in begun), None)
 
 
 def _span(files: JobFiles, job: Evidence, past: PastJob | None) -> Span | None:

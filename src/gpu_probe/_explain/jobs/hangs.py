@@ -118,6 +118,7 @@ def _leads(job: Evidence, laggards: dumps.Laggards | None, kind: str) -> Iterato
     if ranks := _few(job, _ranks(job, idle) - job.waiting_ranks):
         yield _Lead(ranks, f"{_upper(name_ranks(ranks))} never enqueued the collective.", "likely", quotes(idle))
     yield from _silent(job, laggards)
+    yield _waiting_elsewhere(job)
     if kind == "peer-lost":
         yield _common_peer(job)
 
@@ -144,6 +145,20 @@ def _silent(job: Evidence, laggards: dumps.Laggards | None) -> Iterator[_Lead]:
     ranks = ranks - job.dumps.keys() or ranks
     reason = f"Only {name_ranks(ranks)} reported no timeout or lost peer."
     yield _Lead(ranks, reason, "likely" if len(ranks) == 1 else "possible")
+
+
+def _waiting_elsewhere(job: Evidence) -> _Lead:
+    """Compares the tracebacks, if every rank has one. With over two places, the ranks may differ by design."""
+    traced = [clue for clue in reversed(job.waiting) if "call_site" in clue.fields]
+    firsts = {rank: clue for clue in traced if (rank := job.places.rank_of(clue)) is not None}
+    sites = defaultdict(list)
+    for rank, clue in sorted(firsts.items()):
+        sites[clue.fields["call_site"]].append(rank)
+    if len(sites) != 2 or len(firsts) != job.places.world_size or not of_kind(traced, "timeout"):
+        return _Lead((), "")
+    (site, odd), (usual_site, others) = sorted(sites.items(), key=lambda pair: len(pair[1]))
+    reason = f"{_upper(name_ranks(odd))} waited at {site}, and all other ranks at {usual_site}."
+    return _Lead(_few(job, set(odd)) if len(odd) < len(others) else (), reason, "possible", quotes([firsts[odd[0]]]))
 
 
 def _common_peer(job: Evidence) -> _Lead:

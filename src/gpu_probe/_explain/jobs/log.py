@@ -19,6 +19,7 @@ _MAX_JOINED = 64
 _PROGRESS = re.compile(r"(?i)\b(?:step|iter(?:ation)?|epoch|loss|batch)s?\W{1,12}\d|\d(?:it/s|s/it)")
 # nccl-tests has iterations too, the kernel has batches, and a script has steps.
 _TRAINING = re.compile(r"(?i)loss\W{1,12}\d|\d(?:it/s|s/it)|\b(?:step|epoch)\W{1,12}\d{2}")
+_STEP_WITH_LOSS = re.compile(r"(?i)\b(?:step|iter(?:ation)?|epoch)\W{1,12}\d.{0,200}(?<!packet )loss\W{1,12}\d")
 _STEP = re.compile(r"(?i)\b(?:step|iter(?:ation)?)\W{1,12}(\d{1,12})")
 # torchrun's --tee prefix has the local rank, and can look like torch's own. But no blank or log level follows it.
 _RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\](?:: (?! File| {3}\S)|:(?=\[?[EWIF]\d{3,4} |\[[EWIF] |\[20\d\d-)| |:$)")
@@ -34,8 +35,11 @@ _SUMMARY_FIELD = re.compile(
     r"(?<!\w)(time|host|rank|exitcode) +: ([\w.:-]{1,253})(?: \((?:local_rank|pid): (\d{1,9})\))?"
 )
 _LOG_LEVEL = re.compile(r"\b(?:ERROR|WARNING)\b|(?<![\w\[])[EW]\d{4} ")
+_FRAME = re.compile(r'  File "(?P<folder>[^"]{0,500}/)?(?P<file>[^"/]{1,100})", line (?P<line>\d{1,7})')
+_NCCL_RESULT = re.compile(r"nccl\w{1,30}: ")
 _IGNORED = ("Exception ignored in", "--- Logging error ---")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_OF_A_START = ("start", "gloo-group")
 _WITH_RANK_IN_WORDS = ("nan", "nan-loss")
 
 
@@ -51,6 +55,8 @@ class _Traceback:
     relayed_from: str | None = None
     """A checkpoint's error is raised on all ranks, and Ray's on its driver. These two say where it really was."""
     last_kind: str = ""
+    call_site: str = ""
+    """The innermost frame that is not torch's own."""
 
 
 class JobLog(History):
@@ -63,7 +69,7 @@ class JobLog(History):
         """The match, if this is the log of one rank and attempt in torchrun's --log-dir."""
         self.first_time: datetime | None = None
         """The time of the first step. Other early dates, such as a checkpoint's, can be much older than the job."""
-        self._is_progressing = self._is_of_training = False
+        self._is_progressing = self._is_of_training = self._has_started = False
         self._nccl_processes: set[tuple[str, str]] = set()
         self._tracebacks: dict[tuple[str | None, int | None], _Traceback] = {}
         self._summaries: dict[str | None, Clue] = {}
@@ -71,14 +77,16 @@ class JobLog(History):
         self._ras_start: Clue | None = None
         self._previous_host: str | None = None
         self._previous_line = ""
+        self._previous_clue: Clue | None = None
 
     @property
-    def has_steps(self) -> bool:
-        return self._is_of_training and self.progress >= _LEAST_STEPS
+    def has_begun_training(self) -> bool:
+        return self._has_started or (self._is_of_training and self.progress >= _LEAST_STEPS)
 
     @property
     def is_of_a_job(self) -> bool:
-        return bool(self.job_ids or self.lasting or self.has_steps or any(each.clues for each in self.attempts))
+        has_clues = self.job_ids or self.lasting or any(each.clues for each in self.attempts)
+        return bool(has_clues or self.has_begun_training)
 
     def feed(self, line: Line, is_system_log: bool) -> bool:
         """Returns whether the line told anything new."""
@@ -105,9 +113,12 @@ class JobLog(History):
                 self.first_time = self.first_time or wall_clock.time_in(raw[: progress.start()])
                 self._is_progressing = True
                 self._is_of_training = self._is_of_training or bool(_TRAINING.search(raw))
+                self._has_started = self._has_started or bool(_STEP_WITH_LOSS.search(raw))
                 self.advance(1, raw[: progress.start()])
             return False
         kind = match.kind
+        if state and state.is_open and state.call_site and kind in clues.WAITING:
+            match.fields["call_site"] = state.call_site
         if state and "exception" in match.fields:
             if state.is_ignored and kind not in clues.PROOFS:
                 state.is_open = state.is_ignored = False
@@ -131,6 +142,9 @@ class JobLog(History):
             address = {"address": state.relayed_from} if state.relayed_from else {}
             clue = replace(clue, source=None, host=None, rank=state.relayed_rank, fields={**clue.fields, **address})
             state.relayed_from = state.relayed_rank = None
+        if (before := self._previous_clue) and rank is None and _NCCL_RESULT.match(raw, match.start):
+            clue = _continuing(before, clue)
+        self._previous_clue = clue
         return self.add(clue)
 
     def skip(self, lines: int, latest: str) -> None:
@@ -146,6 +160,7 @@ class JobLog(History):
         self.attempts[-1].progress = self.progress
 
     def add(self, clue: Clue) -> bool:
+        self._has_started |= clue.kind in _OF_A_START
         is_new = super().add(clue)
         self._is_progressing &= not is_new or clue.kind in clues.FACTS
         return is_new
@@ -197,11 +212,18 @@ class JobLog(History):
         if not (is_start or is_ignored or is_chained):
             if state and state.is_open and _PROGRESS.match(message):
                 state.is_open = False
+            if (
+                state
+                and state.is_open
+                and (frame := _FRAME.match(message))
+                and "/torch/" not in (frame["folder"] or "")
+            ):
+                state.call_site = f"{frame['file']}:{frame['line']}"
             # The source lines in a traceback can quote any error. torchrun's summary indents whole tracebacks.
             return bool(state and state.is_open and message.startswith(('  File "', "    ")))
         if state or len(self._tracebacks) < MAX_PER_KIND:
             state = self._tracebacks.setdefault(key, _Traceback())
-            state.is_open = is_start and not message.startswith("  ")
+            state.is_open, state.call_site = is_start and not message.startswith("  "), ""
             if is_start and not state.is_chained:
                 state.is_logged = bool(_LOG_LEVEL.search(previous_line, 0, 120))
             if relayed := _RELAYED.search(message):
@@ -254,6 +276,14 @@ def clue_of_ras(outlier: ras.Outlier, file: str, line: int) -> Clue:
     fields = {"address": outlier.address, "count": outlier.launched, "group_rank": outlier.rank}
     known = {name: str(value) for name, value in fields.items() if value is not None}
     return Clue(f"ras-{outlier.state}", file, line, f"RAS: {process} {state}", pid=outlier.pid, fields=known)
+
+
+def _continuing(before: Clue, clue: Clue) -> Clue:
+    """torch puts NCCL's result on the second line of an error, and its prefix only on the first."""
+    if (before.line + 1, before.source) != (clue.line, clue.source):
+        return clue
+    in_group = {name: value for name, value in before.fields.items() if name == "group_rank"}
+    return replace(clue, rank=before.rank, fields={**clue.fields, **in_group})
 
 
 def _messages(raw: str, processes: Container[tuple[str, str]]) -> list[str]:
