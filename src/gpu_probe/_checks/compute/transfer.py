@@ -1,5 +1,6 @@
 """Checks that data crosses the host link intact in both directions, at the expected speed."""
 
+import contextlib
 import os
 import statistics
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from gpu_probe._model.comparisons import Cause, Speed, Speeds
 from gpu_probe._model.quantities import Tally, gbps
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
-from gpu_probe._platform import scratch, sysfs
+from gpu_probe._platform import nvml, scratch, sysfs
 from gpu_probe._rules.tables import speeds as normal
 
 _LOCK_WAIT_SECONDS = 20
@@ -45,6 +46,12 @@ class Copies(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     alone: bool = True
     """True if the node's other workers were not copying at the same time."""
     setting: throughput.Setting
+
+
+def prepare(task: Task) -> None:
+    if task.gpus:
+        with contextlib.suppress(Exception):  # The check will get the same error, and report it.
+            nvml.start()
 
 
 def measure(task: Task) -> Iterator[Copies]:
@@ -132,6 +139,7 @@ CHECK = GpuCheck(
     level="instant",
     reading=Copies,
     measure=measure,
+    prepare=prepare,
     judge=judge,
     rules=[Speeds(speeds)],
 )

@@ -42,6 +42,7 @@ def run_stage(plan: StagePlan, transport: Transport | None = None, clock: Clock 
 
         if any(isinstance(check, GpuCheck) for check in checks):
             workers.warm_up(devices)
+            workers.assign(checks, devices)  # They open the GPUs while the monitor starts.
         phase_file = None
         if planned_monitor and watcher and devices.local_size:
             # The monitor starts before the kernel log is read, so that no event falls between the two.

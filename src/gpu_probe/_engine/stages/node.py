@@ -46,8 +46,12 @@ class NodeWorkers:
         for local_rank in (rank for rank in range(devices.local_size) if rank not in self._unassigned):
             self._start(local_rank, devices.gpus, devices.local_size)
 
-    def assign(self, check: Check[Any], devices: Devices) -> None:
+    def assign(self, remaining: Sequence[Check[Any]], devices: Devices) -> None:
         """Gives the workers that were started early their GPUs, which they open in the background."""
+        # A site's own check that loads no GPU may expect that no worker has opened one.
+        check, passive = remaining[0], {other.name for other in remaining if not other.loads_gpus}
+        if check.name in passive and not passive <= _checks.CHECKS.keys():
+            return
         for local_rank in self._unassigned & self._group.workers.keys():
             worker, gpu = self._group.workers[local_rank], devices.gpus[local_rank]
             placement.bind(worker.child.pid, gpu, devices.gpus)
@@ -111,9 +115,7 @@ def run(
     inventory = supervisor.records().inventory
     runnable = _runnable(checks, inventory, devices.local_size)
     for position, check in enumerate(runnable):
-        # A site's own check that loads no GPU may expect that no worker has opened one.
-        if check.loads_gpus or all(other.loads_gpus or other.name in _checks.CHECKS for other in runnable[position:]):
-            workers.assign(check, devices)
+        workers.assign(runnable[position:], devices)
         if not check.loads_gpus:
             workers.measure(check, inventory.gpu_inventory.cards if inventory else (), devices.local_size)
         else:
