@@ -1,7 +1,10 @@
 """What the ranks that only waited print, in the forms that real gloo and NCCL jobs have shown."""
 
 import pytest
-from crashes import GLOO, answer, diagnosis, labelled, torchrun
+from crashes import GLOO, answer, diagnosis, dump, entry, labelled, torchrun
+from saved import explained
+
+from gpu_probe._parsers import flight_recorder
 
 TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 10000ms for recv operation"
 REMOTE_ERROR = (
@@ -76,3 +79,14 @@ def test_the_second_line_of_nccls_error_does_not_excuse_another_ranks_abort(labe
         f"NumelIn=17, NumelOut=17, Timeout(ms)=12000) raised the following async exception: {REMOTE_ERROR}"
     )
     assert answer(label(victim) + torchrun("n1", 1, -6)) == ("job.rank-crashed", (1,), ("n1",))
+
+
+def test_a_gloo_rank_that_timed_out_in_a_subgroup_is_a_victim_of_the_rank_without_a_dump():
+    def gloo(group, number):
+        return {**entry(group, number, "completed"), "profiling_name": "gloo:all_reduce"}
+
+    ahead = flight_recorder.parse(dump({"": []}, gloo("0", 8), gloo("2", 5), gloo("0", 9)))
+    behind = flight_recorder.parse(dump({"": []}, gloo("0", 8), gloo("1", 5)))
+    dumps = [("trace_1", 1, ahead), ("trace_2", 2, behind), ("trace_3", 3, ahead)]
+    log = waited(1, 40) + waited(2, 30) + waited(3, 40)
+    assert explained({"log": log}, dumps=dumps).jobs[0].ranks == (0,)

@@ -113,6 +113,8 @@ def laggards(dumps: Mapping[int, Dump], world: int, known_to_wait: Collection[in
     behind = set().union(*set(awaited.values()), *(groups.behind(*collective) for collective in groups.open))
     missing = set(range(world)).difference(dumps, known_to_wait)
     roots = {rank for rank in behind if not awaited.get(rank) and not _needs(stuck.get(rank), missing, groups)}
+    if missing:  # gloo records a collective that timed out as completed, so only the log shows that its rank waited.
+        roots -= {rank for rank in known_to_wait if rank in roots and dumps[rank].is_gloo}
     roots = roots or _stuck_on_the_gpu(stuck, groups)
 
     blocking = {operation.group for operation in stuck.values() if not operation.is_p2p}
