@@ -67,7 +67,7 @@ class History:
         self.is_from_slurm |= bool(job) or kind == "task-exit"
         self._notice_a_restart(clue)
         attempt = self.attempts[-1]
-        if kind == "start":
+        if kind in ("start", "under-way"):
             attempt.went_on_at = 0  # What has finished was an earlier step.
             return False
         if kind == "ended-well":
@@ -107,6 +107,16 @@ class History:
                 _keep(old.clues.pop(key), new)
         old.progress = max((clue.progress for clue in old.clues.values()), default=0)
         self.attempts.append(new)
+
+    def drop_a_step_that_lacked_its_input(self) -> None:
+        """A script with no `set -e` goes on after a crash, and its next step misses the file that was never written."""
+        while len(self.attempts) > 1 and not self.attempts[-2].is_requeued:
+            before, last = self.attempts[-2], self.attempts[-1]
+            errors = [clue for clue in last.clues.values() if clue.kind in _OF_A_RUNNING_STEP | clues.PROOFS]
+            has_trained = last.progress - before.progress >= WENT_ON
+            if has_trained or {clue.fields.get("exception") for clue in errors} != {"FileNotFoundError"}:
+                return
+            self.attempts.pop()
 
     def _notice_a_restart(self, clue: Clue) -> None:
         attempt = self.attempts[-1]

@@ -67,6 +67,8 @@ def diagnose(
     files: JobFiles, kernel_clues: Sequence[Clue], events: Sequence[kernel.KernelEvent], past: PastJob | None
 ) -> Result:
     lasting = [*(clue for log in files.logs for clue in log.lasting.values()), *kernel_clues]
+    for log in files.logs:
+        log.drop_a_step_that_lacked_its_input()
     attempts = {log.name: log.attempts[-1] for log in files.logs}
     times = [clue.time for attempt in attempts.values() for clue in attempt.clues.values() if clue.time][:1]
     dumps = {rank: named for rank, named in files.dumps.items() if not _is_from_another_job(named[1], times)}

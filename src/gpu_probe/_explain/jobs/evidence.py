@@ -11,6 +11,7 @@ from gpu_probe._explain.jobs.clues import Clue, of_kind
 from gpu_probe._explain.jobs.places import Places
 from gpu_probe._parsers.flight_recorder import Dump
 
+_UNCORRECTABLE = clues.PROOFS - {"node-lost"}
 _CAN_BE_SURVIVED = clues.OWN_ERRORS | clues.NOT_JOINED | clues.NETWORK | {"port-error", "peer-lost", "collective-error"}
 
 
@@ -34,6 +35,8 @@ class Evidence:
         failures = of_kind(everything, *clues.EXITS, "summary", "timeout", "launcher-failed")
         self._has_failed = bool(failures)
         self._first_failures = {clue.file: clue for clue in clues.first_of_each_file(failures)}
+        uncaught = (clue for clue in everything if clue.is_uncaught)
+        self._first_uncaught = {clue.file: clue for clue in clues.first_of_each_file(uncaught)}
         self._timeouts = {clue.rank: clue for clue in of_kind(everything, "timeout") if clue.rank is not None}
         self._ras_queries: dict[str, list[int]] = defaultdict(list)
         for query in of_kind(everything, "ras-query"):
@@ -53,17 +56,23 @@ class Evidence:
             return any(clue.line < line for line in self._ras_queries[clue.file][:-1])
         has_ended_well = bool(self._ended_well) and not self._has_failed
         if clue.kind == "nan-loss":
-            return has_ended_well or attempt.progress - attempt.latest_nan >= WENT_ON
+            return attempt.progress - attempt.latest_nan >= (1 if has_ended_well else WENT_ON)
         if clue.kind == "cancelled":  # A step that ran beside the training is cancelled at the job's end.
             return has_ended_well and clue.fields.get("scope") == "STEP"
         if "in_a_sentence" in clue.fields:
             # No process outlives an uncorrectable error, so the sentence is about another job if this one goes on.
             return not self._has_failed and attempt.progress - clue.progress >= WENT_ON
+        if clue.kind in _UNCORRECTABLE and clue.rank is None and not clue.host:
+            # This torch puts the rank before its errors, so the line is a note about another job.
+            crash = self._first_uncaught.get(clue.file)
+            return bool(crash and crash.progress - clue.progress >= WENT_ON)
         if clue.kind not in _CAN_BE_SURVIVED:
             return False
         if not self._has_failed:
             # Without a failed process, an error ended the job only if it is the last thing that happened.
             is_before_the_end = has_ended_well and self._ended_well.get(clue.file, math.inf) > clue.line
+            if clue.kind in ("not-started", "module-missing") and clue.file in self._ended_well:
+                is_before_the_end = False  # A script prints its last line also if its program never ran.
             return clue.is_logged or attempt.progress > clue.progress or is_before_the_end
         if clue.kind == "exception" and clue.rank in self._timeouts and clue.is_before(self._timeouts[clue.rank]):
             return True

@@ -17,7 +17,7 @@ from gpu_probe._explain.jobs.silent_exits import of_exits, silent_exit
 def causes(job: Evidence) -> list[Cause]:
     """Returns the first cause, followed by any later proof of a faulty machine. It is empty if the job did not fail."""
     all_exits = exits.before_the_teardown(job)
-    own = own_error(job, all_exits) or silent_exit(job, all_exits)
+    own = _of_a_rank(job, all_exits)
     proofs = list(_proofs(job, all_exits))
     start = own.start if own and own.code not in map(CODES.get, clues.CUDA_ERRORS) else None
     if own and start and proofs and all(proof.start and start.is_before(proof.start) for proof in proofs):
@@ -37,6 +37,14 @@ def causes(job: Evidence) -> list[Cause]:
     scheduler = None if hangs.stands_still(job) else by_the_scheduler(job)
     cause = own or scheduler or rdma or _while_waiting(job) or _last_resort(job, all_exits)
     return [cause] if cause else []
+
+
+def _of_a_rank(job: Evidence, all_exits: Sequence[Exit]) -> Cause | None:
+    error = own_error(job, all_exits)
+    if error and error.code is CODES["peer-memory"]:  # The rank whose memory they were reading may have died.
+        deaths = [exit_ for exit_ in all_exits if exit_.how in ("killed", "crashed", "out of memory")]
+        return silent_exit(job, [exit_ for exit_ in deaths if exit_.rank not in (None, *error.ranks)]) or error
+    return error or silent_exit(job, all_exits)
 
 
 def _are_from_another_run(proofs: Sequence[Cause], own: Cause, job: Evidence, all_exits: Sequence[Exit]) -> bool:

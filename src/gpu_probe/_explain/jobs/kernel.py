@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from gpu_probe._explain.jobs.causes import CODES, Cause, in_order
+from gpu_probe._explain.jobs.clues import CLOCKS_MAY_DIFFER_SECONDS
 from gpu_probe._explain.jobs.evidence import Evidence
 from gpu_probe._model.codes import Code
 from gpu_probe._model.records import Finding
@@ -90,7 +91,7 @@ def join(cause: Cause, job: Evidence, events: Iterable[KernelEvent], span: Span 
         is_timely = event_age == "during" or (event_age != "other time" and not event.sightings.pids.isdisjoint(pids))
         is_timely = is_timely and not _was_outlived(event, steps)
         is_on_its_node = host in cause.nodes and (is_timely or event_age == "undated")
-        if is_on_its_node or (host and is_timely and is_any_node):
+        if is_on_its_node or (host and is_timely and is_any_node and _can_overrule(event, cause, steps)):
             related.append((event, host, is_timely))
     faults = [(event, host, is_timely) for event, host, is_timely in related if event.finding.status == "fail"]
     if not faults or cause.status == "fail" or not (is_any_node or cause.code in map(CODES.get, _WITH_A_NODE)):
@@ -115,6 +116,18 @@ def join(cause: Cause, job: Evidence, events: Iterable[KernelEvent], span: Span 
         parts=finding.parts,
         gpu=finding.gpu,
         start=cause.start,
+    )
+
+
+def _can_overrule(event: KernelEvent, cause: Cause, steps: Span | None) -> bool:
+    """If the job's log points to another node, a fault must lie between the last step and the first error."""
+    if not cause.nodes or cause.confidence == "possible" or not event.sightings.times:
+        return True
+    first_error = cause.start.time if cause.start else None
+    return any(
+        (not steps or wall_clock.seconds_from(time, steps.end) <= CLOCKS_MAY_DIFFER_SECONDS)
+        and (not first_error or wall_clock.seconds_from(first_error, time) <= CLOCKS_MAY_DIFFER_SECONDS)
+        for time in event.sightings.times
     )
 
 

@@ -18,7 +18,7 @@ _LEAST_STEPS = 3
 _MAX_JOINED = 64
 _PROGRESS = re.compile(r"(?i)\b(?:step|iter(?:ation)?|epoch|loss|batch)s?\W{1,12}\d|\d(?:it/s|s/it)")
 # nccl-tests has iterations too, the kernel has batches, and a script has steps.
-_TRAINING = re.compile(r"(?i)loss\W{1,12}\d|\d(?:it/s|s/it)|\b(?:step|epoch)\W{1,12}\d{2}")
+_TRAINING = re.compile(r"(?i)loss\W{1,12}\d|\d(?:it/s|s/it)|\b(?:step|epoch)\W{1,12}\d{2}|\[batch=\d+/\d")
 _STEP_WITH_LOSS = re.compile(r"(?i)\b(?:step|iter(?:ation)?|epoch)\W{1,12}\d.{0,200}(?<!packet )loss\W{1,12}\d")
 _STEP = re.compile(r"(?i)\b(?:step|iter(?:ation)?)\W{1,12}(\d{1,12})")
 # torchrun's --tee prefix has the local rank, and can look like torch's own. But no blank or log level follows it.
@@ -39,7 +39,7 @@ _FRAME = re.compile(r'  File "(?P<folder>[^"]{0,500}/)?(?P<file>[^"/]{1,100})", 
 _NCCL_RESULT = re.compile(r"nccl\w{1,30}: ")
 _IGNORED = ("Exception ignored in", "--- Logging error ---")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_OF_A_START = ("start", "gloo-group")
+_OF_A_START = ("start", "under-way", "gloo-group")
 _WITH_RANK_IN_WORDS = ("nan", "nan-loss")
 
 

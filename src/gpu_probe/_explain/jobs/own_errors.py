@@ -33,7 +33,7 @@ def own_error(job: Evidence, all_exits: Sequence[Exit]) -> Cause | None:
     first = clues.earliest(errors)
     # One failure can print several errors, and the most specific one names the cause.
     of_the_same_rank = [clue for clue in errors if (clue.speaker, clue.rank) == (first.speaker, first.rank)]
-    named = next((clue for clue in of_the_same_rank if _kind(clue) not in ("exception", "container")), first)
+    named = min([first, *of_the_same_rank], key=_vagueness)
     if named.kind == "nan":
         return nan_loss(job) or _nan_exception(job, errors, all_exits)
     alike = [clue for clue in errors if (_kind(clue), _class(clue)) == (_kind(named), _class(named))]
@@ -46,6 +46,13 @@ def _kind(clue: Clue) -> str:
     """A container's error can have a known cause."""
     cause = clue.fields.get("cause", "unknown") if clue.kind == "container" else "unknown"
     return clue.kind if cause == "unknown" else cause
+
+
+def _vagueness(clue: Clue) -> int:
+    """NCCL first reports an "unhandled cuda error", and only then which error it was."""
+    if _kind(clue) in ("exception", "container"):
+        return 2
+    return int(clue.kind == "cuda-error" and not error_text.cuda_error(clue.text))
 
 
 def _class(clue: Clue) -> str | None:
