@@ -52,8 +52,9 @@ def run(config: Path | None, out: Path | None, share_gpus: bool) -> tuple[Report
         return report, _problems(report, node)
     if not out:
         shutil.rmtree(folder, ignore_errors=True)
-    if not any(check.loads_gpus for check in _checks.select(settings)):
-        raise UsageError(f"{config} leaves out every check that loads a GPU, so nothing was tested")
+    loads = {check.name for check in _checks.select(settings) if check.loads_gpus}
+    if not any(entry.check in loads and entry.state == "covered" for entry in report.coverage):
+        raise UsageError(f"{config} leaves out every check that can load these GPUs, so nothing was tested")
     return report, ""
 
 

@@ -27,7 +27,7 @@ PAGES = {
     path: MarkdownIt().enable("table").parse(path.read_text())
     for path in [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
 }
-COMMANDS = [module.__name__.rpartition(".")[2] for module in _cli._COMMANDS]
+COMMANDS = list(_cli._COMMANDS)
 
 # Every other line of a shell block is run.
 NOT_RUN = {

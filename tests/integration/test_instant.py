@@ -120,6 +120,23 @@ def test_a_gpu_that_hangs_is_given_up(cuda_node, monkeypatch):
     assert alarms(result) == [("error", "gpu.hangs", 1)]
 
 
+def test_a_gpu_that_hangs_while_it_is_opened_is_named_and_not_loaded_again(cuda_node, monkeypatch):
+    monkeypatch.setenv("TEST_CUDA", "cuDevicePrimaryCtxRetain=-1")
+    monkeypatch.setenv("TEST_CUDA_ON", uuid(1))
+    result = judged("node", *INSTANT, "--only=transfer,memory", config("[timeouts]\ncheck = 10"))
+    assert alarms(result) == [("error", "gpu.hangs", 1), ("error", "check.blocked", 1)]
+    assert covered(result, "memory") == ["gpu:0"]
+
+
+@pytest.mark.parametrize(
+    ("error", "alarm"),
+    [(214, ("fail", "cuda.ecc-uncorrectable", 0)), (220, ("fail", "cuda.nvlink-uncorrectable", None))],
+)
+def test_an_error_in_a_copy_between_gpus_names_a_gpu_unless_a_link_is_the_cause(cuda_node, monkeypatch, error, alarm):
+    monkeypatch.setenv("TEST_CUDA", f"cuMemcpyAsync={error}")
+    assert alarms(judged("node", *INSTANT, "--only=peer-copies")) == [alarm]
+
+
 def test_a_missing_cuda_library_is_an_error(cuda_node):
     cuda_node.write("light/sitecustomize.py", "from gpu_probe._platform import cuda_driver as d; d.LIBRARY = 'none.so'")
     result = judged("node", *INSTANT, "--only=sm")

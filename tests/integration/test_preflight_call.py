@@ -83,7 +83,12 @@ def test_no_gpu_raises(tools):
 
 @pytest.mark.parametrize(
     ("settings", "local_rank", "says"),
-    [("levle = 1", "", "levle"), ('only = ["inventory"]', "", "site.toml"), ("", "-1", "LOCAL_RANK")],
+    [
+        ("levle = 1", "", "levle"),
+        ('only = ["inventory"]', "", "site.toml"),
+        ("", "-1", "LOCAL_RANK"),
+        ('skip = ["transfer", "memory", "sm"]', "0", "site.toml"),
+    ],
 )
 def test_settings_that_cannot_test_a_gpu_are_a_usage_error(cuda_node, monkeypatch, settings, local_rank, says):
     Path("site.toml").write_text(settings)

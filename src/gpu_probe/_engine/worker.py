@@ -56,7 +56,7 @@ def outcome_of(error: Exception, check: str) -> Outcome:
         detail = f"{detail[:300]} ... {detail[-195:]}"
     raised = Outcome(check=check, state="raised", detail=detail, trace=trace, exception=type(error).__name__)
     if isinstance(error, cuda_driver.CudaError):
-        return msgspec.structs.replace(raised, detail=str(error), cause=error.cause)
+        return msgspec.structs.replace(raised, detail=str(error), cause=error.cause, nvml_call=error.call)
     return raised
 
 

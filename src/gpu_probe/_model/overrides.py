@@ -42,10 +42,15 @@ def overlay(base: Config, *layers: Settings) -> Config:
 
 def check_settings(name: str, section: Overrides, layout: type[T]) -> T:
     """Validates a `[checks.NAME]` section against the check's own type for it."""
-    known = [field.encode_name for field in _fields(inspect.type_info(layout))]
+    known = {field.encode_name: field.type for field in _fields(inspect.type_info(layout))}
     for key in (key for key in section if key not in known):
         raise unknown_name("setting", f"checks.{name}.{key}", [f"checks.{name}.{other}" for other in known])
-    return _converted(section, layout, f"checks.{name}.")
+    times = {
+        key: seconds_in(value, f"checks.{name}.{key}")
+        for key, value in section.items()
+        if isinstance(value, str) and "duration" in _unwrapped(known[key])[1]
+    }
+    return _converted({**section, **times}, layout, f"checks.{name}.")
 
 
 def _converted(values: Overrides, layout: type[T], prefix: str) -> T:
@@ -174,13 +179,16 @@ def _sections(value: Any, kind: inspect.StructType, key: str) -> list[dict[str, 
     return sections
 
 
-def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
-    """Accepts a value as people type it: "5m", "CPU", "matmul, gpu_burn"."""
+def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, Mapping[str, Any]]:
+    """Returns the type of an optional or annotated setting, and the `extra` of its annotation."""
     if isinstance(kind, inspect.UnionType):
         kind = kind.types[0]
-    extra = {}
-    if isinstance(kind, inspect.Metadata):
-        extra, kind = kind.extra or {}, kind.type
+    return (kind.type, kind.extra or {}) if isinstance(kind, inspect.Metadata) else (kind, {})
+
+
+def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
+    """Accepts a value as people type it: "5m", "CPU", "matmul, gpu_burn"."""
+    kind, extra = _unwrapped(kind)
     if isinstance(kind, inspect.VarTupleType):
         items = [value] if isinstance(value, str) else value
         if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):

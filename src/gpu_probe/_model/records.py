@@ -174,7 +174,7 @@ State = Literal[
 
 
 class NvmlCall(msgspec.Struct, frozen=True):
-    """A call to the driver that had not returned. NVML's names lack their prefix, and CUDA's start with "cu"."""
+    """A call to the driver that failed or hung. NVML's names lack their prefix, and CUDA's start with "cu"."""
 
     name: str
     gpu: Gpu | None = None
@@ -196,7 +196,7 @@ class Outcome(Result, frozen=True, kw_only=True):
     nccl_result: str | None = None
     nccl_warning: str | None = None
     nvml_call: NvmlCall | None = None
-    """The call in which the worker was when it was given up."""
+    """The call that failed, or in which the worker was when it was given up."""
 
     @property
     def description(self) -> str:

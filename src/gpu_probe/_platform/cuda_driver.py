@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 from gpu_probe._model.errors import SetupError
-from gpu_probe._model.records import Gpu
+from gpu_probe._model.records import Gpu, NvmlCall
 from gpu_probe._parsers.error_text import Cause
 from gpu_probe._platform import progress_marker
 
@@ -32,6 +32,7 @@ _CAUSES: dict[int, Cause] = {
     803: "driver-mismatch",
     804: "driver-mismatch",
 }
+_OF_ONE_GPU = ("ecc-uncorrectable", "cuda-error", "out-of-memory", "gpu-busy")
 _SMS, _INTEGRATED, _MAJOR, _MINOR, _MAX_SHARED_BYTES = 16, 18, 75, 76, 97
 _DYNAMIC_SHARED_BYTES = 8
 _contexts: dict[Gpu, "Context"] = {}
@@ -42,6 +43,8 @@ class CudaError(Exception):
     def __init__(self, message: str, cause: Cause, code: int | None = None) -> None:
         super().__init__(message)
         self.cause, self.code = cause, code
+        self.call: NvmlCall | None = None
+        """The call that failed, if the error points to one GPU."""
 
 
 @functools.cache
@@ -64,6 +67,17 @@ def _call(name: str, *arguments: Any, tolerated: int = 0) -> int:
     return code
 
 
+@contextlib.contextmanager
+def _calling(name: str, gpu: Gpu) -> Iterator[None]:
+    """Lets a hang or an error name its GPU, also in a worker that uses several."""
+    try:
+        with progress_marker.calling_driver(name, gpu):
+            yield
+    except CudaError as error:
+        error.call = NvmlCall(name, gpu) if error.cause in _OF_ONE_GPU else None
+        raise
+
+
 def _answer(kind: Callable[[], Any], name: str, *arguments: Any) -> Any:
     """Makes a call whose first argument receives the answer."""
     _call(name, byref(answer := kind()), *arguments)
@@ -78,7 +92,8 @@ def version() -> tuple[int, int]:
 
 def context(gpu: Gpu) -> "Context":
     """Opens a GPU by its UUID, once. A process that is given a MIG slice sees only that."""
-    with _opening.setdefault(gpu, threading.Lock()):
+    # The marker also covers the wait for a thread that is opening the GPU in the background.
+    with _calling("cuInit or cuDevicePrimaryCtxRetain", gpu), _opening.setdefault(gpu, threading.Lock()):
         if gpu not in _contexts:
             _contexts[gpu] = _open(gpu)
         return _contexts[gpu]
@@ -114,7 +129,7 @@ class Context:
         self.max_shared_bytes, self.is_integrated = attribute(_MAX_SHARED_BYTES), bool(attribute(_INTEGRATED))
 
     def _call(self, name: str, *arguments: Any, tolerated: int = 0) -> int:
-        with progress_marker.calling_driver(name, self._gpu):
+        with _calling(name, self._gpu):
             _call("cuCtxSetCurrent", self._handle)
             return _call(name, *arguments, tolerated=tolerated)
 

@@ -113,12 +113,17 @@ def judge_outcome(outcome: Outcome) -> Finding:
     if hang := _nvml_hang(outcome):
         return hang
     message = f"{outcome.description}."
-    if not message.startswith((outcome.check, "torch")):  # Names keep their case.
+    if not message.startswith((outcome.check, "torch", "cu")):  # Names keep their case.
         message = message[0].upper() + message[1:]
     if outcome.cause == "mig":
         return _ON_SLICES("skip", message)
     status: Status = "skip" if outcome.state == "skipped" else "error"
-    return by_cause(outcome.cause, message) or _BY_STATE[outcome.state](status, message, outcome.action or None)
+    finding = by_cause(outcome.cause, message) or _BY_STATE[outcome.state](status, message, outcome.action or None)
+    return replace(finding, gpu=outcome.nvml_call.gpu) if outcome.nvml_call and outcome.state == "raised" else finding
+
+
+def shows_a_hung_gpu(outcome: Outcome) -> bool:
+    return bool((hang := _nvml_hang(outcome)) and hang.gpu)
 
 
 def _nvml_hang(outcome: Outcome) -> Finding | None:

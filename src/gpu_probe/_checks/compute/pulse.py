@@ -15,6 +15,7 @@ from gpu_probe._checks.health import thermal
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.config import Config
+from gpu_probe._model.overrides import check_settings
 from gpu_probe._model.quantities import Tally, Watts
 from gpu_probe._model.records import Finding, Gpu
 from gpu_probe._model.task import Evidence, Task
@@ -49,7 +50,7 @@ _SWING_NOT_SHOWN = Code("pulse.swing-not-shown", "The GPU does not report its in
 
 
 class Settings(msgspec.Struct, frozen=True):
-    seconds: Annotated[float, msgspec.Meta(ge=1, le=86400)] | None = None
+    seconds: Annotated[float, msgspec.Meta(ge=1, le=86400, extra={"duration": True})] | None = None
 
 
 class Pulse(NamedTuple):
@@ -77,7 +78,8 @@ class Pulses(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 def seconds(config: Config) -> float:
-    return config.settings_of("pulse", Settings).seconds or (30 if config.level == "deep" else 6)
+    settings = check_settings("pulse", config.checks.get("pulse", {}), Settings)
+    return settings.seconds or (30 if config.level == "deep" else 6)
 
 
 def schedule(total_seconds: float, chance: random.Random) -> Iterator[Pulse]:

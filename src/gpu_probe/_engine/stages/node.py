@@ -15,13 +15,19 @@ from gpu_probe._engine.worker_group import WorkerGroup, WorkerSpec
 from gpu_probe._model.check import NEEDS_WHOLE_GPUS, Check, GpuCheck, Monitor, NodeCheck
 from gpu_probe._model.gpu_inventory import Inventory
 from gpu_probe._model.records import Devices, Gpu, Outcome
-from gpu_probe._rules import speeds
+from gpu_probe._rules import outcomes, speeds
 
 ON_SLICES = Outcome(check="", state="skipped", cause="mig", detail=NEEDS_WHOLE_GPUS)
 _BLOCKED = Outcome(
     check="",
     state="blocked",
     detail="the check was not run, because the process of an earlier check survived SIGKILL",
+    action="Reboot the node.",
+)
+_AFTER_A_HANG = Outcome(
+    check="",
+    state="blocked",
+    detail="the check was not run, because a GPU has hung in an earlier check",
     action="Reboot the node.",
 )
 
@@ -31,6 +37,7 @@ class NodeWorkers:
         self._supervisor, self._group = supervisor, WorkerGroup(supervisor)
         self._measured: set[str] = set()
         self._unassigned: set[int] = set()
+        self._hung: set[LocalRank] = set()
 
     def start_unassigned(self, checks: Sequence[Check[Any]]) -> None:
         """Starts workers while the GPUs are still being listed. That saves a tenth of a run that needs no torch."""
@@ -86,13 +93,20 @@ class NodeWorkers:
             # After a CUDA error every later call fails too, so a worker that has raised is replaced as well.
             if isinstance(result, Outcome) and result.state not in ("done", "skipped", "blocked"):
                 unfit.append(result.local_rank)
+                if check.loads_gpus and outcomes.shows_a_hung_gpu(result):
+                    self._hung.add(result.local_rank)
         group.terminate(unfit)
         self._measured.add(check.name)
 
     def _blocked(self, check: Check[Any], local_rank: LocalRank) -> Outcome | None:
-        # The worker of the whole node may have been using any GPU.
-        stuck = self._group.stuck if local_rank is None else self._group.stuck & {local_rank, None}
-        return _BLOCKED if stuck and _needs_driver(check) else None
+        def share_a_gpu(others: set[LocalRank]) -> set[LocalRank]:
+            """The worker of the whole node may use any GPU."""
+            return others if local_rank is None else others & {local_rank, None}
+
+        if share_a_gpu(self._group.stuck) and _needs_driver(check):
+            return _BLOCKED
+        # Each further load would only wait out its own deadline.
+        return _AFTER_A_HANG if share_a_gpu(self._hung) and check.loads_gpus else None
 
     def _start(self, local_rank: LocalRank, gpus: Sequence[Gpu], local_size: int) -> None:
         supervisor, kind = self._supervisor, NodeCheck if local_rank is None else GpuCheck

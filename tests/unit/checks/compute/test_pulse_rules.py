@@ -7,6 +7,8 @@ from made_up_runs import readings
 from stored_runs import A, alarms, codes, report, store
 
 from gpu_probe._checks.compute import pulse
+from gpu_probe._model.config import Config
+from gpu_probe._model.overrides import overlay
 
 
 def judged(only_period=None, **fields):
@@ -71,3 +73,8 @@ def test_nodes_that_start_together_do_not_pulse_in_step():
     under_load = list(itertools.accumulate(switches[tick] for tick in range(max(switches) + 1)))
     assert max(under_load) < 0.65 * nodes
     assert max(abs(now - before) for now, before in zip(under_load[5:], under_load, strict=False)) < 0.15 * nodes
+
+
+@pytest.mark.parametrize(("written", "seconds"), [(90, 90), ("90", 90), ("2m", 120)])
+def test_its_duration_is_written_like_any_other_time(written, seconds):
+    assert pulse.seconds(overlay(Config(), {"checks": {"pulse": {"seconds": written}}})) == seconds

@@ -12,6 +12,7 @@ from gpu_probe._checks.workloads import fault_hook
 from gpu_probe._model.quantities import gbps
 from gpu_probe._model.records import Gpu
 from gpu_probe._model.traffic import Copy, Traffic
+from gpu_probe._platform.cuda_driver import CudaError
 
 _BYTES = 256 * 2**20
 _PASSES = 2
@@ -23,7 +24,14 @@ def between_all(gpus: Sequence[Gpu]) -> Iterator[Traffic]:
         size = min(gpu_memory.room_for(context, _BYTES, 0.25) for context in contexts)
         buffers = [cleanup.enter_context(gpu_memory.allocated(context, size)) for context in contexts]
         for source, pairs in itertools.groupby(itertools.permutations(range(len(gpus)), 2), key=lambda pair: pair[0]):
-            yield Traffic(copies=[_copy(source, target, buffers) for _, target in pairs])
+            copies = []
+            for _, target in pairs:
+                try:
+                    copies.append(_copy(source, target, buffers))
+                except CudaError as error:
+                    error.args = (f"{error} in a copy from GPU {gpus[source].label} to GPU {gpus[target].label}",)
+                    raise
+            yield Traffic(copies=copies)
 
 
 def _copy(source: int, target: int, buffers: Sequence[GpuWords]) -> Copy:
