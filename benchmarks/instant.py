@@ -27,7 +27,7 @@ from gpu_probe._checks.health import discovery
 from gpu_probe._checks.workloads import fault_hook, kernel_faults
 
 NVBANDWIDTH_TESTS = {"To device": "host_to_device_memcpy_ce", "To host": "device_to_host_memcpy_ce"}
-TURNS, OPERANDS_TRIED = 3, 8
+OPERANDS_TRIED = 8
 
 
 def probe(*options: str) -> tuple[float, dict[str, Any]]:
@@ -69,16 +69,17 @@ def nvbandwidth(program: str) -> dict[str, float]:
     return {speed: by_name[test] for speed, test in NVBANDWIDTH_TESTS.items()}
 
 
-def host_copies() -> None:
+def host_copies(turns: int) -> None:
+    """Other tenants of a host can change its link's speed by a third within seconds, so this needs many turns."""
     if not (program := os.environ.get("NVBANDWIDTH") or shutil.which("nvbandwidth")):
         print("nvbandwidth is not installed")
         return
     ours, theirs = [], []
-    for _ in range(TURNS):
+    for _ in range(turns):
         ours.append({f["speed"]: f["value"] for f in probe("--only=transfer")[1]["findings"] if f["speed"]})
         theirs.append(nvbandwidth(program))
     for speed in NVBANDWIDTH_TESTS:
-        own, other = ([round(turn[speed], 1) for turn in turns] for turns in (ours, theirs))
+        own, other = ([round(turn[speed], 1) for turn in tool] for tool in (ours, theirs))
         print(f"{speed}: {own} / {other} GB/s, {statistics.median(own) / statistics.median(other):.3f} of nvbandwidth")
 
 
@@ -115,9 +116,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--turns", type=int, default=15, help="of `copies`")
     arguments = parser.parse_args()
     # The parts that open the GPU in this process come last, as the others would then find it busy.
-    parts = {"runs": lambda: runs(arguments.runs), "copies": host_copies, "pulse": pulse}
+    parts = {"runs": lambda: runs(arguments.runs), "copies": lambda: host_copies(arguments.turns), "pulse": pulse}
     parts |= {"patterns": memory_patterns, "rarest": rarest}
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)}")
