@@ -1,7 +1,7 @@
 """What the ranks that only waited print, in the forms that real gloo and NCCL jobs have shown."""
 
 import pytest
-from crashes import GLOO, answer, diagnosis, dump, entry, labelled, torchrun
+from crashes import GLOO, answer, diagnosis, dump, entry, labelled, timeouts, torchrun
 from saved import explained
 
 from gpu_probe._parsers import flight_recorder
@@ -61,6 +61,15 @@ def test_the_lines_are_not_compared_if_many_ranks_have_no_traceback():
 
 def test_the_lines_are_not_compared_if_no_rank_timed_out():
     assert diagnosis("".join(waited(rank, line, GLOO) for rank, line in enumerate((40, 40, 30, 40)))).ranks == ()
+
+
+def test_a_mismatch_in_the_default_group_shows_although_the_rank_first_timed_out_in_another():
+    def in_group(rank, group, size):
+        state = f"[PG ID {group} PG GUID {group} Rank {rank}]  failure detected by watchdog: last enqueued work: 88"
+        return f"{timeouts([rank], size=size)}[rank{rank}]:[E512 03:14:00.2 ProcessGroupNCCL.cpp:2303] {state}\n"
+
+    log = in_group(0, 1, 4) + in_group(0, 0, 17) + "".join(in_group(rank, 0, 1) for rank in (1, 2, 3))
+    assert answer(log)[:2] == ("job.collective-mismatch", (0,))
 
 
 def test_an_exception_of_the_watchdog_is_not_the_programs():

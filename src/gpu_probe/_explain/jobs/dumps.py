@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_probe._parsers.flight_recorder import Dump, Operation
 
-_DEFAULT_GROUP = "0"
+DEFAULT_GROUP = "0"
 
 
 class Mismatch(NamedTuple):
@@ -77,7 +77,7 @@ class _Groups:
                     self.open[operation.group, operation.number][rank] = operation
                     self._oldest_open[operation.group].setdefault(rank, operation.number)
         self.members: dict[str, Sequence[int]] = {name: list(ranks) for name, ranks in self.latest.items()}
-        self.members[_DEFAULT_GROUP] = range(world)
+        self.members[DEFAULT_GROUP] = range(world)
         self.members |= {name: _ranks_in(members) for name, members in listed.items() if _ranks_in(members)}
         self.behind = functools.cache(self._behind)
         self.is_done_by_all_but_one = functools.cache(self._is_done_by_all_but_one)

@@ -58,6 +58,8 @@ def _timeouts_by_collective(job: Evidence) -> dict[tuple[str, int], dict[int, Cl
     """Groups each rank's first timeout by process group and sequence number, where both are known."""
     groups = {job.waiter(clue): clue.fields["group"] for clue in reversed(of_kind(job.clues, "group-state"))}
     firsts = {rank: clue for clue in reversed(of_kind(job.clues, "timeout")) if (rank := job.waiter(clue)) is not None}
+    for rank, clue in _timeouts_in_the_default_group(job):
+        firsts[rank], groups[rank] = clue, dumps.DEFAULT_GROUP
     # Ranks that have their global number in the group are all in the default group, or in one that starts like it.
     is_one_group = all(clue.number("group_rank") == rank for rank, clue in firsts.items())
     collectives: dict[tuple[str, int], dict[int, Clue]] = defaultdict(dict)
@@ -66,6 +68,18 @@ def _timeouts_by_collective(job: Evidence) -> dict[tuple[str, int], dict[int, Cl
         if number is not None and group is not None and clue.fields["operation"] not in _POINT_TO_POINT:
             collectives[group, number][rank] = clue
     return collectives if is_one_group else {}
+
+
+def _timeouts_in_the_default_group(job: Evidence) -> Iterator[tuple[int, Clue]]:
+    """A rank can time out in several groups. The line after each timeout names its group."""
+    latest: dict[tuple[str, int], Clue] = {}
+    for clue in of_kind(job.clues, "timeout", "group-state"):
+        if clue.rank is None:
+            continue
+        if clue.kind == "timeout":
+            latest[clue.file, clue.rank] = clue
+        elif (timeout := latest.pop((clue.file, clue.rank), None)) and clue.fields["group"] == dumps.DEFAULT_GROUP:
+            yield clue.rank, timeout
 
 
 def hang(job: Evidence) -> Cause | None:
