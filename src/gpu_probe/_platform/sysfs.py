@@ -1,6 +1,7 @@
 """Reads the PCI bus, the network ports and the machine's model from sysfs."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,7 +22,18 @@ _COUNTERS = (
     "counters/port_rcv_errors",
     "counters/local_link_integrity_errors",
     "counters/excessive_buffer_overrun_errors",
+    "counters/port_xmit_discards",
     "hw_counters/rx_drops",
+    "hw_counters/rx_icrc_encapsulated",
+    "hw_counters/packet_seq_err",
+    "hw_counters/implied_nak_seq_err",
+    "hw_counters/local_ack_timeout_err",
+    "hw_counters/rnr_nak_retry_err",
+    "hw_counters/roce_adp_retrans",
+    "hw_counters/roce_slow_restart",
+    "hw_counters/retrans_timeout_events",
+    "hw_counters/unresponsive_remote_events",
+    "../../hw_counters/no_completion_cmds",
 )
 
 
@@ -35,6 +47,8 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     gbps: PortGbps | None = None
     lanes: LinkSetting | None = None
     counts: dict[str, Tally] = {}
+    carrier: bool | None = None
+    """For EFA, whether its network interface has a link. An interface that is switched off does not show it."""
 
     @property
     def active(self) -> bool:
@@ -62,8 +76,16 @@ def cpus_near(gpu: Gpu) -> frozenset[int]:
 
 
 def ports() -> list[Port]:
-    hcas = [folder for folder in _children(host.system_path("sys/class/infiniband")) if not _manages_switches(folder)]
-    return [_port(hca, folder) for hca in hcas for folder in _children(hca / "ports")]
+    return [_port(hca, folder) for hca in _hcas() for folder in _children(hca / "ports")]
+
+
+def nic_firmware() -> dict[str, set[str]]:
+    """Returns the firmware versions of each model of RDMA NIC."""
+    versions = defaultdict(set)
+    for hca in _hcas():
+        if version := _read(hca / "fw_ver"):
+            versions[_read(hca / "hca_type") or _driver(hca / "device") or "RDMA"].add(version)
+    return versions
 
 
 def nics() -> tuple[Nic, ...]:
@@ -88,6 +110,10 @@ def machine() -> str:
     return ", ".join(filter(None, (_read(host.system_path("sys/class/dmi/id/product_name")), cpu and cpu[1])))
 
 
+def _hcas() -> list[Path]:
+    return [folder for folder in _children(host.system_path("sys/class/infiniband")) if not _manages_switches(folder)]
+
+
 def _physical_port(port: Port, device: Path, by_device: Mapping[Path, str]) -> str | None:
     """Returns a name for the port of a virtual function. A virtual machine shows only which functions share a slot."""
     if (device / "physfn").exists():
@@ -109,20 +135,26 @@ def _port(hca: Path, folder: Path) -> Port:
     layer = _read(folder / "link_layer")
     kind = "EFA" if _driver(hca / "device") == "efa" else "RoCE" if layer == "Ethernet" else layer or "RDMA"
     files = {Path(name).name: folder / name for name in _COUNTERS}
+    state, physical_state = (_after_number(_read(folder / name)) for name in ("state", "phys_state"))
+    carrier = None
     # An Ethernet port counts its flaps on its network interface.
-    if kind == "RoCE" and len(interfaces := _children(hca / "device/net")) == 1:
+    if kind in ("RoCE", "EFA") and len(interfaces := _children(hca / "device/net")) == 1:
         files["link_downed"] = interfaces[0] / "carrier_down_count"
+        carrier = {"0": False, "1": True}.get(_read(interfaces[0] / "carrier") or "") if kind == "EFA" else None
+        if carrier is False:  # EFA's driver says ACTIVE whatever happens.
+            state, physical_state = "DOWN", f"no carrier on {interfaces[0].name}"
     counts = {name: _read(path) or "" for name, path in files.items()}
     rate = re.match(r"(\d+(?:\.\d+)?) Gb/sec(?: \((\d+)X)?", _read(folder / "rate") or "")
     return Port(
         name=f"{hca.name}:{folder.name}",
         kind=kind,
         adapter=_read(hca / "hca_type"),
-        state=_after_number(_read(folder / "state")),
-        physical_state=_after_number(_read(folder / "phys_state")),
+        state=state,
+        physical_state=physical_state,
         gbps=float(rate[1]) if rate else None,
         lanes=int(rate[2]) if rate and rate[2] else None,
         counts={name: int(count) for name, count in counts.items() if count.isdecimal()},
+        carrier=carrier,
     )
 
 

@@ -106,6 +106,7 @@ KINDS = {
     "silent-node": Kind(_of_node("falls-silent"), (), _networked),
     "port-down": Kind(_unplug, ("network",), _has_rdma),
     "port-flap": Kind(_of_port("flaps"), (), _has_rdma),
+    "packet-loss": Kind(_of_port("loses-packets"), (), _has_rdma),
     "dead-link": Kind(_of_port("drops-everything"), (), _networked),
     "port-at-half-rate": Kind(_lose_lanes, ("network", "links"), _has_rdma),
     "slow-compute": Kind(_slow("compute"), ("burn",)),

@@ -135,7 +135,11 @@ def _ports(node, after_load=False):
             "physical_state": "LinkUp" if port.state == "ACTIVE" else "Disabled",
             "gbps": port.gbps if port.state == "ACTIVE" else 10,
             "lanes": 4,
-            "counts": _COUNTS | {"link_downed": int(after_load and "flaps" in port.physical.defects)},
+            "counts": _COUNTS
+            | {
+                "link_downed": int(after_load and "flaps" in port.physical.defects),
+                "packet_seq_err": 40 + 10**6 * (after_load and "loses-packets" in port.physical.defects),
+            },
         }
         for port in node.ports
         if port.kind != "interface"

@@ -16,7 +16,7 @@ from gpu_probe._model.codes import Code
 from gpu_probe._model.comparisons import AcrossNodes, MachineDetails
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
-from gpu_probe._platform import gpu_readings, nvml
+from gpu_probe._platform import gpu_readings, nvml, sysfs
 from gpu_probe._rules.votes import majority
 from gpu_probe._slurm.hostlists import fold_hosts
 
@@ -65,6 +65,7 @@ def measure(task: Task) -> Iterator[Traits]:
         "CUDA": _installed(r"nvidia_cuda_runtime(?:_cu\d+)?") or os.environ.get("CUDA_VERSION"),
         "NCCL": _installed(r"nvidia_nccl_cu\d+") or _system_nccl(),
         "torch": _installed("torch"),
+        **{f"{model} firmware": _joined(versions) for model, versions in sysfs.nic_firmware().items()},
     }
     serials = {gpu.uuid or "": device.get("Serial") for gpu, device in zip(task.gpus, devices, strict=True)}
     yield Traits(*({name: value for name, value in fields.items() if value} for fields in (traits, serials)))
@@ -168,7 +169,7 @@ def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
 
 CHECK = NodeCheck(
     name="drift",
-    proves="The node's driver, VBIOS, kernel, CUDA, NCCL, GPUs and NVLinks match most other nodes.",
+    proves="The node's driver, VBIOS, kernel, CUDA, NCCL, NIC firmware, GPUs and NVLinks match most other nodes.",
     level="passive",
     reading=Traits,
     measure=measure,

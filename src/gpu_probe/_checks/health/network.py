@@ -15,7 +15,7 @@ from gpu_probe._platform import sysfs
 
 _OK = Code("network.ok", "These RDMA ports are active.")
 _NO_PORTS = Code("network.no-ports", "There is no InfiniBand, RoCE or EFA port.", gap="not-applicable")
-_PORTS_UNUSED = Code(
+PORTS_UNUSED = Code(
     "network.ports-unused",
     "Ports are down, and nothing shows that they should be up.",
     "Name the ports that must be up in limits.ports.",
@@ -28,6 +28,11 @@ _ALL_DOWN = Code(
     "network.all-ports-down",
     "The node has RDMA ports, but none of them is active.",
     'Check the cables, the switches and the subnet manager. If the cluster uses TCP, set fabric.transport = "tcp".',
+)
+_LINK_NOT_SHOWN = Code(
+    "network.link-not-shown",
+    "EFA's driver always says that a port is active, and no network interface shows the link of these ports.",
+    "Run the fabric stage, which sends data through them.",
 )
 _SPARE_PORTS = Code(
     "network.spare-ports",
@@ -64,13 +69,15 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
         yield _OK("pass", message, parts=part_names.ports(port.name for port in active))
     elif not ports and not problems:
         yield _NO_PORTS("skip")
+    if unproven := [port.name for port in active if port.kind == "EFA" and port.carrier is None]:
+        yield _LINK_NOT_SHOWN("skip", f"The driver says ACTIVE also for a dead link, on {len(unproven)} EFA ports.")
     names, parts = ", ".join(idle), part_names.ports(idle)
     if idle and limits.ports:
         yield _PORTS_NOT_NAMED("skip", f"Down, and not in limits.ports: {names}.", parts=parts)
     elif idle and len(idle) == len(ports) and not evidence.config.uses_tcp and not evidence.asks_for_sockets:
         yield _ALL_DOWN("warn", f"No RDMA port is active: {names}.", parts=parts)
     elif idle:
-        yield _PORTS_UNUSED(
+        yield PORTS_UNUSED(
             "skip", f"Down, which is a fault only if the node's peers have them up: {names}.", parts=parts
         )
 

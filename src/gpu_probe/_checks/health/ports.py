@@ -1,7 +1,7 @@
 """Judges one InfiniBand, RoCE or EFA port. The network check and the telemetry share these rules."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -16,14 +16,43 @@ from gpu_probe._platform.sysfs import Port
 from gpu_probe._rules import tables, validity
 
 # These limits apply to the counts since boot. Other counters are judged only by their growth under load.
-_MAX_ERRORS = {"link_downed": 10, "link_error_recovery": 10, "symbol_error": 10_000, "port_rcv_errors": 10_000}
-_MAX_ERRORS_PER_MINUTE = {"symbol_error": 2, "port_rcv_errors": 2, "rx_drops": 600}
+_MAX_ERRORS = {
+    "link_downed": 10,
+    "link_error_recovery": 10,
+    "symbol_error": 10_000,
+    "port_rcv_errors": 10_000,
+    "no_completion_cmds": 0,
+}
+_MAX_ERRORS_PER_MINUTE = {"symbol_error": 2, "port_rcv_errors": 2, "rx_icrc_encapsulated": 2, "rx_drops": 600}
+# A switch or the peer can make these grow as well as the port itself.
+_MAX_LOSSES_PER_MINUTE = {
+    "local_ack_timeout_err": 60,
+    "rnr_nak_retry_err": 60,
+    "unresponsive_remote_events": 60,
+    "packet_seq_err": 600,
+    "implied_nak_seq_err": 600,
+    "roce_adp_retrans": 600,
+    "roce_slow_restart": 600,
+    "retrans_timeout_events": 600,
+    "port_xmit_discards": 6000,
+}
 CABLE = "Exclude the node, and check the port's cable, its transceivers and the switch port."
 _CHECK_NIC = "Check `ibstat` on the host: the NIC (HCA) may be missing, renamed, or hidden from the container."
 
 PORT_MISSING = Code("network.port-missing", "A port that should be up does not exist.", _CHECK_NIC)
 _PORT_WENT_DOWN = Code("network.port-went-down", "A port went down under load.", CABLE)
 _ERRORS_HIGH = Code("network.errors-high", "A port counted many errors.", CABLE)
+_PACKET_LOSS = Code(
+    "network.packet-loss",
+    "Packets of a port were lost, and had to be sent again.",
+    "If many ports show this, check the switches, and on RoCE their PFC and ECN settings. If only this port does, "
+    "check its cable and its switch port. A peer that has died causes it too.",
+)
+_NIC_HANGS = Code(
+    "network.nic-hangs",
+    "An EFA device did not answer a command of its driver under load.",
+    "Exclude the node, and stop and start the instance, which moves it to another host.",
+)
 _PORT_DOWN = Code("network.port-down", "A port that should be up is down.", CABLE)
 _PORT_NOT_ACTIVE = Code(
     "network.port-not-active",
@@ -100,10 +129,22 @@ def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> It
         if not new or new.state == "DOWN" or grown.get("link_downed"):
             yield _for_port(old, _PORT_WENT_DOWN("fail", f"Port {old.name} went down."))
             continue
-        for name, errors in grown.items():
+        if grown.pop("no_completion_cmds", 0):
+            yield _for_port(old, _NIC_HANGS("fail", f"The device of port {old.name} did not answer its driver."))
+        yield from _packet_loss(old, grown, seconds)
+        for name, errors in ((name, errors) for name, errors in grown.items() if name not in _MAX_LOSSES_PER_MINUTE):
             if errors > (allowed := state.allowance(_MAX_ERRORS_PER_MINUTE.get(name, 0), seconds)):
                 finding = _ERRORS_HIGH("warn", f"Port {old.name} counted errors ({name}).")
                 yield _for_port(old, with_limit(finding, errors, "errors", allowed, tables.DEFAULT_SOURCE))
+
+
+def _packet_loss(port: Port, grown: Mapping[str, int], seconds: float) -> Iterator[Finding]:
+    """One lost packet makes several counters grow, so they share a finding."""
+    limits = {name: state.allowance(per_minute, seconds) for name, per_minute in _MAX_LOSSES_PER_MINUTE.items()}
+    if high := [name for name, limit in limits.items() if grown.get(name, 0) > limit]:
+        worst = max(high, key=lambda name: grown[name] / limits[name])
+        finding = _PACKET_LOSS("warn", f"Port {port.name} lost packets ({', '.join(dict.fromkeys([worst, *high]))}).")
+        yield _for_port(port, with_limit(finding, grown[worst], "errors", limits[worst], tables.DEFAULT_SOURCE))
 
 
 def down(port: Port, why: str) -> Finding:
