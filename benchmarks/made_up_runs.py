@@ -18,7 +18,7 @@ import made_up_fabric
 import msgspec
 from made_up_fabric import Line, busbw, done, reading
 
-from gpu_probe._checks import CHECKS, planned
+from gpu_probe._checks import CHECKS, ON_REQUEST, planned
 from gpu_probe._checks.fabric import scheduler
 from gpu_probe._drill import h100
 from gpu_probe._engine import planning
@@ -215,7 +215,9 @@ class _Node:
         burned = [{**progress, "reported": "OK", "rates": [self.noisy(51900) for _ in range(24)]} for _ in self.gpus]
         whole["gpu-burn"] = [{"output": {"gpus": burned, "seconds": 30, "copies": 14, "tested": self.local_size}}]
         for name in (c.name for c in CHECKS.values() if isinstance(c, NodeCheck) and c.stage == "node"):
-            assert name in (*whole, "inventory"), f"add a healthy reading of {name} to `whole` in {__file__}"
+            assert name in (*whole, "inventory", *ON_REQUEST), (
+                f"add a healthy reading of {name} to `whole` in {__file__}"
+            )
         for check, found in whole.items():
             yield from (*(reading(check, data) for data in found), done(check))
         for check, local_rank in itertools.product(

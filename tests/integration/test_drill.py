@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from dcgm_output import json_4
 from helpers import DATA, PROBE, REPO, alive, config, judged, probe, uuid, wait_for
 from msgspec.structs import replace
 from stored_runs import store
@@ -23,7 +24,8 @@ from gpu_probe._model.records import Finding, Gpu
 from gpu_probe._store.run_folder import RunFolder
 
 FAULTS = spec.faults()
-NEEDS_LINKS = {"nvlink-down", "port-down", "port-flap"}
+NEEDS_LINKS = {"nvlink-down", "port-down", "port-flap", "packet-loss"}
+NOT_RECORDED = {*NEEDS_LINKS, "dcgm-fault"}
 IN_KERNELS = {name for name, fault in FAULTS.items() if fault.scenario in ("kernels", "pulse")}
 MARKS = ("detected", "right_culprit", "nobody_else_blamed", "right_action")
 
@@ -77,7 +79,7 @@ def test_a_sites_command_that_fails_on_one_node_is_caught_there():
 
 def test_the_recorded_faults_are_caught_and_every_run_is_stamped():
     card = rehearsed(EDITS)
-    assert (card.code, card.caught, card.not_run) == (0, set(EDITS) - NEEDS_LINKS, NEEDS_LINKS), card
+    assert (card.code, card.caught, card.not_run) == (0, set(EDITS) - NOT_RECORDED, NOT_RECORDED), card
     assert card.text.startswith("DRILL. REHEARSAL, no NVIDIA GPU was tested. PASS: 28 of 28 faults caught")
     assert {path.parent.name for path in Path("drill").glob("*/report.txt")} == {*card.caught, "control-copies-1"}
     assert all(path.read_text().startswith("DRILL, with ") for path in Path("drill").glob("*/report.txt"))
@@ -138,6 +140,7 @@ def test_the_machines_own_readings_are_used_and_its_own_alarm_counts_once(node, 
     fault("none")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     node.port("mlx5_0")
+    node.write("sys/class/infiniband/mlx5_0/ports/1/hw_counters/packet_seq_err", 0)
     node.set(1, {"EnforcedPowerLimit": [500_000]})
     faults = {*NEEDS_LINKS, "lost-gpu", "low-power-limit", "steady-lowest-bit"}
     card = Card(f"--only={','.join(faults)}", "--skip=environment,arithmetic,transfer,memory,burn,sm")
@@ -147,6 +150,14 @@ def test_the_machines_own_readings_are_used_and_its_own_alarm_counts_once(node, 
 
 
 PASSIVE_ONLY = "--skip=environment,matmul,arithmetic,transfer,memory,burn,sm"
+
+
+def test_dcgm_is_drilled_only_where_the_site_asks_for_it(node):
+    node.keep_gpus(2)
+    node.tools.install("dcgmi", json_4({"memory": ["Pass", "Pass"]}))
+    assert Card("--only=dcgm-fault", PASSIVE_ONLY).not_run == {"dcgm-fault"}
+    card = Card("--only=dcgm-fault", PASSIVE_ONLY, config("[checks.dcgm]"))
+    assert (card.code, card.caught) == (0, {"dcgm-fault"}), card
 
 
 def test_a_sites_own_settings_make_no_false_miss(node):

@@ -28,7 +28,7 @@ from gpu_probe._checks.health import (
     telemetry,
     thermal,
 )
-from gpu_probe._checks.tools import gpu_burn, nccl_tests, site_commands
+from gpu_probe._checks.tools import dcgm, gpu_burn, nccl_tests, site_commands
 from gpu_probe._checks.training import checkpoint, replay, train
 from gpu_probe._model import overrides
 from gpu_probe._model.check import Check, Monitor
@@ -43,13 +43,13 @@ _FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, all_nodes
 _TRAINING = (train, replay, checkpoint)
 
 CHECKS: dict[str, Check[Any]] = {
-    module.CHECK.name: module.CHECK for module in (*_HEALTH, *_COMPUTE, *_TOOLS, *_FABRIC, *_TRAINING, telemetry)
+    module.CHECK.name: module.CHECK for module in (*_HEALTH, *_COMPUTE, *_TOOLS, dcgm, *_FABRIC, *_TRAINING, telemetry)
 }
 """The built-in checks."""
 
 _AT_INSTANT = {
     module.CHECK.name: module.CHECK
-    for module in (*_HEALTH, *_COMPUTE, instant_peer_copies, *_TOOLS, *_FABRIC, *_TRAINING, telemetry)
+    for module in (*_HEALTH, *_COMPUTE, instant_peer_copies, *_TOOLS, dcgm, *_FABRIC, *_TRAINING, telemetry)
     if module is not peer_copies
 }
 
@@ -57,6 +57,9 @@ FIRST_CHECK = inventory.CHECK
 """Every stage runs this first, planned or not, to learn which GPUs it can test."""
 
 UPSTREAM_TOOLS = tuple(module.CHECK.name for module in _TOOLS)
+
+ON_REQUEST = frozenset([dcgm.CHECK.name])
+"""These are part of their level only if the config has a section for them."""
 
 _RESERVED_NAMES = frozenset((*CHECKS, *STAGES, BASELINE, "run"))
 
@@ -108,6 +111,7 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     refuse_bad_settings(config)
     checks = known(config)
     in_level = {name for name, check in checks.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
+    in_level -= ON_REQUEST - config.checks.keys()
     fabric, training = ({name for name, check in checks.items() if check.stage == s} for s in ("fabric", "train"))
 
     def named(names: Sequence[str], of_fabric: set[str]) -> set[str]:

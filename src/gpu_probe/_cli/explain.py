@@ -1,4 +1,4 @@
-"""Find out why a job died, or judge saved output of nccl-tests, gpu-burn, nvidia-smi or the kernel. Needs no torch."""
+"""Find out why a job died, or judge saved output of the kernel, nvidia-smi and other tools. Needs no torch."""
 
 import argparse
 import logging

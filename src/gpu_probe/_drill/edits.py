@@ -134,6 +134,18 @@ def _flap_a_port(node: Node) -> None:
     counts["link_downed"] += 1
 
 
+def _lose_packets(node: Node) -> None:
+    if "packet_seq_err" not in (counts := _active_port(node, node.last_counts().get("ports", [])).get("counts", {})):
+        raise CannotInject("the port does not count lost packets")
+    counts["packet_seq_err"] += 1_000_000
+
+
+def _fail_a_test_of_dcgm(node: Node) -> None:
+    index, test = node.gpu["index"], node.readings("dcgm")[0]["diag"]["tests"][-1]
+    test["results"] = [[gpu, "fail" if gpu == index else status] for gpu, status in test["results"]]
+    test["problems"] = [{"text": f"Found 7 faulty memory elements on GPU {index}", "gpu": index, "error_id": 52}]
+
+
 def _log_an_xid(node: Node) -> None:
     [log] = node.readings("kernel-log")
     log["events"].append(node.xid(48, uptime=log["uptime"]))
@@ -246,6 +258,8 @@ EDITS: dict[str, Edit] = {
     "slow-host-link": _slower("transfer", "gbps", 0.5),
     "nvlink-down": _drop_an_nvlink,
     "port-down": _drop_a_port,
+    "dcgm-fault": _fail_a_test_of_dcgm,
     "port-flap": _flap_a_port,
+    "packet-loss": _lose_packets,
     "silent-node": _cut_short,
 }

@@ -9,7 +9,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from gpu_probe import _report
-from gpu_probe._checks import CHECKS
+from gpu_probe._checks import CHECKS, ON_REQUEST
 from gpu_probe._checks.compute import burn, sm, sm_votes
 from gpu_probe._drill import h100, runs, scorecard, scoring
 from gpu_probe._drill.edits import EDITS, Node
@@ -76,6 +76,8 @@ class Drill:
             if fault.scenario in ("kernels", "pulse"):
                 return "it takes an NVIDIA GPU"
             return "a rehearsal does not judge speed" if fault.is_timed else None
+        if ON_REQUEST.issuperset(fault.checks) and self._site.checks.keys().isdisjoint(fault.checks):
+            return f"the config has no section [checks.{fault.checks[0]}]"
         if fault.needs_majority and self._gpus < MIN_PEERS:
             return f"it takes {MIN_PEERS} GPUs"
         if self._sm_parts and not self._sm_parts.issuperset(part for part in fault.parts if part.startswith("unit:")):

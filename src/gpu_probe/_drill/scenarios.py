@@ -30,7 +30,7 @@ _ON_A_NODE = [
     name
     for name, check in CHECKS.items()
     if check.stage == "node" and check.level not in ("standard", "deep") and check not in (host.CHECK, packages.CHECK)
-]
+] + sorted(_checks.ON_REQUEST)
 _CHECKS: dict[Scenario, list[str]] = {
     "node": _ON_A_NODE,
     "copies": _ON_A_NODE,

@@ -110,7 +110,7 @@ def nothing_to_judge(name: str, findings: list[Finding], gpu_list: runs.GpuList 
     elif findings:
         message = "It contains no reading that can be judged."
     else:
-        message = "It shows no crash, and contains no output of nccl-tests, gpu-burn, nvidia-smi or the kernel."
+        message = "It shows no crash, and contains no output of nccl-tests, gpu-burn, nvidia-smi or another known tool."
     yield _NOTHING_TO_JUDGE("error", message, check="explain", origin=name)
 
 

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from gpu_probe._explain import trouble
 from gpu_probe._explain.jobs.kernel import Sightings
 from gpu_probe._explain.jobs.log import JobLog
 from gpu_probe._explain.text import Line, Text, excerpt
 from gpu_probe._parsers import (
+    dcgm_diag,
     gpu_burn,
+    ibstat,
     job_lines,
     kernel_log,
     kernel_stamps,
@@ -19,7 +21,7 @@ from gpu_probe._parsers import (
     nvidia_smi,
     wall_clock,
 )
-from gpu_probe._parsers.nvidia_smi import layouts
+from gpu_probe._parsers.nvidia_smi import layouts, nvlink_status
 
 _MAX_OPEN_RUNS = 4096
 _MAX_LISTED = 16
@@ -58,7 +60,30 @@ Output = (
     | Stray
     | GpuList
     | nccl_log.PortError
+    | dcgm_diag.Diag
+    | ibstat.Ibstat
+    | nvlink_status.NvLinkStatus
 )
+
+
+class _Parser(Protocol):
+    """Reads one run of a tool, line by line."""
+
+    @staticmethod
+    def starts(line: str, /) -> bool: ...
+    def is_over(self, line: str, /) -> bool: ...
+    def feed(self, line: str, /) -> object: ...
+    def finish(self) -> Output: ...
+
+
+_PARSERS: dict[str, type[_Parser]] = {
+    "gpu-burn": gpu_burn.Parser,
+    "nccl-tests": nccl_tests.Parser,
+    "dcgmi diag": dcgm_diag.TableParser,
+    "dcgmi diag --json": dcgm_diag.JsonParser,
+    "ibstat": ibstat.Parser,
+    "nvidia-smi nvlink": nvlink_status.Parser,
+}
 
 
 @dataclass(frozen=True)
@@ -98,9 +123,8 @@ class _Tools:
 
     def feed(self, line: Line) -> bool:
         """Returns whether a judge will take the line into account."""
-        is_burn = self._feed_benchmark(line, "gpu-burn", gpu_burn.Parser)
-        is_nccl = self._feed_benchmark(line, "nccl-tests", nccl_tests.Parser)
-        self.has_taken_line = self._feed_nvidia_smi(line) or is_burn or is_nccl
+        is_taken = sum(self._feed_tool(line, name, tool) for name, tool in _PARSERS.items()) > 0
+        self.has_taken_line = self._feed_nvidia_smi(line) or is_taken
         if (transport := nccl_log.transport_of(line.text)) and (line.source, "nccl-tests") not in self._open_runs:
             self.has_taken_line = True
             # Only the first rank prints the table, and the other ranks' lines have labels of their own.
@@ -110,7 +134,7 @@ class _Tools:
                 self._early_transports[transport] = line.number
         while len(self._open_runs) > _MAX_OPEN_RUNS:
             self._close(next(iter(self._open_runs)))
-        return is_burn or is_nccl
+        return is_taken
 
     def has_begun_at(self, number: int) -> bool:
         return any(start == number for start, _ in self._open_runs.values())
@@ -125,7 +149,7 @@ class _Tools:
         start, parser = self._open_runs.pop(key)
         self._ended.append(Run(start, key[0], nvidia_smi.finish(parser) if key[1] == "nvidia-smi" else parser.finish()))
 
-    def _feed_benchmark(self, line: Line, name: str, tool: type[gpu_burn.Parser | nccl_tests.Parser]) -> bool:
+    def _feed_tool(self, line: Line, name: str, tool: type[_Parser]) -> bool:
         key, open_runs = (line.source, name), self._open_runs
         if key in open_runs and open_runs[key][1].is_over(line.text):
             self._close(key)
@@ -135,13 +159,12 @@ class _Tools:
             open_runs[key] = line.number, self._with_earlier_lines(tool(), line)
         return bool(open_runs[key][1].feed(line.text))
 
-    def _with_earlier_lines(
-        self, parser: gpu_burn.Parser | nccl_tests.Parser, line: Line
-    ) -> gpu_burn.Parser | nccl_tests.Parser:
+    def _with_earlier_lines(self, parser: _Parser, line: Line) -> _Parser:
         """Feeds a new parser the earlier lines that belong to its run, and returns it."""
         if isinstance(parser, gpu_burn.Parser):
             for earlier in self.lists.take(line.source):
                 parser.feed(earlier)
+        if not isinstance(parser, nccl_tests.Parser):
             return parser
         for transport, number in self._early_transports.items():
             if line.number - number <= _MAX_LINES_BEFORE_A_RUN:

@@ -145,9 +145,7 @@ class Tool(NamedTuple):
 
 
 _TOOLS = {
-    "Successfully ran diagnostic": Tool("dcgmi diag"),
     "| DCGM Version": Tool("dcgmi diag"),
-    "| Diagnostic  ": Tool("dcgmi diag"),
     "CA type: ": Tool("ibstat"),
     "LnkSta:": Tool("lspci"),
     "Link 0: ": Tool("nvidia-smi nvlink"),

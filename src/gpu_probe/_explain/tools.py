@@ -1,4 +1,4 @@
-"""Judges the saved runs of nccl-tests, gpu-burn and nvidia-smi, by the same rules as a live run."""
+"""Judges the saved runs of other tools, such as nccl-tests and nvidia-smi, by the same rules as a live run."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpu_probe._checks.health import inventory, kernel_log, memory_health, nvlink, pcie, state, thermal
-from gpu_probe._checks.tools import gpu_burn, nccl_lines, nccl_tests
-from gpu_probe._explain import runs
+from gpu_probe._checks.tools import dcgm, gpu_burn, nccl_lines, nccl_tests
+from gpu_probe._explain import links, runs
 from gpu_probe._model.check import Check
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.comparisons import Speeds
@@ -16,9 +16,12 @@ from gpu_probe._model.gpu_state import MemoryHealth
 from gpu_probe._model.records import Finding, Gpu
 from gpu_probe._model.task import Evidence
 from gpu_probe._parsers import nvidia_smi
+from gpu_probe._parsers.dcgm_diag import Diag
 from gpu_probe._parsers.gpu_burn import BurnLog
+from gpu_probe._parsers.ibstat import Ibstat
 from gpu_probe._parsers.nccl_log import PortError
 from gpu_probe._parsers.nccl_tests import NcclLog
+from gpu_probe._parsers.nvidia_smi.nvlink_status import NvLinkStatus
 from gpu_probe._rules import tables
 from gpu_probe._rules.error_causes import from_error
 from gpu_probe._rules.speeds import judge_speeds
@@ -83,6 +86,12 @@ def _judge(output: runs.Output, config: Config) -> Iterable[Finding]:
         # The GPUs keep gpu-burn's numbers, which are CUDA's.
         gpus = tuple(map(Gpu, range(output.tested or len(output.gpus))))
         findings = by(gpu_burn.CHECK, [gpu_burn.Burn(output)], gpus)
+    elif isinstance(output, Diag):
+        findings = by(dcgm.CHECK, [dcgm.DiagRun(output)])
+    elif isinstance(output, Ibstat):
+        findings = links.of_ibstat(output, config)
+    elif isinstance(output, NvLinkStatus):
+        findings = links.of_nvlink_status(output, config)
     elif isinstance(output, NcclLog):
         findings = (_on_its_hosts(finding, output) for finding in by(nccl_tests.CHECK, [nccl_tests.AllReduce(output)]))
     elif isinstance(output, nvidia_smi.Printout) and output.layout:

@@ -181,7 +181,7 @@ def test_an_nvlink_error_makes_its_host_only_a_suspect():
 @pytest.mark.parametrize(
     ("line", "status"),
     [
-        ("Successfully ran diagnostic for group.", "skip"),
+        ("| DCGM Version              | 3.3.7", "skip"),
         ("\tCA type: MT4129", "skip"),
         (" #bytes  #iterations  BW peak[Gb/sec]  BW average[Gb/sec]", "warn"),
         ("nvbandwidth Version: v0.8", "warn"),
