@@ -89,7 +89,8 @@ def table_4(tests):
     def rows_of(name, results):
         yield from _rows(name, _worst(results))
         for gpu, status, _, text in _each(results):
-            yield from (*_rows("", f"GPU{gpu}: {status}"), *_rows(f"Warning: GPU{gpu}", text))
+            shown = {"Warn": "Fail"}.get(status, status)
+            yield from (*_rows("", f"GPU{gpu}: {shown}"), *_rows(f"Warning: GPU{gpu}", text))
 
     return _table(tests, rows_of)
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._checks.health import kernel_log
-from gpu_probe._explain import inputs, runs, tools
+from gpu_probe._explain import inputs, links, runs, tools
 from gpu_probe._explain.jobs.kernel import KernelEvent, Sightings
 from gpu_probe._explain.jobs.log import JobLog, clue_of_ras
 from gpu_probe._explain.text import TOO_LARGE, Text
@@ -19,6 +19,7 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.gpu_inventory import GpuInventory
 from gpu_probe._model.records import Finding
 from gpu_probe._parsers import ras
+from gpu_probe._parsers.ibstat import Ibstat
 
 _FILE_UNREADABLE = Code(
     "explain.file-unreadable", "The file cannot be read to its end.", "Copy it again, or extract the relevant part."
@@ -31,6 +32,7 @@ _NOTHING_TO_JUDGE = Code(
 _MORE_FINDINGS = Code("explain.more-findings", "More findings of the same status are not listed.")
 _MAX_DUPLICATES = 20
 _MAX_PER_STATUS = 5000
+_MAX_COMPARED_HOSTS = 4096
 _MAX_RAS_BYTES = 32 << 20
 
 
@@ -56,10 +58,16 @@ def read(source: inputs.Input, text: Text, config: Config) -> File:
     splitter = runs.Splitter(file.job_log)
 
     def judged() -> Iterator[Finding]:
+        ports_by_host: dict[str, Ibstat] = {}
         for run in splitter.split(text):
             if isinstance(run.output, runs.GpuList):
                 file.gpu_list = run.output
+            elif isinstance(run.output, Ibstat) and run.source and len(ports_by_host) < _MAX_COMPARED_HOSTS:
+                # A loop can call ibstat once for each CA.
+                earlier = ports_by_host.get(run.source, run.output)
+                ports_by_host[run.source] = run.output._replace(ports=earlier.ports | run.output.ports)
             yield from tools.judge_run(run, name, config)
+        yield from (replace(finding, origin=name) for finding in links.across_hosts(ports_by_host, config))
 
     file.findings, file.error_lines = list(capped(judged(), name)), splitter.error_lines
     if splitter.kernel.certain:

@@ -73,7 +73,7 @@ class _Parser(Protocol):
     def starts(line: str, /) -> bool: ...
     def is_over(self, line: str, /) -> bool: ...
     def feed(self, line: str, /) -> object: ...
-    def finish(self) -> Output: ...
+    def finish(self) -> Output | None: ...
 
 
 _PARSERS: dict[str, type[_Parser]] = {
@@ -81,6 +81,7 @@ _PARSERS: dict[str, type[_Parser]] = {
     "nccl-tests": nccl_tests.Parser,
     "dcgmi diag": dcgm_diag.TableParser,
     "dcgmi diag --json": dcgm_diag.JsonParser,
+    "dcgmi diag --iterations": dcgm_diag.IterationsParser,
     "ibstat": ibstat.Parser,
     "nvidia-smi nvlink": nvlink_status.Parser,
 }
@@ -147,7 +148,9 @@ class _Tools:
 
     def _close(self, key: tuple[str | None, str]) -> None:
         start, parser = self._open_runs.pop(key)
-        self._ended.append(Run(start, key[0], nvidia_smi.finish(parser) if key[1] == "nvidia-smi" else parser.finish()))
+        output = nvidia_smi.finish(parser) if key[1] == "nvidia-smi" else parser.finish()
+        if output is not None:
+            self._ended.append(Run(start, key[0], output))
 
     def _feed_tool(self, line: Line, name: str, tool: type[_Parser]) -> bool:
         key, open_runs = (line.source, name), self._open_runs

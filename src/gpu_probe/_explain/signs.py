@@ -49,7 +49,7 @@ _SIGNS = (
         r"Segmentation fault|core dumped|\bBus error|Illegal instruction|Fatal Python error|terminate called"
         r"|(?:^|: |\d |\] {0,80})(?:Killed|Aborted|Terminated)(?:\s*$|  )|\bOOMKilled|exited on signal|\bMPI_ABORT was"
         r"|(?:[Cc]aught|[Rr]eceived|[Kk]illed by|got) signal:? (?:\d|SIG)|Signal \d+ \(SIG|what\(\): "
-        r"|mpirun (?:detected|noticed|was unable)|(?:ORTE|PRTE) has lost|^panic: "
+        r"|mpirun (?:detected|noticed|was unable)|(?:ORTE|PRTE) has lost|^panic: |\bibpanic: "
         r"|(?:nvidia-[\w-]+|slurmd)\.service: Failed"
         r"|BAD TERMINATION OF|sigkill_handler\] |PBS: job killed|\bTERM_(?:RUNLIMIT|MEMLIMIT): "
         r"|double free (?:or corruption|detected)|\b(?:free|malloc|realloc|munmap_chunk)\(\): (?:invalid|corrupted)"
@@ -62,7 +62,8 @@ _SIGNS = (
         is_vague=True,
     ),
     _sign(
-        r"\|\s*(?:GPU ?\d+: )?Fail\b|\"(?:status|result)\" ?: ?\"(?i:fail)|\b(?:FAIL|FAILED|FAILURE|UNHEALTHY)\b",
+        r"\|\s*(?:GPU ?\d+: )?Fail\b|\"(?:status|result|Overall Result)\" ?: ?\"(?i:fail)"
+        r"|\b(?:FAIL|FAILED|FAILURE|UNHEALTHY)\b",
         2,
         is_vague=True,
     ),
@@ -99,7 +100,8 @@ _SIGNS = (
     _sign(r"\bslurmd\[\d+\]: error:|Warning: Can't initialize NVML", 3, "warn"),
     # A port or a link may be unused, and a script may go on after a command has failed.
     _sign(
-        r"Link \d+: <inactive>|\b[Ss]tate:\s+(?:Down|PORT_DOWN|1: DOWN)|Width x\d+ \(downgraded|==> \S+ \(Down",
+        r"Link \d+: <inactive>|\b[Ss]tate:\s+(?:Down|Initializing|PORT_DOWN|PORT_INIT|1: DOWN)"
+        r"|Width x\d+ \(downgraded|==> \S+ \(Down",
         2,
         "warn",
     ),
@@ -115,9 +117,22 @@ _SIGNS = (
 _KEYWORDS = (
     *("err", "fail", "fatal", "warn", "exception", "interrupt", "traceback", "kill", "abort", "terminat", "signal"),
     *("watchdog", "fault", "dumped", "illegal", "cancelled", "memory", "exit", "return", "timed out", "space left"),
-    *("quota", "stale", "connection", "nan", "inf", "down", "inactive", "unable", "could", "not found", "denied"),
+    *(
+        "quota",
+        "stale",
+        "connection",
+        "nan",
+        "inf",
+        "init",
+        "down",
+        "inactive",
+        "unable",
+        "could",
+        "not found",
+        "denied",
+    ),
     *("critical", "unhealthy", "uncorrectable", "pending", "panic", "what()", "mpirun", "has lost", "-e- ", ".cpp:"),
-    *(".py:", ".cc:", "cuda init", "(rev ff)", "header type", "smartd", "gres/gpu", "term_", "double free", "(): "),
+    *(".py:", ".cc:", "(rev ff)", "header type", "smartd", "gres/gpu", "term_", "double free", "(): "),
     *("corrupted", "smashing", "no route", "unreachable", "endpoint", "open files", "needs cleaning"),
 )
 _KEYWORD = re.compile(any_of(set(_KEYWORDS)))

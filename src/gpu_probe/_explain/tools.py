@@ -1,6 +1,6 @@
 """Judges the saved runs of other tools, such as nccl-tests and nvidia-smi, by the same rules as a live run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -87,11 +87,12 @@ def _judge(output: runs.Output, config: Config) -> Iterable[Finding]:
         gpus = tuple(map(Gpu, range(output.tested or len(output.gpus))))
         findings = by(gpu_burn.CHECK, [gpu_burn.Burn(output)], gpus)
     elif isinstance(output, Diag):
-        findings = by(dcgm.CHECK, [dcgm.DiagRun(output)])
+        findings = [*by(dcgm.CHECK, [dcgm.DiagRun(output)]), *_missing_from_dcgm(output, config)]
     elif isinstance(output, Ibstat):
         findings = links.of_ibstat(output, config)
     elif isinstance(output, NvLinkStatus):
-        findings = links.of_nvlink_status(output, config)
+        shown = [section.gpu for section in output.gpus]
+        findings = [*links.of_nvlink_status(output, config), *_missing_gpus(shown, config)]
     elif isinstance(output, NcclLog):
         findings = (_on_its_hosts(finding, output) for finding in by(nccl_tests.CHECK, [nccl_tests.AllReduce(output)]))
     elif isinstance(output, nvidia_smi.Printout) and output.layout:
@@ -138,16 +139,26 @@ def _gaps(printout: nvidia_smi.Printout, config: Config) -> Iterator[Finding]:
     if printout.gaps:
         message = f"The output of {printout.layout} is incomplete: {'; '.join(printout.gaps[:3])}."
         yield _OUTPUT_NOT_WHOLE("error", message, check=_SMI)
-    elif config.gpus_per_node and len(printout.gpus) < config.gpus_per_node:
-        finding = _GPUS_MISSING("error", f"Only {len(printout.gpus)} of {config.gpus_per_node} GPUs are shown.")
-        finding = with_limit(finding, len(printout.gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
+    else:
+        yield from _missing_gpus([gpu.memory.gpu for gpu in printout.gpus], config)
+
+
+def _missing_from_dcgm(diag: Diag, config: Config) -> Iterator[Finding]:
+    """DCGM 3 lists no GPU in a test that all have passed. If it lists any, it lists all."""
+    if tested := {result.gpu for test in diag.tests for result in test.results} - {None}:
+        yield from _missing_gpus(list(map(Gpu, tested)), config)
+
+
+def _missing_gpus(gpus: Sequence[Gpu], config: Config) -> Iterator[Finding]:
+    if config.gpus_per_node and len(gpus) < config.gpus_per_node:
+        finding = _GPUS_MISSING("error", f"Only {len(gpus)} of {config.gpus_per_node} GPUs are shown.")
+        finding = with_limit(finding, len(gpus), "GPUs", config.gpus_per_node, "gpus_per_node")
         yield replace(finding, check=inventory.CHECK.name)
-    elif not config.gpus_per_node and _is_one_short_of_a_board(printout):
+    elif not config.gpus_per_node and _is_one_short_of_a_board(gpus):
         finding = replace(_SEVEN_GPUS("warn"), check=inventory.CHECK.name)
-        yield with_limit(finding, len(printout.gpus), "GPUs", tables.GPUS_PER_BOARD, "the GPU model's boards")
+        yield with_limit(finding, len(gpus), "GPUs", tables.GPUS_PER_BOARD, "the GPU model's boards")
 
 
-def _is_one_short_of_a_board(printout: nvidia_smi.Printout) -> bool:
+def _is_one_short_of_a_board(gpus: Sequence[Gpu]) -> bool:
     """Returns whether exactly one GPU of a board is missing. Jobs often get three, five or six, but seldom seven."""
-    models = [tables.model(gpu.memory.gpu.name) for gpu in printout.gpus]
-    return len(models) == tables.GPUS_PER_BOARD - 1 and all(model.is_module for model in models)
+    return len(gpus) == tables.GPUS_PER_BOARD - 1 and all(tables.model(gpu.name).is_module for gpu in gpus)

@@ -48,6 +48,7 @@ _IDS_BY_WORDS = {
     "together with a DBE": 83,
     "row remappings are pending": 85,
     "fatal NvSwitch SXID": 109,
+    "ecc_dbe_volatile": 103,
     "NaN-value": 111,
 }
 
@@ -192,7 +193,10 @@ class TableParser:
             self._message[1].append(cell[1 : 1 + _CELL_WIDTH])  # DCGM cuts a long message also inside a word.
         elif result and self._tests:
             ids = result["ids"] or (result["id"] if result["entity"] == "GPU" else "")
-            self._tests[-1].results += _results(_numbers(ids), result["status"])
+            results = self._tests[-1].results
+            # DCGM 4 prints "Fail" for a GPU that has only a warning. The test's own result tells the two apart.
+            has_only_warned = result["entity"] and result["status"] == "Fail" and results[:1] == [Result(None, "warn")]
+            results += _results(_numbers(ids), "Warn" if has_only_warned else result["status"])
         elif cell.strip():
             self._is_whole = False
 
@@ -205,6 +209,29 @@ class TableParser:
     def finish(self) -> Diag:
         self._end_message()
         return Diag(self._tests, is_whole=self._has_ended and self._is_whole)
+
+
+class IterationsParser:
+    """Follows the lines around the tables of `--iterations`, since a run that never ended leaves no table."""
+
+    def __init__(self) -> None:
+        self._has_ended = self._has_run_dcgm = False
+
+    @staticmethod
+    def starts(line: str) -> bool:
+        return "Running iteration 1 of " in line and line.rstrip().endswith("...")
+
+    def is_over(self, line: str) -> bool:
+        return self._has_ended or self.starts(line)
+
+    def feed(self, line: str) -> bool:
+        self._has_run_dcgm |= TableParser.starts(line)
+        self._has_ended = "runs of the diagnostic" in line and line.lstrip().startswith("Passed all")
+        return False
+
+    def finish(self) -> Diag | None:
+        is_unfinished = self._has_run_dcgm and not self._has_ended
+        return Diag(runtime_error="not all of its iterations have passed") if is_unfinished else None
 
 
 def parse_json(lines: Iterable[str]) -> Iterator[Diag]:
@@ -222,12 +249,17 @@ def parse_json(lines: Iterable[str]) -> Iterator[Diag]:
 
 
 def _note(test: Test, text: str, gpu: int | None, error_id: int | None) -> None:
-    if gpu is None and (named := _GPU.search(text)):
-        gpu = int(named[1])
+    # DCGM can list an error under every GPU, and put that GPU's id before it. The error's own words then decide.
+    named = [int(number) for number in _GPU.findall(text)]
+    if len(own := set(named[1:] if text.startswith("GPU") and named[1:] else named)) == 1:
+        gpu = min(own)
+    elif gpu is None and named:
+        gpu = named[0]
     squeezed = "".join(text.split()).lower()
     by_words = (known for words, known in _IDS_BY_WORDS.items() if words.replace(" ", "").lower() in squeezed)
     problem = Problem(_short(text), gpu, error_id or next(by_words, None))
-    if text.strip() and problem not in test.problems and len(test.problems) < _MAX_PROBLEMS:
+    is_known = any((p.gpu, p.error_id or p.text) == (gpu, problem.error_id or problem.text) for p in test.problems)
+    if text.strip() and not is_known and len(test.problems) < _MAX_PROBLEMS:
         test.problems.append(problem)
 
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-_CA = re.compile(r"\s*CA '([\w.-]{1,64})'$")
+_CA = re.compile(r"\s*CA:? '([\w.-]{1,64})'$")
 _PORT = re.compile(r"\s*Port (\d{1,3}):$")
 _FIELD = re.compile(
     r"\s*(CA type|Number of ports|(?:Firmware|Hardware) version|(?:Node|System image|Port) GUID|State|Physical state"
@@ -26,7 +26,7 @@ class Parser:
 
     @staticmethod
     def starts(line: str) -> bool:
-        return "CA '" in line and bool(_CA.match(line.rstrip()))
+        return "CA" in line and bool(_CA.match(line.rstrip()))
 
     def is_over(self, line: str) -> bool:
         if ca := _CA.match(line := line.rstrip()):

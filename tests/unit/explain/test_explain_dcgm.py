@@ -80,3 +80,29 @@ def test_a_run_that_could_not_start():
 )
 def test_a_result_for_all_gpus(cell, expected):
     assert verdict(table_3({"memory": ["Pass"]}).replace("Pass - GPU: 0", f"{cell}  ")) == expected
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_error_that_is_listed_under_every_gpu_fails_only_its_own(form):
+    output = form({"memory": [("Fail", (52, "Found 12 faulty memory elements on GPU 1"))] * 3})
+    assert [gpu for status, _, gpu in problems(output) if status == "fail"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [
+        ("Passed all 2 runs of the diagnostic", "pass"),
+        ("Aborting the iterative runs of the diagnostic due to failure: Timeout", "incomplete"),
+        ("", "incomplete"),
+    ],
+)
+def test_iterations_pass_only_if_all_have_ended(end, expected):
+    first = f"Running iteration 1 of 2...\n{table_3(HEALTHY)}Running iteration 2 of 2...\n"
+    assert verdict(first + table_3(HEALTHY) * (expected == "pass") + end) == expected
+
+
+def test_iterations_in_json_pass_only_if_all_have():
+    assert (
+        verdict(json.dumps({"Overall Result": "Fail", "iterations": [json.loads(json_4(HEALTHY))]}, indent=1))
+        == "incomplete"
+    )

@@ -30,6 +30,8 @@ UP = [("Active", 400)]
     ("ports", "limits", "expected"),
     [
         (UP * 8, {}, []),
+        ([("Active", 2.5)], {}, [("warn", "explain.links-uneven")]),
+        (UP * 4 + [("Active", 200)] * 4, {}, [("warn", "explain.links-uneven")] * 4),
         (UP * 7 + [("Down", 10)], {}, [("warn", "network.port-under-others")]),
         (UP * 7 + [("Active", 200)], {}, [("warn", "network.port-under-others")]),
         (UP * 8 + [("Down", 10)], {}, [("warn", "network.ports-unused")]),
@@ -67,3 +69,43 @@ def test_a_list_that_ends_within_a_gpu_neither_passes_nor_fails():
 
 def test_a_list_of_gpus_before_the_links_changes_nothing():
     assert verdict(nvlinks(*[()] * 8, links=0) + nvlinks(*[()] * 8)) == "pass"
+
+
+def test_seven_gpus_of_a_board_warn():
+    assert problems(nvlinks(*[()] * 7)) == [("warn", "explain.seven-gpus")]
+
+
+def test_inactive_links_warn_also_if_the_models_count_is_not_known():
+    pair = nvlinks((3,), (3,), name="NVIDIA A100 80GB PCIe", links=12)
+    assert problems(pair) == [("warn", "explain.nvlinks-inactive")] * 2
+    assert problems(pair, nvlinks=11) == []
+
+
+def test_a_dead_gpu_is_named_although_its_peers_list_fewer_links():
+    dead = "GPU 3: NVIDIA H100 80GB HBM3 (UUID: GPU-3)\nUnable to retrieve it, as all links are inActive\n"
+    assert 3 in {finding.gpu.index for finding in alarms(nvlinks((), (), (), links=12) + dead)}
+
+
+def test_ibstat_that_ends_with_a_panic_does_not_pass():
+    assert (
+        verdict(ibstat(*UP * 4) + "ibpanic: [7] main: stat of IB device 'mlx5_4' failed: No such file") == "incomplete"
+    )
+
+
+@pytest.mark.parametrize(
+    ("ports", "codes"),
+    [(UP * 8, []), ([("Active", 200)] * 8, ["network.other-rate"]), (UP * 7, ["network.port-missing"])],
+)
+def test_the_ports_of_several_hosts_are_compared(ports, codes):
+    outputs = {"n1": ibstat(*UP * 8), "n2": ibstat(*UP * 8), "n3": ibstat(*ports)}
+    log = "".join(f"{host}: {line}\n" for host, text in outputs.items() for line in text.splitlines())
+    assert [(f.status, f.code, f.node) for f in alarms(log)] == [("warn", code, "n3") for code in codes]
+
+
+def test_a_slow_nvlink_warns_of_its_gpu():
+    found = alarms(nvlinks((), (), (), ()).replace("Link 3: 26.562", "Link 3: 13.281", 1))
+    assert [(f.status, f.code, f.gpu.index) for f in found] == [("warn", "explain.links-uneven", 0)]
+
+
+def test_the_end_of_a_list_of_nvlinks_warns():
+    assert problems("".join(nvlinks(*[()] * 8).splitlines(keepends=True)[-50:])) == [("warn", "explain.links-missing")]

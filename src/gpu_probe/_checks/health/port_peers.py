@@ -27,7 +27,7 @@ _OTHER_RATE = Code(
     "Check the cables' type and the switch's settings. Set limits.port_gbps to the lowest rate that is intended.",
     not_cleared_with=(_NO_PEERS,),
 )
-_UNLIKE_OTHERS = Code(
+UNLIKE_OTHERS = Code(
     "network.port-under-others",
     "A port is down or slow, unlike the node's other ports of the same kind.",
     "Check the port's cable, its transceivers and the switch port. If this is intended, set limits.ports.",
@@ -168,7 +168,7 @@ def _down_or_slower(common_rate: float, count: int, same_model: Sequence[Port]) 
     for port in same_model:
         others, parts = f"{count} other ports of its kind", part_names.ports([port.name])
         if port.state == "DOWN":
-            yield _UNLIKE_OTHERS("warn", f"Port {port.name} is DOWN, but {others} are up.", parts=parts)
+            yield UNLIKE_OTHERS("warn", f"Port {port.name} is DOWN, but {others} are up.", parts=parts)
         elif port.active and port.gbps and port.gbps < common_rate:
-            finding = _UNLIKE_OTHERS("warn", f"Port {port.name} runs at a lower rate than {others}.", parts=parts)
+            finding = UNLIKE_OTHERS("warn", f"Port {port.name} runs at a lower rate than {others}.", parts=parts)
             yield with_limit(finding, port.gbps, "Gb/s", common_rate, "the node's other ports")

@@ -7,18 +7,21 @@ from gpu_probe._model.gpu_state import NvLinks
 from gpu_probe._model.records import Gpu
 
 _GPU = re.compile(r"\s*GPU (\d{1,3}): (.{1,100}) \(UUID: (GPU-[\w-]{1,64})\)$")
-_LINK = re.compile(r"\s*Link (\d{1,3}): (?:(<inactive>)|[1-9][\d.]{0,9} GB/s)$")
+_LINK = re.compile(r"\s*Link (\d{1,3}): (?:(<inactive>|0 GB/s)|([1-9]\d{0,4}(?:\.\d{1,9})?) GB/s)$")
 _ALL_INACTIVE = "as all links are inActive"
 
 
 class NvLinkStatus(NamedTuple):
     gpus: list[NvLinks]
-    """It is empty if the lines were only a list of GPUs. `up` is None for a GPU with no line below it."""
+    """`up` is None for a GPU with no line below it."""
+    gbps: dict[Gpu, set[float]]
+    """The different speeds of each GPU's active links."""
 
 
 class Parser:
     def __init__(self) -> None:
         self._gpus: list[NvLinks] = []
+        self._gbps: dict[Gpu, set[float]] = {}
 
     @staticmethod
     def starts(line: str) -> bool:
@@ -40,7 +43,9 @@ class Parser:
             links.up = links.up or []
             if link := _LINK.match(line):
                 (links.down if link[2] else links.up).append(int(link[1]))
+                self._gbps.setdefault(links.gpu, set()).update(map(float, filter(None, [link[3]])))
         return bool(line)
 
-    def finish(self) -> NvLinkStatus:
-        return NvLinkStatus(self._gpus if any(links.up is not None for links in self._gpus) else [])
+    def finish(self) -> NvLinkStatus | None:
+        """Returns None if the lines were only a list of GPUs."""
+        return NvLinkStatus(self._gpus, self._gbps) if any(links.up is not None for links in self._gpus) else None
