@@ -117,22 +117,9 @@ _SIGNS = (
 _KEYWORDS = (
     *("err", "fail", "fatal", "warn", "exception", "interrupt", "traceback", "kill", "abort", "terminat", "signal"),
     *("watchdog", "fault", "dumped", "illegal", "cancelled", "memory", "exit", "return", "timed out", "space left"),
-    *(
-        "quota",
-        "stale",
-        "connection",
-        "nan",
-        "inf",
-        "init",
-        "down",
-        "inactive",
-        "unable",
-        "could",
-        "not found",
-        "denied",
-    ),
+    *("quota", "stale", "connection", "nan", "inf", "down", "inactive", "unable", "could", "not found", "denied"),
     *("critical", "unhealthy", "uncorrectable", "pending", "panic", "what()", "mpirun", "has lost", "-e- ", ".cpp:"),
-    *(".py:", ".cc:", "(rev ff)", "header type", "smartd", "gres/gpu", "term_", "double free", "(): "),
+    *(".py:", ".cc:", "init", "(rev ff)", "header type", "smartd", "gres/gpu", "term_", "double free", "(): "),
     *("corrupted", "smashing", "no route", "unreachable", "endpoint", "open files", "needs cleaning"),
 )
 _KEYWORD = re.compile(any_of(set(_KEYWORDS)))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -76,6 +76,11 @@ class Diag(msgspec.Struct, frozen=True, omit_defaults=True):
     tests: list[Test] = []
     runtime_error: str | None = None
     is_whole: bool = True
+
+    @property
+    def gpus(self) -> list[int]:
+        """DCGM's ids of the GPUs that have a result of their own."""
+        return sorted({result.gpu for test in self.tests for result in test.results if result.gpu is not None})
 
 
 class _Warning(msgspec.Struct):
@@ -234,18 +239,17 @@ class IterationsParser:
         return Diag(runtime_error="not all of its iterations have passed") if is_unfinished else None
 
 
-def parse_json(lines: Iterable[str]) -> Iterator[Diag]:
-    """Yields each run in the lines. dcgmi can print other text before and after its JSON."""
+def parse_json(lines: Iterable[str]) -> Diag | None:
+    """Returns the first run in the lines. dcgmi can print other text before and after its JSON."""
     parser = None
     for line in lines:
         if parser and parser.is_over(line):
-            yield parser.finish()
-            parser = None
-        parser = parser or (JsonParser() if JsonParser.starts(line) else None)
+            break
+        if JsonParser.starts(line):
+            parser = JsonParser()
         if parser:
             parser.feed(line)
-    if parser:
-        yield parser.finish()
+    return parser.finish() if parser else None
 
 
 def _note(test: Test, text: str, gpu: int | None, error_id: int | None) -> None:

@@ -132,8 +132,9 @@ def changes(before: Sequence[Port], after: Sequence[Port], seconds: float) -> It
         if grown.pop("no_completion_cmds", 0):
             yield _for_port(old, _NIC_HANGS("fail", f"The device of port {old.name} did not answer its driver."))
         yield from _packet_loss(old, grown, seconds)
-        for name, errors in ((name, errors) for name, errors in grown.items() if name not in _MAX_LOSSES_PER_MINUTE):
-            if errors > (allowed := state.allowance(_MAX_ERRORS_PER_MINUTE.get(name, 0), seconds)):
+        for name, errors in grown.items():
+            allowed = state.allowance(_MAX_ERRORS_PER_MINUTE.get(name, 0), seconds)
+            if errors > allowed and name not in _MAX_LOSSES_PER_MINUTE:
                 finding = _ERRORS_HIGH("warn", f"Port {old.name} counted errors ({name}).")
                 yield _for_port(old, with_limit(finding, errors, "errors", allowed, tables.DEFAULT_SOURCE))
 

@@ -79,22 +79,21 @@ def measure(task: Task) -> Iterator[DiagRun]:
         output = child.output_tail(_MAX_OUTPUT_BYTES)
     finally:
         processes.stop([child])
-    diag = next(dcgm_diag.parse_json(output.splitlines()), None)
+    diag = dcgm_diag.parse_json(output.splitlines())
     yield DiagRun(diag or Diag(is_whole=False), level, code, "" if diag else " ".join(output.split())[-300:])
 
 
 def judge(evidence: Evidence[DiagRun]) -> Iterator[Finding]:
     run, known = evidence.readings[0], {gpu.index: gpu for gpu in evidence.gpus}
     diag = run.diag
-    problems = [(index, finding) for test in diag.tests for index, finding in _problems(test)]
+    problems = [problem for test in diag.tests for problem in _problems(test)]
     yield from (_on(index, finding, known) for index, finding in problems)
     has_failed = any(finding.status != "warn" for _, finding in problems)
     if diag.runtime_error or not diag.is_whole or not diag.tests or (run.exit_code and not has_failed):
         why = diag.runtime_error or run.output_tail or (run.exit_code and f"it exited with code {run.exit_code}")
         yield _UNFINISHED("error", f"DCGM gave no whole result: {why or 'its output is empty or cut short'}")
         return
-    named = {result.gpu for test in diag.tests for result in test.results} - {None}
-    for index in list(known) or sorted(named, key=str) or [None]:
+    for index in list(known or diag.gpus) or [None]:
         if not any(other in (index, None) and finding.status != "warn" for other, finding in problems):
             yield from (_on(index, finding, known) for finding in _summary(run, index))
 
