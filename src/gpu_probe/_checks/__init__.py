@@ -33,6 +33,7 @@ from gpu_probe._checks.rdma import check as rdma
 from gpu_probe._checks.storage import storage
 from gpu_probe._checks.tools import dcgm, gpu_burn, nccl_tests, site_commands
 from gpu_probe._checks.training import checkpoint, replay, train
+from gpu_probe._checks.training.llm import check as llm
 from gpu_probe._model import overrides
 from gpu_probe._model.check import Check, Monitor
 from gpu_probe._model.config import LEVELS, Config
@@ -43,7 +44,7 @@ _HEALTH = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log,
 _COMPUTE = (environment, matmul, arithmetic, transfer, memory, burn, sm, pulse, packages)  # `sm` finds the GPU hot.
 _TOOLS = (nccl_tests, gpu_burn)
 _FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, rdma, all_nodes, parallel_groups, fabric_load)
-_TRAINING = (train, replay, checkpoint)
+_TRAINING = (train, replay, checkpoint, llm)
 
 CHECKS: dict[str, Check[Any]] = {
     module.CHECK.name: module.CHECK for module in (*_HEALTH, *_COMPUTE, *_TOOLS, dcgm, *_FABRIC, *_TRAINING, telemetry)
@@ -117,13 +118,13 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     in_level -= ON_REQUEST - config.checks.keys()
     fabric, training = ({name for name, check in checks.items() if check.stage == s} for s in ("fabric", "train"))
 
-    def named(names: Sequence[str], of_fabric: set[str]) -> set[str]:
+    def named(names: Sequence[str], of_fabric: set[str], of_training: set[str]) -> set[str]:
         """The name of the fabric or the train stage stands for all its checks."""
-        return set(names).union(of_fabric if "fabric" in names else (), training if "train" in names else ()) - {
-            "fabric"
-        }
+        of_stages = (of_fabric if "fabric" in names else ()), (of_training if "train" in names else ())
+        return set(names).union(*of_stages) - {"fabric"}
 
-    only, skip = named(config.only, fabric & in_level or fabric), named(config.skip, fabric)
+    only = named(config.only, fabric & in_level or fabric, training - ({llm.CHECK.name} - in_level))
+    skip = named(config.skip, fabric, training)
     if "fabric" in config.require:
         raise UsageError(f"require the fabric stage's checks by name: {', '.join(sorted(fabric))}")
     _refuse_broken_plugins(skip, {*only, *config.require} if only else None)

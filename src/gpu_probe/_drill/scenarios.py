@@ -14,6 +14,7 @@ from gpu_probe._checks.rdma import check as rdma
 from gpu_probe._checks.rdma import measuring
 from gpu_probe._checks.storage import storage
 from gpu_probe._checks.training import train
+from gpu_probe._checks.training.llm import check as llm
 from gpu_probe._drill import h100
 from gpu_probe._drill.spec import Fault, Scenario
 from gpu_probe._engine import planning
@@ -44,7 +45,8 @@ _CHECKS: dict[Scenario, list[str]] = {
     "collectives": ["collectives"],
     "links": [name for name, check in CHECKS.items() if isinstance(check, PairCheck) and not check.has_rule(NicTest)],
     "rdma": [rdma.CHECK.name],
-    "training": [name for name, check in CHECKS.items() if check.stage == "train"],
+    "training": [name for name, check in CHECKS.items() if check.stage == "train" and check is not llm.CHECK],
+    "llm": [llm.CHECK.name],
 }
 _BURN_SECONDS = 2
 _MIN_DEADLINE = 10
@@ -107,6 +109,9 @@ class Planner:
             return replace(site, ranks=1) if site.rehearsal else site, here
         if scenario == "node":  # A rehearsal's findings name no GPU, so each worker is a node.
             return (replace(site, ranks=1), NODES[:MIN_PEERS]) if site.rehearsal else (site, here)
+        if scenario == "llm":  # Ranks that share a GPU talk over sockets, so the model is the smallest.
+            smallest = {} if site.rehearsal else {"seconds": 1, "max_width": 512, "max_layers": 2}
+            return replace(site, ranks=max(MIN_PEERS, self._gpus), checks={llm.CHECK.name: smallest}), here
         is_timed = self._gpus >= MIN_PEERS
         sizes = {"epochs": 1, "batches_per_epoch": 50 if is_timed else 4, "batch_size": 4 if site.rehearsal else None}
         return overlay(site, {"ranks": max(MIN_PEERS, self._gpus), "train": sizes}), here

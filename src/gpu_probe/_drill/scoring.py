@@ -101,7 +101,8 @@ def _culprit(fault: Fault, manifest: Manifest, report: Report) -> _Culprit:
     if fault.blames != "gpu":
         return _Culprit(node, None, None)
     gpus = next((machine.gpus for machine in report.machines if machine.node == node), ())
-    rank = {"training": (manifest.config.ranks or 1) - 1, "collectives": 0}.get(fault.scenario)
+    last = (manifest.config.ranks or 1) - 1
+    rank = {"training": last, "llm": last, "collectives": 0}.get(fault.scenario)
     return _Culprit(node, gpus[(rank or 0) % len(gpus)].index if gpus else None, rank)
 
 

@@ -12,7 +12,7 @@ from gpu_probe._model.records import Status
 
 Entry = Literal["data", "timing", "process", "readings", "command"]
 Scenario = Literal[
-    "node", "copies", "kernels", "pulse", "collectives", "links", "rdma", "training", "command", "storage"
+    "node", "copies", "kernels", "pulse", "collectives", "links", "rdma", "training", "llm", "command", "storage"
 ]
 """A scenario is a kind of run. `copies` are the records of the healthy `node` run, once for each of several nodes."""
 

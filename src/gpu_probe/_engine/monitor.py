@@ -67,10 +67,13 @@ def running(supervisor: Supervisor, process: Worker, check: Monitor[Any], gpus: 
 
 
 @contextlib.contextmanager
-def running_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load: str) -> Iterator[Callable[[], None]]:
+def running_in_a_thread(
+    journal: Journal, check: Monitor[Any], task: Task, load: str
+) -> Iterator[Callable[[str | None], None]]:
     """Runs the monitor in a rank that has no supervisor.
 
     It yields a function that stores the readings so far, because only one thread may write to the journal.
+    The function also takes the name of the current load, if that is no longer `load`.
     """
     timeout = check.deadline(task.config)
     results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
@@ -79,7 +82,9 @@ def running_in_a_thread(journal: Journal, check: Monitor[Any], task: Task, load:
         for result in worker.measure(replace(task, check=check.name, local_rank=None, phase_file=str(phase_file))):
             results.put(result)
 
-    def write() -> None:
+    def write(current_load: str | None = None) -> None:
+        if current_load:
+            (folder / "phase").write_text(current_load)
         while not results.empty():
             journal.write(results.get())
 

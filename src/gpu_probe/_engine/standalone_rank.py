@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from gpu_probe import _checks
 from gpu_probe._engine import monitor, planning, stall, worker
 from gpu_probe._engine.rank import destroy_process_group
-from gpu_probe._model.check import Check, TrainingCheck
+from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.config import Config, Limits
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import Settings, overlay
@@ -86,14 +86,15 @@ def _train(journal: Journal, task: Task) -> None:
     checks = [check for check in planned if isinstance(check, TrainingCheck)]
     check = monitor.planned_in(planned) if task.local_rank == 0 else None
     running = monitor.running_in_a_thread(journal, check, task, checks[0].name) if check else contextlib.nullcontext()
+    loads = {check.name for check in checks if check.is_a_load_of_its_own}
     with running as write_telemetry:
         for result in _measure_in_time(task, checks, int(os.environ["RANK"])):
             journal.write(result)
             if write_telemetry:
-                write_telemetry()
+                write_telemetry(result.check if result.check in loads else None)
 
 
-def _measure_in_time(task: Task, checks: Sequence[Check[Any]], rank: int) -> Iterator[Reading | Outcome]:
+def _measure_in_time(task: Task, checks: Sequence[TrainingCheck[Any]], rank: int) -> Iterator[Reading | Outcome]:
     """Runs the checks in a thread that can be abandoned, while this thread enforces the deadlines."""
     results: queue.SimpleQueue[Reading | Outcome] = queue.SimpleQueue()
     names = [check.name for check in checks]
@@ -123,6 +124,8 @@ def _measure_in_time(task: Task, checks: Sequence[Check[Any]], rank: int) -> Ite
         if result.state != "done":
             yield from (replace(stall.CANCELLED, check=name, local_rank=task.local_rank, rank=rank) for name in pending)
             return
+        if pending and (upcoming := checks[-len(pending)]).is_a_load_of_its_own:
+            timeout, is_stepping = upcoming.deadline(task.config), False
     thread.join(_SIBLING_SECONDS)
 
 

@@ -168,9 +168,19 @@ class TrainingCheck(Check[R]):
     per: Literal["node", "gpu"] = "gpu"
     clean_up: Callable[[Path], None] | None = None
     """Removes what a killed rank may have left in the attempt's folder."""
+    progress: Callable[[Any], str] | None = None
+    """For a check with a `duration`: says how far a reading shows it to be, for the job's log."""
 
     stage = "train"
     runs_on_ranks = True
+
+    @property
+    def is_a_load_of_its_own(self) -> bool:
+        """Such a check builds its own model, so its timeout applies even if it is not the stage's first."""
+        return self.duration is not None
+
+    def deadline(self, config: Config) -> float:
+        return super().deadline(config) - self.load_seconds(config)
 
     @property
     def part_kind(self) -> part_names.Kind:

@@ -18,6 +18,7 @@ LEVELS: tuple[Level, ...] = get_args(Level)
 Count = Annotated[int, Meta(ge=1, le=10**9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Seconds = Annotated[float, Meta(ge=1, le=30 * 86400, extra={"duration": True})]
+Percent = Annotated[float, Meta(gt=1, le=100)]  # 0.45 is refused, because it would let every run pass.
 Names = Annotated[tuple[str, ...], Meta(extra={"verbatim": True})]
 Hosts = Annotated[str, Meta(min_length=1, extra={"hosts": True})]
 
@@ -50,6 +51,11 @@ class Limits(_Section, frozen=True):
     """The GB/s that each GPU must reach between two nodes. It replaces the limit derived from the port's rate."""
     all_nodes_min_busbw: Positive | None = None
     """The bus bandwidth, in GB/s, that an all-reduce across all nodes must reach."""
+    llm_min_tokens_per_s: Positive | None = None
+    """The tokens per second that each GPU must reach in the `llm` check, with its standard model."""
+    llm_min_mfu: Percent | None = None
+    llm_min_scaling: Percent | None = None
+    """The speed of the `llm` check across all nodes, as a percentage of its speed within one node."""
     xid_history: Seconds = 7 * 86400
     """A kernel event from before the run gives a warning if it is no older than this."""
 

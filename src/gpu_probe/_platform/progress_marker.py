@@ -51,6 +51,11 @@ def working(activity: str) -> None:
     _note(activity, False, _progress.last_collective)
 
 
+def may_wait(collectives: str) -> None:
+    """Notes that other ranks can delay this one, until it next calls `working`."""
+    _note(collectives, True, _progress.last_collective)
+
+
 @contextlib.contextmanager
 def waiting(collective: str, ends: bool = True) -> Iterator[None]:
     """Encloses code that another rank can delay. `ends` is False if the code only queues the collective on the GPU."""

@@ -20,3 +20,9 @@ def majority(values: Iterable[T]) -> T | None:
 def is_most(count: int, total: int) -> bool:
     """Returns whether `count` is more than half of `total`, and more than one."""
     return 2 * count > max(total, 2)
+
+
+def plurality(values: Iterable[T]) -> T | None:
+    """Returns the value that is more common than any other, or None if there is none."""
+    (value, count), *runner_up = Counter(values).most_common(2)
+    return None if runner_up and runner_up[0][1] == count else value

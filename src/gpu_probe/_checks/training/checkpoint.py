@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from gpu_probe._checks.training import train
+from gpu_probe._checks.training import frame, train
 from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.codes import Code
 from gpu_probe._model.comparisons import AcrossRanks, Rank
@@ -214,7 +214,7 @@ CHECK = TrainingCheck(
     per="node",
     reading=RoundTrip,
     measure=measure,
-    timeout=train.start_deadline,
+    timeout=frame.start_deadline,
     judge=lambda evidence: (),
     clean_up=remove,
     rules=[AcrossRanks(_summarize, judge)],

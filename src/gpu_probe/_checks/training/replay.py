@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpu_probe._checks.training import train
+from gpu_probe._checks.training import frame, train
 from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.codes import RETEST, Code, with_limit
 from gpu_probe._model.comparisons import Fingerprint, Fingerprints, SameReadingCount, Symptom
@@ -91,6 +91,6 @@ CHECK = TrainingCheck(
     reading=Repeat,
     measure=measure,
     judge=judge,
-    timeout=train.start_deadline,
+    timeout=frame.start_deadline,
     rules=[Fingerprints(fingerprints), Symptom(lambda evidence: bool(_unsteady(evidence))), SameReadingCount()],
 )

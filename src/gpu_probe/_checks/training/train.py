@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from gpu_probe._checks.compute import throughput
-from gpu_probe._checks.training import training_run
+from gpu_probe._checks.training import frame, training_run
 from gpu_probe._checks.training.training_run import RankSummary, Steps, StepTimes
 from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.comparisons import AcrossRanks, Speed, Speeds
@@ -19,22 +19,16 @@ from gpu_probe._model.config import Config
 from gpu_probe._model.quantities import MAX_IMAGES_PER_SECOND
 from gpu_probe._model.records import Gpu
 from gpu_probe._model.task import Evidence, Task
-from gpu_probe._platform import host, imports, progress_marker
+from gpu_probe._platform import host
 
 if TYPE_CHECKING:
     from gpu_probe._checks.training.workloads.replica import Replica, Step
 
-_DOWNLOAD_SECONDS = {"auto": 30, "cifar10": 600, "synthetic": 0}
 _READING_INTERVAL_SECONDS = 0.5
 _MAX_LOSSES = 50
 _PARTS, _MIN_STEPS_PER_PART = 4, 3
 
 _replica: "Replica | None" = None
-
-
-def start_deadline(config: Config) -> float:
-    """Returns the time allowed until the first step. After that, `timeouts.step` applies."""
-    return config.timeouts.start + _DOWNLOAD_SECONDS[config.train.data]
 
 
 def replica_of(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
@@ -45,18 +39,13 @@ def replica_of(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
 
 
 def _build_replica(config: Config, gpus: tuple[Gpu, ...]) -> "Replica":
-    progress_marker.working("the import of torch")
-    imports.import_without_gc("gpu_probe._checks.training.workloads.replica")
+    ranks = frame.join(config, gpus, "gpu_probe._checks.training.workloads.replica")
     from gpu_probe._checks.training.workloads import images
     from gpu_probe._checks.training.workloads.replica import Replica
-    from gpu_probe._checks.workloads import group, repeatable
 
     settings, node = config.train, host.node_name()
-    repeatable.make_deterministic()
-    # The supervisor's deadlines must expire before torch's, so that it can see which ranks are waiting.
-    ranks = group.join(config.device, gpus, node, start_deadline(config) + config.timeouts.step)
     root = Path(settings.data_path) if settings.data_path else host.cache_folder() / "data"
-    data = images.choose(ranks, node, settings.data, root, _DOWNLOAD_SECONDS[settings.data])
+    data = images.choose(ranks, node, settings.data, root, frame.DOWNLOAD_SECONDS[settings.data])
     return Replica(ranks, data, config.training_size[1], settings.lr, settings.seed)
 
 
@@ -93,17 +82,8 @@ def measure(task: Task) -> Iterator[Steps]:
             yield reading
             reading, stored = Steps(), time.monotonic()
     times = _times(steps[training_run.WARM_UP - 1 :], alone)
-    yield replace(reading, times=times, setting=_setting(task, replica), replica=replica.fingerprint())
-
-
-def _setting(task: Task, replica: "Replica") -> throughput.Setting:
-    """Returns the GPU's state. Non-torch memory counts as 0, since NCCL's buffers would look like another process."""
-    from gpu_probe._checks.workloads import devices
-
-    rank_task = replace(task, gpus=(task.gpus[(task.local_rank or 0) % len(task.gpus)],)) if task.gpus else task
-    return throughput.setting(
-        rank_task, (*devices.properties(replica.group.device)[:2], 0), [throughput.sample(rank_task)]
-    )
+    setting = frame.gpu_setting(task, replica.group, [throughput.sample(frame.on_own_gpu(task))])
+    yield replace(reading, times=times, setting=setting, replica=replica.fingerprint())
 
 
 def _times(steps: Sequence["Step"], alone: Sequence["Step"]) -> StepTimes | None:
@@ -149,6 +129,6 @@ CHECK = TrainingCheck(
     reading=Steps,
     measure=measure,
     judge=training_run.judge_first_layout,
-    timeout=start_deadline,
+    timeout=frame.start_deadline,
     rules=[Speeds(speeds), AcrossRanks(RankSummary.of, training_run.judge)],
 )

@@ -40,3 +40,10 @@ def properties(device: torch.device) -> tuple[int | None, str | None, int]:
     properties, (free, total) = torch.cuda.get_device_properties(device), torch.cuda.mem_get_info(device)
     outside = total - free - torch.cuda.memory_reserved(device)
     return properties.multi_processor_count, f"{properties.major}.{properties.minor}", outside >> 20
+
+
+def memory_mib(device: torch.device) -> tuple[int, int]:
+    """Returns the memory that torch has reserved, and all of the GPU's memory."""
+    if device.type != "cuda":
+        return 0, 0
+    return torch.cuda.memory_reserved(device) >> 20, torch.cuda.get_device_properties(device).total_memory >> 20

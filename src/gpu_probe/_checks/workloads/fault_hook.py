@@ -10,7 +10,7 @@ T = TypeVar("T")
 Site = (
     Literal["exact", "arithmetic", "reference", "burn", "memory", "to device", "to host", "sent", "timed"]
     | Literal["step", "gradient", "lone gradient", "replayed gradient", "weights", "checkpoint", "sm", "peer copy"]
-    | Literal["perftest", "storage write", "storage read"]
+    | Literal["perftest", "storage write", "storage read", "operator"]
 )
 
 
@@ -22,7 +22,7 @@ class Tapped(NamedTuple):
     For storage it is bytes.
     """
     number_type: str
-    """For "sm" it is the unit, and for "perftest" the program."""
+    """For "sm" it is the unit, for "perftest" the program, and for "operator" the operator."""
     inputs: Sequence[Any]
 
 

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 
-from gpu_probe._checks.workloads import kernel_faults
+from gpu_probe._checks.workloads import kernel_faults, llm_faults
 from gpu_probe._checks.workloads.fault_hook import Hook, Tapped
 from gpu_probe._model.errors import unknown_name
 
@@ -169,6 +169,7 @@ HOOKS: dict[str, Hook] = {
     "killed-node": _once("sent", 2, lambda tapped: os.kill(_SUPERVISOR, signal.SIGKILL)),
     "killed-rank": _once("gradient", 3, _die),
     "hung-rank": _once("gradient", 3, _hang),
+    **llm_faults.HOOKS,
 }
 
 

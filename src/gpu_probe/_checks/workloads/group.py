@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -22,6 +22,7 @@ class Group:
     rank: int
     size: int
     device: torch.device
+    timeout: timedelta
 
     @contextlib.contextmanager
     def waiting(self, collective: str) -> Iterator[None]:
@@ -39,6 +40,28 @@ class Group:
         with self.waiting(f"the all-gather about {about}"):
             dist.all_gather(gathered, local)
         return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in torch.stack(gathered).cpu().numpy()]
+
+    def gather_numbers(self, numbers: Sequence[int], about: str) -> list[list[int]]:
+        """Returns every rank's `numbers`, by rank. All ranks must give equally many."""
+        local = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        gathered = [torch.empty_like(local) for _ in range(self.size)]
+        with self.waiting(f"the all-gather about {about}"):
+            dist.all_gather(gathered, local)
+        return torch.stack(gathered).tolist()
+
+    def highest(self, numbers: Sequence[int], about: str) -> list[int]:
+        """Returns the highest of all ranks' numbers at each position. Unlike a gather, it is quick at any size."""
+        with self.waiting(f"the all-reduce about {about}"):
+            local = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+            dist.all_reduce(local, dist.ReduceOp.MAX)
+        return local.tolist()
+
+    def split(self, parts: Iterable[range]) -> dist.ProcessGroup:
+        """Forms a process group of each range of ranks, and returns the one that this rank is in."""
+        with self.waiting("the forming of FSDP's groups"):
+            own, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), self.timeout)
+        assert isinstance(own, dist.ProcessGroup)
+        return own
 
 
 def leave() -> None:
@@ -62,8 +85,8 @@ def join(kind: str, gpus: tuple[Gpu, ...], node: str, timeout_seconds: float) ->
         device = torch.device("cpu")  # gloo has no collectives for mps.
     with progress_marker.waiting("the forming of the group"):
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds))
-    return Group(dist.get_rank(), dist.get_world_size(), device)
+        dist.init_process_group(backend, timeout=(timeout := timedelta(seconds=timeout_seconds)))
+    return Group(dist.get_rank(), dist.get_world_size(), device, timeout)
 
 
 def show_gpus(gpus: tuple[Gpu, ...], node: str, local_rank: int, local_size: int, one_node: bool) -> None:

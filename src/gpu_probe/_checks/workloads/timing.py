@@ -20,6 +20,10 @@ class Mark:
         """Returns whether a GPU has already reached this mark, and so has emptied its queue."""
         return bool(self._event and self._event.query())
 
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
     def seconds_since(self, earlier: "Mark") -> float:
         """Waits for the device to reach this mark, and returns the seconds since `earlier`."""
         if not self._event or not earlier._event:

@@ -1,9 +1,11 @@
 """Runs the train stage: starts this node's torchrun, and finds the rank that is at fault if training stops."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._engine import placement, stall, torchrun, worker
@@ -20,6 +22,7 @@ from gpu_probe._platform import storage_access
 from gpu_probe._rules.outcomes import is_secondary_failure
 
 _SHUTDOWN_SECONDS = 10
+_LOG_INTERVAL_SECONDS = 60
 _POLLS_PER_SECOND = 1000  # All nodes together ask the storage this often whether training has been called off.
 
 
@@ -33,7 +36,7 @@ def run(supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices, 
         ranks = f"{devices.local_size} of this node's ranks" if devices.local_size > 1 else "this node's rank"
         supervisor.announce(checks[0], f"starting {ranks}")
         try:
-            training = _Training(supervisor, checks, devices)
+            training = _Training(supervisor, checks, devices, phase_file)
         except SetupError as error:
             _call_off(supervisor, checks, worker.outcome_of(error, ""), stall.CANCELLED)
         else:
@@ -49,15 +52,19 @@ def _call_off(supervisor: Supervisor, checks: Sequence[Check[Any]], first: Outco
 
 
 class _Training:
-    def __init__(self, supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices) -> None:
-        self._supervisor, self._checks, self._devices = supervisor, checks, devices
+    def __init__(
+        self, supervisor: Supervisor, checks: Sequence[Check[Any]], devices: Devices, phase_file: Path | None
+    ) -> None:
+        self._supervisor, self._checks, self._devices, self._phase_file = supervisor, checks, devices, phase_file
         self._attempt, self._group = supervisor.plan.attempt, WorkerGroup(supervisor)
         self._joined: dict[int, Hello] = {}
         self._sigterm_times: dict[int, float] = {}
         self._failures: list[Outcome] = []
         self._pending = {local_rank: list(checks) for local_rank in range(devices.local_size)}
         self._announced: set[str] = set()
-        self._is_called_off, self._next_poll = False, 0.0
+        self._is_called_off, self._next_poll, self._next_log = False, 0.0, 0.0
+        self._is_stepping = False
+        """False while a check sets up its model, for which it has more time than for a step."""
         self._deadline = Deadline(supervisor.clock, progress_timeout=checks[0].deadline(supervisor.config))
 
         node, address = supervisor.journal.node, supervisor.scratch / "ranks.sock"
@@ -110,11 +117,32 @@ class _Training:
 
     def _record_reading(self, reading: Reading) -> None:
         self._supervisor.journal.write(reading)
+        check, now = self._pending[reading.local_rank or 0][0], self._supervisor.clock.monotonic()
         if reading.check not in self._announced:
             self._announced.add(reading.check)
-            self._supervisor.announce(self._pending[reading.local_rank or 0][0])
-        self._deadline.progress_timeout = self._supervisor.config.timeouts.step
+            self._supervisor.announce(check)
+            self._next_log = now + _LOG_INTERVAL_SECONDS
+        elif now >= self._next_log and (progress := self._progress_of(check, reading)):
+            self._supervisor.announce(check, progress)
+            self._next_log = now + _LOG_INTERVAL_SECONDS
+        self._is_stepping, self._deadline.progress_timeout = True, self._supervisor.config.timeouts.step
         self._deadline.note_progress()
+
+    def _progress_of(self, check: Check[Any], reading: Reading) -> str:
+        """All nodes take the same steps, so only the first logs them."""
+        is_first_node = self._supervisor.journal.node == self._supervisor.plan.node_list.nodes[0]
+        if is_first_node and isinstance(check, TrainingCheck) and check.progress:
+            with contextlib.suppress(msgspec.ValidationError):  # The report tells of an impossible reading.
+                return check.progress(reading.decoded(check.reading))
+        return ""
+
+    def _begin(self, check: Check[Any]) -> None:
+        """Gives a check the time to build its own model, once every local rank has reached it."""
+        have_arrived = all(pending[0] is check for pending in self._pending.values())
+        if have_arrived and isinstance(check, TrainingCheck) and check.is_a_load_of_its_own and not self._failures:
+            self._is_stepping, self._deadline.progress_timeout = False, check.deadline(self._supervisor.config)
+            if self._phase_file:
+                self._phase_file.write_text(check.name)
 
     def _note_exit(self, local_rank: int) -> None:
         if self._supervisor.last_stack(local_rank):
@@ -189,9 +217,7 @@ class _Training:
         if not stack and local_rank in self._joined:
             stack = supervisor.stacks({local_rank: self._joined[local_rank].pid})[local_rank]
         stack, timeout = stack or self._torchrun.output_tail(), self._deadline.progress_timeout
-        return stall.outcome(
-            self._supervisor.progress(local_rank), stack, timeout, bool(self._announced), supervisor.clock
-        )
+        return stall.outcome(self._supervisor.progress(local_rank), stack, timeout, self._is_stepping, supervisor.clock)
 
     def _crashed(self, local_rank: int, detail: str, rank: int | None = None) -> None:
         detail, trace = detail + stall.location(self._supervisor.progress(local_rank)), self._torchrun.output_tail()
@@ -206,7 +232,9 @@ class _Training:
         self._supervisor.journal.write(outcome)
         _, *later = self._pending.pop(outcome.local_rank or 0)
         if outcome.state == "done":
-            self._pending |= {outcome.local_rank or 0: later} if later else {}
+            if later:
+                self._pending[outcome.local_rank or 0] = later
+                self._begin(later[0])
             return
         for check in later:
             cancelled = replace(stall.CANCELLED, check=check.name, local_rank=outcome.local_rank, rank=outcome.rank)

@@ -54,6 +54,8 @@ class _Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     datasheet_gbps: float | None = None
     watts: float | None = None
     burn: _Figure | None = None
+    llm_layer: _Figure | None = None
+    llm_step: _Figure | None = None
     memory: _Figure | None = None
     host_link: _Figure | None = None
     gpu_burn: tuple[_GpuBurn, ...] = ()
@@ -85,6 +87,20 @@ def burn(card: Card, limits: Limits) -> Reference | None:
     else:
         return None
     return _adjusted_for_caps(reference, card, limits)
+
+
+@functools.lru_cache(maxsize=256)
+def llm_layer(card: Card, limits: Limits) -> Reference | None:
+    return _adjusted_for_caps(_measured(figure), card, limits) if (figure := _model(card).llm_layer) else None
+
+
+@functools.lru_cache(maxsize=256)
+def llm_step(card: Card, limits: Limits) -> Reference | None:
+    return _adjusted_for_caps(_measured(figure), card, limits) if (figure := _model(card).llm_step) else None
+
+
+def peak_tflops(card: Card) -> float | None:
+    return _model(card).datasheet_tflops
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,0 +1,1 @@
+"""The torch code of `llm`. Only ranks import it."""
