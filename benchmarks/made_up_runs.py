@@ -15,6 +15,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 import made_up_fabric
+import made_up_llm
 import made_up_platform
 import msgspec
 from made_up_fabric import Line, busbw, done, reading
@@ -43,7 +44,7 @@ _SAMPLES = {
     | {"packages": 1, "nccl-tests": 25, "gpu-burn": 45},
     "fabric": {"peer-copies": 8, "collectives": 20, "node-bandwidth": 4, "framework": 6, "links": 10}
     | {"all-nodes": 12, "parallel-groups": 4},
-    "train": {"train": 50},
+    "train": {"train": 50, "llm": 28},
 }
 _PORT_COUNTS = "link_downed link_error_recovery symbol_error port_rcv_errors local_link_integrity_errors"
 
@@ -269,6 +270,7 @@ class _Node:
                     {"steps": 50, "conditions": "5b1c0e77aa02", "fingerprint": "91d4c2e07f35"} for _ in range(3)
                 ],
                 "checkpoint": [{}, *[{"ends": copy.deepcopy(ends)}] * (not local_rank)],
+                "llm": made_up_llm.readings(first + local_rank, world, self.local_size, setting, self.noisy),
             }
             own["train"][-1] |= ending
             for check, found in own.items():

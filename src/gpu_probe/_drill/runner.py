@@ -76,7 +76,7 @@ class Drill:
         if self._site.rehearsal:
             if fault.scenario == "copies" and CHECKS.keys() - h100.checks() >= set(fault.checks):
                 return "the recorded H100 has no reading of this check"
-            if fault.scenario in ("kernels", "pulse"):
+            if fault.scenario in ("kernels", "pulse", "vote"):
                 return "it takes an NVIDIA GPU"
             return "a rehearsal does not judge speed" if fault.is_timed else None
         if ON_REQUEST.issuperset(fault.checks) and self._site.checks.keys().isdisjoint(fault.checks):
@@ -149,7 +149,7 @@ class Drill:
         if copies:
             runs.write(attempt, copies)
         else:
-            runs.live(attempt, site_command(fault) if scenario == "command" else None)
+            runs.live(attempt, site_command(scenario, fault))
         report = judging.judge(attempt)
         _report.store(report, _report.BRIEF_FORMATS)
         return report, round(time.monotonic() - began, 1)

@@ -52,9 +52,10 @@ _BURN_SECONDS = 2
 _MIN_DEADLINE = 10
 
 
-def site_command(fault: Fault | None) -> str:
-    """Returns the drill's own site command. With a fault, it exits with code 1 on the last node only."""
-    return f'test "$GPU_PROBE_NODE" != {NODES[-1]}' if fault else "true"
+def site_command(scenario: Scenario, fault: Fault | None) -> str | None:
+    """Returns the drill's own site command. With a fault, it fails or prints another line on the last node only."""
+    passes = f'test "$GPU_PROBE_NODE" != {NODES[-1]}' if fault else "true"
+    return {"command": passes, "vote": f"{passes} && echo right || echo wrong"}.get(scenario)
 
 
 class Planner:
@@ -69,14 +70,14 @@ class Planner:
 
     def plan(self, scenario: Scenario, fault: Fault | None, control_seconds: float = 0) -> Manifest | None:
         """Returns the manifest of a fault's run or of a control, or None if all of the scenario's checks are off."""
-        if scenario in ("kernels", "pulse") and self._site.rehearsal:
+        if scenario in ("kernels", "pulse", "vote") and self._site.rehearsal:
             return None
         if scenario == "rdma" and measuring.why_no_floor(self._site):
             return None
-        if scenario == "command":
-            commands = {COMMAND_CHECK: {"command": site_command(fault)}}
-            config = replace(self._site, device="cpu", ranks=1, waivers=(), checks=commands, only=(COMMAND_CHECK,))
-            return _manifest(config, NODES, fault)
+        if command := site_command(scenario, fault):
+            section = {"command": command, **({"per": "gpu", "vote": True} if scenario == "vote" else {})}
+            config = replace(self._site, waivers=(), checks={COMMAND_CHECK: section}, only=(COMMAND_CHECK,))
+            return _manifest(config if scenario == "vote" else replace(config, device="cpu", ranks=1), NODES, fault)
         checks = [name for name in _CHECKS[scenario] if name in self._on and name != telemetry.CHECK.name]
         if scenario == "copies" and self._site.rehearsal:
             checks = [name for name in checks if name in h100.checks()]

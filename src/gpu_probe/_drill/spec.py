@@ -12,7 +12,18 @@ from gpu_probe._model.records import Status
 
 Entry = Literal["data", "timing", "process", "readings", "command"]
 Scenario = Literal[
-    "node", "copies", "kernels", "pulse", "collectives", "links", "rdma", "training", "llm", "command", "storage"
+    "node",
+    "copies",
+    "kernels",
+    "pulse",
+    "collectives",
+    "links",
+    "rdma",
+    "training",
+    "llm",
+    "command",
+    "vote",
+    "storage",
 ]
 """A scenario is a kind of run. `copies` are the records of the healthy `node` run, once for each of several nodes."""
 

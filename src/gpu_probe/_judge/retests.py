@@ -83,7 +83,7 @@ def what_runs(config: Config) -> dict[str, dict[str, Any]]:
 def _what_runs(section: dict[str, Any]) -> dict[str, Any]:
     if "command" not in section:
         return section  # A plug-in's limits cannot be told from its other settings.
-    return {key: section.get(key, getattr(SiteCommand(""), key)) for key in ("command", "per", "exit_codes")}
+    return {key: section.get(key, getattr(SiteCommand(""), key)) for key in ("command", "per", "exit_codes", "vote")}
 
 
 def weight(config: Config) -> tuple[int, float]:

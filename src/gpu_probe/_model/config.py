@@ -204,3 +204,9 @@ class SiteCommand(_Section, frozen=True):
     timeout: Seconds | None = None
     action: str = ""
     exit_codes: Literal["plain", "nagios"] = "plain"
+    vote: bool = False
+    """Whether the GPUs vote on what the command prints."""
+
+    def __post_init__(self) -> None:
+        if self.vote and self.per != "gpu":
+            raise ValueError('vote = true needs per = "gpu"')

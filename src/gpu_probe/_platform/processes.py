@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -51,15 +51,21 @@ class Child(ProcessTree):
     """A child of this process, whose output is kept in a file. None in `env` unsets a variable."""
 
     def __init__(
-        self, command: Sequence[str], env: Mapping[str, str | None], output: Path, pass_fds: Sequence[int] = ()
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str | None],
+        output: Path,
+        pass_fds: Sequence[int] = (),
+        stdout: IO[bytes] | None = None,
     ) -> None:
+        """With `stdout`, only the standard error goes to `output`."""
         self._output, self._capture = output, Capture(output)
         with os.fdopen(self._capture.inlet, "wb") as sink:
             self._popen = subprocess.Popen(
                 command,
                 env={name: value for name, value in {**os.environ, **env}.items() if value is not None},
                 stdin=subprocess.DEVNULL,
-                stdout=sink,
+                stdout=stdout or sink,
                 stderr=sink,
                 pass_fds=pass_fds,
                 start_new_session=True,

@@ -13,6 +13,8 @@ from gpu_probe._checks.fabric import all_nodes, links, node_bandwidth, peer_copi
 from gpu_probe._checks.health import columns, telemetry
 from gpu_probe._checks.tools import nccl_tests
 from gpu_probe._checks.training import train, training_run
+from gpu_probe._checks.training.llm import readings as llm
+from gpu_probe._checks.training.llm import summary as llm_summary
 from gpu_probe._model.report import Report
 from gpu_probe._model.traffic import Traffic
 from gpu_probe._report import charts, tables
@@ -24,6 +26,11 @@ T = TypeVar("T")
 
 _MAX_NAMED, _MAX_OTHERS = 8, 12
 _UNDER_LOAD = {"power_w": "Power, W", "temperature_c": "Temperature, C", "sm_clock_mhz": "SM clock, MHz"}
+_DURING_LLM = {
+    "llm tokens": "Tokens/s of each GPU",
+    "llm loss": "Loss",
+    **{f"llm {field}": _UNDER_LOAD[field] for field in ("power_w", "temperature_c")},
+}
 _BY_SIZE = {
     nccl_tests.CHECK.name: "nccl-tests",
     node_bandwidth.CHECK.name: "Within a node",
@@ -37,6 +44,7 @@ class Figures(NamedTuple):
     burn: list[Chart]
     by_size: list[Chart]
     loss: list[Chart]
+    llm: list[Chart]
     copies: tables.Matrix | None
 
 
@@ -52,15 +60,17 @@ def gather(report: Report, attempts: Sequence[Attempt]) -> Figures:
         latest = {stage: stored for run in runs for (stage, owner), stored in run.records.items() if owner == node}
         at_fault = {(f.check, f.gpu.uuid if f.gpu else None) for f in alarms if f.node == node}
         for records in (NodeRecords(node, stored) for stored in latest.values()):
-            for name, curve in (*_burn(records, at_fault), *_by_size(records, at_fault), *_loss(records, at_fault)):
-                by_name[name].append(curve)
+            for source in (_burn, _by_size, _loss, _llm):
+                for name, curve in source(records, at_fault):
+                    by_name[name].append(curve)
             copies = copies or _copies(records)
 
     def drawn(titles: dict[str, str], x_label: str, by_size: bool = False) -> list[Chart]:
         return [c for name, title in titles.items() if (c := charts.curves(title, x_label, by_name[name], by_size))]
 
     sizes = drawn({name: f"{title}, GB/s" for name, title in _BY_SIZE.items()}, "size", by_size=True)
-    return Figures(nodes, drawn(_UNDER_LOAD, "seconds"), sizes, drawn({"loss": "Loss of each rank"}, "step"), copies)
+    loss = drawn({"loss": "Loss of each rank"}, "step")
+    return Figures(nodes, drawn(_UNDER_LOAD, "seconds"), sizes, loss, drawn(_DURING_LLM, "seconds"), copies)
 
 
 def _readings(records: NodeRecords, check: str, local_rank: int | None, layout: type[T]) -> list[T]:
@@ -75,8 +85,30 @@ _AtFault = set[tuple[str, str | None]]
 
 
 def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
+    return _telemetry(records, at_fault, burn.CHECK.name, "gpu-burn")
+
+
+def _llm(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
+    began = None
+    for local_rank in range(records.devices.local_size):
+        stored = _readings(records, llm.NAME, local_rank, llm.Progress)
+        if not stored or not (plan := stored[0].plan) or not (windows := llm_summary.windows_of(stored)):
+            continue
+        began = began or records.readings[llm.NAME, local_rank][0].time - windows[0].longest
+        gpu, tokens = records.gpu(local_rank), plan.shape.tokens * plan.ranks_per_gpu
+        label = f"{records.node}, local rank {local_rank}" * ((llm.NAME, gpu and gpu.uuid) in at_fault)
+        yield "llm tokens", Curve([(window.ended, tokens / window.median) for window in windows[1:]], label)
+        yield "llm loss", Curve([(window.ended, window.loss) for window in windows if window.loss is not None], label)
+    for field, curve in _telemetry(records, at_fault, llm.NAME, since=began) if began else ():
+        yield f"llm {field}", curve
+
+
+def _telemetry(
+    records: NodeRecords, at_fault: _AtFault, *names: str, since: float | None = None
+) -> Iterator[tuple[str, Curve]]:
+    """Yields each GPU's curves during the first of the named loads that was sampled."""
     windows = _readings(records, telemetry.CHECK.name, None, telemetry.Window)
-    loads = ([window for window in windows if window.load == load] for load in (burn.CHECK.name, "gpu-burn"))
+    loads = ([window for window in windows if window.load == load] for load in names)
     burning = next(filter(None, loads), [])
     times = [moment for window in burning for moment in window.times]
     for position, section in enumerate(windows[0].thresholds if times else ()):
@@ -86,7 +118,8 @@ def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve
                 samples = zip(times, columns.column(telemetry.tables(burning, position), field), strict=False)
             except msgspec.ValidationError:
                 continue
-            points = [(at - times[0], value) for at, value in samples if value is not None]
+            start = since or times[0]
+            points = [(at - start, value) for at, value in samples if value is not None and at >= start]
             yield field, Curve(points, f"{records.node} GPU {section.gpu.label}" * is_named)
 
 

@@ -13,7 +13,7 @@ BY_CAUSE = {
     "out-of-memory": Code(
         "cuda.out-of-memory",
         "The GPU had too little free memory.",
-        "Stop other processes on the GPU. For training, lower --batch_size.",
+        "Stop other processes on the GPU. For `train`, lower --batch_size, and for `llm` set checks.llm.max_layers.",
     ),
     "gpu-busy": Code(
         "cuda.gpu-busy", "CUDA could not open the GPU.", "Another process holds the GPU: end it and run again."

@@ -89,6 +89,7 @@ KINDS = {
     **{f"wrong-{check}": Kind(_of_gpu(check)) for check in ("matmul", "burn", "memory", "transfer", "sm")},
     "wrong-lowest-bit": Kind(_of_gpu("arithmetic"), ("arithmetic",)),
     "wrong-gradient": Kind(_of_gpu("replay"), ("replay",), _whole),
+    "wrong-operator": Kind(_of_gpu("llm"), ("llm",), _whole),
     "wrong-peer-copy": Kind(_of_gpu("peer-copies"), (), _several),
     "wrong-collective": Kind(_of_gpu("collectives"), (), _several),
     "wrong-link": Kind(_of_port("corrupts"), (), _networked),

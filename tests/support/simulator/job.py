@@ -159,13 +159,17 @@ class Job:
 
     def _training(self, tasks):
         nodes, firsts = list(tasks), [0, *itertools.accumulate(len(task.devices) for task in tasks.values())]
+        of_llm = training_readings.of_llm(self.cluster, [t.devices for t in tasks.values() if not t.node.slices])
         for task, first in zip(tasks.values(), firsts, strict=False):
             for check in task.checks:
                 if task.node.slices:
                     task.leave_out(check, ON_SLICES)
                     continue
                 for at, device in enumerate(task.devices):
-                    readings = training_readings.of_rank(self.cluster, device, check.name, at, nodes, firsts[-1])
+                    if check.name == "llm":
+                        readings = next(of_llm)
+                    else:
+                        readings = training_readings.of_rank(self.cluster, device, check.name, at, nodes, firsts[-1])
                     task.store(check.name, readings, local_rank=at, rank=first + at)
             task.end()
 

@@ -1,9 +1,34 @@
 """What the training stage's checks would read on a simulated rank."""
 
+import math
+
+import made_up_llm
+
 from simulator.node_readings import digest
 
+_OPERATORS = ("attention", "mlp-norm", "swiglu", "optimizer")
 _LOSSES = [2.1, 1.7, 1.5, 1.42, 1.39]
 _SECONDS_AT_ONE_TFLOPS = 5.4
+
+
+_LAYER_SHARE_OF_THE_BURN = made_up_llm.LAYER_TFLOPS / 679
+
+
+def _layer_tflops(device):
+    return _LAYER_SHARE_OF_THE_BURN * device.gpu.model.tflops * device.gpu.pace["compute"]
+
+
+def of_llm(cluster, devices_by_node):
+    """Returns the readings of each rank."""
+    devices = [device for own in devices_by_node for device in own]
+    shards, slowest = math.gcd(*map(len, devices_by_node)), min(map(_layer_tflops, devices), default=0)
+    for rank, device in enumerate(devices):
+        speeds, model = (_layer_tflops(device), slowest), device.gpu.model.name
+        stored = made_up_llm.readings(rank, len(devices), shards, device.setting, cluster.measured, *speeds, model)
+        if "llm" in device.gpu.defects:
+            stored.insert(2, made_up_llm.dissent(operator=cluster.chance.choice(_OPERATORS)))
+            stored[-1]["end"]["is_voter"] = False
+        yield stored
 
 
 def of_rank(cluster, device, check, local_rank, nodes, world):

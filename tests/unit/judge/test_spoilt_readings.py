@@ -37,6 +37,7 @@ NEVER_ZERO = {
     "parallel-groups": ["results"],
     "train": ["planned", "batch_size", "first_loss", "median", "compute"],
     "replay": ["steps"],
+    "llm": ["tflops", "steps", "last_step", "seconds", "median", "longest", "width", "layers", "world", "loss"],
     "checkpoint": ["size_bytes"],
 }
 """The fields that a pass rests on. In a list, the last number is spoilt."""

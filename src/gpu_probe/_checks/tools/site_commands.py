@@ -2,17 +2,24 @@
 
 import contextlib
 import functools
+import hashlib
+import os
 import signal
+import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from msgspec.structs import replace
 
+from gpu_probe._checks.tools import command_votes
+from gpu_probe._checks.tools.command_votes import Ballot, Output
 from gpu_probe._model.check import Check, NodeCheck
 from gpu_probe._model.codes import Code
+from gpu_probe._model.comparisons import AcrossRanks
 from gpu_probe._model.config import Config, SiteCommand
 from gpu_probe._model.records import Finding, Gpu
 from gpu_probe._model.task import Evidence, Task
@@ -20,7 +27,7 @@ from gpu_probe._platform import host, processes
 
 _MARGIN_SECONDS = 20  # For ending a command that overruns.
 _POLL_SECONDS = 0.02
-_TAIL_LINES, _TAIL_CHARACTERS = 5, 500
+_TAIL_LINES, _TAIL_CHARACTERS, _LINE_CHARACTERS = 5, 500, 200
 _SHELL_CANNOT_START = (126, 127)
 _SHELL_SIGNAL_BASE = 128
 # A shell exits with code 2 on a syntax error, which would fail a healthy node.
@@ -65,6 +72,13 @@ class CommandRun(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Negative for a signal. None if the command did not start, or did not end in time."""
     started: bool = True
     output_tail: str = ""
+    output: Output | None = None
+    """What the GPUs vote on."""
+
+    @property
+    def counts_for_a_vote(self) -> bool:
+        """A command that printed too much was killed for it, and the vote reports that."""
+        return self.exit_code == 0 or bool(self.output and self.output.size_bytes > command_votes.MAX_BYTES)
 
 
 def checks(config: Config) -> dict[str, Check[Any]]:
@@ -82,18 +96,24 @@ def _commands(config: Config) -> dict[str, SiteCommand]:
 
 @functools.cache  # Checks are compared by identity.
 def _check(name: str, site: SiteCommand) -> Check[CommandRun]:
+    where = " for each GPU" * (site.per == "gpu") + ", and prints the same on all" * site.vote
     return NodeCheck(
         name=name,
-        proves="The site's own command passes" + (" for each GPU." if site.per == "gpu" else "."),
+        proves=f"The site's own command passes{where}.",
         level=site.level,
         reading=CommandRun,
         measure=measure,
         judge=judge,
-        timeout=lambda config: _allowed_seconds(site, config) + _MARGIN_SECONDS,
+        timeout=lambda config: _tries(site) * (_allowed_seconds(site, config) + _MARGIN_SECONDS),
         per=site.per,
         loads_gpus=site.level != "passive",
         runs_on_slices=True,
+        rules=[AcrossRanks(_ballots, command_votes.judge)] if site.vote else (),
     )
+
+
+def _tries(site: SiteCommand) -> int:
+    return command_votes.TRIES if site.vote else 1
 
 
 def _allowed_seconds(site: SiteCommand, config: Config) -> float:
@@ -101,28 +121,54 @@ def _allowed_seconds(site: SiteCommand, config: Config) -> float:
 
 
 def measure(task: Task) -> Iterator[CommandRun]:
-    """Runs the command once, or for all GPUs at the same time."""
+    """Runs the command once, or for all GPUs at the same time. For a vote, it runs again where it has passed."""
     site = task.settings(SiteCommand)
-    command = [*_SHELL, site.command] if isinstance(site.command, str) else site.command
     gpus: Sequence[Gpu | None] = task.need_gpus() if site.per == "gpu" else [None]
+    logs = {gpu: Path(task.log).with_suffix(f".gpu{at}.log" if gpu else ".log") for at, gpu in enumerate(gpus)}
+    for number in range(1, _tries(site) + 1):
+        for run in _run(task, site, dict(logs), number):
+            yield run
+            if run.exit_code != 0:
+                del logs[run.gpu]
+
+
+def _run(task: Task, site: SiteCommand, logs: Mapping[Gpu | None, Path], number: int) -> Iterator[CommandRun]:
+    command = [*_SHELL, site.command] if isinstance(site.command, str) else site.command
     deadline = time.monotonic() + _allowed_seconds(site, task.config)
     running: dict[Gpu | None, processes.Child] = {}
-    for gpu in gpus:
-        log = Path(task.log).with_suffix(f".gpu{len(running)}.log") if gpu else Path(task.log)
-        try:
-            running[gpu] = processes.Child(command, _variables(task, gpu), log)
-        except OSError as error:
-            yield CommandRun(gpu=gpu, exit_code=None, started=False, output_tail=f"{command[0]}: {error.strerror}")
-    try:
-        while any(child.exit_code() is None for child in running.values()) and time.monotonic() < deadline:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(processes.stop, running.values())  # Also what a command has left running in the background.
+        # The output is first kept on the node, so that a full results storage cannot cut it short.
+        printed = {gpu: cleanup.enter_context(tempfile.TemporaryFile()) for gpu in logs if site.vote}
+        for gpu, log in logs.items():
+            try:
+                running[gpu] = processes.Child(command, _variables(task, gpu), log, stdout=printed.get(gpu))
+            except OSError as error:
+                yield CommandRun(gpu=gpu, exit_code=None, started=False, output_tail=f"{command[0]}: {error.strerror}")
+
+        def is_awaited(gpu: Gpu | None) -> bool:
+            is_too_long = site.vote and os.fstat(printed[gpu].fileno()).st_size > command_votes.MAX_BYTES
+            if is_too_long:
+                processes.stop([running[gpu]])
+            return running[gpu].exit_code() is None and not is_too_long
+
+        while [gpu for gpu in running if is_awaited(gpu)] and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         codes = {gpu: child.exit_code() for gpu, child in running.items()}
         if any(codes.values()):
             processes.wait_for_own_signal()
         for gpu, child in running.items():
-            yield CommandRun(gpu=gpu, exit_code=codes[gpu], output_tail=_last_lines(child.output_tail()))
-    finally:
-        processes.stop(running.values())  # Also what a command has left running in the background.
+            output = _kept(printed[gpu], logs[gpu].with_suffix(f".run{number}.out")) if site.vote else None
+            tail = _last_lines(child.output_tail()) or (output.last_line if output else "")
+            yield CommandRun(gpu=gpu, exit_code=codes[gpu], output_tail=tail, output=output)
+
+
+def _kept(printed: IO[bytes], copy: Path) -> Output:
+    content = os.pread(printed.fileno(), command_votes.MAX_BYTES + 1, 0)
+    with contextlib.suppress(OSError):
+        copy.write_bytes(content)
+    last_line = content.strip().rpartition(b"\n")[2].decode(errors="replace")[-_LINE_CHARACTERS:]
+    return Output(hashlib.sha256(content).hexdigest()[:16], len(content), last_line)
 
 
 def _variables(task: Task, gpu: Gpu | None) -> Mapping[str, str | None]:
@@ -143,8 +189,21 @@ def _last_lines(output: str) -> str:
 
 def judge(evidence: Evidence[CommandRun]) -> Iterator[Finding]:
     site = evidence.settings(SiteCommand)
-    for run in evidence.readings:
+    for run in (run for run in evidence.readings if not (site.vote and run.counts_for_a_vote)):
         yield replace(_judge_run(run, site, _allowed_seconds(site, evidence.config)), gpu=run.gpu)
+
+
+def _ballots(evidence: Evidence[CommandRun]) -> list[Ballot]:
+    """Only the GPUs on which every run passed take part. Another model or driver may round differently."""
+    driver = evidence.gpu_inventory and evidence.gpu_inventory.driver
+    runs, action = defaultdict(list), evidence.settings(SiteCommand).action
+    for run in evidence.readings:
+        runs[run.gpu].append(run)
+    return [
+        Ballot(gpu, gpu and (gpu.name, driver), [run.output for run in own], action)
+        for gpu, own in runs.items()
+        if all(run.counts_for_a_vote for run in own)
+    ]
 
 
 def _judge_run(run: CommandRun, site: SiteCommand, allowed: float) -> Finding:

@@ -23,7 +23,7 @@ _LASTING = Code(
     "llm.lasting-fault",
     "A GPU gives wrong bits in a training step, also when it tries again (silent data corruption).",
     RETEST,
-    cleared_by=AGREES,
+    not_cleared_with=(REPEATS,),
 )
 _PASSING = Code(
     "llm.passing-fault",
@@ -31,19 +31,22 @@ _PASSING = Code(
     "Exclude the node and test it with --level deep. Such a fault is rare, so a short test that passes proves little.",
 )
 _REPLICA_DIFFERS = Code(
-    "llm.replica-differs", "After a step, a rank's weights differ from the other replicas'.", RETEST, cleared_by=AGREES
+    "llm.replica-differs",
+    "After a step, a rank's weights differ from the other replicas'.",
+    RETEST,
+    not_cleared_with=(REPEATS,),
 )
 _SHARED = Code(
     "llm.shared-fault",
     "Several ranks have the same wrong bits, so the cause is a sender, a link or something else that they share.",
     "Run `gpu-probe fabric --level deep` on these nodes, and compare their drivers and libraries with the others'.",
-    cleared_by=AGREES,
+    not_cleared_with=(REPEATS,),
 )
 _TIE = Code(
     "llm.tie",
     "Ranks give different bits in a training step, and there is no majority.",
     "Train on these nodes again together with more GPUs of the same model, so that a majority can decide.",
-    cleared_by=AGREES,
+    not_cleared_with=(REPEATS,),
 )
 _NOT_REPEATABLE = Code(
     "llm.not-repeatable",
@@ -103,7 +106,7 @@ def _of_a_group(code: Code, dissenters: _Dissenters) -> Finding:
 def _of_one_gpu(dissent: Dissent) -> Finding:
     others = f"{dissent.agreeing:,} other rank{'s' * (dissent.agreeing != 1)}"
     if dissent.subject == "collective":
-        source, difference = "its own data", "A collective did not deliver the values that it was given"
+        source, difference = "its own data", "This rank, a sender or a link between them spoilt a collective"
     elif dissent.agreeing:
         source, difference = "the other ranks", f"Its bits differ from those of {others}"
     else:

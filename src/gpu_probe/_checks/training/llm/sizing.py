@@ -63,10 +63,10 @@ _WIDEST_FIRST = (
 )
 MIN_LAYERS, MAX_LAYERS = 2, 200
 
-_USABLE_SHARE = 0.9  # The rest is for NCCL, and for gaps in torch's allocator.
+_USABLE_SHARE = 0.92  # The rest is for gaps in torch's allocator.
 _MOST_SAVED_BYTES = 56
 _STATE_BYTES = 16  # The weight, its gradient and AdamW's two moments, all in fp32.
-_BYTES_IN_FLIGHT = 20  # FSDP's gathered weights and whole gradients of a few layers, and the layer that is timed alone.
+_BYTES_IN_FLIGHT = 20  # FSDP holds the gathered weights and the whole gradients of a few layers at a time.
 _BYTES_PER_LOGIT = 12
 
 

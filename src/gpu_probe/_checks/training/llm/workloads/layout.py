@@ -37,9 +37,7 @@ def agree(group: Group, gpus: int, seed: int, settings: Settings, fills_memory: 
     device, local_size = group.device, int(os.environ["LOCAL_WORLD_SIZE"])
     is_cuda, ranks_per_gpu = device.type == "cuda", math.ceil(local_size / gpus) if gpus else 1
     is_old = is_cuda and torch.cuda.get_device_capability(device) < _BF16_CAPABILITY
-    torch.cuda.empty_cache()
-    group.highest([0], "the start")  # By now, ranks that share a GPU have all given back their memory.
-    own_bytes = torch.cuda.mem_get_info(device)[0] // ranks_per_gpu if is_cuda else 0
+    own_bytes = _free_bytes(group, ranks_per_gpu)
     facts = [local_size, ranks_per_gpu, is_old, own_bytes]
     local_sizes, sharing, are_old, free = zip(*group.gather_numbers(facts, "the GPUs"), strict=True)
     # Nodes with unequal numbers of GPUs get the largest shard group that divides them all.
@@ -59,7 +57,9 @@ def agree(group: Group, gpus: int, seed: int, settings: Settings, fills_memory: 
         value / _MILLIONTHS for value in group.highest([round(_MILLIONTHS * m) for m in measured], "the links")
     )
     in_node, across_nodes = in_node / _TIMED_PARAMETERS, across_nodes / _TIMED_PARAMETERS
-    room = room._replace(saved_bytes=saved_bytes, seconds_per_parameter=in_node + across_nodes)
+    # NCCL has now taken its buffers.
+    [negated_free] = group.highest([-_free_bytes(group, ranks_per_gpu)], "the free memory")
+    room = Room(-negated_free, shards, saved_bytes, seconds_per_parameter=in_node + across_nodes)
     shape, limit = (
         sizing.choose(room, fills_memory, settings.max_width, settings.max_layers) if is_cuda else (widest, "")
     )
@@ -76,6 +76,12 @@ def agree(group: Group, gpus: int, seed: int, settings: Settings, fills_memory: 
         in_node * shape.parameters,
         across_nodes * shape.parameters,
     )
+
+
+def _free_bytes(group: Group, ranks_per_gpu: int) -> int:
+    torch.cuda.empty_cache()
+    group.highest([0], "the free memory")  # After this, ranks that share a GPU have all given back theirs.
+    return torch.cuda.mem_get_info(group.device)[0] // ranks_per_gpu if group.device.type == "cuda" else 0
 
 
 def _seconds(group: Group, ranks: dist.ProcessGroup | None) -> float:
