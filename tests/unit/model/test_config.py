@@ -8,10 +8,12 @@ from stored_runs import command
 
 from gpu_probe import _checks
 from gpu_probe._checks.storage import settings as storage
+from gpu_probe._checks.training.llm import readings as llm
 from gpu_probe._model.config import Config, Drain, Fabric, Limits, SiteCommand, Timeouts, Train, Waiver
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay, read_file
 
+TRAINING = "train replay checkpoint"
 WITH_RDMA = "peer-copies collectives node-bandwidth framework links rdma all-nodes parallel-groups"
 FABRIC = "peer-copies collectives node-bandwidth framework links all-nodes parallel-groups"
 CLEAN = (
@@ -105,6 +107,7 @@ def test_the_template_changes_nothing_and_names_every_setting():
             SiteCommand,
             storage.Settings,
             storage.Target,
+            llm.Settings,
         )
         for field in msgspec.structs.fields(kind)
     } - {"paths"}
@@ -115,10 +118,13 @@ def test_the_template_changes_nothing_and_names_every_setting():
     ("settings", "names"),
     [
         ({"level": "passive"}, PASSIVE),
-        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} {FABRIC} train replay checkpoint telemetry"),
+        ({"level": "quick"}, f"{PASSIVE} {' '.join(BUILT_IN)} {FABRIC} {TRAINING} telemetry"),
+        ({"level": "quick", "only": "train"}, f"{TRAINING} telemetry"),
+        ({"only": "train"}, f"{TRAINING} llm telemetry"),
+        ({"level": "quick", "only": "llm"}, "llm telemetry"),
         (
             {},
-            f"{PASSIVE} storage {' '.join(BUILT_IN)} nccl-tests gpu-burn {WITH_RDMA} train replay checkpoint telemetry",
+            f"{PASSIVE} storage {' '.join(BUILT_IN)} nccl-tests gpu-burn {WITH_RDMA} {TRAINING} llm telemetry",
         ),
         ({"level": "quick", "only": "gpu-burn"}, "gpu-burn telemetry"),
         ({"level": "deep", "only": "Fabric"}, f"{WITH_RDMA} fabric-load telemetry"),
