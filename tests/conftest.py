@@ -16,6 +16,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=100, deadline
 settings.load_profile("seeded")
 
 NOWHERE = "http://127.0.0.1:9/nothing"
+TRAINING_TESTS = ("test_training.py", "test_training_faults.py", "test_llm.py")
 NEEDS = {
     "slurm": ["slurmctld", "slurmd", "sbatch", "munged", "ip", "tc", "nft", "unshare", "nsenter"],
     "image": ["buildah", "podman", "runc", "mmdebstrap", "nvcc"],
@@ -48,7 +49,7 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The image is built once. Tests with many processes go one after another, as their deadlines assume."""
     for item in items:
-        if item.get_closest_marker("image") or item.path.name in ("test_training.py", "test_training_faults.py"):
+        if item.get_closest_marker("image") or item.path.name in TRAINING_TESTS:
             item.add_marker(pytest.mark.xdist_group("image and training"))
         elif any(item.get_closest_marker(marker) for marker in ("slurm", "gpu")):
             item.add_marker(pytest.mark.xdist_group("clusters"))

@@ -41,12 +41,19 @@ def test_the_page_leads_with_the_verdict_and_holds_the_evidence(browser):
     assert texts("h1") == [f"FAIL: do not train on {B}."]
     assert texts("h2") == [
         *("What to do", "Nodes and checks", "Speeds", "Links", "Bus bandwidth by size", "During the burn-in"),
-        *("Training", "Not checked", "Machines and versions", "To repeat the test"),
+        *(
+            "Training ResNet50",
+            "Training the language model",
+            "Not checked",
+            "Machines and versions",
+            "To repeat the test",
+        ),
     ]
     assert all(each in texts("#actions")[0] for each in (made_up_runs.uuid(B, 3), "serial 165000200003", "limit"))
     assert texts("#speeds li")[0].startswith(f"{B} GPU 3: 5") and len(texts("#speeds rect.low")) == 1
     assert texts("#burn figcaption") == ["Power, W", "Temperature, C", "SM clock, MHz"]
     assert (texts("#burn .key"), len(texts("#training polyline"))) == ([f"{B} GPU 3"] * 3, 24)
+    assert texts("#llm figcaption") == ["Tokens/s of each GPU", "Loss", "Power, W", "Temperature, C"]
     assert "driver 580.178.04" in texts("#machines")[0]
 
 

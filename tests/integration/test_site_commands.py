@@ -101,3 +101,35 @@ def test_a_command_that_only_the_run_folder_names_is_never_run():
     assert not Path("ran").exists()
     assert probe("node", "--out=run", config(MOUNTED)).returncode == 1
     assert Path("ran").exists()
+
+
+def test_the_gpus_vote_on_the_standard_output_and_on_nothing_else():
+    scripts = {
+        "healthy": "echo 2.5; date +%N >&2",
+        "lasting": "test $GPU_PROBE_GPU_INDEX = 5 && echo 2.6 || echo 2.5; echo done",
+        "passing": "test $GPU_PROBE_GPU_INDEX = 2 && mkdir once && echo 2.6 || echo 2.5",
+        "crashes": "echo 2.5; test $GPU_PROBE_GPU_INDEX != 7",
+        "timestamps": "date +%N",
+        "silent": "echo; echo 2.5 >&2",
+        "endless": "yes",
+    }
+    text = "".join(
+        f"[checks.{name}]\nper = 'gpu'\nvote = true\ncommand = '{script}'\n" for name, script in scripts.items()
+    )
+    result = run_only(",".join(scripts), text)
+    assert {(f["check"], f["code"], f["status"] == "fail" and f["gpu"]["index"]) for f in result.alarms} == {
+        ("lasting", "command.outvoted", 5),
+        ("passing", "command.outvoted", 2),
+        ("crashes", "command.failed", 7),
+        ("timestamps", "command.no-majority", False),
+        ("silent", "command.no-vote", False),
+        ("endless", "command.no-vote", False),
+    }
+    assert [finding["value"] for finding in result.having(code="command.outvoted")] == [2, 1]
+    passes = [len(result.having(check=name, status="pass")) for name in scripts]
+    assert passes == [8, 7, 7, 7, 0, 0, 0]
+    assert next(Path("run").rglob("lasting.*.gpu5.run2.out")).read_text() == "2.6\ndone\n"
+
+
+def test_a_vote_needs_a_run_for_each_gpu():
+    assert probe("run", config("[checks.mine]\ncommand = 'true'\nvote = true")).returncode == 2

@@ -20,7 +20,14 @@ REPEATS = ("unsteady-gradient", "corrupted-checkpoint")
 
 
 def drill(fault, *options):
-    brief = ["--only=train", "--data=synthetic", "--epochs=1", "--out=run", config("timeouts.step = 8")]
+    brief = [
+        "--only=train",
+        "--level=quick",
+        "--data=synthetic",
+        "--epochs=1",
+        "--out=run",
+        config("timeouts.step = 8"),
+    ]
     probe("plan", "--inject", fault, *brief, *options, check=True)
     return judged("train", "--out", "run")
 

@@ -27,7 +27,8 @@ def test_a_healthy_gpu_passes(real_burn, gpu):
     windows = [reading["data"] for reading in records(".", "reading") if reading["data"].get("load") == "gpu-burn"]
     assert max(max(table["utilization_percent"]) for window in windows for table in window.get("gpus", ())) > 90
     speeds = {(finding["check"], finding["status"]) for finding in result.findings if finding["speed"]}
-    assert speeds == {(check, "pass") for check in ("transfer", "memory", "burn", "gpu-burn")} | {("train", "skip")}
+    judged_speeds = ("transfer", "memory", "burn", "gpu-burn", "llm")
+    assert speeds == {(check, "pass") for check in judged_speeds} | {("train", "skip")}
     [coverage] = [part["data"]["coverage"] for part in records(".", "reading") if "coverage" in part["data"]]
     assert coverage["unfused"] is None
     for check in ("environment", "matmul", "arithmetic", "transfer", "memory", "burn", "gpu-burn", "replay"):
@@ -57,7 +58,7 @@ def test_a_wrong_product_names_the_gpu(gpu, fault):
 @pytest.mark.parametrize(("kind", "number_type", "is_eager"), [("no-graph", "bf16", True), ("old-card", "fp16", False)])
 def test_training_does_without_a_graph_and_with_a_16_gb_card_that_has_no_bf16(gpu, fault, kind, number_type, is_eager):
     fault(kind)
-    result = judged("train", "--epochs=1")
+    result = judged("train", "--epochs=1", "--skip=llm")
     assert (result.verdict, result.trained[0]["message"][-5:-1]) == ("pass", number_type), result
     assert result.having(check="train", status="pass", unit="loss")
     assert any("It trained without a CUDA graph" in finding["message"] for finding in result.findings) == is_eager

@@ -89,23 +89,19 @@ def _burn(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve
 
 
 def _llm(records: NodeRecords, at_fault: _AtFault) -> Iterator[tuple[str, Curve]]:
-    began = None
     for local_rank in range(records.devices.local_size):
         stored = _readings(records, llm.NAME, local_rank, llm.Progress)
         if not stored or not (plan := stored[0].plan) or not (windows := llm_summary.windows_of(stored)):
             continue
-        began = began or records.readings[llm.NAME, local_rank][0].time - windows[0].longest
         gpu, tokens = records.gpu(local_rank), plan.shape.tokens * plan.ranks_per_gpu
         label = f"{records.node}, local rank {local_rank}" * ((llm.NAME, gpu and gpu.uuid) in at_fault)
         yield "llm tokens", Curve([(window.ended, tokens / window.median) for window in windows[1:]], label)
         yield "llm loss", Curve([(window.ended, window.loss) for window in windows if window.loss is not None], label)
-    for field, curve in _telemetry(records, at_fault, llm.NAME, since=began) if began else ():
+    for field, curve in _telemetry(records, at_fault, llm.NAME):
         yield f"llm {field}", curve
 
 
-def _telemetry(
-    records: NodeRecords, at_fault: _AtFault, *names: str, since: float | None = None
-) -> Iterator[tuple[str, Curve]]:
+def _telemetry(records: NodeRecords, at_fault: _AtFault, *names: str) -> Iterator[tuple[str, Curve]]:
     """Yields each GPU's curves during the first of the named loads that was sampled."""
     windows = _readings(records, telemetry.CHECK.name, None, telemetry.Window)
     loads = ([window for window in windows if window.load == load] for load in names)
@@ -118,8 +114,7 @@ def _telemetry(
                 samples = zip(times, columns.column(telemetry.tables(burning, position), field), strict=False)
             except msgspec.ValidationError:
                 continue
-            start = since or times[0]
-            points = [(at - start, value) for at, value in samples if value is not None and at >= start]
+            points = [(at - times[0], value) for at, value in samples if value is not None]
             yield field, Curve(points, f"{records.node} GPU {section.gpu.label}" * is_named)
 
 

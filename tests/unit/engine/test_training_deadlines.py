@@ -5,6 +5,7 @@ import pytest
 from fake_transport import EXIT, FREEZE, HANG, READING, states, supervising
 
 from gpu_probe._checks.training import replay, train
+from gpu_probe._checks.training.llm import check as llm
 from gpu_probe._engine import stages
 from gpu_probe._engine.deadline import GRACE_SECONDS
 from gpu_probe._model.records import Devices, Outcome
@@ -14,11 +15,11 @@ from gpu_probe._platform.progress_marker import Progress
 START_SECONDS, STEP_SECONDS = 300, 60
 
 
-def trained(script, prepare=lambda supervisor: None, **settings):
+def trained(script, prepare=lambda supervisor: None, second=replay.CHECK, phase_file=None, **settings):
     with supervising(script, "train", train={"data": "synthetic"}, **settings) as supervisor:
         supervisor.log_findings = lambda check: None  # The fake readings cannot be judged.
         prepare(supervisor)
-        stages.train.run(supervisor, [train.CHECK, replay.CHECK], Devices(gpus=(), local_size=2), None)
+        stages.train.run(supervisor, [train.CHECK, second], Devices(gpus=(), local_size=2), phase_file)
     return supervisor
 
 
@@ -43,6 +44,17 @@ def test_a_later_check_has_the_step_timeout():
     supervisor = trained(lambda task: [READING] if task.check == "train" else [HANG])
     assert states(supervisor, "replay") == {0: "timeout", 1: "timeout"}
     assert supervisor.clock.now == pytest.approx(STEP_SECONDS, abs=1)
+
+
+@pytest.mark.parametrize(("steps", "seconds"), [([HANG], START_SECONDS), ([200, READING, HANG], 200 + STEP_SECONDS)])
+def test_a_check_with_its_own_model_has_the_start_timeout_again_whatever_its_duration(steps, seconds, tmp_path):
+    def script(task):
+        return [READING] if task.check == "train" else steps
+
+    supervisor = trained(script, second=llm.CHECK, phase_file=tmp_path / "phase", level="deep")
+    assert states(supervisor, "llm") == {0: "timeout", 1: "timeout"}
+    assert supervisor.clock.now == pytest.approx(seconds, abs=1)
+    assert (tmp_path / "phase").read_text() == "llm"
 
 
 def test_the_rank_that_hangs_in_its_own_work_is_told_from_the_one_that_waits():

@@ -102,6 +102,7 @@ EFFECTS = {
 ONCE_A_PROCESS = {
     **{kind: at_tap(2, PRODUCTS, effect) for kind, effect in EFFECTS.items()},
     **{f"train-{kind}": at_tap(2, ["gradient"], effect) for kind, effect in EFFECTS.items()},
+    "llm-oom": at_tap(1000, ["operator"], EFFECTS["oom"]),
     "last-update": at_tap(3, ["weights"], lambda weights: weights.fill_(math.nan)),
 }
 
@@ -186,6 +187,12 @@ def old_card(torch):
     resnet.number_type = number_type
 
 
+def only_8_gib_free(torch):
+    """Leaves the rest of a real GPU's memory taken for as long as the rank lives."""
+    torch.cuda.empty_cache()
+    torch.taken_by_a_test = torch.empty(torch.cuda.mem_get_info()[0] - 8 * 2**30, dtype=torch.uint8, device="cuda")
+
+
 IN_SOFTWARE = {
     "leak": ("environment", leak),
     "old-kernels": ("environment", lambda torch: setattr(torch.cuda, "get_arch_list", lambda: OLD_KERNELS)),
@@ -197,6 +204,8 @@ IN_SOFTWARE = {
     "stalled-storage": ("checkpoint", lambda torch: setattr(os, "fsync", lambda descriptor: time.sleep(600))),
     "no-graph": ("train", spoil_graph_capture),
     "old-card": ("train", old_card),
+    "llm-8-gib": ("llm", only_8_gib_free),
+    "llm-no-bf16": ("llm", lambda torch: setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))),
 }
 OLD_KERNELS = ["sm_52", "sm_60", "compute_60"]
 

@@ -2,6 +2,7 @@
 
 With TEST_GPUS, the GPUs of NVML's stand-in compute on the CPU, through torch or the CUDA driver's stand-in.
 TEST_SMALL_MODEL puts a small model in ResNet50's place. Its value is the seconds that a forward pass is to sleep.
+TEST_LAYER_SECONDS is the same for a layer of the language model.
 """
 
 import os
@@ -30,7 +31,12 @@ def install(task):
         from gpu_probe._checks.workloads import devices, group
 
         devices.open_device = group.open_device = lambda kind, *where: devices.torch.device("cpu")
-    if "TEST_SMALL_MODEL" in os.environ and check.stage == "train":
+    if "TEST_LAYER_SECONDS" in os.environ and check.name == "llm":
+        from gpu_probe._checks.training.llm.workloads import decoder
+
+        swiglu = decoder._swiglu
+        decoder._swiglu = lambda *inputs: time.sleep(float(os.environ["TEST_LAYER_SECONDS"])) or swiglu(*inputs)
+    elif "TEST_SMALL_MODEL" in os.environ and check.stage == "train" and check.name != "llm":
         imports.import_without_gc("gpu_probe._checks.training.workloads.resnet")
         from gpu_probe._checks.training.workloads import resnet
 

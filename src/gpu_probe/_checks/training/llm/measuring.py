@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpu_probe._checks.compute import throughput
 from gpu_probe._checks.training import frame
 from gpu_probe._checks.training.llm import readings
-from gpu_probe._checks.training.llm.readings import Alone, End, Plan, Progress, Settings, Unsuited, Window
+from gpu_probe._checks.training.llm.readings import Alone, End, Plan, Progress, Unsuited, Window
 from gpu_probe._model.gpu_state import Sample
 from gpu_probe._model.task import Task
 from gpu_probe._platform import awake_clock
@@ -32,7 +32,7 @@ def measure(task: Task) -> Iterator[Progress]:
     from gpu_probe._checks.training.llm.workloads import layout, trainer
 
     seed, is_deep = task.config.train.seed, task.config.level == "deep"
-    agreed = layout.agree(group, len(task.gpus), seed, task.settings(Settings), fills_memory=is_deep)
+    agreed = layout.agree(group, len(task.gpus), seed, readings.settings_of(task.config), fills_memory=is_deep)
     if isinstance(agreed, Unsuited):
         yield Progress(unsuited=agreed)
         return

@@ -1,5 +1,6 @@
 """Defines the settings of `llm`, and what each rank records of its run."""
 
+import functools
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Meta
 from gpu_probe._checks.compute.throughput import Setting
 from gpu_probe._checks.training.llm.sizing import MAX_LAYERS, MIN_LAYERS, STANDARD, Limit, Shape
 from gpu_probe._model.config import Config, Seconds
+from gpu_probe._model.overrides import check_settings
 from gpu_probe._model.quantities import Duration, Elapsed, Loss, Size, Tally
 
 NAME = "llm"
@@ -25,8 +27,17 @@ class Settings(msgspec.Struct, frozen=True):
     max_layers: Annotated[int, Meta(ge=MIN_LAYERS, le=MAX_LAYERS)] = MAX_LAYERS
 
 
+def settings_of(config: Config) -> Settings:
+    return _parsed(msgspec.json.encode(config.checks.get(NAME, {})))
+
+
+@functools.cache  # The judge asks once for each rank.
+def _parsed(section: bytes) -> Settings:
+    return check_settings(NAME, msgspec.json.decode(section), Settings)
+
+
 def planned_seconds(config: Config) -> float:
-    if seconds := config.settings_of(NAME, Settings).seconds:
+    if seconds := settings_of(config).seconds:
         return seconds
     least = 0 if config.rehearsal else _STANDARD_SECONDS
     return max(least, _SHARE_OF_THE_BURN * config.burn_in_seconds) if config.level == "deep" else least
