@@ -348,6 +348,8 @@ pyxis:*) [[ $image == *#* || ! $image =~ ^[^/]*[.:][^/]*/[^/] ]] || image=${imag
 apptainer:*) [[ $image == *://* ]] || image=docker://$image ;;
 *) give_up 2 "CONTAINER_RUNTIME must be pyxis, apptainer or none, not '$CONTAINER_RUNTIME'" ;;
 esac
+export GPU_PROBE_RUNTIME=$CONTAINER_RUNTIME GPU_PROBE_IMAGE_NAME=$image # The report names them.
+[[ $CONTAINER_RUNTIME != none ]] || GPU_PROBE_IMAGE_NAME=''
 [[ $START_SECONDS =~ ^[1-9][0-9]*$ ]] || give_up 2 "START_SECONDS must be whole seconds"
 [[ $STORAGE_SECONDS =~ ^[1-9][0-9]*$ ]] || give_up 2 "STORAGE_SECONDS must be whole seconds"
 run=$(realpath -ms -- "${SWEEP_DIR:-$RESULTS_DIR/$SLURM_JOB_ID}")

@@ -1,7 +1,7 @@
 """What the commands do, as functions that take settings and return reports. Nothing here parses options or prints."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,10 +119,10 @@ def judge_stored(
     ).manifest.config
 
 
-def try_to_store(report: Report, forms: Sequence[str] = _report.STORED_FORMATS, text: Iterable[bytes] = ()) -> None:
+def try_to_store(report: Report, forms: Sequence[str] = _report.STORED_FORMATS) -> None:
     """The verdict does not depend on this, as reports can be made again from the records."""
     try:
-        _report.store(report, forms, text)
+        _report.store(report, forms)
     except OSError as error:
         log.warning("no report was stored in %s: %s", report.run_folder, error.strerror)
     except UsageError as error:

@@ -6,7 +6,11 @@ import msgspec
 
 from gpu_probe._model.report import Report
 
-ADDED_SINCE_0_1 = {"Report": ["coverage"], "Finding": ["code", "parts", "transport", "during"], "WaiverUse": ["code"]}
+ADDED_SINCE_0_1 = {
+    "Report": ["coverage", "image", "settings"],
+    "Finding": ["code", "parts", "transport", "during"],
+    "WaiverUse": ["code"],
+}
 
 
 def schema():

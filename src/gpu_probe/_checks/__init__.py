@@ -25,6 +25,7 @@ from gpu_probe._checks.health import (
     network,
     nvlink,
     pcie,
+    spec,
     telemetry,
     thermal,
 )
@@ -39,8 +40,22 @@ from gpu_probe._model.check import Check, Monitor
 from gpu_probe._model.config import LEVELS, Config
 from gpu_probe._model.errors import UsageError, unknown_name
 from gpu_probe._model.records import BASELINE, STAGES, Manifest, Stage
+from gpu_probe._rules import node_groups
 
-_HEALTH = (inventory, memory_health, thermal, pcie, nvlink, network, kernel_log, host, platform_check, drift, storage)
+_HEALTH = (
+    inventory,
+    memory_health,
+    thermal,
+    pcie,
+    nvlink,
+    network,
+    kernel_log,
+    host,
+    platform_check,
+    drift,
+    spec,
+    storage,
+)
 _COMPUTE = (environment, matmul, arithmetic, transfer, memory, burn, sm, pulse, packages)  # `sm` finds the GPU hot.
 _TOOLS = (nccl_tests, gpu_burn)
 _FABRIC = (peer_copies, collectives, node_bandwidth, framework, links, rdma, all_nodes, parallel_groups, fabric_load)
@@ -62,7 +77,7 @@ FIRST_CHECK = inventory.CHECK
 
 UPSTREAM_TOOLS = tuple(module.CHECK.name for module in _TOOLS)
 
-ON_REQUEST = frozenset([dcgm.CHECK.name])
+ON_REQUEST = frozenset([dcgm.CHECK.name, spec.CHECK.name])
 """These are part of their level only if the config has a section for them."""
 
 _RESERVED_NAMES = frozenset((*CHECKS, *STAGES, BASELINE, "run"))
@@ -70,6 +85,19 @@ _RESERVED_NAMES = frozenset((*CHECKS, *STAGES, BASELINE, "run"))
 
 def _built_in(config: Config | None) -> dict[str, Check[Any]]:
     return _AT_INSTANT if config and config.level == "instant" else CHECKS
+
+
+def requested(config: Config) -> set[str]:
+    """Returns the checks for which the config has a section."""
+    return {*config.checks, *[spec.CHECK.name] * config.has_a_spec}
+
+
+def judged_afterwards(manifest: Manifest, rules: Config) -> tuple[str, ...]:
+    """Returns the checks that a stored run did not have, but that `rules` ask for and that its records can serve."""
+    stored = manifest.config
+    has_new_spec = rules.has_a_spec and (rules.spec, rules.groups) != (stored.spec, stored.groups)
+    is_due = has_new_spec and "node" in manifest.stages and spec.CHECK.name not in manifest.checks
+    return (spec.CHECK.name,) * is_due
 
 
 def needs_torch(check: Check[Any]) -> bool:
@@ -115,7 +143,7 @@ def select(config: Config) -> tuple[Check[Any], ...]:
     refuse_bad_settings(config)
     checks = known(config)
     in_level = {name for name, check in checks.items() if LEVELS.index(check.level) <= LEVELS.index(config.level)}
-    in_level -= ON_REQUEST - config.checks.keys()
+    in_level -= ON_REQUEST - requested(config)
     fabric, training = ({name for name, check in checks.items() if check.stage == s} for s in ("fabric", "train"))
 
     def named(names: Sequence[str], of_fabric: set[str], of_training: set[str]) -> set[str]:
@@ -155,6 +183,7 @@ def select(config: Config) -> tuple[Check[Any], ...]:
 
 def refuse_bad_settings(config: Config, also_known: Iterable[str] = ()) -> None:
     """Raises UsageError for a `[checks.NAME]` section that fits no check. `also_known` are a stored run's checks."""
+    node_groups.validate(config)
     for name, section in config.checks.items():
         check = find(name)
         if "command" in section:

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_folders(parser)
     parser.add_argument("--baseline", type=Path, metavar="RUN_DIR", help="compare speeds with this accepted run")
     parser.add_argument("--store", action="store_true", help="also save text, JSON and HTML in the first run folder")
+    parser.add_argument("--full", action="store_true", help="print everything, and not only one screen of text")
     parser.add_argument("--drained", metavar="LIST", help="ask Slurm which of these nodes are awaiting repair")
     output.add_option(parser)
     options.add_judging(parser, _report.FORMATS)
@@ -38,14 +39,14 @@ def run(arguments: argparse.Namespace) -> int:
         report = baseline.compared(report, judging.judge(accepted), config, waivers.today())
     if arguments.format.endswith("-nodes") and (report.rehearsal or report.drill):
         log.warning("these nodes are from a %s", "drill" if report.drill else "rehearsal, which tests no GPU")
-    shown = _report.render(report, arguments.format)
+    form = _report.FULL_TEXT if arguments.full and arguments.format == "text" else arguments.format
     try:
         if arguments.store and drained is not None:
             RunFolder(arguments.run_dirs[0]).current().store_drained(drained)
         if arguments.store:
-            _report.store(report, text=shown if arguments.format == "text" else ())
+            _report.store(report)
     except OSError as error:
         raise UsageError(f"cannot write into {report.run_folder}: {error.strerror}") from None
     finally:
-        output.show(shown, arguments.output)
+        output.show(_report.render(report, form), arguments.output)
     return exit_code(report.verdict, report.strict)

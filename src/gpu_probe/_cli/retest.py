@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
     named = None if arguments.nodes is None else expand_hosts(arguments.nodes)
     nodes = retest_nodes.choose(report, scontrol.states(), scontrol.active_reservations(), named)
     checks = tuple(check.name for check in _checks.select(config))
-    obstacles = {node: resuming.beyond_reach(state.reason, config, checks) for node, state in nodes.drained.items()}
+    obstacles = {
+        node: resuming.beyond_reach(node, state.reason, config, checks) for node, state in nodes.drained.items()
+    }
     _describe(nodes, obstacles if arguments.resume else {})
     if not nodes.targets:
         return exit_code("incomplete" if nodes.left_out else "pass", strict=False)

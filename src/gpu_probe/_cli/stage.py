@@ -59,9 +59,8 @@ def _say_why(error: StorageError | StorageStalled) -> None:
 def conclude_run(attempt: Attempt, form: str) -> Report:
     """Judges the whole run, prints its report, and stores the reports in its folder."""
     report = judging.judge(attempt, has_ended=True)
-    shown = _report.render(report, form)
     try:
-        _library.try_to_store(report, text=shown if form == "text" else ())
+        _library.try_to_store(report)
     finally:
-        output.show(shown)
+        output.show(_report.render(report, form))
     return report

@@ -233,6 +233,7 @@ EDITS: dict[str, Edit] = {
     "lost-gpu": _lose_the_gpu,
     "busy-gpu": _hold_the_gpu,
     "other-driver": lambda node: node.gpu_inventory().update(driver="470.57.02"),
+    "not-as-ordered": lambda node: node.gpu_inventory().update(driver="390.157"),
     "ecc-off": _turn_ecc_off,
     "overheated": _overheat,
     "power-brake": _brake,

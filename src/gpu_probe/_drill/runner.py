@@ -18,6 +18,7 @@ from gpu_probe._drill.scenarios import Planner, site_command
 from gpu_probe._drill.scoring import Control, Score
 from gpu_probe._drill.spec import SLICES_VARY, CannotInject, Fault, Scenario
 from gpu_probe._engine import judging, parallel_sizes
+from gpu_probe._model.comparisons import FromOtherChecks
 from gpu_probe._model.config import Config
 from gpu_probe._model.errors import SetupError
 from gpu_probe._model.gpu_state import Card
@@ -71,6 +72,8 @@ class Drill:
         )
 
     def _why_not(self, fault: Fault) -> str | None:
+        if all(name in CHECKS and CHECKS[name].has_rule(FromOtherChecks) for name in fault.checks):
+            return None
         if fault.scenario == "rdma" and (why := measuring.why_no_floor(self._site)):
             return why
         if self._site.rehearsal:

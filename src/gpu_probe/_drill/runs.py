@@ -5,12 +5,14 @@ import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from gpu_probe._drill.edits import Node
 from gpu_probe._drill.scenarios import COMMAND_CHECK
 from gpu_probe._engine import parent_watchdog
 from gpu_probe._model.records import Manifest
 from gpu_probe._platform import processes, scratch
+from gpu_probe._store import checksums
 from gpu_probe._store.run_folder import Attempt
 
 
@@ -37,12 +39,17 @@ def live(attempt: Attempt, site_command: str | None = None) -> None:
 def copies(manifest: Manifest, healthy: Path) -> dict[str, Node]:
     """Returns a copy of the `healthy` records for each node."""
     lines = healthy.read_bytes().splitlines()
-    return {
-        node: Node([json.loads(line) | {"attempt": manifest.attempt, "node": node} for line in lines], manifest)
-        for node in manifest.nodes
-    }
+
+    def copy(line: bytes, node: str) -> dict[str, Any]:
+        record = json.loads(line) | {"attempt": manifest.attempt, "node": node}
+        return {name: value for name, value in record.items() if name != checksums.FIELD}
+
+    return {node: Node([copy(line, node) for line in lines], manifest) for node in manifest.nodes}
 
 
 def write(attempt: Attempt, nodes: Mapping[str, Node]) -> None:
     for name, node in nodes.items():
-        attempt.record_path("node", name).write_text("".join(f"{json.dumps(line)}\n" for line in node.lines))
+        sealer = checksums.Sealer()
+        attempt.record_path("node", name).write_bytes(
+            b"".join(sealer.line(json.dumps(line).encode()) for line in node.lines)
+        )

@@ -9,7 +9,7 @@ from gpu_probe import _checks
 from gpu_probe._checks import CHECKS
 from gpu_probe._checks.compute import packages, pulse, sm
 from gpu_probe._checks.fabric.nic_test import NicTest
-from gpu_probe._checks.health import host, telemetry
+from gpu_probe._checks.health import host, spec, telemetry
 from gpu_probe._checks.rdma import check as rdma
 from gpu_probe._checks.rdma import measuring
 from gpu_probe._checks.storage import storage
@@ -19,11 +19,12 @@ from gpu_probe._drill import h100
 from gpu_probe._drill.spec import Fault, Scenario
 from gpu_probe._engine import planning
 from gpu_probe._model.check import PairCheck
-from gpu_probe._model.config import Config, Fabric, Train, Waiver
+from gpu_probe._model.config import Config, Fabric, Spec, Train, Waiver
 from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import CONTROL, Manifest
 from gpu_probe._parsers.host_names import as_known_names
 from gpu_probe._platform.host import node_name
+from gpu_probe._rules import node_groups
 from gpu_probe._rules.votes import MIN_PEERS
 from gpu_probe._slurm.hostlists import expand_hosts
 
@@ -48,6 +49,7 @@ _CHECKS: dict[Scenario, list[str]] = {
     "training": [name for name, check in CHECKS.items() if check.stage == "train" and check is not llm.CHECK],
     "llm": [llm.CHECK.name],
 }
+_ANY_REAL_DRIVER = Spec(driver=(">=400",))
 _BURN_SECONDS = 2
 _MIN_DEADLINE = 10
 
@@ -61,9 +63,11 @@ def site_command(scenario: Scenario, fault: Fault | None) -> str | None:
 class Planner:
     def __init__(self, site: Config, gpus: int) -> None:
         """Checks that the site has turned off stay off, so that the drill tests its config too."""
+        site = replace(node_groups.config_of(site, node_name()), groups=())  # The drill gives this node other names.
         self._on = {check.name for check in _checks.select(site)}
         if sm.CHECK.name in self._on:  # Few sites run `deep` by default.
             self._on |= {pulse.CHECK.name} - set(site.skip)
+        self._may_have_a_spec = spec.CHECK.name not in site.skip
         self._gpus = gpus
         reset: dict[str, Any] = {"only": (), "skip": (), "require": (), "expected_nodes": None, "duration": None}
         self._site = replace(site, **reset, level="quick", ranks=None, fabric=Fabric(), train=Train(data="synthetic"))
@@ -87,6 +91,8 @@ class Planner:
             return None
         config, nodes = self._setting(scenario)
         config = replace(config, waivers=tuple(_this_nodes(config.waivers)))
+        if fault and fault.checks == (spec.CHECK.name,) and self._may_have_a_spec:
+            config, checks = replace(config, spec=_ANY_REAL_DRIVER), [*checks, spec.CHECK.name]
         if fault and scenario == "node" and not config.rehearsal:
             config = replace(config, duration=_BURN_SECONDS)
         if fault and fault.enters == "process":

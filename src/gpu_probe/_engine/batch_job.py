@@ -82,6 +82,7 @@ def _allowances(attempt: Attempt, stage: Stage) -> Iterator[float]:
             yield rounds * (check.deadline(config) + 2 * config.fabric.timeout_seconds) + config.fabric.pairs_budget
     if stage == "train":
         yield config.training_size[0] * config.timeouts.step
+        yield from (check.load_seconds(config) for check in _checks.planned(attempt.manifest, stage))
 
 
 def _note_loss(attempt: Attempt, stage: Stage, node: str, reason: str) -> None:

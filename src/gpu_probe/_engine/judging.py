@@ -7,7 +7,7 @@ from datetime import date
 
 from msgspec.structs import replace
 
-from gpu_probe import _judge
+from gpu_probe import _checks, _judge
 from gpu_probe._engine import stops, summarizing
 from gpu_probe._judge import coverage, retests, verdicts
 from gpu_probe._judge.node_summary import SummarizedRun
@@ -17,7 +17,7 @@ from gpu_probe._model.records import Stage
 from gpu_probe._model.report import Report
 from gpu_probe._store.run_folder import Attempt
 
-_FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers", "drain")
+_FOR_JUDGING = ("limits", "strict", "require", "gpus_per_node", "expected_nodes", "waivers", "drain", "spec", "groups")
 
 
 def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
@@ -30,7 +30,8 @@ def by_rules_of(attempt: Attempt, rules: Config) -> Attempt:
     commands = {name: section for name, section in stored.checks.items() if "command" in section}
     not_run = {name: section for name, section in rules.checks.items() if name not in attempt.manifest.checks}
     config = replace(config, checks=not_run | stored.checks | settings | commands)
-    return Attempt(attempt.folder, replace(attempt.manifest, config=config))
+    checks = (*attempt.manifest.checks, *_checks.judged_afterwards(attempt.manifest, rules))
+    return Attempt(attempt.folder, replace(attempt.manifest, config=config, checks=checks))
 
 
 def judge(

@@ -17,7 +17,7 @@ from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import Settings, overlay
 from gpu_probe._model.records import SCHEMA, STAGES, Began, Manifest, NodeList, Stage
 from gpu_probe._parsers.host_names import as_known_names
-from gpu_probe._platform import host, storage_access
+from gpu_probe._platform import container, host, storage_access
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
 from gpu_probe._store.run_folder import Attempt, RunFolder
@@ -77,6 +77,8 @@ def make_manifest(
         checks=tuple(check.name for check in selected if any(check in checks for checks in by_stage.values())),
         config=config,
         tools_in_image=_checks.UPSTREAM_TOOLS if in_image and not config.rehearsal else (),
+        image=container.image(),
+        runtime=container.runtime(),
     )
 
 

@@ -26,6 +26,7 @@ from gpu_probe._model.records import Alive, Gpu, NvmlCall, Outcome
 from gpu_probe._model.stops import Stop
 from gpu_probe._model.task import Task
 from gpu_probe._platform import awake_clock, files, host, processes, progress_marker, scratch, storage_access
+from gpu_probe._rules import node_groups
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._slurm import slurm_env
 from gpu_probe._store import stop_notes
@@ -77,7 +78,9 @@ class Supervisor:
         attempt, node = self.plan.attempt, self.journal.node
         task = Task(
             check=check.name,
-            config=replace(self.config, limits=Limits(ports=self.config.limits.ports)),
+            config=replace(
+                self.config, limits=Limits(ports=node_groups.config_of(self.config, node).limits.ports), groups=()
+            ),
             gpus=tuple(gpus),
             local_rank=local_rank,
             log=str(attempt.log_path(check.name, node)),

@@ -12,6 +12,7 @@ from gpu_probe._checks.training.stalls import judge_secondary_failures
 from gpu_probe._judge import coverage, shared, stops, verdicts, waivers
 from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
 from gpu_probe._judge.peers import findings_by_node, judge_peers, judge_ranks
+from gpu_probe._model import config_text
 from gpu_probe._model.check import Monitor
 from gpu_probe._model.codes import TEST_AGAIN, Code
 from gpu_probe._model.records import STAGES, Finding, Manifest, Run, Stage
@@ -105,6 +106,8 @@ def judge(
         stages=dict.fromkeys(stages, "incomplete"),
         nodes=tuple(scope.nodes),
         gpus=0,
+        image=manifest.image,
+        settings=config_text.changes(config),
         waivers=waivers.listed(config, scope.today),
         findings=(),
         machines=tuple(machines[node] for node in scope.nodes if node in machines),

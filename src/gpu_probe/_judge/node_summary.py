@@ -82,6 +82,7 @@ class Summarizer:
 
     def summarize(self, node: str, stored: Sequence[Record]) -> NodeSummary:
         records = NodeRecords(node, stored, self._checks)
+        records.add_from_other_checks()
         judged, secondary_failures = judge_node(self._manifest, self._stage, self._checks, records)
         summary = self.of_checks(records, self._checks, judged)
         summary.secondary_failures = secondary_failures

@@ -26,6 +26,8 @@ class Reference(msgspec.Struct, frozen=True, cache_hash=True):
     is_floor: bool = False
     is_measured: bool = False
     """Whether the value was measured on this exact model, so that healthy GPUs come close to it."""
+    is_typical: bool = False
+    """Whether the value is a measured or published one, to which a site may hold its GPUs closely."""
     doubt: Code | None = None
     """Set if the reference is too uncertain to fail a GPU. A speed under `fail` is then an `error` with this code."""
 
@@ -163,3 +165,11 @@ class CardUnderLoad:
 
     of: Callable[[Any], Card | None]
     """Gets the GPU's first reading."""
+
+
+@dataclass(frozen=True)
+class FromOtherChecks:
+    """Lets a check judge a stored run that did not have it, by building its reading from those of other checks."""
+
+    of: Callable[[Callable[[Any], Any]], object]
+    """Gets a function that returns the node's first reading of a check, or None."""

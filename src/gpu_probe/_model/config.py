@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 import msgspec
 from msgspec import Meta
 
+from gpu_probe._model import versions
+
 Level = Literal["passive", "instant", "quick", "standard", "deep"]
 Device = Literal["cuda", "cpu", "mps"]
 Backend = Literal["nccl", "gloo"]
@@ -20,7 +22,9 @@ Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Seconds = Annotated[float, Meta(ge=1, le=30 * 86400, extra={"duration": True})]
 Percent = Annotated[float, Meta(gt=1, le=100)]  # 0.45 is refused, because it would let every run pass.
 Names = Annotated[tuple[str, ...], Meta(extra={"verbatim": True})]
+Choices = Annotated[tuple[Annotated[str, Meta(pattern=r"\S")], ...], Meta(extra={"choices": True})]
 Hosts = Annotated[str, Meta(min_length=1, extra={"hosts": True})]
+_LIMITS_OF_THE_JOB = ("all_nodes_min_busbw", "llm_min_tokens_per_s", "llm_min_mfu", "llm_min_scaling")
 
 
 class _Section(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,6 +40,8 @@ class Limits(_Section, frozen=True):
     """This and the next two are minimums that replace the values in the built-in table."""
     memory_min_gbytes_per_s: Positive | None = msgspec.field(default=None, name="memory_min_gbps")
     transfer_min_gbytes_per_s: Positive | None = msgspec.field(default=None, name="transfer_min_gbps")
+    min_percent_of_reference: Percent | None = None
+    """A speed that has a measured or published value in the built-in table must reach this percentage of it."""
     ecc: bool | None = None
     """Whether ECC must be on. By default, a data-centre GPU with ECC off gets a warning."""
     power_limit_w: Positive | None = None
@@ -58,6 +64,48 @@ class Limits(_Section, frozen=True):
     """The speed of the `llm` check across all nodes, as a percentage of its speed within one node."""
     xid_history: Seconds = 7 * 86400
     """A kernel event from before the run gives a warning if it is no older than this."""
+
+
+class Spec(_Section, frozen=True, omit_defaults=True):
+    """What was ordered. Of a name or a version, there can be several choices."""
+
+    gpu_model: Choices = ()
+    gpu_count: Count | None = None
+    gpu_memory_gib: Positive | None = None
+    driver: Choices = ()
+    vbios: Choices = ()
+    cuda: Choices = ()
+    """The CUDA version of the driver, which nvidia-smi shows."""
+    cuda_runtime: Choices = ()
+    nccl: Choices = ()
+    cpu_model: Choices = ()
+    cpu_cores: Count | None = None
+    ram_gib: Positive | None = None
+    nic_model: Choices = ()
+    nic_count: Count | None = None
+    nic_firmware: Choices = ()
+
+    def __post_init__(self) -> None:
+        for name in ("driver", "vbios", "cuda", "cuda_runtime", "nccl", "nic_firmware"):
+            for choice in getattr(self, name):
+                try:
+                    versions.clauses(choice)
+                except ValueError as error:
+                    raise ValueError(f"its {name} {error}") from None
+
+
+class Group(_Section, frozen=True, kw_only=True, omit_defaults=True):
+    """Nodes with a spec and limits of their own. What a group does not set comes from the rest of the config."""
+
+    name: str = ""
+    nodes: Hosts
+    gpus_per_node: Count | None = None
+    spec: Spec = Spec()
+    limits: Limits = Limits()
+
+    def __post_init__(self) -> None:
+        for name in (name for name in _LIMITS_OF_THE_JOB if getattr(self.limits, name)):
+            raise ValueError(f"{name} is a limit for all nodes together, so it belongs under [limits]")
 
 
 class Timeouts(_Section, frozen=True):
@@ -154,6 +202,8 @@ class Config(_Section, frozen=True):
     waivers: tuple[Waiver, ...] = ()
     checks: dict[str, dict[str, Any]] = {}
     """The `[checks.NAME]` sections. Each check has its own type for them."""
+    spec: Spec = Spec()
+    groups: tuple[Group, ...] = ()
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     fabric: Fabric = Fabric()
@@ -163,6 +213,10 @@ class Config(_Section, frozen=True):
     @property
     def rehearsal(self) -> bool:
         return self.device != "cuda"
+
+    @property
+    def has_a_spec(self) -> bool:
+        return any(spec != Spec() for spec in (self.spec, *(group.spec for group in self.groups)))
 
     @property
     def backend(self) -> Backend:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from gpu_probe._model.config import Config, Drain, Fabric, Limits, SiteCommand, Timeouts, Train
+from gpu_probe._model.config import Config, Drain, Fabric, Limits, SiteCommand, Spec, Timeouts, Train
 from gpu_probe._model.errors import UsageError, unknown_name
 
 if sys.version_info >= (3, 11):
@@ -110,10 +110,12 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _unknown_setting(written: str, key: str, prefix: str, known: Iterable[str]) -> UsageError:
     """Names the right section for a misplaced key. A line added at the end of a file lands in its last section."""
-    for section in (Config, Limits, Timeouts, Fabric, Train, Drain):
+    for section in (Config, Limits, Timeouts, Fabric, Train, Drain, Spec):
         if key not in (*section.__struct_fields__, *section.__struct_encode_fields__):
             continue
         place = "above the first [section]" if section is Config else f"under [{section.__name__.lower()}]"
+        if prefix.startswith("groups.") and section in (Limits, Spec):
+            place = f"under [groups.{section.__name__.lower()}]"
         return UsageError(f"unknown setting {prefix + written!r}: {key} belongs {place}")
     return unknown_name("setting", prefix + written, [prefix + name for name in known])
 
@@ -140,9 +142,9 @@ def _merge(into: dict[str, Any], layer: Overrides, section: inspect.Type, prefix
             if key == "require" and isinstance(into[key], list) and all(isinstance(name, str) for name in into[key]):
                 into[key] = list(dict.fromkeys([*earlier, *into[key]]))
         elif isinstance(value, Mapping):
-            _merge(into.setdefault(key, {}), value, kinds[key], f"{key}.")
+            _merge(into.setdefault(key, {}), value, kinds[key], f"{prefix}{key}.")
         else:
-            raise UsageError(f"{key} must be a [{key}] section")
+            raise UsageError(f"{prefix}{key} must be a [{prefix}{key}] section")
 
 
 def _check_sections(value: Any) -> dict[str, dict[str, Any]]:
@@ -200,6 +202,8 @@ def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, Mapping[str, Any]]:
 def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
     """Accepts a value as people type it: "5m", "CPU", "matmul, gpu_burn"."""
     kind, extra = _unwrapped(kind)
+    if "choices" in extra:
+        return [_choice(item, name) for item in (value if isinstance(value, list | tuple) else [value])]
     if isinstance(kind, inspect.VarTupleType):
         items = [value] if isinstance(value, str) else value
         if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
@@ -225,6 +229,12 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
     if "duration" in extra:
         return seconds_in(value, name)
     return value
+
+
+def _choice(value: Any, name: str) -> Any:
+    if isinstance(value, float):  # TOML has already made 12.1 of 12.10.
+        raise UsageError(f'bad value for {name}: put a version in quotes, such as "{value}"')
+    return str(value) if type(value) is int else value
 
 
 def seconds_in(time: str, name: str) -> float:

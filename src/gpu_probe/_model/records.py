@@ -64,6 +64,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The fault that a drill injects, or `CONTROL`."""
     tools_in_image: tuple[str, ...] = ()
     """The checks whose tool is built into the image. If one is skipped, except under MIG, the image is broken."""
+    image: str = ""
+    """The container image, if the batch file or the container's runtime has named it."""
+    runtime: str = ""
+    """The batch file's CONTAINER_RUNTIME."""
     unknown_settings: tuple[str, ...] = ()
     """The settings that a later release stored, and that this release left out when it read the manifest."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import date
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -89,6 +89,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     nodes: tuple[str, ...]
     gpus: int
     run_folder: str = ""
+    image: str = ""
+    settings: dict[str, Any] = {}
+    """The settings by which the run was judged, without those that have their default. The keys are dotted."""
     waivers: tuple[WaiverUse, ...] = ()
     retests: tuple[Retest, ...] = ()
     findings: tuple[Finding, ...]

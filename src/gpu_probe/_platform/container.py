@@ -22,3 +22,17 @@ def will_take_along(folder: Path) -> bool:
         return False
     mount = mount_of(folder)
     return not mount or mount.point == "/" or mount.file_system in _IN_MEMORY
+
+
+def image() -> str:
+    """Returns the image that the batch file, Pyxis or Apptainer has named, or an empty string."""
+    names = "GPU_PROBE_IMAGE_NAME", "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image", "APPTAINER_CONTAINER"
+    return next((_text_of(name) for name in names if name in os.environ), "")
+
+
+def runtime() -> str:
+    return _text_of("GPU_PROBE_RUNTIME")
+
+
+def _text_of(variable: str) -> str:
+    return os.environb.get(variable.encode(), b"").decode(errors="replace")

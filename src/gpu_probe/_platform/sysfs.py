@@ -57,6 +57,15 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.state == "ACTIVE"
 
 
+class Hca(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An RDMA device, as `ibstat -l` lists it. A card with two ports is two devices."""
+
+    name: str
+    model: str | None = None
+    firmware: str | None = None
+    is_virtual: bool = False
+
+
 def gpus_on_bus() -> tuple[BusGpu, ...]:
     """Returns the NVIDIA GPUs on the bus, except those bound to another driver, such as one for VM passthrough."""
     gpus = []
@@ -96,12 +105,24 @@ def pci_path(device: Path) -> tuple[str, ...]:
     return tuple(itertools.dropwhile(lambda part: not part.startswith("pci"), parts))
 
 
+def hcas() -> tuple[Hca, ...]:
+    return tuple(
+        Hca(
+            hca.name,
+            read(hca / "hca_type") or _driver(hca / "device"),
+            read(hca / "fw_ver"),
+            (hca / "device/physfn").exists(),
+        )
+        for hca in _hcas()
+    )
+
+
 def nic_firmware() -> dict[str, set[str]]:
     """Returns the firmware versions of each model of RDMA NIC."""
     versions = defaultdict(set)
-    for hca in _hcas():
-        if version := read(hca / "fw_ver"):
-            versions[read(hca / "hca_type") or _driver(hca / "device") or "RDMA"].add(version)
+    for hca in hcas():
+        if hca.firmware:
+            versions[hca.model or "RDMA"].add(hca.firmware)
     return versions
 
 
@@ -123,8 +144,12 @@ def nics() -> tuple[Nic, ...]:
 
 def machine() -> str:
     """Returns the product name and the CPU model, which distinguish kinds of node apart from their GPUs."""
+    return ", ".join(filter(None, (read(host.system_path("sys/class/dmi/id/product_name")), cpu_model())))
+
+
+def cpu_model() -> str | None:
     cpu = re.search(r"^(?:model name|CPU part)\s*: (.*)", read(host.system_path("proc/cpuinfo")) or "", re.MULTILINE)
-    return ", ".join(filter(None, (read(host.system_path("sys/class/dmi/id/product_name")), cpu and cpu[1])))
+    return cpu[1] if cpu else None
 
 
 def interface_of(hca: Path, port: str) -> Path | None:

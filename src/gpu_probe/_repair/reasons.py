@@ -6,25 +6,29 @@ import re
 import textwrap
 from typing import NamedTuple
 
+from msgspec.structs import asdict
+
 from gpu_probe._judge.retests import what_runs
 from gpu_probe._model.config import LEVELS, Config
 from gpu_probe._model.records import INVENTORY, Finding
 from gpu_probe._report import words
+from gpu_probe._rules import node_groups
 
 _PREFIX = "gpu-probe:"
 _LONGEST = 200
 _CAUSE = re.compile(rf"{_PREFIX} ([\w-]+) (?:failed|reported ([\w-]+\.[\w-]+))")
 _LOAD = re.compile(rf"\[level ({'|'.join(LEVELS)}), burn (\d{{1,9}}(?:\.\d+)?) s\]")
 _SETTINGS = re.compile(r"\[settings ([0-9a-f]{6})\]")
+_PERCENT = "min_percent_of_reference"
 _LIMITS_OF = {
     "memory-health": ("ecc",),
     "thermal": ("power_limit_w", "sm_clock_mhz"),
     "pcie": ("pcie_width",),
     "nvlink": ("nvlinks",),
     "network": ("ports", "port_gbps"),
-    "burn": ("burn_min_tflops",),
-    "memory": ("memory_min_gbytes_per_s",),
-    "transfer": ("transfer_min_gbytes_per_s",),
+    "burn": ("burn_min_tflops", _PERCENT),
+    "memory": ("memory_min_gbytes_per_s", _PERCENT),
+    "transfer": ("transfer_min_gbytes_per_s", _PERCENT),
     "nccl-tests": ("nccl_min_busbw",),
     "links": ("rail_min_gbytes_per_s",),
     "rdma": ("ports",),
@@ -49,9 +53,11 @@ def names_code(reason: str, code: str) -> bool:
     return bool((cause := cause_in(reason)) and cause.code == code)
 
 
-def settings_of(check: str, config: Config) -> str | None:
-    """Returns a digest of the site's own settings for the check, or None if it has none."""
+def settings_of(check: str, config: Config, node: str) -> str | None:
+    """Returns a digest of the site's own settings for the check on that node, or None if it has none."""
+    config = node_groups.config_of(config, node)
     values = {name: getattr(config.limits, name) for name in _LIMITS_OF.get(check, ())}
+    values |= asdict(config.spec) if check == "spec" else {}
     values |= {"gpus_per_node": config.gpus_per_node} if check == INVENTORY else what_runs(config).get(check, {})
     given = {name: value for name, value in values.items() if value not in (None, ())}
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:6] if given else None
@@ -64,7 +70,7 @@ def for_finding(finding: Finding, config: Config, under_load: bool) -> str:
     plain = re.sub(r"[\"'|\\]", " ", words.printable(f"{_PREFIX} {finding.check} {what}{gpu}: {finding.message}"))
     suffix = f" [level {config.level}, burn {config.burn_in_seconds:.10g} s]" * under_load
     if (finding.status == "fail" or finding.check in config.checks) and (
-        settings := settings_of(finding.check, config)
+        settings := settings_of(finding.check, config, finding.node or "")
     ):
         suffix += f" [settings {settings}]"
     return textwrap.shorten(plain, _LONGEST - len(suffix), placeholder=" ...") + suffix

@@ -14,7 +14,7 @@ def _is_repeatable(cause: reasons.Cause) -> bool:
     return cause.check not in (*STAGES, "run") and not (cause.check == kernel_log.CHECK.name and cause.code)
 
 
-def beyond_reach(reason: str, config: Config, checks: tuple[str, ...]) -> str | None:
+def beyond_reach(node: str, reason: str, config: Config, checks: tuple[str, ...]) -> str | None:
     """Returns why a test with these settings cannot show that the problem in Slurm's `reason` is gone."""
     if not reasons.is_ours(reason):
         return "gpu-probe did not drain it"
@@ -25,7 +25,7 @@ def beyond_reach(reason: str, config: Config, checks: tuple[str, ...]) -> str | 
         return f"it was drained by a heavier run, at {load}. Retest that run"
     if _is_repeatable(cause) and cause.check not in checks:
         return f"it was drained for {cause.check}, which this run lacks. Retest the run that drained it"
-    if cause.settings and cause.settings != reasons.settings_of(cause.check, config):
+    if cause.settings and cause.settings != reasons.settings_of(cause.check, config, node):
         return f"it was drained under other settings for {cause.check}. Retest the run that drained it"
     return None
 

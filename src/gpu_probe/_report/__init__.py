@@ -2,18 +2,23 @@
 
 import contextlib
 import importlib
+import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpu_probe._model.errors import UsageError
+from gpu_probe._model.errors import UsageError, in_one_line
 from gpu_probe._model.report import Report
 from gpu_probe._platform import storage_access
 from gpu_probe._platform.files import temporary_path_for, write_new
 from gpu_probe._store.run_folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 _RENDERERS = {
     "text": ("as_text", "render"),
+    "full-text": ("as_text", "render_in_full"),
+    "csv": ("as_csv", "render"),
     "json": ("as_json", "render"),
     "html": ("as_html", "render"),
     "junit": ("as_junit", "render"),
@@ -22,7 +27,8 @@ _RENDERERS = {
     "good-nodes": ("as_hosts", "render_good"),
     "awaiting-repair": ("as_hosts", "render_awaiting_repair"),
 }
-FORMATS, BRIEF_FORMATS = tuple(_RENDERERS), ("text", "json")
+FULL_TEXT = "full-text"
+FORMATS, BRIEF_FORMATS = tuple(form for form in _RENDERERS if form != FULL_TEXT), ("text", "json")
 _STORED_AS = {"text": "report.txt", "json": "report.json", "html": "report.html"}
 STORED_FORMATS = tuple(_STORED_AS)
 
@@ -40,15 +46,21 @@ def prepare() -> None:
         importlib.import_module(f"{__name__}.as_html").template()
 
 
-def store(report: Report, forms: Sequence[str] = STORED_FORMATS, text: Iterable[bytes] = ()) -> None:
-    """Stores the reports, and removes older ones even on failure. `text` is the text report, if already rendered."""
+def store(report: Report, forms: Sequence[str] = STORED_FORMATS) -> None:
+    """Stores the reports, and removes older ones even on failure. One that cannot be rendered is left out."""
     folder = RunFolder(Path(report.run_folder))
     paths = {form: folder.path / name for form, name in _STORED_AS.items()}
     drafts = {form: temporary_path_for(paths[form]) for form in forms}
 
     def write(form: str) -> None:
-        if form in drafts:
-            write_new(drafts[form], text if text and form == "text" else render(report, form))
+        try:
+            if form in drafts:
+                write_new(drafts[form], render(report, FULL_TEXT if form == "text" else form))
+        except (OSError, UsageError):
+            raise
+        except Exception as error:
+            log.warning("%s was not stored, because it could not be made: %s", paths[form].name, in_one_line(error))
+            del drafts[form]
 
     with storage_access.to(folder.path), contextlib.ExitStack() as cleanup:
         for draft in drafts.values():

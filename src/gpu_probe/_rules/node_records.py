@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._model.check import Check, TrainingCheck
-from gpu_probe._model.comparisons import CardUnderLoad
+from gpu_probe._model.comparisons import CardUnderLoad, FromOtherChecks
 from gpu_probe._model.gpu_inventory import Inventory
 from gpu_probe._model.gpu_state import Card
 from gpu_probe._model.records import (
@@ -25,7 +25,7 @@ from gpu_probe._model.records import (
     all_decoded,
 )
 from gpu_probe._model.task import Evidence
-from gpu_probe._rules import validity
+from gpu_probe._rules import node_groups, validity
 
 R = TypeVar("R", bound=Record)
 
@@ -48,6 +48,19 @@ class NodeRecords:
         self._context: Evidence[Any] | None = None
         self.invalid_readings: dict[tuple[str, int | None], str] = {}
         """For each check and local rank, the reason why some stored values are missing from its `evidence`."""
+
+    def add_from_other_checks(self) -> None:
+        """Gives a result to each check that has none, and whose reading can be built from those of others."""
+        for check in self._checks if self.devices.local_size else ():
+            key = check.name, None
+            if (rule := check.rule(FromOtherChecks)) and key not in self.outcomes and not self.readings.get(key):
+                self.readings[key] = [Reading.of(rule.of(self._first_reading), check=check.name)]
+                self.outcomes[key] = Outcome(check=check.name, state="done")
+
+    def _first_reading(self, check: Check[Any]) -> Any:
+        with contextlib.suppress(IndexError, msgspec.ValidationError):
+            return self.readings.get((check.name, None), [])[0].decoded(check.reading)
+        return None
 
     def all(self, kind: type[R]) -> Sequence[R]:
         return self._by_kind.get(kind, ())
@@ -118,15 +131,16 @@ class NodeRecords:
                     continue
 
     def _node_context(self, manifest: Manifest) -> Evidence[Any]:
+        config = node_groups.config_of(manifest.config, self.node)
         loads = {check.name for check in self._checks if check.loads_gpus}
         done = (outcome for outcome in self.all(Outcome) if outcome.state == "done" and outcome.check in loads)
         self._context = Evidence(
             (),
-            manifest.config,
+            config,
             self.devices.gpus,
             manifest.granted_gpus.get(self.node),
             self.cpus,
-            self.inventory.as_configured(manifest.config) if self.inventory else None,
+            self.inventory.as_configured(config) if self.inventory else None,
             loading=bool(loads),
             cards=self.cards,
             local_size=self.devices.local_size,

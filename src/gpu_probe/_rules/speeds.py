@@ -19,6 +19,7 @@ from gpu_probe._rules import host_speeds, peer_speeds, tables, validity
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import disturbed
 from gpu_probe._rules.peer_speeds import Peers
+from gpu_probe._rules.tables.speeds import held_closely
 from gpu_probe._rules.timed import Timed, representative_index
 from gpu_probe._rules.votes import MIN_PEERS
 
@@ -59,7 +60,10 @@ _OTHER_HOST = Code(
 def timed(check: Check[Any], records: NodeRecords, local_rank: int | None, evidence: Evidence[Any]) -> list[Timed]:
     gpu = records.gpu(local_rank) if isinstance(check, GpuCheck | TrainingCheck) else None
     origin = gpu, records.node, records.rank(check, local_rank), records.is_done(check, local_rank)
-    return [Timed.of(speed, *origin) for speed in rule.of(evidence)] if (rule := check.rule(Speeds)) else []
+    measured, limits = rule.of(evidence) if (rule := check.rule(Speeds)) else (), evidence.config.limits
+    if limits.min_percent_of_reference:
+        measured = (replace(speed, reference=held_closely(speed.reference, limits)) for speed in measured)
+    return [Timed.of(speed, *origin) for speed in measured]
 
 
 def untimed(manifest: Manifest, check: Check[Any], records: NodeRecords, local_rank: int | None) -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from gpu_probe._model.errors import StorageError, UsageError
 from gpu_probe._model.records import Alive, Began, Ended, Outcome, Record, Stage
 from gpu_probe._parsers import error_text
 from gpu_probe._platform import host, storage_access
+from gpu_probe._store.checksums import Sealer
 from gpu_probe._store.run_folder import Attempt
 
 _LONGEST_QUIET_SECONDS = 10
@@ -22,7 +23,7 @@ class Journal:
         self.records: list[Record] = []
         self.longest_quiet = min(_LONGEST_QUIET_SECONDS, attempt.manifest.config.timeouts.silence / 4)
         self._path = attempt.record_path(stage, node, writer)
-        self._written_at = time.monotonic()
+        self._written_at, self._sealer = time.monotonic(), Sealer()
         try:
             with storage_access.to(self._path):
                 self._path.touch(exist_ok=False)
@@ -41,7 +42,7 @@ class Journal:
         record = msgspec.structs.replace(record, **stamp, time=round(time.time(), 3))
         try:
             with storage_access.to(self._path), self._path.open("ab") as file:
-                file.write(msgspec.json.encode(record) + b"\n")
+                file.write(self._sealer.line(msgspec.json.encode(record)))
                 file.flush()
                 os.fsync(file.fileno())  # The node may be about to crash, and other nodes read this file.
         except OSError as error:

@@ -30,7 +30,7 @@ from gpu_probe._model.stops import Stop
 from gpu_probe._parsers import error_text
 from gpu_probe._platform import storage_access
 from gpu_probe._platform.files import read_regular_file, write_atomic
-from gpu_probe._store import later_settings
+from gpu_probe._store import checksums, later_settings
 
 T = TypeVar("T")
 
@@ -244,13 +244,18 @@ def _refresh_nfs_cache(folder: Path) -> None:
 
 
 def _decode(content: bytes, name: str) -> Sequence[Record]:
-    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        return _RECORD.decode_lines(content)
+    if checksums.is_intact(content):
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            return _RECORD.decode_lines(content)
+        lines: Iterable[tuple[bytes, bool]] = ((line, True) for line in io.BytesIO(content))
+    else:
+        lines = checksums.checked_lines(content)
     records: list[Record] = []
     bad_lines = 0
-    for number, line in enumerate(io.BytesIO(content), 1):
+    for number, (line, is_as_written) in enumerate(lines, 1):
         try:
-            records.append(_RECORD.decode(line))
+            record = _RECORD.decode(line)
+            records.append(record if is_as_written else Damaged(reason=f"line {number} of {name} fails its checksum"))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             # A kill can truncate the last line. The missing end record already shows that.
             if line.endswith(b"\n") and line.strip():

@@ -14,7 +14,7 @@ from gpu_probe._model.codes import RETEST, Code
 from gpu_probe._model.records import Finding, Manifest, Outcome, Reading
 from gpu_probe._model.task import Evidence
 from gpu_probe._model.traffic import Traffic, wrong_value_in
-from gpu_probe._rules import validity
+from gpu_probe._rules import node_groups, validity
 from gpu_probe._rules.error_causes import BY_CAUSE
 from gpu_probe._rules.node_records import NodeRecords
 from gpu_probe._rules.outcomes import (
@@ -130,7 +130,8 @@ def judge_group(manifest: Manifest, check: GroupCheck[Any], group: Group, is_who
 def _judge_finished(manifest: Manifest, check: GroupCheck[Any], group: Group) -> Iterator[Finding]:
     """Judges a group in which all ranks finished. Each node gets its own pass, for the GPUs that its ranks used."""
     first, members = group[0], {part.records.node: part.records for part in group.values()}
-    evidence = Evidence(first.seen, manifest.config, first.records.devices.gpus, cpus=first.records.cpus)
+    config = node_groups.config_of(manifest.config, first.records.node)
+    evidence = Evidence(first.seen, config, first.records.devices.gpus, cpus=first.records.cpus)
     if check.gpu_sets and first.records.inventory:
         evidence = replace(evidence, gpu_inventory=first.records.inventory.gpu_inventory)
     for finding in check.judge(evidence) if first.seen else [validity.MISSING("error")]:

@@ -257,7 +257,7 @@ def _ports(results: PairResults, node: str, trial: grading.Trial, rails: Sequenc
 
 
 def _status(results: PairResults, fault: Fault) -> Status:
-    kind, evidence, floor = fault.kind, fault.evidence, results.config.limits.rail_min_gbytes_per_s
+    kind, evidence, floor = fault.kind, fault.evidence, results.floor(*fault.evidence.trial.pair)
     if evidence.grade == "wrong":
         return "fail"
     reaches_floor = bool(floor) and (evidence.trial.gbps or 0) >= (floor or 0)

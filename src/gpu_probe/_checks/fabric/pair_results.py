@@ -66,6 +66,11 @@ class PairResults:
         self._ends: dict[tuple[str, int, int], End] = {}
         self._rails_by_port: dict[tuple[str, int], Counter[str]] = {}
 
+    def floor(self, node: str, *partners: str) -> float | None:
+        """Returns the site's floor for a rail of the node. A partner in a group with a lower one lowers it."""
+        floors = [self.rounds.limits(end).rail_min_gbytes_per_s for end in (node, *partners)]
+        return floors[0] and min(filter(None, floors))
+
     @functools.cached_property
     def places(self) -> dict[Purpose, dict[str, grading.Place]]:
         """If the job has only some of a node's GPUs, chance decides whether they share a NIC. Each way is a kind."""
@@ -76,9 +81,9 @@ class PairResults:
         for node, sharing in self.port_sharing.items():
             if node in adapters:
                 adapters[node] = adapters[node]._replace(kind=f"{adapters[node].kind}, rails on a port: {sharing}")
-        if self.thresholds == grading.JUDGED and not self.config.limits.rail_min_gbytes_per_s:
-            # A site's floor says how slow its uplinks may be.
-            adapters |= {node: adapters[node]._replace(is_lone=True) for node in grading.lone_nodes(adapters)}
+        if self.thresholds == grading.JUDGED:  # A site's floor says how slow its uplinks may be.
+            lone = (node for node in grading.lone_nodes(adapters) if not self.floor(node))
+            adapters |= {node: adapters[node]._replace(is_lone=True) for node in lone}
         return {"adapters": adapters, "nvlink": {} if self.nic_test else places["nvlink"]}
 
     @functools.cached_property

@@ -140,8 +140,7 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.rank)
     slow = list(slow_rails.under_the_other_rails(results, reported | warned))
     of_a_switch = {(node, item.rail) for item in slow if item.is_everywhere for node in item.nodes}
-    floor = results.config.limits.rail_min_gbytes_per_s
-    rails = [rail for key, rail in best.items() if floor or key not in of_a_switch]
+    rails = [rail for key, rail in best.items() if results.floor(rail.node) or key not in of_a_switch]
     shares = list(
         _judge_shares(results, rails, _warning_lines(results, rails, {n for item in slow for n in item.nodes}))
     )
@@ -152,17 +151,13 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
     yield from slow_rails.across_switches(results)
     yield from slow_rails.over_nvlink(results, reported | warned)
     yield from _slower_ports(results, reported | warned)
-    if not floor:
-        yield from (
-            finding for (node, rail), item in best.items() if not rail for finding in _idle_ports(results, item)
-        )
+    for (node, rail_number), item in best.items():
+        yield from () if rail_number or results.floor(node) else _idle_ports(results, item)
     yield from (_RATE_UNKNOWN("skip", node=n) for n in sorted(unrated))
 
 
 def _slower_ports(results: PairResults, reported: Set[str]) -> Iterator[Finding]:
     """Such nodes are each other's peers, and reach their port's rate. So nothing else would point them out."""
-    if results.config.limits.rail_min_gbytes_per_s:
-        return
     builds = {node: results.rounds.build(node) for node in results.places["adapters"]}
     slower = {node: (*rates, "other nodes of its model") for node, rates in with_a_slower_port(builds).items()}
     for node, trials in results.best["adapters"].items():
@@ -170,7 +165,7 @@ def _slower_ports(results: PairResults, reported: Set[str]) -> Iterator[Finding]
         if len(rates := {gbps for ports in used for gbps in ports.values() if gbps}) > 1:
             slower[node] = min(rates), max(rates), "its other rails"
     for node, (gbps, fastest, source) in sorted(slower.items()):
-        if node not in reported:
+        if node not in reported and not results.floor(node):
             message = f"It uses a port at {gbps:g} Gb/s, while {source} have ports at {fastest:g}."
             yield _SLOWER_PORT("warn", message, node=node, value=gbps, unit="Gb/s", limit=fastest, source=source)
 
@@ -180,7 +175,7 @@ def could_be_faster(results: PairResults) -> bool:
     trials = results.trials["adapters"][:_ENOUGH_TRIALS] if results.thresholds == grading.JUDGED else []
     rated = ((trial.gbps, _allowed(results, trial.pair[0], trial, math.inf)[1]) for trial in trials)
     share = statistics.median([gbps / allowed for gbps, allowed in rated if gbps and allowed] or [1])
-    return share < _ROOM_FOR_FASTER or (share > _OVER_THE_RATE and not results.config.limits.rail_min_gbytes_per_s)
+    return share < _ROOM_FOR_FASTER or (share > _OVER_THE_RATE and not results.floor(trials[0].pair[0]))
 
 
 def _untested_rdma(results: PairResults) -> Iterator[Finding]:
@@ -206,9 +201,8 @@ def _warning_lines(results: PairResults, rails: list[_Rail], named: Set[str]) ->
     strict = (
         n for n, kind in nic_kinds.items() if is_one_pairing or kind in filled or peers[places[n].kind] < MIN_PEERS
     )
-    if results.config.limits.rail_min_gbytes_per_s:
-        return dict.fromkeys(shares, 1)
-    return dict.fromkeys(shares, _WARN) | {node: _STRICT_WARN for node in strict if node not in named}
+    lines = dict.fromkeys(shares, _WARN) | {node: _STRICT_WARN for node in strict if node not in named}
+    return lines | {node: 1 for node in shares if results.floor(node)}
 
 
 def _wrong_transports(results: PairResults) -> dict[str, Finding]:
@@ -222,13 +216,14 @@ def _wrong_transports(results: PairResults) -> dict[str, Finding]:
 
 
 def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, float]) -> Iterator[Finding]:
-    floor = results.config.limits.rail_min_gbytes_per_s
-    source = "limits.rail_min_gbytes_per_s" if floor else "its port's rate"
+    def source_of(rail: _Rail) -> str:
+        return "limits.rail_min_gbytes_per_s" if results.floor(rail.node) else "its port's rate"
+
     low, slowest = defaultdict(list), dict[str, _Rail]()
     for rail in sorted(rails, key=lambda rail: rail.share):
         slowest.setdefault(rail.node, rail)
         if rail.share < lines[rail.node]:
-            status: Status = "fail" if floor else "error" if rail.share < _ERROR else "warn"
+            status: Status = "fail" if results.floor(rail.node) else "error" if rail.share < _ERROR else "warn"
             route = results.route(rail.node, rail.trial)
             cause = fallback(results, rail.node, "adapters", rail.trial) or (
                 _SOCKETS("error") if route.network == "Socket" else None
@@ -237,18 +232,19 @@ def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, 
 
     def with_figures(rail: _Rail, finding: Finding, threshold: float) -> Finding:
         finding = replace(
-            finding, value=round(rail.trial.gbps or 0, 3), unit="GB/s", source=source, speed="Rail by its port"
+            finding, value=round(rail.trial.gbps or 0, 3), unit="GB/s", source=source_of(rail), speed="Rail by its port"
         )
         finding = replace(finding, transport=results.rounds.transport(rail.node, "adapters"))
         return replace(
-            finding, expected=round(rail.allowed, 2), limit=round(rail.allowed * (1 if floor else threshold), 2)
+            finding,
+            expected=round(rail.allowed, 2),
+            limit=round(rail.allowed * (1 if results.floor(rail.node) else threshold), 2),
         )
 
     for (status, ports, cause), similar in low.items():
         rail, why = similar[0], f"The cause is that {cause.message}" if cause else ""
-        message = (
-            f"The rail through {ports} ran at {rounded(rail.trial.gbps or 0)} GB/s, {rail.share:.0%} of {source}. {why}"
-        )
+        speed = f"{rounded(rail.trial.gbps or 0)} GB/s, {rail.share:.0%} of {source_of(rail)}"
+        message = f"The rail through {ports} ran at {speed}. {why}"
         # No known good peer has shown which end is at fault.
         suspects = tuple(sorted({other.node for other in similar} if len(similar) > 1 else rail.trial.pair))
         finding = replace(cause or UNDER_PORT_RATE(status), status=status, message=message.strip(), suspects=suspects)
@@ -256,9 +252,9 @@ def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, 
         yield with_figures(rail, finding, lines[rail.node] if status == "warn" else _ERROR)
     for rail in (rail for rail in slowest.values() if rail.share >= lines[rail.node]):
         direct = "" if results.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
-        message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source}{direct}."
+        message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source_of(rail)}{direct}."
         yield with_figures(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), lines[rail.node])
-        if not floor and rail.share < _ROOM_FOR_FASTER:
+        if not results.floor(rail.node) and rail.share < _ROOM_FOR_FASTER:
             yield _NO_FAST_PEER("skip", node=rail.node)
 
 
@@ -268,7 +264,7 @@ def _allowed(
     """Returns a name for the rail's ports, and the rail's share of their rate in GB/s."""
     route, rounds = results.route(node, trial), results.rounds
     name = " and ".join(route.ports) or f"GPU {trial.rail}'s NIC"
-    if floor := results.config.limits.rail_min_gbytes_per_s:
+    if floor := results.floor(node, *trial.pair):
         return name, floor
     if (rates := rounds.physical_ports(node, route.ports)) and all(rates.values()):
         rails_by_port = results.rails_by_port(node, trial.round)

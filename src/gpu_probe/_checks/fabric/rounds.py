@@ -12,7 +12,7 @@ from gpu_probe._checks.fabric.peer_classes import Build, kinds
 from gpu_probe._checks.health.ports import is_named
 from gpu_probe._model.check import GroupCheck
 from gpu_probe._model.codes import Code
-from gpu_probe._model.config import Config
+from gpu_probe._model.config import Config, Limits
 from gpu_probe._model.records import (
     INVENTORY,
     Alive,
@@ -28,6 +28,7 @@ from gpu_probe._model.records import (
     Transport,
 )
 from gpu_probe._model.traffic import timing_of
+from gpu_probe._rules import node_groups
 from gpu_probe._rules.node_records import NodeRecords
 
 PATHS: tuple[Purpose, ...] = ("adapters", "nvlink")
@@ -115,13 +116,16 @@ class Rounds:
         began = [began for node in self.ready_nodes for began in self.nodes[node].all(Began)]
         return bool(began) and all(record.asks_for_sockets for record in began)
 
+    def limits(self, node: str) -> Limits:
+        return node_groups.config_of(self.config, node).limits
+
     def rdma(self, node: str) -> list[Nic]:
         """Returns the node's RDMA ports that NCCL should use, or only those that the site names."""
         return [] if self.config.uses_tcp or self.rdma_is_switched_off else self.active_rdma(node)
 
     def active_rdma(self, node: str) -> list[Nic]:
         """Of a port's virtual functions, only the first is listed."""
-        named, by_port = self.config.limits.ports, dict[str, Nic]()
+        named, by_port = self.limits(node).ports, dict[str, Nic]()
         for nic in self.ready_nodes[node].adapters:
             if nic.kind in RDMA_KINDS and (not named or is_named(nic.name, named)):
                 by_port.setdefault(nic.physical_port, nic)

@@ -14,12 +14,16 @@ from gpu_probe._checks.health.inventory import is_incomplete_board
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code
 from gpu_probe._model.comparisons import AcrossNodes, MachineDetails
+from gpu_probe._model.gpu_inventory import GpuInventory
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
-from gpu_probe._platform import gpu_readings, host_settings, nccl_settings, nic_settings, nvml, sysfs
+from gpu_probe._platform import gpu_readings, hardware, host_settings, nccl_settings, nic_settings, nvml, sysfs
+from gpu_probe._platform.hardware import Hardware
 from gpu_probe._rules.votes import majority
 from gpu_probe._slurm.hostlists import fold_hosts
 
+SEPARATOR = " and "
+"""It stands between the values of a trait that differs within a node."""
 _MODEL = "GPU model"
 _COUNT = "GPU count"
 _HARDWARE = (_MODEL, _COUNT, "NVLink count")
@@ -55,6 +59,8 @@ class Traits(msgspec.Struct, frozen=True):
     """The GPUs' serial numbers, by UUID. They are recorded for the vendor, and never compared."""
     settings: dict[str, str] = {}
     """Settings that are a matter of taste, as long as all nodes have the same."""
+    hardware: Hardware | None = None
+    """For `spec` and for a vendor's evidence. Older runs lack it."""
 
 
 def measure(task: Task) -> Iterator[Traits]:
@@ -70,9 +76,8 @@ def measure(task: Task) -> Iterator[Traits]:
         **{f"{model} firmware": _joined(versions) for model, versions in sysfs.nic_firmware().items()},
     }
     serials = {gpu.uuid or "": device.get("Serial") for gpu, device in zip(task.gpus, devices, strict=True)}
-    yield Traits(
-        *({name: value for name, value in fields.items() if value} for fields in (traits, serials, _settings()))
-    )
+    known = [{name: value for name, value in fields.items() if value} for fields in (traits, serials, _settings())]
+    yield Traits(known[0], known[1], known[2], hardware.read(task.gpus, devices))
 
 
 def _settings() -> dict[str, str | None]:
@@ -109,17 +114,21 @@ def _system_nccl() -> str | None:
 
 
 def _joined(values: Iterable[str | None]) -> str:
-    return " and ".join(sorted(set(filter(None, values))))
+    return SEPARATOR.join(sorted(set(filter(None, values))))
+
+
+def gpu_count(gpu_inventory: GpuInventory) -> int:
+    """Returns the number of GPUs in the whole node, or 0 if some may be hidden from the job."""
+    return len(gpu_inventory.bus) or (0 if gpu_inventory.confined else gpu_inventory.total or 0)
 
 
 def _traits(evidence: Evidence[Traits]) -> dict[str, str]:
     from_inventory = {}
     if gpu_inventory := evidence.gpu_inventory:
-        count = len(gpu_inventory.bus) or (0 if gpu_inventory.confined else gpu_inventory.total)
         from_inventory = {
             "driver": gpu_inventory.driver,
             _MODEL: _joined(gpu.name for gpu in gpu_inventory.cards),
-            _COUNT: count,
+            _COUNT: gpu_count(gpu_inventory),
         }
     own = evidence.readings[0]
     return {name: str(value) for name, value in {**from_inventory, **own.traits, **own.settings}.items() if value}

@@ -53,6 +53,15 @@ def have_same_nics(one: Evidence[Ports], other: Evidence[Ports]) -> bool:
 
 
 def compare(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
+    """Nodes whose groups ask for other ports, or for another rate, are not each other's peers."""
+    by_limits: dict[object, dict[str, Evidence[Ports]]] = defaultdict(dict)
+    for node, evidence in nodes.items():
+        by_limits[evidence.config.limits.ports, evidence.config.limits.port_gbps][node] = evidence
+    for peers in by_limits.values():
+        yield from _compare_peers(peers)
+
+
+def _compare_peers(nodes: Mapping[str, Evidence[Ports]]) -> Iterator[Finding]:
     limits = next(iter(nodes.values())).config.limits
     ports = {node: {port.name: port for port in evidence.readings[0].ports} for node, evidence in nodes.items()}
     active, rates = defaultdict(list), defaultdict(list)

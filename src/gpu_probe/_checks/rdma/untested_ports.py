@@ -23,10 +23,10 @@ _SPARE = Code(
 
 def judge(results: PairResults, tested: Mapping[str, Set[str]]) -> Iterator[Finding]:
     """`tested` has the names of the ports that have a figure, by node."""
-    rounds, named, by_hardware = results.rounds, results.config.limits.ports, defaultdict(list)
+    rounds, by_hardware = results.rounds, defaultdict(list)
     for node in (node for node, ready in rounds.ready_nodes.items() if ready.fit):
-        by_hardware[rounds.ready_nodes[node].hardware].append(node)
-    for nodes in by_hardware.values():
+        by_hardware[rounds.ready_nodes[node].hardware, rounds.limits(node).ports].append(node)
+    for (_, named), nodes in by_hardware.items():
         measured = [node for node in nodes if node in tested]
         uses = Counter(port for node in measured for port in tested[node])
         usual = named or [port for port, count in uses.items() if 2 * count > len(measured)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_probe._model.comparisons import Reference
 from gpu_probe._model.config import Limits
@@ -172,7 +173,7 @@ def all_reduce(model: str, ranks: int, sizes: Iterable[int]) -> tuple[int, Refer
                 reference = _measured(figure)
                 if figure.without_nvls:
                     source = f"{reference.source}; {figure.without_nvls:g} without NVLS"
-                    reference = Reference(reference.value, source, reference.warn, reference.fail, is_measured=True)
+                    reference = replace(reference, source=source, is_typical=False)
                 return size, reference
     return None
 
@@ -210,18 +211,30 @@ def configured_all_reduce(limits: Limits) -> Reference | None:
     return _floor(limits.nccl_min_busbw, "nccl_min_busbw") if limits.nccl_min_busbw else None
 
 
+@functools.lru_cache(maxsize=256)
+def held_closely(reference: Reference | None, limits: Limits) -> Reference | None:
+    """Turns a measured or published value into a floor, if the site asks for a percentage of it."""
+    if not reference or not reference.is_typical or not (percent := limits.min_percent_of_reference):
+        return reference
+    floor = max(percent / 100 * reference.value, reference.fail or 0)
+    source = f"limits.min_percent_of_reference = {percent:g}, of {reference.source}"
+    return replace(reference, source=source, warn=max(floor, reference.warn), fail=floor)
+
+
 def _floor(value: float, setting: str) -> Reference:
     return Reference(value, f"limits.{setting}", value, value, is_floor=True)
 
 
 def _measured(figure: _Figure) -> Reference:
     value = figure.value
-    return Reference(value, _table().sources[figure.source], _WARN * value, _FAIL * value, is_measured=True)
+    return Reference(
+        value, _table().sources[figure.source], _WARN * value, _FAIL * value, is_measured=True, is_typical=True
+    )
 
 
 def _warning_only(figure: _Figure) -> Reference:
     source = _table().sources[figure.source] + (f"; {figure.least:g} on some hosts" if figure.least else "")
-    return Reference(figure.value, source, _WARN * (figure.least or figure.value))
+    return Reference(figure.value, source, _WARN * (figure.least or figure.value), is_typical=True)
 
 
 def _derived(value: float, basis: str, warn: float = _WARN_IF_DERIVED) -> Reference:
@@ -249,7 +262,7 @@ def _adjusted_for_caps(reference: Reference, card: Card, limits: Limits, proport
             reference.value, f"{reference.source}; this GPU is held to {setting}", _FAIL * reference.value, fail
         )
     source = f"derived for {setting} from {reference.value:,.0f}, {reference.source}"
-    return Reference(share * reference.value, source, share * reference.warn, fail)
+    return Reference(share * reference.value, source, share * reference.warn, fail, is_typical=reference.is_typical)
 
 
 def _model(card: Card) -> _Model:

@@ -1,0 +1,131 @@
+"""Says what a node has, under the keys of `[spec]`, and whether a name or a number meets what was ordered."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from gpu_probe._checks.health import drift, host, inventory, network
+from gpu_probe._checks.health.drift import Traits
+from gpu_probe._model import versions
+from gpu_probe._model.check import Check
+from gpu_probe._model.gpu_inventory import GpuInventory
+from gpu_probe._platform.hardware import Hardware
+from gpu_probe._platform.sysfs import Hca
+
+Kind = Literal["name", "version", "count", "size"]
+Value = str | float | None
+"""None stands for a value that could not be read."""
+
+_NIC_NAMES = {
+    "MT4115": "ConnectX-4",
+    "MT4117": "ConnectX-4 Lx",
+    "MT4119": "ConnectX-5",
+    "MT4121": "ConnectX-5 Ex",
+    "MT4123": "ConnectX-6",
+    "MT4125": "ConnectX-6 Dx",
+    "MT4127": "ConnectX-6 Lx",
+    "MT4129": "ConnectX-7",
+    "MT4131": "ConnectX-8",
+    "MT41686": "BlueField-2",
+    "MT41692": "BlueField-3",
+}
+_ANY_VIRTUAL_FUNCTION = "MT4126"
+_FILLER = re.compile(r"\((?:r|tm)\)|[®™]|\b(?:nvidia|mellanox|cpu|processor)\b|@.*")
+
+
+class Criterion(NamedTuple):
+    label: str
+    kind: Kind
+    least_share: float = 1
+    """For a size: the share of the nominal size that a healthy machine shows."""
+
+
+CRITERIA = {
+    "gpu_model": Criterion("GPU model", "name"),
+    "gpu_count": Criterion("number of GPUs", "count"),
+    "gpu_memory_gib": Criterion("GPU memory", "size", 0.93),  # ECC takes a sixteenth of GDDR memory.
+    "driver": Criterion("driver", "version"),
+    "vbios": Criterion("VBIOS", "version"),
+    "cuda": Criterion("driver's CUDA version", "version"),
+    "cuda_runtime": Criterion("CUDA runtime", "version"),
+    "nccl": Criterion("NCCL version", "version"),
+    "cpu_model": Criterion("CPU model", "name"),
+    "cpu_cores": Criterion("number of CPU cores", "count"),
+    "ram_gib": Criterion("RAM", "size", 0.965),  # The kernel keeps up to 3%. One missing module of 32 takes 3% more.
+    "nic_model": Criterion("NIC model", "name"),
+    "nic_count": Criterion("number of NICs", "count"),
+    "nic_firmware": Criterion("NIC firmware", "version"),
+}
+
+
+def values(traits: Traits, gpus: GpuInventory | None, nic_models: Sequence[str] = ()) -> dict[str, list[Value]]:
+    """Returns the distinct values for each key. With `nic_models`, only NICs of those models count."""
+    hardware, gpus = traits.hardware or Hardware(), gpus or GpuInventory()
+    hcas = ordered_nics(hardware.hcas, nic_models)
+    own: dict[str, Sequence[Value]] = {
+        "gpu_model": [gpu.name for gpu in gpus.cards],
+        "gpu_count": [drift.gpu_count(gpus) or None],
+        "gpu_memory_gib": [mib and round(mib / 2**10, 1) for mib in hardware.gpu_memory_mib],
+        "driver": [gpus.driver],
+        "vbios": traits.traits.get("VBIOS", "").split(drift.SEPARATOR),
+        "cuda": [traits.traits.get("CUDA of the driver")],
+        "cuda_runtime": [traits.traits.get("CUDA")],
+        "nccl": [traits.traits.get("NCCL")],
+        "cpu_model": [hardware.cpu_model],
+        "cpu_cores": [hardware.cpu_cores],
+        "ram_gib": [hardware.ram_bytes and round(hardware.ram_bytes / 2**30, 1)],
+        "nic_model": [nic_name(hca.model) for hca in hcas],
+        "nic_count": [len(hcas) or None],
+        "nic_firmware": [version for hca in hcas for version in (hca.firmware or "").split(drift.SEPARATOR)],
+    }
+    return {key: list(dict.fromkeys(value or None for value in found)) or [None] for key, found in own.items()}
+
+
+def nic_name(model: str | None) -> str | None:
+    return None if model == _ANY_VIRTUAL_FUNCTION else _NIC_NAMES.get(model or "", model)
+
+
+def ordered_nics(hcas: Sequence[Hca], models: Sequence[str]) -> list[Hca]:
+    """Leaves out other NICs, such as those for storage. If none has the model, all are returned, and so fail."""
+    physical = [hca for hca in hcas if not hca.is_virtual] or list(hcas)
+    ordered = [hca for hca in physical if any(is_named(hca.model or "", model) for model in models)]
+    return ordered or physical
+
+
+def _plain(name: str) -> str:
+    return " ".join(_FILLER.sub(" ", _NIC_NAMES.get(name.upper(), name).lower()).replace("-", " ").split())
+
+
+def is_named(name: str, wanted: str) -> bool:
+    return fnmatch.fnmatchcase(_plain(name), _plain(wanted))
+
+
+def is_partly_named(name: str, wanted: str) -> bool:
+    """Returns whether all words of `wanted` are in the name, as those of "H100" are in "NVIDIA H100 PCIe"."""
+    return set(_plain(wanted).split()) <= set(_plain(name).split())
+
+
+def meets(criterion: Criterion, value: Any, wanted: Any) -> bool:
+    if criterion.kind == "size":
+        return bool(value >= criterion.least_share * wanted)
+    if criterion.kind == "count":
+        return bool(value == wanted)
+    return any((versions.meets if criterion.kind == "version" else is_named)(value, choice) for choice in wanted)
+
+
+def from_other_checks(first_reading: Callable[[Check[Any]], Any]) -> Traits:
+    """Collects the values from a run that had no `spec`. An older run has some of them only in other checks."""
+    traits: Traits = first_reading(drift.CHECK) or Traits({})
+    if traits.hardware:
+        return traits
+    resources, ports, stock = (first_reading(module.CHECK) for module in (host, network, inventory))
+    models = {port.name.partition(":")[0]: port.adapter for port in ports.ports} if ports else {}
+    hardware = Hardware(
+        cpu_model=stock and (stock.machine.rpartition(", ")[2] or None),
+        ram_bytes=resources and resources.ram,
+        hcas=tuple(Hca(name, model, traits.traits.get(f"{model} firmware")) for name, model in models.items()),
+    )
+    return replace(traits, hardware=hardware)
