@@ -29,6 +29,7 @@ def readings(
     plan |= {"device": "cuda", "world": world, "shards": shards, "ranks_per_gpu": 1, "memory_mib": 81079}
     plan |= {"seconds_in_node": 0.03, "seconds_across_nodes": 0.02 * (world > shards)}
     plan |= {"node_step": round(0.97 * step, 6) if world > shards else None}
+    plan |= {"node_fingerprint": "5c0de2a17b3f904" if world > shards else None, "planned_seconds": 12}
     stored, taken = [{"plan": plan | {"first_step": ["03013e4b454000f", conditions]}}], 0
     for last_step, loss in _WINDOWS:
         steps, taken = last_step - taken, last_step
@@ -36,7 +37,7 @@ def readings(
         window |= {"seconds": round(steps * step, 6), "median": round(step, 6), "longest": round(step, 6)}
         stored.append({"window": window | {"loss": loss, "memory_mib": 42474}})
         if stored[2:]:
-            stored[-1]["alone"] = {"tflops": noisy(tflops), "setting": setting}
+            stored[-1]["alone"] = {"tflops": noisy(tflops), "setting": setting, "fingerprints": ["7be1a0c94d2e661"]}
     end = {"steps": taken, "is_finite": True, "is_voter": True, "outvoted": 0, "shard": rank % shards}
     return [*stored, {"end": end | {"replica": [f"e0c2db950a279{rank % shards:02}", conditions]}}]
 

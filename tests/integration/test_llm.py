@@ -40,10 +40,31 @@ def on_nodes(nodes, ranks, *options):
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.long] * (n not in IN_CI)) for n in FAULTS])
 def test_a_fault_is_pinned_on_its_rank_and_operator(name):
     result, fault = drill(name, 3), FAULTS[name]
-    [alarm] = result.alarms
-    assert (alarm["rank"], alarm["code"], tuple(alarm["parts"])) == (2, *fault.codes, fault.parts)
+    [alarm], rank = result.alarms, 2 if fault.blames == "gpu" else None
+    assert (alarm["rank"], alarm["code"], tuple(alarm["parts"])) == (rank, *fault.codes, fault.parts)
     if alarm["status"] == "fail":  # The others are tested to the end.
         assert [finding["rank"] for finding in result.having(code="llm.agrees")] == [0, 1]
+
+
+def test_a_checksum_notices_one_bit_and_values_that_have_only_moved():
+    import torch
+
+    from gpu_probe._checks.training.llm.workloads.checksums import Ledger, Operator
+
+    right = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    changed = [right.clone() for _ in range(6)]
+    changed[0].view(torch.int16)[-1, -1] ^= 1
+    changed[1][:2] = right[:2].flip(0)
+    changed[2][:16, :16], changed[2][:16, 512:528] = right[:16, 512:528], right[:16, :16]
+    changed[3][[0, 128], 3] *= -1
+    changed[4][0, :2] = right[0, :2].flip(0)
+    changed[5] = right.roll(1, 0)
+    ledger = Ledger()
+    for tensor in (right, right.clone(), *changed):
+        ledger.add(Operator("", ""), tensor)
+    first, again, *others = ledger.read()
+    assert first == again
+    assert first not in others
 
 
 def test_sharded_within_two_nodes_and_replicated_across_them():
@@ -57,7 +78,7 @@ def test_sharded_within_two_nodes_and_replicated_across_them():
 
 @pytest.mark.long
 @pytest.mark.parametrize(("nodes", "ranks"), [(2, 2), (3, 1), (2, 4)])
-@pytest.mark.parametrize("name", ["llm-optimizer-bit", "llm-one-off-bit", "llm-all-gather", "llm-reduction"])
+@pytest.mark.parametrize("name", ["llm-optimizer-bit", "llm-one-off-bit", "llm-all-gather"])
 def test_a_fault_on_one_of_several_nodes_fails_only_that_node(name, nodes, ranks):
     exit_codes, result = on_nodes(nodes, ranks, f"--inject={name}")
     [alarm] = result.alarms

@@ -133,3 +133,20 @@ def test_the_gpus_vote_on_the_standard_output_and_on_nothing_else():
 
 def test_a_vote_needs_a_run_for_each_gpu():
     assert probe("run", config("[checks.mine]\ncommand = 'true'\nvote = true")).returncode == 2
+
+
+def test_a_retest_of_one_node_votes_with_the_nodes_of_the_first_run(monkeypatch):
+    settings = config("[checks.own]\nper = 'gpu'\nvote = true\ncommand = 'cat $GPU_PROBE_NODE'")
+
+    def tested(folder, *nodes):
+        probe("plan", settings, "--level=passive", "--only=own", f"--nodes={','.join(nodes)}", f"--out={folder}")
+        for node in nodes:
+            monkeypatch.setenv("SLURMD_NODENAME", node)
+            probe("node", settings, f"--out={folder}")
+        return folder
+
+    for node, result in {"n1": "1", "n2": "9", "n3": "1"}.items():
+        Path(node).write_text(result)
+    assert codes(report(tested("run", "n1", "n2", "n3"), tested("same", "n2"))) == {("error", "command.node-differs")}
+    Path("n2").write_text("1")
+    assert report("run", tested("repaired", "n2")).verdict == "pass"

@@ -23,12 +23,9 @@ def train(cluster, name, *options):
 def test_a_fault_is_pinned_on_its_rank_and_operator(cluster, name):
     result, fault = train(cluster, name, "--device=cpu", "--ranks=2"), FAULTS[name]
     [alarm] = result.alarms
-    assert (alarm["node"], alarm["rank"], alarm["code"], tuple(alarm["parts"])) == (
-        "node3",
-        5,
-        *fault.codes,
-        fault.parts,
-    )
+    assert (alarm["code"], tuple(alarm["parts"])) == (*fault.codes, fault.parts)
+    culprit = ("node3", 5, []) if fault.blames == "gpu" else (None, None, ["node3"])
+    assert (alarm["node"], alarm["rank"], alarm["suspects"]) == culprit
 
 
 def test_a_slow_rank_is_named_among_nodes_with_unequal_numbers_of_gpus(cluster, tools, fault, monkeypatch):

@@ -65,7 +65,7 @@ def render(report: Report) -> str:
         builds=list(_builds(report))[:_MAX_PROBLEMS],
         serials={uuid: serial for machine in report.machines for uuid, serial in machine.serials.items()},
         every_gpu=_Lines("\n".join(map(words.printable, _every_gpu(report)))),
-        commands=_Lines(repeat.commands(attempts[0].manifest)),
+        commands=_Lines(repeat.commands(attempts[0].manifest, report.settings)),
         versions=(attempts[0].manifest.version, __version__),
     )
 

@@ -1,17 +1,16 @@
 """Has the GPUs vote on what a site's command prints. The output may not be repeatable, so blame needs a majority."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from gpu_probe._model.codes import RETEST, Code, with_limit
-from gpu_probe._model.comparisons import Rank
 from gpu_probe._model.quantities import Tally
 from gpu_probe._model.records import Finding, Gpu
-from gpu_probe._rules.votes import majority
+from gpu_probe._rules.votes import is_most, majority
 
 TRIES = 2
 MAX_BYTES = 16 << 20
@@ -30,7 +29,7 @@ _OUTVOTED = Code(
 )
 _NODE_DIFFERS = Code(
     "command.node-differs",
-    "All GPUs of the node print the same, and most other GPUs print something else.",
+    "Most GPUs of the node print the same, and most other GPUs print something else.",
     "Compare the node's software, data and environment with the other nodes'.",
     not_cleared_with=(_REPEATS,),
 )
@@ -39,6 +38,11 @@ _NO_MAJORITY = Code(
     "The site's command prints different things, and no output has a majority.",
     f"{_ONLY_RESULTS} If it is deterministic, one of these GPUs is faulty: test them together with more GPUs.",
     not_cleared_with=(_REPEATS,),
+)
+_OTHER_LINES = Code(
+    "command.other-lines",
+    "One of a GPU's two runs printed more or fewer lines, as a download or a first compilation does.",
+    _ONLY_RESULTS,
 )
 _NO_VOTE = Code(
     "command.no-vote",
@@ -52,6 +56,7 @@ class Output(msgspec.Struct, frozen=True):
 
     digest: str
     size_bytes: Tally
+    lines: Tally
     last_line: str
     """It is empty only if there is nothing but white space."""
 
@@ -73,9 +78,9 @@ class Ballot(NamedTuple):
 _Voters = Sequence[tuple[str, Ballot]]
 
 
-def judge(nodes: Sequence[Rank[Sequence[Ballot]]]) -> Iterator[Finding]:
+def judge(nodes: Mapping[str, Sequence[Ballot]]) -> Iterator[Finding]:
     by_kind = defaultdict(list)
-    for node, ballot in ((done.node, ballot) for done in nodes if done.is_done for ballot in done.summary):
+    for node, ballot in ((node, ballot) for node, ballots in nodes.items() for ballot in ballots):
         if why := _why_void(ballot.outputs):
             yield _NO_VOTE("error", f"The command {why}.", node=node, gpu=ballot.gpu)
         else:
@@ -105,24 +110,28 @@ def _count(voters: _Voters) -> Iterator[Finding]:
     on_node, alike_on_node = Counter(nodes), Counter(zip(nodes, choices, strict=True))
     for (node, ballot), choice in zip(voters, choices, strict=True):
         if choice != winner:
-            finding = _outvoted(ballot, right, votes, is_whole_node=alike_on_node[node, choice] == on_node[node] > 1)
+            finding = _outvoted(
+                ballot, right, votes, is_of_the_node=is_most(alike_on_node[node, choice], on_node[node])
+            )
         elif votes > 1:
             finding = _AGREES("pass", f"{votes:,} GPUs print the same, ending with: {right.last_line}")
         else:
             finding = _REPEATS(
-                "pass", f"The only GPU of its kind printed the same twice, ending with: {right.last_line}"
+                "pass", f"No other GPU voted. This one printed the same twice, ending with: {right.last_line}"
             )
         yield replace(finding, node=node, gpu=ballot.gpu)
 
 
-def _outvoted(ballot: Ballot, right: Output, votes: int, is_whole_node: bool) -> Finding:
+def _outvoted(ballot: Ballot, right: Output, votes: int, is_of_the_node: bool) -> Finding:
     wrong = [output for output in ballot.outputs if output and output.digest != right.digest]
     last_line = wrong[0].last_line
     ending = f' It ends with "{last_line}", and theirs with "{right.last_line}".' * (last_line != right.last_line)
-    if is_whole_node:  # Faulty GPUs do not give identical errors.
+    if is_of_the_node:  # Faulty GPUs do not give identical errors.
         return _NODE_DIFFERS(
-            "error", f"The output on all this node's GPUs differs from that of {votes:,} others.{ending}"
+            "error", f"The output on most of this node's GPUs differs from that of {votes:,} others.{ending}"
         )
+    if len(wrong) < TRIES and wrong[0].lines != right.lines:
+        return _OTHER_LINES("error", f"One run printed {wrong[0].lines:,} lines, and the other {right.lines:,}.")
     runs = "in both runs, so the fault lasts" if len(wrong) == TRIES else "in one of two runs, so it is a passing fault"
     message = f"Its output differs from that of {votes:,} other GPUs {runs}.{ending}"
     return with_limit(_OUTVOTED("fail", message, ballot.action or None), len(wrong), "wrong runs", 0, "the majority")

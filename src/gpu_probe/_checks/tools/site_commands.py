@@ -19,7 +19,7 @@ from gpu_probe._checks.tools import command_votes
 from gpu_probe._checks.tools.command_votes import Ballot, Output
 from gpu_probe._model.check import Check, NodeCheck
 from gpu_probe._model.codes import Code
-from gpu_probe._model.comparisons import AcrossRanks
+from gpu_probe._model.comparisons import AcrossNodes
 from gpu_probe._model.config import Config, SiteCommand
 from gpu_probe._model.records import Finding, Gpu
 from gpu_probe._model.task import Evidence, Task
@@ -108,7 +108,7 @@ def _check(name: str, site: SiteCommand) -> Check[CommandRun]:
         per=site.per,
         loads_gpus=site.level != "passive",
         runs_on_slices=True,
-        rules=[AcrossRanks(_ballots, command_votes.judge)] if site.vote else (),
+        rules=[AcrossNodes(lambda nodes: (), across_classes=_vote)] if site.vote else (),
     )
 
 
@@ -168,7 +168,7 @@ def _kept(printed: IO[bytes], copy: Path) -> Output:
     with contextlib.suppress(OSError):
         copy.write_bytes(content)
     last_line = content.strip().rpartition(b"\n")[2].decode(errors="replace")[-_LINE_CHARACTERS:]
-    return Output(hashlib.sha256(content).hexdigest()[:16], len(content), last_line)
+    return Output(hashlib.sha256(content).hexdigest()[:16], len(content), content.count(b"\n"), last_line)
 
 
 def _variables(task: Task, gpu: Gpu | None) -> Mapping[str, str | None]:
@@ -191,6 +191,11 @@ def judge(evidence: Evidence[CommandRun]) -> Iterator[Finding]:
     site = evidence.settings(SiteCommand)
     for run in (run for run in evidence.readings if not (site.vote and run.counts_for_a_vote)):
         yield replace(_judge_run(run, site, _allowed_seconds(site, evidence.config)), gpu=run.gpu)
+
+
+def _vote(classes: Sequence[Mapping[str, Evidence[CommandRun]]]) -> Iterator[Finding]:
+    """The GPUs of all nodes vote, whatever their mainboard. In a retest, so do those of the earlier run."""
+    return command_votes.judge({node: _ballots(evidence) for nodes in classes for node, evidence in nodes.items()})
 
 
 def _ballots(evidence: Evidence[CommandRun]) -> list[Ballot]:

@@ -39,6 +39,11 @@ def _flip_for_rare_input(tapped: Tapped) -> None:
         bits_of(data[0, 0, 0]).bitwise_xor_(bits_of(first[0, 0, 0]) & _RARE_BITS == 0)
 
 
+def _swap_rows(tapped: Tapped) -> None:
+    if tapped.data.dim() == 2:  # Only a weight's gradient has no dimension for the batch.
+        tapped.data[:2] = tapped.data[:2].flip(0)
+
+
 def _slow_forward_pass() -> Hook:
     """Makes a layer take about twice as long: its forward pass, which is a third of the work, takes four times."""
     began = 0.0
@@ -61,6 +66,7 @@ HOOKS: dict[str, Hook] = {
     "llm-rare-input": _in("swiglu", _flip_for_rare_input),
     "llm-late-bit": _in("down-projection", in_pass=lambda number: number >= _LATE_PASS),
     "llm-one-off-bit": _in("qkv-projection", in_pass=lambda number: number == _ONE_OFF_PASS),
+    "llm-moved-rows": _in("up-projection", _swap_rows, lambda number: number == _ONE_OFF_PASS),
     "llm-all-gather": _in("all-gather"),
     "llm-reduction": _in("gradient-reduction", lambda tapped: _flip(tapped, 1 << 20)),
     "llm-slow-rank": _slow_forward_pass(),

@@ -4,18 +4,22 @@ import pytest
 
 from gpu_probe._checks.tools import command_votes
 from gpu_probe._checks.tools.command_votes import Ballot, Output
-from gpu_probe._model.comparisons import Rank
 from gpu_probe._model.records import Gpu
 
 
 def judged(*nodes, kinds=None):
-    """Each node is a text with a word for each GPU, and each word has a letter for each run."""
-    ranks = []
+    """Each node is a text with a word for each GPU, and each word has a letter for each run.
+
+    A capital letter stands for an output with one more line.
+    """
+    ballots_by_node = {}
     for number, words in enumerate(nodes):
-        outputs = ([Output(letter, 1, letter.strip("_")) for letter in word] for word in words.split())
+        outputs = (
+            [Output(letter, 1, 1 + letter.isupper(), letter.strip("_")) for letter in word] for word in words.split()
+        )
         ballots = [Ballot(Gpu(index), kinds and kinds[number], own, "") for index, own in enumerate(outputs)]
-        ranks.append(Rank(f"n{number}", None, None, True, ballots))
-    findings = command_votes.judge(ranks)
+        ballots_by_node[f"n{number}"] = ballots
+    findings = command_votes.judge(ballots_by_node)
     return [(f.status, f.code.removeprefix("command."), *f.named, f.gpu and f.gpu.index) for f in findings]
 
 
@@ -57,6 +61,16 @@ def test_a_whole_node_that_differs_alike_is_an_error():
 )
 def test_output_that_is_not_repeatable_blames_no_gpu_and_passes_none(nodes):
     assert [finding[:2] for finding in judged(*nodes)] == [("error", "no-majority")]
+
+
+def test_a_faulty_gpu_on_a_node_that_differs_is_the_only_one_to_fail():
+    assert [alarm for alarm in alarms(*["aa aa aa"] * 2, "bb cc bb") if alarm[0] == "fail"] == [
+        ("fail", "outvoted", "n2", 1)
+    ]
+
+
+def test_a_message_that_only_the_first_process_prints_blames_no_gpu():
+    assert alarms("aa Aa aa") == [("error", "other-lines", "n0", 1)]
 
 
 def test_nothing_printed_or_a_missing_run_is_no_vote():

@@ -88,6 +88,7 @@ def test_a_lost_vote_fails_that_gpu_and_the_other_nodes_are_good(dissent, code):
     ("dissent", "expected"),
     [
         ({"alike": 1}, ("fail", "llm.shared-fault")),
+        ({"subject": "average"}, ("fail", "llm.wrong-average")),
         ({"is_decided": False}, ("fail", "llm.tie")),
         ({"is_decided": False, "is_steady": False}, ("error", "llm.not-repeatable")),
         ({"is_decided": False, "is_steady": False, "voters": 1, "step": 1}, ("error", "llm.not-repeatable")),
@@ -115,6 +116,14 @@ def test_a_killed_job_keeps_its_fault_and_its_curves_and_passes_nobody():
     ("change", "expected"),
     [
         (edited("window", loss=8.9), "llm.not-learning"),
+        (
+            on()(
+                lambda lines: [
+                    parts(lines, "window", slot)[-1].update(loss=90) for slot in range(8) if parts(lines, "window")
+                ]
+            ),
+            "llm.not-learning",
+        ),
         (edited("end", is_finite=False), "llm.diverged"),
         (edited("window", B, local_rank=1, loss=None), "llm.diverged"),
         (edited("window", B, local_rank=1, checked=0), "llm.steps-missing"),
@@ -148,6 +157,33 @@ def test_a_node_that_is_slow_with_fast_gpus_is_named():
     assert [(alarm["code"], alarm["node"]) for alarm in result.alarms] == [("llm.node-slow", C)]
 
 
+def test_a_slow_majority_of_nodes_is_not_the_reference():
+    result = report(run(scaled("plan", ["node_step"], 1.35, A, B, C), scaled("window", STEP_TIMES, 1.35)))
+    assert [(alarm["code"], alarm["node"]) for alarm in result.alarms] == [("llm.node-slow", n) for n in (A, B, C)]
+
+
+def test_slow_links_are_no_excuse_on_a_whole_nvlink_board():
+    assert codes(report(run(edited("plan", seconds_in_node=0.7), *slow_steps(3)))) == {("warn", "llm.slow")}
+
+
+def test_a_floor_that_is_missed_beside_another_process_is_an_error():
+    neighbour = on(B)(lambda lines: [alone["setting"].update(processes=2) for alone in parts(lines, "alone", 0)])
+    assert codes(report(run(neighbour), config("limits.llm_min_mfu = 50"))) == {("error", "speed.disturbed")}
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (edited("plan", B, local_rank=6, node_fingerprint="other"), "bits.outvoted"),
+        (edited("alone", B, local_rank=6, fingerprints=["other"]), "bits.outvoted"),
+        (edited("alone", B, local_rank=6, fingerprints=["7be1a0c94d2e661", "other"]), "llm.passing-fault"),
+    ],
+)
+def test_wrong_bits_in_the_work_that_is_only_timed_fail_the_gpu(change, code):
+    [alarm] = report(run(change)).alarms
+    assert (alarm["code"], alarm["node"], alarm["gpu"]["index"]) == (code, B, 6)
+
+
 def test_poor_scaling_warns_only_if_the_network_is_fast_enough():
     assert ("warn", "llm.scales-poorly") in codes(report(run(*slow_steps(2, in_node=1))))
     on_ethernet = report(run(*slow_steps(3, in_node=1), edited("plan", seconds_across_nodes=0.7), folder="ethernet"))
@@ -159,7 +195,7 @@ def test_poor_scaling_warns_only_if_the_network_is_fast_enough():
     "unlike_ours",
     [
         (other_model("NVIDIA Z90"), scaled("alone", ["tflops"], 0.3), *slow_steps(4)),
-        (edited("plan", seconds_in_node=0.6), *slow_steps(3)),
+        (edited("plan", seconds_in_node=0.6, shards=4), *slow_steps(3)),
         (edited("plan", limit="memory"), *slow_steps(2)),
     ],
     ids=["unknown GPU", "no NVLink", "smaller model"],

@@ -5,19 +5,19 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpu_probe._checks.training import frame, replicas
+from gpu_probe._checks.training import replicas
 from gpu_probe._checks.training.llm import corruption, measuring, readings, speed_rules
 from gpu_probe._checks.training.llm.readings import Plan, Progress, Settings
 from gpu_probe._checks.training.llm.summary import RankRun
 from gpu_probe._model.check import TrainingCheck
 from gpu_probe._model.codes import Code, with_limit
-from gpu_probe._model.comparisons import AcrossRanks, Fingerprint, Fingerprints, Rank, Speeds
+from gpu_probe._model.comparisons import AcrossRanks, Fingerprint, Fingerprints, Rank, Speeds, Symptom
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence
 from gpu_probe._rules.outcomes import SECONDARY_FAILURE
 from gpu_probe._rules.tables import DEFAULT_SOURCE
 
-_LEARNING_MARGIN = 0.9
+_LEARNING_MARGIN, _EXPLODED = 0.9, 2
 _OTHER_TORCH = "Run again with another --seed. If this repeats, try another build of torch."
 _SMALLER_BECAUSE = {
     "memory": "a GPU has too little free memory for more",
@@ -48,6 +48,16 @@ _Ranks = Sequence[Rank[RankRun]]
 def judge_alone(evidence: Evidence[Progress]) -> Iterator[Finding]:
     if unsuited := evidence.readings[0].unsuited:
         yield (_UNSUITED if unsuited.is_this_gpu else _OTHER_UNSUITED)("skip", unsuited.reason)
+    elif len(_of_the_layer(evidence)) > 1 and not _has_lost_a_vote(evidence):
+        yield corruption.PASSING("fail", "While one layer was timed, its repeats of the same work gave different bits.")
+
+
+def _of_the_layer(evidence: Evidence[Progress]) -> set[str]:
+    return {result for reading in evidence.readings if reading.alone for result in reading.alone.fingerprints}
+
+
+def _has_lost_a_vote(evidence: Evidence[Progress]) -> bool:
+    return any(reading.dissent for reading in evidence.readings)
 
 
 def judge(all_ranks: _Ranks) -> Iterator[Finding]:
@@ -98,6 +108,8 @@ def _learning(ranks: _Ranks, plan: Plan) -> Finding:
     first = statistics.median(rank.summary.first_loss or 0 for rank in ranks)
     lowest = statistics.median(rank.summary.lowest_loss or 0 for rank in ranks)
     limit = _LEARNING_MARGIN * min(first, math.log(plan.shape.vocabulary))
+    if (last := statistics.median(rank.summary.last_loss for rank in ranks)) > _EXPLODED * first:
+        lowest = last
     change = f"from {first:.3g} to {lowest:.3g} in {ranks[0].summary.steps:,} steps"
     if 0 < lowest <= limit:
         finding = _LEARNS("pass", f"The loss fell {change}.")
@@ -118,10 +130,15 @@ def _replicas(ranks: _Ranks) -> Iterator[Finding]:
 
 
 def fingerprints(evidence: Evidence[Progress]) -> Iterator[Fingerprint]:
-    """The first step is the same in every run, so a retest can vote on it with the GPUs of the earlier run."""
-    plan, has_lost = evidence.readings[0].plan, any(reading.dissent for reading in evidence.readings)
-    if plan and not has_lost:
-        yield Fingerprint("the first training step", plan.first_step[1], plan.first_step[0])
+    """This work is the same in every run, so a retest can vote on it with the GPUs of the earlier run."""
+    if not (plan := evidence.readings[0].plan) or _has_lost_a_vote(evidence):
+        return
+    digest, conditions = plan.first_step
+    yield Fingerprint("the first training step", conditions, digest)
+    if plan.node_fingerprint:
+        yield Fingerprint("the steps within the node", conditions, plan.node_fingerprint)
+    if len(results := _of_the_layer(evidence)) == 1:
+        yield Fingerprint(f"one layer of width {plan.alone.width}", conditions, results.pop())
 
 
 def _progress(reading: Progress) -> str:
@@ -138,9 +155,14 @@ CHECK = TrainingCheck(
     reading=Progress,
     measure=measuring.measure,
     judge=judge_alone,
-    timeout=frame.start_deadline,
+    timeout=lambda config: config.timeouts.start,
     duration=readings.planned_seconds,
     progress=_progress,
     settings=Settings,
-    rules=[Speeds(speed_rules.own_speeds), AcrossRanks(RankRun.of, judge), Fingerprints(fingerprints)],
+    rules=[
+        Speeds(speed_rules.own_speeds),
+        AcrossRanks(RankRun.of, judge),
+        Fingerprints(fingerprints),
+        Symptom(lambda evidence: len(_of_the_layer(evidence)) > 1),
+    ],
 )

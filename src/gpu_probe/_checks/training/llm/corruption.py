@@ -25,7 +25,7 @@ _LASTING = Code(
     RETEST,
     not_cleared_with=(REPEATS,),
 )
-_PASSING = Code(
+PASSING = Code(
     "llm.passing-fault",
     "A GPU gave wrong bits in a training step, and right bits in another try (silent data corruption).",
     "Exclude the node and test it with --level deep. Such a fault is rare, so a short test that passes proves little.",
@@ -40,6 +40,12 @@ _SHARED = Code(
     "llm.shared-fault",
     "Several ranks have the same wrong bits, so the cause is a sender, a link or something else that they share.",
     "Run `gpu-probe fabric --level deep` on these nodes, and compare their drivers and libraries with the others'.",
+    not_cleared_with=(REPEATS,),
+)
+_WRONG_AVERAGE = Code(
+    "llm.wrong-average",
+    "The reduction of the gradients gave wrong values. A link, or any GPU that took part, can be the cause.",
+    "Run `gpu-probe fabric --level deep` on these nodes, and read their NVLink and NIC error counts.",
     not_cleared_with=(REPEATS,),
 )
 _TIE = Code(
@@ -68,11 +74,11 @@ def judge(ranks: Sequence[Rank[RankRun]]) -> Iterator[Finding]:
         if not (dissent := rank.summary.dissent):
             continue
         if code := _code_of_a_group(dissent):
-            together[code, dissent.step, dissent.operator, dissent.place].append((rank, dissent))
+            together[code, dissent.step, dissent.operator].append((rank, dissent))
         else:
             alone.append((rank, dissent))
     yield from (_of_a_group(code, dissenters) for (code, *_), dissenters in together.items())
-    in_operator = Counter(dissent.operator for _, dissent in alone)
+    in_operator = Counter(dissent.operator for _, dissent in alone if dissent.operator not in _COLLECTIVES)
     for rank, dissent in alone:
         finding = rank.attribute(_of_one_gpu(dissent))
         world = rank.summary.plan.world if rank.summary.plan else len(ranks)
@@ -83,6 +89,8 @@ def _code_of_a_group(dissent: Dissent) -> Code | None:
     """Returns None if the dissent is the rank's own fault."""
     if dissent.is_odd_kind:
         return _MIXED
+    if dissent.subject in ("shard", "average"):  # A rank sends its own shard, but it only receives the average.
+        return _WRONG_AVERAGE if dissent.subject == "average" else None
     if dissent.is_decided:
         return _SHARED if dissent.alike else None
     if dissent.is_steady:
@@ -96,17 +104,19 @@ def _where(dissent: Dissent) -> str:
 
 
 def _of_a_group(code: Code, dissenters: _Dissenters) -> Finding:
-    (_, dissent), nodes = dissenters[0], tuple(dict.fromkeys(rank.node for rank, _ in dissenters))
+    (first, dissent), nodes = dissenters[0], tuple(dict.fromkeys(rank.node for rank, _ in dissenters))
     who = name_ranks(rank.number or 0 for rank, _ in dissenters)
     message = f"{code.meaning} This concerns {who}, {_where(dissent)}."
     status: Status = "error" if code in (_MIXED, _NOT_REPEATABLE) else "fail"
-    return code(status, message, suspects=nodes, parts=(f"operator:{dissent.operator}",))
+    finding, plan = code(status, message, parts=(f"operator:{dissent.operator}",)), first.summary.plan
+    is_within_a_node = code is _WRONG_AVERAGE and plan and plan.world == plan.shards
+    return replace(finding, node=first.node) if is_within_a_node else replace(finding, suspects=nodes)
 
 
 def _of_one_gpu(dissent: Dissent) -> Finding:
     others = f"{dissent.agreeing:,} other rank{'s' * (dissent.agreeing != 1)}"
-    if dissent.subject == "collective":
-        source, difference = "its own data", "This rank, a sender or a link between them spoilt a collective"
+    if dissent.subject == "shard":
+        source, difference = "its own data", "Its own shard of the weights was changed on the way"
     elif dissent.agreeing:
         source, difference = "the other ranks", f"Its bits differ from those of {others}"
     else:
@@ -116,7 +126,7 @@ def _of_one_gpu(dissent: Dissent) -> Finding:
     elif dissent.wrong_tries > 1:
         code, again = _LASTING, f"{dissent.wrong_tries} of {dissent.tries} tries were wrong, so the fault lasts."
     else:
-        code, again = _PASSING, f"Only one of {dissent.tries} tries was wrong, so it is a passing fault."
+        code, again = PASSING, f"Only one of {dissent.tries} tries was wrong, so it is a passing fault."
     finding = code("fail", f"{difference} {_where(dissent)}. {again}", parts=(f"operator:{dissent.operator}",))
     if dissent.operator in _COLLECTIVES:
         finding = replace(finding, action=_CHECK_LINKS)

@@ -18,7 +18,7 @@ from gpu_probe._platform import awake_clock
 
 if TYPE_CHECKING:
     from gpu_probe._checks.training.llm.workloads.layout import Layout
-    from gpu_probe._checks.training.llm.workloads.trainer import Step, Trainer
+    from gpu_probe._checks.training.llm.workloads.trainer import NodeSteps, Step, Trainer
     from gpu_probe._checks.workloads.group import Group
 
 _MIN_WINDOWS, _MIN_WINDOW_SECONDS, _MAX_WINDOW_SECONDS = 4, 2, 10
@@ -36,10 +36,10 @@ def measure(task: Task) -> Iterator[Progress]:
     if isinstance(agreed, Unsuited):
         yield Progress(unsuited=agreed)
         return
-    node_step = round(trainer.node_step_seconds(group, agreed, seed), 6) if agreed.across else None
+    node_steps = trainer.within_the_node(group, agreed, seed) if agreed.across else None
     training = trainer.Trainer(group, agreed, seed)
     with awake_clock.running() as clock:  # The time of a suspension is no part of the burn-in.
-        yield from _Run(task, group, agreed, training, clock).readings(node_step)
+        yield from _Run(task, group, agreed, training, clock).readings(node_steps)
     training.model.release()
 
 
@@ -54,18 +54,22 @@ class _Run:
         self._window_seconds = min(longest, max(_MIN_WINDOW_SECONDS, self._seconds / _MIN_WINDOWS))
         self._began = self._window_began = clock.monotonic()
 
-    def readings(self, node_step: float | None) -> Iterator[Progress]:
+    def readings(self, node_steps: "NodeSteps | None") -> Iterator[Progress]:
         trainer, steps, windows = self._trainer, list["Step"](), 0
+        is_closing = False
         while True:
-            steps.append(step := trainer.step(self._is_due))
+            steps.append(step := trainer.step(self._is_due, is_last=is_closing))
             if trainer.steps_taken == 1:
-                yield Progress(plan=self._plan(step, node_step))
+                yield Progress(plan=self._plan(step, node_steps))
             if step.dissent:
                 yield Progress(dissent=step.dissent)
             is_window_over, is_time_up = step.is_due
             is_broken = not step.is_finite or not trainer.electorate.voters
-            is_last = is_broken or (is_time_up and trainer.steps_taken >= readings.MIN_STEPS)
-            if is_last or is_window_over:
+            has_done_enough = is_time_up and trainer.steps_taken >= readings.MIN_STEPS
+            # Several ranks add a common step, in which a late fault of the collectives or of the optimizer shows.
+            is_last = is_broken or is_closing or (has_done_enough and self._group.size == 1)
+            is_closing = has_done_enough
+            if is_last or (is_window_over and not is_closing):
                 is_timed_alone = trainer.steps_taken > readings.WARM_UP and not is_broken
                 is_timed_alone &= windows <= _MIN_WINDOWS or windows % _WINDOWS_PER_ALONE == 0
                 yield Progress(window=self._window(steps), alone=self._alone() if is_timed_alone else None)
@@ -83,7 +87,7 @@ class _Run:
         is_over = is_late if self._seconds else taken % (readings.MIN_STEPS // _MIN_WINDOWS) == 0
         return is_over, now - self._began >= self._seconds
 
-    def _plan(self, first: "Step", node_step: float | None) -> Plan:
+    def _plan(self, first: "Step", node_steps: "NodeSteps | None") -> Plan:
         from gpu_probe._checks.workloads import devices
 
         layout, group = self._layout, self._group
@@ -98,7 +102,9 @@ class _Run:
             memory_mib=devices.memory_mib(group.device)[1],
             seconds_in_node=round(layout.seconds_in_node, 6),
             seconds_across_nodes=round(layout.seconds_across_nodes, 6),
-            node_step=node_step,
+            node_step=node_steps.seconds if node_steps else None,
+            node_fingerprint=node_steps.fingerprint if node_steps else None,
+            planned_seconds=self._seconds,
             first_step=(first.fingerprint, f"{layout.conditions[group.rank]:012x}"),
         )
 
@@ -125,16 +131,17 @@ class _Run:
         turn = (task.local_rank or 0) // len(task.gpus) if task.gpus else 0
         turn_seconds, began = _TURN_FACTOR * seconds * (turns > 1), time.monotonic()
         time.sleep(turn * turn_seconds)
-        tflops = self._layout.lone_layer.tflops(
+        tflops, results = self._layout.lone_layer.timed(
             seconds, lambda: samples.append(throughput.sample(frame.on_own_gpu(task)))
         )
         time.sleep(max(0, began + turns * turn_seconds - time.monotonic()))
         setting = frame.gpu_setting(task, self._group, samples)
         self._group.highest([0], "the timing of one layer")  # A wait for the slowest rank is no part of the next step.
-        return Alone(float(f"{tflops:.5g}"), replace(setting, processes=max(0, setting.processes - (turns - 1))))
+        setting = replace(setting, processes=max(0, setting.processes - (turns - 1)))
+        return Alone(float(f"{tflops:.5g}"), setting, results)
 
     def _end(self, last: "Step") -> End:
-        from gpu_probe._checks.training.llm.workloads.trainer import fingerprint
+        from gpu_probe._checks.training.llm.workloads.checksums import fingerprint
         from gpu_probe._checks.workloads import repeatable
 
         electorate, group = self._trainer.electorate, self._group

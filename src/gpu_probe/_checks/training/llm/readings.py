@@ -14,11 +14,11 @@ from gpu_probe._model.quantities import Duration, Elapsed, Loss, Size, Tally
 
 NAME = "llm"
 VOTE_EVERY = 16
-"""The first step, and every sixteenth after it, is a common step: all ranks compute the same batch."""
+"""The first step, every sixteenth after it and the last are common steps: all ranks compute the same batch."""
 WARM_UP, MIN_STEPS = 2, 20
 _STANDARD_SECONDS, _SHARE_OF_THE_BURN = 12, 1 / 3
 
-Subject = Literal["compute", "collective", "replica"]
+Subject = Literal["shard", "compute", "average", "replica"]
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -59,6 +59,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     seconds_across_nodes: Elapsed
     node_step: Duration | None
     """In a run of several nodes: the median time of the same step, with this node on its own."""
+    node_fingerprint: str | None
+    planned_seconds: Elapsed
     first_step: tuple[str, str]
     """The fingerprint of the first step, and the conditions on which its bits depend."""
 
@@ -87,6 +89,8 @@ class Alone(msgspec.Struct, frozen=True):
 
     tflops: float
     setting: Setting
+    fingerprints: Annotated[list[str], Meta(min_length=1)]
+    """There is more than one if the passes gave different bits."""
 
 
 class Dissent(msgspec.Struct, frozen=True, kw_only=True):
@@ -94,7 +98,7 @@ class Dissent(msgspec.Struct, frozen=True, kw_only=True):
 
     step: Size
     subject: Subject
-    """What was compared: the operators' results, the collectives' results, or the weights after the step."""
+    """What differed: the rank's gathered shard, its results, the averaged gradient, or the weights after the step."""
     operator: str
     place: str
     tries: Size

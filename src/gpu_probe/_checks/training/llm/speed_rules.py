@@ -13,9 +13,11 @@ from gpu_probe._checks.training.llm.sizing import STANDARD
 from gpu_probe._checks.training.llm.summary import RankRun
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.comparisons import Rank, Speed
+from gpu_probe._model.config import Config
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence
 from gpu_probe._rules import tables, validity
+from gpu_probe._rules.outcomes import disturbed
 from gpu_probe._rules.tables import speeds as normal
 from gpu_probe._rules.votes import MIN_PEERS
 
@@ -24,6 +26,7 @@ _LEAST_OF_THE_REFERENCE, _LEAST_OF_THE_PEERS, _LEAST_SCALING = 0.7, 0.85, 75
 _HIDDEN_SHARE = 0.4
 """Collectives can hide behind the backward pass if they take at most this share of a step."""
 _ASSUMED_SPREAD = 0.02
+_NEIGHBOUR = "another process on a GPU, or too few CPUs"
 _LOOK_AT_THE_JOB = (
     "If a GPU or a node is named as slow, fix that first. Otherwise check the results of the fabric stage, "
     "NCCL's variables, and that each rank has at least two CPUs of its own."
@@ -55,6 +58,7 @@ _NODE_SLOW = Code(
     "Check the node's NVLinks, its CPU clocks and binding, and other processes on it.",
     is_timed=True,
 )
+_REACHES_FLOOR = Code("llm.reaches-floor", "The job is as fast as the site's floor requires.")
 _UNDER_FLOOR = Code("llm.under-floor", "The job is slower than the site's floor.", _LOOK_AT_THE_JOB, is_timed=True)
 _FLOOR_NOT_JUDGED = Code(
     "llm.floor-not-judged",
@@ -97,6 +101,10 @@ class _Job(NamedTuple):
     @property
     def tflops(self) -> float:
         return self.tokens_per_second * self.plan.shape.flop_per_token / 1e12
+
+    @property
+    def is_disturbed(self) -> bool:
+        return any(rank.summary.is_disturbed for rank in self.ranks)
 
     @property
     def is_judged(self) -> bool:
@@ -144,8 +152,11 @@ def _expected_tflops(job: _Job) -> tuple[float, str] | None:
     """Returns the reference, lowered for the slowest GPU, or None if it does not apply to this job."""
     plan, runs = job.plan, [rank.summary for rank in job.ranks]
     references = {normal.llm_step(run.card, run.limits) for run in runs}
-    waits_for_links = max(plan.seconds_in_node, plan.seconds_across_nodes) > _HIDDEN_SHARE * _compute_seconds(job)
-    if not job.is_judged or plan.limit or waits_for_links or None in references or any(run.is_starved for run in runs):
+    # A whole NVLink board has no slow links by design.
+    is_board = tables.is_whole_board(job.run.card.model, plan.shards) and job.run.limits.nvlinks != 0
+    collectives = max(0 if is_board else plan.seconds_in_node, plan.seconds_across_nodes)
+    waits_for_links = collectives > _HIDDEN_SHARE * _compute_seconds(job)
+    if not job.is_judged or plan.limit or waits_for_links or None in references or job.is_disturbed:
         return None
     reference = min(filter(None, references), key=lambda reference: reference.value)
     own = [run.own_tflops for run in runs]
@@ -179,8 +190,8 @@ def _scaling(job: _Job, node_step: float, step: float) -> Iterator[Finding]:
         f"Scaling efficiency {percent:.0f}%, compared with {1000 * node_step:,.1f} ms a step within the slowest node."
     )
     finding = _SCALING("pass", message, value=round(percent, 1), unit="%")
-    if not job.is_judged or job.run.limits.llm_min_scaling:
-        yield finding
+    if not job.is_judged or job.is_disturbed or job.run.limits.llm_min_scaling:
+        yield from [finding] * (percent >= (job.run.limits.llm_min_scaling or 0) or not job.is_judged)
     elif across > _HIDDEN_SHARE * node_step:
         message = f"{message} It is not judged, as the network needs {1000 * across:,.0f} ms for a step's gradients."
         yield _NETWORK_BOUND("skip", message, value=finding.value, unit="%")
@@ -195,9 +206,12 @@ def _floor(job: _Job, setting: str, value: float | None, unit: str, subject: str
         return
     if value is None or not job.is_judged:
         yield _FLOOR_NOT_JUDGED("error", f"limits.{setting} is set, but this run gave no figure to compare with it.")
-    elif value < floor:
+        return
+    finding = _REACHES_FLOOR("pass", f"{subject} is {value:,.1f} {unit}.")
+    if value < floor:
         finding = _UNDER_FLOOR("fail", f"{subject} is {value:,.1f} {unit}, which is under the site's floor.")
-        yield with_limit(finding, round(value, 1), unit, floor, f"limits.{setting}")
+        finding = disturbed(finding, _NEIGHBOUR, Config()) if job.is_disturbed else finding
+    yield with_limit(finding, round(value, 1), unit, floor, f"limits.{setting}")
 
 
 def _slow_nodes(job: _Job) -> Iterator[Finding]:
@@ -206,15 +220,15 @@ def _slow_nodes(job: _Job) -> Iterator[Finding]:
     for rank in job.ranks:
         by_node[rank.node].append(rank.summary)
     for node, runs in by_node.items():
-        if (plan := runs[0].plan) and plan.node_step and not runs[0].is_starved:
+        if (plan := runs[0].plan) and plan.node_step and not any(run.is_disturbed for run in runs):
             by_kind[plan.first_step[1]][node] = plan.node_step, min(run.own_tflops for run in runs)
     for nodes in (nodes for nodes in by_kind.values() if len(nodes) >= MIN_PEERS):
-        usual_step, usual_tflops = map(statistics.median, zip(*nodes.values(), strict=True))
+        usual_step, usual_tflops = sorted(nodes.values())[(len(nodes) - 1) // 4]  # Most of the nodes may be slow.
         for node, (step, tflops) in nodes.items():
             limit = usual_step * max(1, usual_tflops / tflops) / _LEAST_OF_THE_PEERS
             if step > limit:
                 message = f"Its own step takes {1000 * step:,.0f} ms, and its peers' take {1000 * usual_step:,.0f} ms."
-                source = f"the median of {len(nodes):,} nodes"
+                source = f"the fastest quarter of {len(nodes):,} nodes"
                 yield with_limit(
                     _NODE_SLOW("warn", message, node=node), round(1000 * step, 1), "ms", round(1000 * limit, 1), source
                 )

@@ -18,7 +18,8 @@ _LEAST_OF_THE_TIME = 0.9
 class RankRun(msgspec.Struct, frozen=True):
     limits: Limits
     is_rehearsal: bool
-    is_starved: bool
+    is_disturbed: bool
+    """Whether another process, or a lack of CPUs, can have slowed the rank."""
     unsuited: Unsuited | None
     plan: Plan | None
     dissent: Dissent | None
@@ -34,7 +35,7 @@ class RankRun(msgspec.Struct, frozen=True):
     longest: float = 0
     first_loss: float | None = None
     lowest_loss: float | None = None
-    memory_mib: int = 0
+    last_loss: float = 0
     own_tflops: float = 0
     card: Card = Card()
 
@@ -42,8 +43,10 @@ class RankRun(msgspec.Struct, frozen=True):
     def of(cls, evidence: Evidence[Progress]) -> "RankRun":
         stored, config = evidence.readings, evidence.config
         dissent = next((reading.dissent for reading in stored if reading.dissent), None)
-        about = config.limits, config.rehearsal, evidence.starved, stored[0].unsuited, stored[0].plan
         windows, alone = windows_of(evidence.readings), [reading.alone for reading in stored if reading.alone]
+        has_neighbour = evidence.was_busy(evidence.gpu) or any(speed.setting.shows_other_process for speed in alone)
+        plan = stored[0].plan
+        about = config.limits, config.rehearsal, evidence.starved or has_neighbour, stored[0].unsuited, plan
         if len(windows) < 2 or not alone:
             return cls(*about, dissent, stored[-1].end)
         timed, end, losses = windows[1:], stored[-1].end, [w.loss for w in windows if w.loss is not None]
@@ -56,14 +59,14 @@ class RankRun(msgspec.Struct, frozen=True):
             checked=sum(window.checked for window in windows),
             is_whole=bool(end and end.steps == last_steps[-1] >= readings.MIN_STEPS)
             and last_steps == [window.last_step for window in windows]
-            and windows[-1].ended >= _LEAST_OF_THE_TIME * readings.planned_seconds(config)
+            and windows[-1].ended >= _LEAST_OF_THE_TIME * (plan.planned_seconds if plan else 0)
             and all(map(_is_consistent, windows)),
             step_seconds=sum(window.seconds for window in timed) / sum(window.steps for window in timed),
             median=statistics.median(window.median for window in timed),
             longest=max(window.longest for window in timed),
             first_loss=windows[0].loss,
             lowest_loss=min(losses) if len(losses) == len(windows) else None,
-            memory_mib=windows[-1].memory_mib,
+            last_loss=windows[-1].loss or 0,
             own_tflops=statistics.median(speed.tflops for speed in alone),
             card=alone[-1].setting.card,
         )

@@ -10,6 +10,7 @@ import torch
 
 from gpu_probe._checks.training.llm.sizing import Shape
 from gpu_probe._checks.training.llm.workloads import decoder
+from gpu_probe._checks.training.llm.workloads.checksums import Ledger, Operator, fingerprint
 from gpu_probe._checks.training.llm.workloads.trace import Trace
 from gpu_probe._checks.workloads.timing import Mark
 from gpu_probe._platform import progress_marker
@@ -22,6 +23,7 @@ class LoneLayer:
         self._layer = decoder.Layer(1, shape, first, Trace(device)).to(decoder.NUMBER_TYPE)
         values = first.matrix(shape.tokens, shape.width, 1).detach().to(decoder.NUMBER_TYPE)
         self._input = values.view(shape.batch, shape.length, shape.width).requires_grad_()
+        self._ledger = Ledger()
         self._run()
 
     def saved_bytes(self) -> float:
@@ -30,8 +32,10 @@ class LoneLayer:
         output = self._layer(self._input)
         return (torch.cuda.memory_allocated(self._device) - before) / int(output.numel())
 
-    def tflops(self, seconds: float, while_busy: Callable[[], object]) -> float:
+    def timed(self, seconds: float, while_busy: Callable[[], object]) -> tuple[float, list[str]]:
+        """Returns the TFLOP/s, and the different fingerprints that the passes gave. All passes do the same work."""
         progress_marker.working("the timing of one layer")
+        self._ledger = Ledger()
         self._run()  # This one fills the GPU's queue.
         marks, end = [Mark(self._device)], time.monotonic() + seconds
         while len(marks) < 3 or time.monotonic() < end:
@@ -40,7 +44,11 @@ class LoneLayer:
             marks[-2].wait()
         while_busy()
         flop = (len(marks) - 1) * self.shape.tokens * self.shape.layer_flop_per_token
-        return flop / marks[-1].seconds_since(marks[0]) / 1e12
+        sums, each = self._ledger.read(), len(self._layer.weights) + 1
+        results = dict.fromkeys(fingerprint(sums[at : at + each]) for at in range(0, len(sums), each))
+        return flop / marks[-1].seconds_since(marks[0]) / 1e12, list(results)[:2]
 
     def _run(self) -> None:
-        torch.autograd.grad(self._layer(self._input), [self._input, *self._layer.weights], self._input.detach())
+        sources = [self._input, *self._layer.weights]
+        for gradient in torch.autograd.grad(self._layer(self._input), sources, self._input.detach()):
+            self._ledger.add(Operator("layer", "the timing"), gradient)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Sha
 from gpu_probe._checks.training.llm.sizing import Shape
 from gpu_probe._checks.training.llm.voting import Checksums
 from gpu_probe._checks.training.llm.workloads import decoder
-from gpu_probe._checks.training.llm.workloads.trace import Ledger, Operator, Trace
+from gpu_probe._checks.training.llm.workloads.checksums import Ledger, Operator
+from gpu_probe._checks.training.llm.workloads.trace import Trace
 from gpu_probe._checks.workloads import fault_hook
 from gpu_probe._checks.workloads.timing import Mark
 from gpu_probe._platform import progress_marker
@@ -24,13 +25,21 @@ _TRIAL_WEIGHTS = 2**22
 _AVERAGE_TOLERANCE: dict[str, Any] = {"rtol": 2**-18, "atol": 1e-30, "equal_nan": True}
 
 
+class Results(NamedTuple):
+    operators: Sequence[Operator]
+    values: Checksums
+
+    @classmethod
+    def of(cls, counts: Mapping[Operator, Tensor]) -> "Results":
+        return cls(list(counts), tuple(torch.stack(list(counts.values())).tolist()) if counts else ())
+
+
 class Pass(NamedTuple):
     loss: float
-    operators: Sequence[Operator]
-    checksums: Checksums
-    collectives: Sequence[Operator]
-    wrong_elements: Checksums
-    """For each of `collectives`, the number of elements that differ from what this rank knows they must be."""
+    checksums: Results
+    wrongly_gathered: Results
+    """For each unit, the number of weights of this rank's own shard that the all-gather has changed."""
+    wrongly_averaged: Results
 
 
 def adamw(weights: Iterable[Tensor], lr: float) -> torch.optim.AdamW:
@@ -43,6 +52,7 @@ class ShardedModel:
     ) -> None:
         """`node` has the ranks that share one copy of the weights, and `across` those that hold the same shard."""
         self._device, self._trace, self._shard_number = device, Trace(device), node.rank()
+        self._is_sharded = node.size() > 1
         groups: Any = node
         if node.size() == 1:
             strategy, groups = ShardingStrategy.NO_SHARD, across or node
@@ -68,11 +78,12 @@ class ShardedModel:
         activity: str,
         is_checked: bool,
         is_common: bool = False,
-        checks_collectives: bool = False,
+        checks_average: bool = False,
         is_muted: bool = False,
     ) -> Pass:
         """Computes the averaged gradient, and changes no weight. A common step also tries the optimizer."""
-        trace, wrong, kept = self._trace, Ledger(), dict[str, Tensor]()
+        trace, kept = self._trace, dict[str, Tensor]()
+        gathered_wrongly, averaged_wrongly = dict[Operator, Tensor](), dict[Operator, Tensor]()
         # In the first pass CUDA loads kernels, which makes a rank wait for its collectives at any point.
         trace.begin(activity, is_checked, is_muted, is_paced=self._has_run)
         trial: list[Tensor] = []
@@ -81,15 +92,15 @@ class ShardedModel:
             gathered = self._own_part(unit, weights)
             expected = self._masters[unit][: len(gathered)].to(gathered.dtype)
             differs = gathered.view(torch.int16) != expected.view(torch.int16)
-            wrong.add(Operator("all-gather", f"the forward pass of {unit}"), differs.sum())
+            gathered_wrongly[Operator("all-gather", f"the forward pass of {unit}")] = differs.count_nonzero()
 
         def keep(unit: str, gradients: Sequence[Tensor]) -> None:
             trial[:] = trial or [gradients[-1].flatten()[:_TRIAL_WEIGHTS].float()]
-            if checks_collectives:
+            if checks_average:
                 kept[unit] = self._own_part(unit, gradients)
 
         self._masters = {unit: shard.data for unit, shard in self._shards.items()}
-        trace.on_weights = compare_own_shard if checks_collectives else None
+        trace.on_weights = compare_own_shard if self._is_sharded else None
         trace.on_gradients = keep if is_common else None
         self._optimizer.zero_grad()
         trace.finish()
@@ -101,10 +112,11 @@ class ShardedModel:
             fault_hook.tap("operator", averaged := self._gradient(unit), "gradient-reduction")
             if (own := kept.pop(unit, None)) is not None:
                 is_right = torch.isclose(averaged[: len(own)], own.float(), **_AVERAGE_TOLERANCE)
-                wrong.add(Operator("gradient-reduction", unit), (~is_right).sum())
+                averaged_wrongly[Operator("gradient-reduction", unit)] = (~is_right).count_nonzero()
         if trial:
             self._try_optimizer(trial[0])
-        return Pass(loss.item(), trace.checksums.operators, trace.checksums.read(), wrong.operators, wrong.read())
+        checksums = Results(trace.checksums.operators, trace.checksums.read())
+        return Pass(loss.item(), checksums, Results.of(gathered_wrongly), Results.of(averaged_wrongly))
 
     def update(self, activity: str, is_checked: bool) -> Ledger:
         """Takes the optimizer's step. If `is_checked`, returns checksums that must be equal on all replicas."""
@@ -114,11 +126,11 @@ class ShardedModel:
         self._optimizer.step()
         ledger = Ledger()
         for unit in self._shards if is_checked else ():
-            ledger.add_checksum(Operator("gradient-reduction", unit), self._gradient(unit))
+            ledger.add(Operator("gradient-reduction", unit), self._gradient(unit))
         for unit, shard in self._shards.items():
             fault_hook.tap("operator", shard.data, "optimizer")
             if is_checked:
-                ledger.add_checksum(Operator("optimizer", unit), shard)
+                ledger.add(Operator("optimizer", unit), shard)
         Mark(self._device).wait()
         return ledger
 
@@ -126,7 +138,7 @@ class ShardedModel:
         """Returns the checksums of this rank's shards, and whether all their weights are finite."""
         ledger = Ledger()
         for unit, shard in self._shards.items():
-            ledger.add_checksum(Operator("optimizer", unit), shard)
+            ledger.add(Operator("optimizer", unit), shard)
         return ledger.read(), all(bool(shard.sum().isfinite()) for shard in self._shards.values())
 
     def release(self) -> None:

@@ -2,41 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpu_probe._checks.training.llm.voting import Checksums
+from gpu_probe._checks.training.llm.workloads.checksums import Ledger, Operator
 from gpu_probe._checks.workloads import fault_hook
 from gpu_probe._checks.workloads.timing import Mark
 from gpu_probe._platform import progress_marker
-
-
-class Operator(NamedTuple):
-    name: str
-    place: str
-
-
-class Ledger:
-    """A list of integers that stay on the device until all are known, each with the operator that it belongs to."""
-
-    def __init__(self) -> None:
-        self.operators: list[Operator] = []
-        self._values: list[Tensor] = []
-
-    def add(self, operator: Operator, value: Tensor) -> None:
-        self.operators.append(operator)
-        self._values.append(value)
-
-    def add_checksum(self, operator: Operator, tensor: Tensor) -> None:
-        """Adds up the tensor as 64-bit words. That runs at the speed of the memory, and any one wrong word shows."""
-        data = tensor.detach()
-        words = data.view(torch.int64) if data.dim() and data.shape[-1] % 4 == 0 else data.double().view(torch.int64)
-        self.add(operator, words.sum())
-
-    def read(self) -> Checksums:
-        return tuple(torch.stack(self._values).tolist()) if self._values else ()
 
 
 class Trace:
@@ -64,7 +37,7 @@ class Trace:
     def note(self, operator: Operator, inputs: Sequence[Tensor], tensor: Tensor) -> None:
         fault_hook.tap("operator", tensor.data, operator.name, inputs)
         if self._is_checked:
-            self.checksums.add_checksum(operator, tensor)
+            self.checksums.add(operator, tensor)
 
     def gathered(self, unit: str, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         """Notes the weights that FSDP has gathered for the forward pass, and returns them for use."""

@@ -1,6 +1,5 @@
 """Takes training steps, and has the ranks vote on each before its gradient is used."""
 
-import hashlib
 import math
 import statistics
 import time
@@ -9,10 +8,10 @@ from typing import NamedTuple
 
 from gpu_probe._checks.training.llm.readings import VOTE_EVERY, WARM_UP, Dissent, Subject
 from gpu_probe._checks.training.llm.voting import Checksums, Difference, Electorate, Tries
+from gpu_probe._checks.training.llm.workloads.checksums import Operator, fingerprint
 from gpu_probe._checks.training.llm.workloads.layout import Layout
-from gpu_probe._checks.training.llm.workloads.sharded import Pass, ShardedModel
+from gpu_probe._checks.training.llm.workloads.sharded import Pass, Results, ShardedModel
 from gpu_probe._checks.training.llm.workloads.tokens import Tokens
-from gpu_probe._checks.training.llm.workloads.trace import Operator
 from gpu_probe._checks.workloads.group import Group
 from gpu_probe._platform import progress_marker
 
@@ -33,24 +32,25 @@ class Step(NamedTuple):
     """Each of the caller's flags is set if it was set on any rank."""
 
 
-def fingerprint(checksums: Checksums) -> str:
-    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:15]
+class NodeSteps(NamedTuple):
+    seconds: float
+    fingerprint: str
 
 
-def node_step_seconds(group: Group, layout: Layout, seed: int) -> float:
-    """Returns the time of the same step, with each node training on its own."""
-    model, tokens = (
-        ShardedModel(layout.shape, seed, group.device, layout.node, None),
-        Tokens(layout.shape, seed, group.device),
-    )
-    is_checked, ends = layout.conditions.count(layout.conditions[group.rank]) > 1, []
+def within_the_node(group: Group, layout: Layout, seed: int) -> NodeSteps:
+    """Times the same step with each node on its own. No gradient is used, so one rank's fault reaches no other."""
+    model = ShardedModel(layout.shape, seed, group.device, layout.node, None)
+    tokens, ends, results = Tokens(layout.shape, seed, group.device), [], []
     for number in range(1, WARM_UP + _TIMED_NODE_STEPS + 1):
         activity = f"step {number} within the node"
-        model.compute(tokens.batch(number, layout.node.rank()), activity, is_checked)
+        results.append(
+            model.compute(tokens.batch(number, 0), activity, is_checked=True, is_muted=True).checksums.values
+        )
         model.update(activity, is_checked=True).read()
         ends.append(time.perf_counter())
     model.release()
-    return statistics.median(ends[at] - ends[at - 1] for at in range(WARM_UP, len(ends)))
+    seconds = statistics.median(ends[at] - ends[at - 1] for at in range(WARM_UP, len(ends)))
+    return NodeSteps(round(seconds, 6), fingerprint(results))
 
 
 class Trainer:
@@ -61,29 +61,28 @@ class Trainer:
         self.electorate = Electorate(layout.conditions, layout.node.size())
         self._tokens, self.steps_taken = Tokens(layout.shape, seed, group.device), 0
 
-    def step(self, is_due: Callable[[], Sequence[bool]]) -> Step:
+    def step(self, is_due: Callable[[], Sequence[bool]], is_last: bool = False) -> Step:
         """Takes one step. `is_due` gives flags that all ranks must agree on, such as the end of the run."""
         began, rank, electorate = time.perf_counter(), self._group.rank, self.electorate
-        is_common = self.steps_taken % VOTE_EVERY == 0
+        is_common = is_last or self.steps_taken % VOTE_EVERY == 0
         self.steps_taken += 1
         activity, team = f"step {self.steps_taken}", electorate.team(rank, is_common)
         tokens = self._tokens.batch(self.steps_taken, electorate.stream(rank, is_common))
         is_checked = team is not None and (is_common or rank not in electorate.lone)
-        checks_collectives = is_common and electorate.is_uniform and self._group.size > 1
+        checks_average = is_common and electorate.is_uniform and self._group.size > 1
 
         def compute(is_checked: bool = True) -> Pass:
-            return self.model.compute(tokens, activity, is_checked, is_common, checks_collectives, team is None)
+            return self.model.compute(tokens, activity, is_checked, is_common, checks_average, team is None)
 
         # If another team disagrees, all ranks exchange their checksums, so only a job of one rank may have none.
         tries = [compute(is_checked or self._group.size > 1)]
         if is_common and electorate.lone:
             tries.append(compute())
         first, is_voter = tries[0], team is not None
-        objects = any(own.checksums != first.checksums or any(own.wrong_elements) for own in tries)
+        checksums, wrong = first.checksums.values, (*first.wrongly_gathered.values, *first.wrongly_averaged.values)
+        objects = any(wrong) or tries[-1][1:] != first[1:]
         flags = is_voter and objects, is_voter and not math.isfinite(first.loss), *is_due()
-        agrees, (objection, not_finite, *due) = self._poll(
-            team, electorate.team_count, first.checksums, flags, activity
-        )
+        agrees, (objection, not_finite, *due) = self._poll(team, electorate.team_count, checksums, flags, activity)
 
         if objection or not agrees:
             tries += (compute() for _ in range(_TRIES - len(tries)))
@@ -91,7 +90,7 @@ class Trainer:
         else:
             dissent = self._update(activity)
         seconds = time.perf_counter() - began
-        return Step(first.loss, seconds, is_checked, fingerprint(first.checksums), dissent, not not_finite, due)
+        return Step(first.loss, seconds, is_checked, fingerprint(checksums), dissent, not not_finite, due)
 
     def _poll(
         self, team: int | None, teams: int, checksums: Checksums, flags: Sequence[bool], activity: str
@@ -106,12 +105,18 @@ class Trainer:
         return agrees, list(map(bool, answer[2 * teams :]))
 
     def _settle(self, tries: Sequence[Pass], is_common: bool) -> Dissent | None:
-        if found := self.electorate.compare(self._gathered([own.checksums for own in tries]), is_common):
-            return self._own_dissent(found, "compute", tries[0].operators, len(tries))
-        # One rank's wrong gradient also spoils the average, so the collectives are judged second.
-        wrong_elements, operators = self._gathered([own.wrong_elements for own in tries]), tries[0].collectives
-        found = self.electorate.compare(wrong_elements, is_common, right=(0,) * len(operators))
-        return self._own_dissent(found, "collective", operators, len(tries))
+        """Looks for the cause first: wrong weights spoil all ranks' results, and a wrong result spoils the average."""
+        by_subject: dict[Subject, list[Results]] = {
+            "shard": [own.wrongly_gathered for own in tries],
+            "compute": [own.checksums for own in tries],
+            "average": [own.wrongly_averaged for own in tries],
+        }
+        for subject, results in by_subject.items():
+            if operators := results[0].operators:
+                right = None if subject == "compute" else (0,) * len(operators)
+                if found := self.electorate.compare(self._gathered([own.values for own in results]), is_common, right):
+                    return self._own_dissent(found, subject, operators, len(tries))
+        return None
 
     def _update(self, activity: str) -> Dissent | None:
         """Steps the optimizer, and compares the replicas before the next all-gather can spread a wrong weight."""
