@@ -34,7 +34,7 @@ from gpu_probe._store.run_folder import Attempt, RunFolder
 Change = Callable[[str, list[Line]], object]
 """Edits a part of one node's records in place, given the node's name. Each round of the fabric stage is a part."""
 
-GPUS, MODEL = 8, "NVIDIA H100 80GB HBM3"
+GPUS, MODEL, NIC_FIRMWARE = 8, "NVIDIA H100 80GB HBM3", "28.43.1014"
 _REAL_FILE = next((Path(__file__).parent.parent / "tests/data/schema-1/h100-quick").glob("*/node.*.jsonl"))
 _REAL = [json.loads(line) for line in _REAL_FILE.read_text().splitlines()]
 _REAL += (line for line in map(json.loads, h100.RECORDS.read_text().splitlines()) if line.get("check") == "sm")
@@ -192,6 +192,9 @@ class _Node:
     def own_checks(self) -> Iterator[Line]:
         whole = {check: self.sections(check) for check in ("memory-health", "thermal", "pcie", "nvlink")}
         whole |= {check: copy.deepcopy(_real(check)) for check in ("kernel-log", "host", "drift", "packages")}
+        whole["drift"][0]["hardware"] = self.hardware()
+        whole["drift"][0]["traits"]["MT4129 firmware"] = NIC_FIRMWARE
+        whole["spec"] = whole["drift"]
         whole["drift"][0]["serials"] = {gpu["uuid"]: f"165{self.name[3:7]}0000{gpu['index']}" for gpu in self.gpus}
         pulses = {"pulses": 20, "fingerprints": ["5b1c0e77aa02"], "least_w": 120, "most_w": 900}
         whole["pulse"] = [{"gpu": gpu, "period": period, **pulses} for period in (2, 0.5, 0.1) for gpu in self.gpus]
@@ -233,6 +236,18 @@ class _Node:
                 place = {"near": True} if check == "transfer" else {}  # The real one was in a virtual machine.
                 yield reading(check, data | speeds | place, slot=local_rank)
             yield done(check, slot=local_rank)
+
+    def hardware(self) -> Line:
+        places = {
+            gpu["uuid"]: {"module": (gpu["index"] + 2) % 8 + 1, "part_number": "692-2G520-0200-000"}
+            for gpu in self.gpus
+        }
+        hcas = [
+            {"name": port["name"].partition(":")[0], "model": "MT4129", "firmware": NIC_FIRMWARE} for port in self.ports
+        ]
+        host = {"cpu_model": _real("inventory")[0]["machine"], "cpu_cores": 112, "ram_bytes": 2015 << 30}
+        serial = {"chassis_serial": f"SYS{self.name[3:7]}X", "gpu_places": places}
+        return host | serial | {"gpu_memory_mib": [81559] * len(self.gpus), "hcas": hcas}
 
     def storage(self) -> Line:
         """The light test of the results folder, in which a node reads the checkpoints of the next two."""

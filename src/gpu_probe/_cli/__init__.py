@@ -17,6 +17,7 @@ _STAGES = ("run", "plan", "node", "fabric", "train")
 _COMMANDS = (
     *_STAGES,
     "report",
+    "bundle",
     "explain",
     "history",
     "drain",

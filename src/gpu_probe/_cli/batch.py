@@ -23,6 +23,7 @@ from gpu_probe._model.overrides import overlay
 from gpu_probe._model.records import STAGES
 from gpu_probe._model.report import Verdict, exit_code
 from gpu_probe._platform import host, storage_access
+from gpu_probe._report import words
 from gpu_probe._slurm import slurm_env
 from gpu_probe._slurm.hostlists import fold_hosts
 from gpu_probe._slurm.job import Job, parse_job
@@ -47,6 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
     if upcoming:
         if arguments.after:  # Store an interim report, in case the job dies in the next stage.
             _library.try_to_store(judging.judge_so_far(attempt, upcoming.stage))
+            going_on = {node for nodes in upcoming.nodes_by_gpus.values() for node in nodes}
+            if left_out := set(attempt.manifest.nodes) - going_on:
+                log.info("after the %s stage, the job goes on without %s", arguments.after, words.in_short(left_out))
         _print_instructions(attempt, upcoming, job)
     else:
         _conclude(attempt, arguments.format)

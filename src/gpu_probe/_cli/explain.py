@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="a log, a dump or a folder; - is standard input")
     parser.add_argument("--job", metavar="ID", help="ask Slurm for this job's log, nodes and times")
     parser.add_argument("--since", metavar="TIME", help='leave out older kernel events: "2026-05-12 03:00", or 12h')
+    options.add_full(parser)
     options.add_limits(parser)
 
 
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.format == "json":
         output.show([as_json.pretty(explanation)])
     else:
-        output.show([as_text.render_explanation(explanation).encode(errors="replace")])
+        output.show([as_text.render_explanation(explanation, arguments.full).encode(errors="replace")])
     return exit_code(explanation.verdict, config.strict)
 
 

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_folders(parser)
     parser.add_argument("--baseline", type=Path, metavar="RUN_DIR", help="compare speeds with this accepted run")
     parser.add_argument("--store", action="store_true", help="also save text, JSON and HTML in the first run folder")
-    parser.add_argument("--full", action="store_true", help="print everything, and not only one screen of text")
+    options.add_full(parser)
     parser.add_argument("--drained", metavar="LIST", help="ask Slurm which of these nodes are awaiting repair")
     output.add_option(parser)
     options.add_judging(parser, _report.FORMATS)

@@ -110,7 +110,11 @@ class RoundCoordinator:
 
     def _adopt(self, agreed: Round) -> Round:
         if lost := set(agreed.gone) - set(self._rounds[-1].gone if self._rounds else ()):
-            log.info("fabric: going on without %s", fold_hosts(lost))
+            log.log(
+                logging.INFO if self._supervisor.speaks_for_the_job else logging.DEBUG,
+                "fabric: going on without %s",
+                fold_hosts(lost),
+            )
         if agreed.sweep and self._sweep_ends == math.inf:
             self._sweep_ends = self._clock.monotonic() + self._budget()
         self._rounds.append(agreed)

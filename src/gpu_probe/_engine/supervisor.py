@@ -18,6 +18,7 @@ from gpu_probe._engine.channel import Channel, Request
 from gpu_probe._engine.deadline import Clock
 from gpu_probe._engine.planning import StagePlan
 from gpu_probe._engine.transport import Env, Transport
+from gpu_probe._judge import waivers
 from gpu_probe._judge.peers import judge_alone
 from gpu_probe._model.check import Check, NodeCheck
 from gpu_probe._model.config import Limits
@@ -38,6 +39,7 @@ LocalRank = int | None
 """The number of a worker or rank on its node. None stands for the worker of the whole node."""
 
 _POLL_SECONDS = 0.2
+_LOG_INTERVAL_SECONDS = 55  # A long check reports its progress once a minute.
 _STACK_SECONDS = 1
 _TICK_SECONDS = 0.004
 _MAX_THREADS = 8
@@ -55,6 +57,13 @@ class Supervisor:
         self._signal: int | None = None
         self._waited_for_signal_at = -math.inf
         self._check, self._paused_seconds = _checks.FIRST_CHECK.name, 0.0
+        # One node's view of a job is partial, and thousands of nodes would flood its log.
+        self._is_of_a_job = len(plan.attempt.manifest.nodes) > 1 or "GPU_PROBE_BATCH_JOB" in os.environ
+        self._next_log = clock.monotonic() + _LOG_INTERVAL_SECONDS
+
+    @property
+    def speaks_for_the_job(self) -> bool:
+        return self.journal.node == self.plan.node_list.nodes[0]
 
     def on_signal(self, number: int, _frame: object) -> None:
         self._signal = number
@@ -142,12 +151,17 @@ class Supervisor:
         total = self.clock.paused_seconds() if isinstance(self.clock, awake_clock.AwakeClock) else 0
         if seconds := round(total - self._paused_seconds, 1):
             self._paused_seconds = total
-            log.info("%s: going on after being suspended for %.0f s", self._check, seconds)
+            if self.speaks_for_the_job:
+                log.info("%s: going on after being suspended for %.0f s", self._check, seconds)
             self.journal.write(Alive(paused=seconds, during=self._check))
 
     def announce(self, check: Check[Any], detail: str = "") -> None:
         self.record_pause()
         self._check = check.name
+        if self._is_of_a_job:
+            if not self.speaks_for_the_job or self.clock.monotonic() < self._next_log:
+                return
+            self._next_log = self.clock.monotonic() + _LOG_INTERVAL_SECONDS
         log.info("%s: %s", check.name, detail or "running", extra={"activity": True})
 
     def records(self) -> NodeRecords:
@@ -160,9 +174,14 @@ class Supervisor:
             self.journal.write(replace(why, check=check.name, local_rank=local_rank))
 
     def log_findings(self, check: Check[Any]) -> None:
-        gpus_by_finding = defaultdict(list)
-        for finding in judge_alone(self.plan.attempt.manifest, self.plan.stage, check, self.records()):
-            gpus_by_finding[finding.status, finding.message, finding.rank].append(finding.gpu)
+        if self._is_of_a_job:
+            return
+        manifest, gpus_by_finding = self.plan.attempt.manifest, defaultdict(list)
+        findings = judge_alone(manifest, self.plan.stage, check, self.records())
+        for finding in waivers.applied(manifest.config, findings, waivers.today(), manifest.nodes):
+            gpus_by_finding["waived" if finding.waived else finding.status, finding.message, finding.rank].append(
+                finding.gpu
+            )
         for (status, message, rank), gpus in gpus_by_finding.items():
             numbers = ",".join(gpu.label for gpu in gpus if gpu)
             where = (f" GPU {numbers}" if numbers else "") + ("" if rank is None else f" rank {rank}")

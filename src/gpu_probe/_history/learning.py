@@ -35,7 +35,7 @@ _FLOORS = {
 _FLOORS_OF_THE_JOB = {"llm_min_mfu": (("llm.mfu",), "%", 0.1)}
 _COUNTS = {"pcie_width": "pcie.ok", "nvlinks": "nvlink.ok"}
 _DEVIATIONS, _UNDER_THE_LOWEST = 4, 0.98
-_RAM_SHOWN, _SAME_RAM = 0.98, 0.015
+_RAM_SHOWN, _SAME_RAM = 0.984, 0.015
 _OF_THE_HARDWARE = ("gpu_model", "gpu_count", "gpu_memory_gib", "cpu_model", "cpu_cores", "nic_model", "nic_count")
 
 _Facts = dict[str, list[Value]]

@@ -46,7 +46,7 @@ class Event(msgspec.Struct, omit_defaults=True):
     is_gpu: bool = False
     """Whether the log shows that a signature's address belongs to a GPU."""
     text: str = ""
-    """The first line that a signature matched."""
+    """The first line, or for a signature the part of it that matched."""
     most_in_a_minute: int = 0
     goes_on: bool = False
     """Whether the fault continues: the kernel logs the end of such a fault, and has not done so."""

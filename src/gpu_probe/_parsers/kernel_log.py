@@ -42,6 +42,7 @@ _UNSTAMPED = re.compile(
     r"|ACPI(?::| BIOS| Error| Warning)|\[Firmware \w+\]: |(?:usb|ata) ?\d[\d.-]{0,20}: )"
 )
 _MAX_PROGRAMS = 8
+_MAX_CHARACTERS = 400
 
 
 class Parser:
@@ -143,6 +144,7 @@ class Parser:
                 self._uuids[host, pci_address(match[1])] = match[2]
             return None
         event.uptime, event.line = uptime, event.line or number
+        event.text = event.text or line[max(0, line.find("NVRM")) :][:_MAX_CHARACTERS].strip()
         return event
 
 

@@ -2,19 +2,25 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jinja2
+from msgspec.structs import replace
 
 from gpu_probe import __version__
 from gpu_probe._judge.verdicts import NODE_STATES, node_states
+from gpu_probe._model import config_text
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import BASELINE
-from gpu_probe._model.report import Report
-from gpu_probe._report import charts, figures, repeat, tables, words
+from gpu_probe._model.report import Report, speeds_by_kind
+from gpu_probe._report import charts, criteria, figures, repeat, tables, words
 from gpu_probe._report.problems import problems, to_exclude, without_plain_passes
-from gpu_probe._store.run_folder import RunFolder
+from gpu_probe._store.run_folder import Attempt, RunFolder
+
+if TYPE_CHECKING:
+    from gpu_probe._report.bundle.case import Case
 
 _MAX_PROBLEMS, _MAX_ROWS = 100, 2000
 
@@ -41,7 +47,17 @@ def render(report: Report) -> str:
     attempts = [RunFolder(Path(folder)).current() for folder in folders]
     if attempts[0].manifest.attempt != report.attempt:
         raise UsageError(f"another run has started in {report.run_folder}")
-    brief = without_plain_passes(report)
+    return _page(report, attempts, report, repeat.commands(attempts[0].manifest, report.settings), None)
+
+
+def render_case(own: Report, case: "Case", whole: Report, attempts: Sequence[Attempt]) -> str:
+    """Renders one node's report for a vendor. Of the `whole` run, it shows only how the speeds are distributed."""
+    return _page(replace(own, links=()), attempts, whole, case.commands, case)
+
+
+def _page(report: Report, attempts: Sequence[Attempt], whole: Report, commands: str, case: "Case | None") -> str:
+    brief, speeds = without_plain_passes(report), speeds_by_kind(whole)
+    distributions = tables.distributions(speeds, case.node if case else None)
     all_problems, (bad, suspects) = problems(brief.findings), to_exclude(brief)
     counts = Counter(node_states(brief).values())
     return template().render(
@@ -53,19 +69,22 @@ def render(report: Report) -> str:
         problems=all_problems[:_MAX_PROBLEMS],
         more_problems=len(all_problems[_MAX_PROBLEMS:]),
         rows_each=_MAX_ROWS // max(1, len(all_problems[:_MAX_PROBLEMS])),
-        exclude=words.for_a_shell(bad + suspects) if bad or suspects else "",
+        exclude=words.for_a_shell(bad + suspects) if (bad or suspects) and not case else "",
         doubted=words.folded(suspects),
         waived=[finding for finding in brief.findings if finding.waived],
         baseline=[f for f in brief.findings if f.check == BASELINE and f.status == "pass"],
         heat_map=tables.heat_map(report),
-        distributions=sorted(tables.distributions(report), key=lambda distribution: not distribution.outliers),
+        distributions=sorted(distributions, key=lambda distribution: not distribution.outliers),
         link_matrices=list(tables.link_matrices(report)),
         figures=figures.gather(brief, attempts),
         not_checked=list(_not_checked(brief))[:_MAX_PROBLEMS],
         builds=list(_builds(report))[:_MAX_PROBLEMS],
         serials={uuid: serial for machine in report.machines for uuid, serial in machine.serials.items()},
         every_gpu=_Lines("\n".join(map(words.printable, _every_gpu(report)))),
-        commands=_Lines(repeat.commands(attempts[0].manifest, report.settings)),
+        commands=_Lines(commands),
+        case=case,
+        criteria={} if case else criteria.sections(report, brief, speeds),
+        settings=_Lines("\n".join(config_text.lines(report.settings))),
         versions=(attempts[0].manifest.version, __version__),
     )
 

@@ -1,4 +1,4 @@
-"""Renders the report on one screen: the verdict, what to do, what was covered and what was not."""
+"""Renders the report as text: the verdict, what to do, what was covered and what was not. It aims at one screen."""
 
 import itertools
 import shlex
@@ -17,9 +17,11 @@ from gpu_probe._report.words import count, in_short, printable
 _WIDTH = 100
 _HEIGHT = 24
 _MIN_SECTION = 3
-_MIN_TITLES = 3
+_MAX_PROBLEMS, _HEIGHT_OF_PROBLEMS = 10, 40
+_AFTER_THE_MESSAGE = ("  Do: ", "  Related: ")
 _MAX_CLEARED = 8
 _MAX_JOBS = 12
+_MAX_ACTIONS = 3  # Further ones differ only in a name or a path.
 _BLAME = {
     "machine": "the machine ({}).",
     "setup": "the set-up, not the hardware ({}).",
@@ -29,7 +31,11 @@ _BLAME = {
 }
 
 
-def render(report: Report) -> str:
+def render_in_full(report: Report) -> str:
+    return render(report, in_full=True)
+
+
+def render(report: Report, in_full: bool = False) -> str:
     brief = without_plain_passes(report)
     head = [words.headline(brief), words.scope(brief), f"Run folder: {report.run_folder}"]
     bad, suspects = to_exclude(brief)
@@ -37,10 +43,11 @@ def render(report: Report) -> str:
     if untested := not_tested(brief, bad + suspects):
         foot.append(f"Not tested to the end, through no fault of their own: {words.folded(untested)}")
     foot += [f"--exclude={words.for_a_shell(bad + suspects)}"] if bad or suspects else []
-    return _page(head, problems(brief.findings), report.findings, len(report.nodes), foot, list(_sign_off(brief)))
+    sign_off, describe = list(_sign_off(brief, in_full)), _problem_in_full if in_full else _problem
+    return _page(head, problems(brief.findings), report.findings, len(report.nodes), foot, sign_off, describe, in_full)
 
 
-def render_explanation(explanation: Explanation) -> str:
+def render_explanation(explanation: Explanation, in_full: bool = False) -> str:
     from gpu_probe._explain.trouble import NOT_UNDERSTOOD  # Its parsers would slow the start of every other command.
 
     def is_quote(finding: Finding) -> bool:
@@ -52,7 +59,7 @@ def render_explanation(explanation: Explanation) -> str:
 
     def describe(problem: Problem) -> Iterable[str]:
         if not is_quote(problem.findings[0]):
-            return _problem(problem)
+            return _problem_in_full(problem) if in_full else _problem(problem)
         return _quotes(problem.findings, NOT_UNDERSTOOD.meaning, 2 if problem is all_problems[0] else 1)
 
     head = [
@@ -68,7 +75,7 @@ def render_explanation(explanation: Explanation) -> str:
     alarms = (f for f, shown in zip(explanation.findings, is_shown, strict=True) if f.is_alarm and not shown)
     ordered = sorted(alarms, key=lambda finding: (words.severity(finding), not is_quote(finding)))
     all_problems = [Problem(group, []) for group in _grouped(ordered, fold)]
-    return _page(head, all_problems, explanation.findings, 0, [], [], describe)
+    return _page(head, all_problems, explanation.findings, 0, [], [], describe, in_full)
 
 
 def _jobs(jobs: Sequence[Diagnosis]) -> Iterator[str]:
@@ -117,7 +124,7 @@ def _quotes(group: Sequence[Finding], meaning: str, max_lines: int) -> Iterator[
     yield from _wrap(f"Do: {group[0].action}", "  ", 3)
 
 
-def _sign_off(report: Report) -> Iterator[str]:
+def _sign_off(report: Report, in_full: bool) -> Iterator[str]:
     """Yields the waivers, retests and baseline results. They are printed even if the page then exceeds a screen."""
     for use in report.waivers:
         yield from _wrap(words.waiver(use), "", hanging="  ")
@@ -126,7 +133,8 @@ def _sign_off(report: Report) -> Iterator[str]:
         cleared = (
             f"Was {_title(problem.findings)}: {problem.findings[0].message}" for problem in problems(retest.cleared)
         )
-        yield from _fit([_wrap(line, "  ", 2, hanging="  ") for line in cleared], 2 * _MAX_CLEARED)
+        entries = [_wrap(line, "  ", None if in_full else 2, hanging="  ") for line in cleared]
+        yield from itertools.chain(*entries) if in_full else _fit(entries, 2 * _MAX_CLEARED)
     for finding in report.findings:
         if finding.check == BASELINE and finding.status == "pass":
             yield from _wrap(f"BASELINE {finding.message}", "", hanging="  ")
@@ -139,7 +147,8 @@ def _page(
     nodes: int,
     foot: Sequence[str],
     sign_off: Sequence[str],
-    describe: Callable[[Problem], Iterable[str]] | None = None,
+    describe: Callable[[Problem], Iterable[str]],
+    in_full: bool = False,
 ) -> str:
     alarms = [finding for problem in all_problems for finding in (*problem.findings, *problem.effects)]
     alarms += filter(attrgetter("waived"), findings)
@@ -161,12 +170,17 @@ def _page(
     ]
     skipped = list(_not_checked(skips, nodes, {check for check, _ in passes}))
     speeds = [(group[0].check, _passed(group, False)) for group in timed.values()]
-    entries = [list((describe or _problem)(problem)) for problem in all_problems]
+    entries = [list(describe(problem)) for problem in all_problems]
+    if in_full:
+        sections = {"Speeds": speeds, "Passed": passed, "Not checked": skipped}
+        listed = (_section_in_full(title, own) for title, own in sections.items() if own)
+        blocks = [list(map(printable, head)), *entries, sign_off, [*itertools.chain(*listed), *map(printable, foot)]]
+        return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
-    # Problems get space first, but the checks that passed or did not run are always named.
+    # Problems get space first, even beyond one screen. The checks that passed or did not run are always named.
     room = _HEIGHT - len(head) - len(foot) - 1
     least = _MIN_SECTION * (bool(passed) + bool(skipped))
-    body = [*_fit(entries, room - least - 1), ""] if entries else []
+    body = [*_fit(entries, _HEIGHT_OF_PROBLEMS, f"gpu-probe {'report' if nodes else 'explain'}"), ""] if entries else []
     lead = len(body)
     if (spare := room - len(body) - least) >= _MIN_SECTION:
         body += _section("Speeds", speeds, spare)
@@ -177,20 +191,22 @@ def _page(
     return "\n".join([*map(printable, head), "", *body, *tail, *map(printable, foot)]).rstrip() + "\n"
 
 
-def _fit(entries: Sequence[list[str]], height: int) -> Iterator[str]:
-    """Yields the first entry in full, and as many more as fit: in full, or else only their first line."""
+def _fit(entries: Sequence[list[str]], height: int, rest: str = "gpu-probe report") -> Iterator[str]:
+    """Yields the first entry in full, and as many more as fit. The next few keep their message, even beyond that."""
     if sum(map(len, entries)) <= height or len(entries) == 1:
         yield from itertools.chain(*entries)
         return
-    height, whole = height - 1, 0
-    for lines in entries:
-        if whole and len(lines) + min(len(entries) - whole - 1, _MIN_TITLES) > height:
-            break
-        yield from lines
-        height, whole = height - len(lines), whole + 1
-    titles = [lines[0] for lines in entries[whole : whole + max(height, 0)]]
-    more = len(entries) - whole - len(titles)
-    yield from (*titles, f"  ... {f'and {more:,} more: ' * bool(more)}`--format html` and `json` have the rest.")
+    shown = [entries[0], *map(_without_action, entries[1:_MAX_PROBLEMS])]
+    for position, lines in enumerate(entries[: len(shown)]):
+        if sum(map(len, shown)) + len(lines) - len(shown[position]) < height:
+            shown[position] = lines
+    yield from itertools.chain(*shown)
+    more = len(entries) - len(shown)
+    yield f"  ... {f'and {more:,} more: ' * bool(more)}`{rest} --full` prints the rest."
+
+
+def _without_action(lines: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda line: not line.startswith(_AFTER_THE_MESSAGE), lines))
 
 
 def _grouped(findings: Iterable[Finding], key: Callable[[Finding], Hashable]) -> list[list[Finding]]:
@@ -221,6 +237,26 @@ def _problem(problem: Problem) -> Iterator[str]:
         yield from _wrap(f"Related: {count(len(problem.effects), 'more finding')} there, in {checks}.", "  ", 1)
     if first.action:
         yield from _wrap(f"Do: {first.action}", "  ", 3)
+
+
+def _problem_in_full(problem: Problem) -> Iterator[str]:
+    """Equal messages are printed once, with all their places."""
+    yield printable(_title(problem.findings))
+    same_findings = _grouped(problem.findings, words.message_and_limit)
+    for same in same_findings:
+        place = f"{words.where(same).lstrip(', ')}: ".removeprefix("on ") * (len(same_findings) > 1)
+        text = f"{place}{same[0].code}: " if same[0].code else place
+        yield from _wrap(text + words.message_and_limit(same[0]), "  ", hanging="  " * (len(same_findings) > 1))
+    for same in _grouped(problem.effects, lambda f: (f.status, f.check, f.code, words.message_and_limit(f))):
+        yield from _wrap(
+            f"Related: {_title(same)}: {same[0].code}: {words.message_and_limit(same[0])}", "  ", hanging="  "
+        )
+    for action in list(dict.fromkeys(finding.action for finding in problem.findings if finding.action))[:_MAX_ACTIONS]:
+        yield from _wrap(f"Do: {action}", "  ")
+
+
+def _section_in_full(title: str, entries: Sequence[tuple[str, str]]) -> list[str]:
+    return [f"{title}:", *(line for _, text in entries for line in _wrap(text, "  ", hanging="  "))]
 
 
 def _origin(group: Sequence[Finding]) -> str:

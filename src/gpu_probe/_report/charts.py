@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 WIDTH, HEIGHT = 360, 200
-LEFT, RIGHT, TOP, BOTTOM = 48, 346, 22, 166
+LEFT, RIGHT, TOP, BOTTOM = 48, 340, 28, 166
 MAX_MARKED = 4
 _BINS = 40
 _MAX_POINTS = 120
@@ -37,11 +37,13 @@ class Chart:
 
 def curves(title: str, x_label: str, drawn: Sequence[Curve], by_size: bool = False) -> Chart | None:
     """Lays out a line chart. With `by_size`, x is in bytes, on a logarithmic axis."""
-    kept = [Curve([(math.log2(x) if by_size else x, y) for x, y in c.points], c.label) for c in drawn if c.points]
+    lines = (curve for curve in drawn if len({x for x, _ in curve.points}) > 1)  # One point would draw nothing.
+    kept = [Curve([(math.log2(x) if by_size else x, y) for x, y in c.points], c.label) for c in lines]
     if not kept:
         return None
     xs, ys = zip(*(point for curve in kept for point in curve.points), strict=True)
-    x_at, x_ticks = _axis(min(xs), max(xs), LEFT, RIGHT, step=10 if by_size else None)
+    size_step = next(step for step in (1, 2, 5, 10, 20) if 5 * step >= max(xs) - min(xs)) if by_size else None
+    x_at, x_ticks = _axis(min(xs), max(xs), LEFT, RIGHT, size_step)
     y_at, y_ticks = _axis(min(0, *ys), max(ys), BOTTOM, TOP)
     chart = Chart(title, x_label, _labelled(x_at, x_ticks, _size if by_size else _number), _labelled(y_at, y_ticks))
     for curve in kept:
@@ -85,11 +87,13 @@ def _axis(
 
 
 def _number(value: float) -> str:
+    if abs(value) >= 1e6:
+        return f"{value / 1e6:.4g} M"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _size(power: float) -> str:
-    return f"1 {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[int(power // 10)]}"
+    return f"{2 ** (power % 10):.0f} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[int(power // 10)]}"
 
 
 def _labelled(

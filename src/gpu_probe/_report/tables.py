@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_probe._checks import CHECKS
 from gpu_probe._model.records import Finding
-from gpu_probe._model.report import Report, speeds_by_kind
+from gpu_probe._model.report import Report, SpeedKind
 from gpu_probe._report import charts, words
 from gpu_probe._rules.speeds import rounded
 
@@ -64,15 +64,19 @@ def heat_map(report: Report) -> HeatMap:
     return HeatMap(checks, rows, sum(len(nodes) for _, nodes in ordered[_MAX_ROWS:]))
 
 
-def distributions(report: Report) -> Iterator[Distribution]:
-    for (check, speed, model), findings in speeds_by_kind(report).items():
+def distributions(speeds: Mapping[SpeedKind, list[Finding]], only_node: str | None = None) -> Iterator[Distribution]:
+    """With `only_node`, no other node is named, and speeds that it lacks are left out."""
+    for (check, speed, model), findings in speeds.items():
+        own = [finding for finding in findings if only_node in (None, finding.node)]
+        if not own:
+            continue
         unit = findings[0].unit or ""
         values = [finding.value or 0 for finding in findings]
         outliers = sorted(
-            (f for f in findings if f.status != "pass" and (f.is_alarm or f.waived)),
+            (f for f in own if f.status != "pass" and (f.is_alarm or f.waived)),
             key=lambda finding: finding.value or 0,
         )
-        strictest = max(outliers or findings, key=lambda finding: finding.limit or 0)
+        strictest = max(outliers or own, key=lambda finding: finding.limit or 0)
         chart = charts.histogram(f"{check}: {speed}", unit, values, strictest.limit, strictest.expected)
         span = f"{rounded(min(values))} to {rounded(max(values))}, median " * (len(values) > 1)
         limit = f"Source of the limit: {strictest.source}." if strictest.limit else "It has no limit of its own."

@@ -18,7 +18,7 @@ _Fingerprints = Sequence[tuple[Rank[Any], tuple[str, str]]]
 """Each rank with its fingerprint, and the hardware and software conditions that the fingerprint may depend on."""
 
 _REPLICAS_NOT_COMPARED = Code(
-    "train.replicas-not-compared", "Replicas were not compared, because that needs the parameters of two ranks."
+    "train.replicas-not-compared", "These records have the parameters of only one rank, so no replicas were compared."
 )
 _REPLICAS_AGREE = Code("train.replicas-agree", "All replicas end with the same parameters.")
 _REPLICAS_TIE = Code(

@@ -129,9 +129,7 @@ class _Training:
         self._deadline.note_progress()
 
     def _progress_of(self, check: Check[Any], reading: Reading) -> str:
-        """All nodes take the same steps, so only the first logs them."""
-        is_first_node = self._supervisor.journal.node == self._supervisor.plan.node_list.nodes[0]
-        if is_first_node and isinstance(check, TrainingCheck) and check.progress:
+        if isinstance(check, TrainingCheck) and check.progress:
             with contextlib.suppress(msgspec.ValidationError):  # The report tells of an impossible reading.
                 return check.progress(reading.decoded(check.reading))
         return ""

@@ -8,6 +8,7 @@ from gpu_probe import _checks
 from gpu_probe._checks.tools import site_commands
 from gpu_probe._checks.tools.site_commands import CommandRun
 from gpu_probe._engine import planning
+from gpu_probe._model import config_text
 from gpu_probe._model.config import Config
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay, read_file
@@ -98,5 +99,7 @@ def test_it_is_selected_like_any_other_check(level, settings, is_selected):
 
 def test_the_command_that_repeats_a_run_has_the_sites_checks():
     config = configured("""[checks.mine]\ncommand = 'echo "a b" \\ $HOME'\ntimeout = "2m"\nper = "gpu"\n""")
-    lines = repeat.commands(planning.make_manifest(config, "attempt", ["node1"])).splitlines()
+    lines = repeat.commands(
+        planning.make_manifest(config, "attempt", ["node1"]), config_text.changes(config)
+    ).splitlines()
     assert configured("\n".join(lines[1 : lines.index("END")])) == config

@@ -1,0 +1,1 @@
+"""Packs one node's case for a vendor."""
