@@ -309,3 +309,11 @@ def test_under_srun_each_node_drills_by_itself(cluster):
     command = ["srun", "--nodes=2", "--ntasks-per-node=1", *PROBE, "drill", "--device=cpu", "--only=nan", "--out=drill"]
     assert subprocess.run(command, check=False).returncode == 0
     assert sorted(path.parent.name for path in Path("drill").glob("*/scorecard.txt")) == ["node1", "node2"]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_node_that_prints_another_result_loses_the_vote(node, gpus):
+    node.keep_gpus(gpus)
+    scorecard = json.loads(probe("drill", "--only=outvoted-command", "--format=json", "--out=drill").stdout)
+    [score] = scorecard["faults"]
+    assert (scorecard["verdict"], score["finding"]["status"]) == ("pass", "fail" if gpus == 1 else "error")

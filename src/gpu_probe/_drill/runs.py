@@ -10,20 +10,23 @@ from typing import Any
 from gpu_probe._drill.edits import Node
 from gpu_probe._drill.scenarios import COMMAND_CHECK
 from gpu_probe._engine import parent_watchdog
+from gpu_probe._model import config_text
 from gpu_probe._model.records import Manifest
 from gpu_probe._platform import processes, scratch
 from gpu_probe._store import checksums
 from gpu_probe._store.run_folder import Attempt
 
 
-def live(attempt: Attempt, site_command: str | None = None) -> None:
+def live(attempt: Attempt, site_command: Mapping[str, Any] | None = None) -> None:
     """Runs the attempt's stage, with a process on this machine for each node."""
     [stage], nodes = attempt.manifest.stages, attempt.manifest.nodes
     command = [stage, f"--out={attempt.folder.path}"]
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(scratch.folder())
         if site_command:  # A stage never takes a command from a run folder.
-            (folder / "site.toml").write_text(f"[checks.{COMMAND_CHECK}]\ncommand = {json.dumps(site_command)}\n")
+            (folder / "site.toml").write_text(
+                "\n".join([f"[checks.{COMMAND_CHECK}]", *config_text.lines(site_command)])
+            )
             command.append(f"--config={folder / 'site.toml'}")
         # These tasks are not a Slurm step, even if the drill is one.
         env = {"TMPDIR": str(folder), "SLURM_STEP_ID": None, **({"OMP_NUM_THREADS": "1"} if nodes[1:] else {})}

@@ -54,10 +54,12 @@ _BURN_SECONDS = 2
 _MIN_DEADLINE = 10
 
 
-def site_command(scenario: Scenario, fault: Fault | None) -> str | None:
+def site_command(scenario: Scenario, fault: Fault | None) -> dict[str, Any] | None:
     """Returns the drill's own site command. With a fault, it fails or prints another line on the last node only."""
     passes = f'test "$GPU_PROBE_NODE" != {NODES[-1]}' if fault else "true"
-    return {"command": passes, "vote": f"{passes} && echo right || echo wrong"}.get(scenario)
+    if scenario == "vote":
+        return {"command": f"{passes} && echo right || echo wrong", "per": "gpu", "vote": True}
+    return {"command": passes} if scenario == "command" else None
 
 
 class Planner:
@@ -78,8 +80,7 @@ class Planner:
             return None
         if scenario == "rdma" and measuring.why_no_floor(self._site):
             return None
-        if command := site_command(scenario, fault):
-            section = {"command": command, **({"per": "gpu", "vote": True} if scenario == "vote" else {})}
+        if section := site_command(scenario, fault):
             config = replace(self._site, waivers=(), checks={COMMAND_CHECK: section}, only=(COMMAND_CHECK,))
             return _manifest(config if scenario == "vote" else replace(config, device="cpu", ranks=1), NODES, fault)
         checks = [name for name in _CHECKS[scenario] if name in self._on and name != telemetry.CHECK.name]
