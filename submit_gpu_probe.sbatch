@@ -40,7 +40,9 @@ split() {
     local -n words=$1
     local i parsed
     parsed=$(xargs -r printf '%s\n' <<<"$2") || give_up 2 "cannot split: $2"
-    mapfile -t words < <(sed -E '/^$/d; s/^(--config|--data[-_]path)=/\1\n/' <<<"$parsed")
+    # No process substitution here: bash 5.2 can miss its end, and a later `wait` then never returns.
+    parsed=$(sed -E '/^$/d; s/^(--config|--data[-_]path)=/\1\n/' <<<"$parsed")
+    [[ -z $parsed ]] || mapfile -t words <<<"$parsed"
     for ((i = 1; i < ${#words[@]}; i++)); do
         [[ ${words[i - 1]} =~ ^--(config|data[-_]path)$ ]] && words[i]=$(realpath -ms -- "${words[i]/#\~/$HOME}")
         [[ ${words[i - 1]} == --config ]] && mount_path "${words[i]}"

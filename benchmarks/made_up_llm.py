@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpu_probe._checks.training.llm.sizing import STANDARD
 
-LAYER_TFLOPS = 557
+LAYER_TFLOPS = 543
 _STEP_SHARE = 0.8  # The whole step of a rank in a large job, compared with one layer alone.
 _WINDOWS = ((2, 8.97), (14, 6.61), (25, 3.02), (36, 2.35), (37, 2.32))
 

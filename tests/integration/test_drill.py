@@ -52,7 +52,7 @@ def rehearsed(faults, *options):
 
 def test_every_fault_has_one_way_in_and_is_in_the_manual():
     assert set(EDITS) == {name for name, fault in FAULTS.items() if fault.enters == "readings"}
-    assert set(HOOKS) == set(FAULTS) - set(EDITS) - IN_KERNELS - {"failed-command"}
+    assert set(HOOKS) == set(FAULTS) - set(EDITS) - IN_KERNELS - {"failed-command", "outvoted-command"}
     assert {f"sm-bit-{unit}" for unit in UNITS} | set(kernel_faults.HOOKS) == IN_KERNELS
     listed = json.loads(probe("drill", "--list", "--format=json").stdout)["faults"]
     assert len(listed) >= 30
@@ -81,7 +81,7 @@ def test_a_sites_command_that_fails_on_one_node_is_caught_there():
 def test_the_recorded_faults_are_caught_and_every_run_is_stamped():
     card = rehearsed(EDITS)
     assert (card.code, card.caught, card.not_run) == (0, set(EDITS) - NOT_RECORDED, NOT_RECORDED), card
-    assert card.text.startswith("DRILL. REHEARSAL, no NVIDIA GPU was tested. PASS: 28 of 28 faults caught")
+    assert card.text.startswith("DRILL. REHEARSAL, no NVIDIA GPU was tested. PASS: 29 of 29 faults caught")
     assert {path.parent.name for path in Path("drill").glob("*/report.txt")} == {*card.caught, "control-copies-1"}
     assert all(path.read_text().startswith("DRILL, with ") for path in Path("drill").glob("*/report.txt"))
     assert "not draining on a drill" in probe("drain", "drill/lost-gpu").stderr

@@ -22,6 +22,7 @@ from helpers import (
     without_torch,
 )
 from logs import BURNS, WELL, burn_log, nccl_log
+from stored_runs import command
 
 CPU = ["--device", "cpu", "--ranks", "1", without_torch("matmul")]
 NO_TORCH = [without_torch()]
@@ -32,7 +33,8 @@ def test_a_rehearsal_passes_and_says_first_that_it_is_one():
     result = probe("node", "--device", "cpu", "--out", "résultats [1]")
     assert result.returncode == 0
     assert result.stdout.startswith("REHEARSAL, no NVIDIA GPU was tested. PASS")
-    assert result.stdout == Path("résultats [1]/report.txt").read_text() == probe("report", "résultats [1]").stdout
+    assert result.stdout == command("report", "résultats [1]").stdout
+    assert Path("résultats [1]/report.txt").read_text() == command("report", "résultats [1]", "--full").stdout
     assert {(o["check"], o["slot"]) for o in records(".", "outcome") if o["state"] == "done" and "slot" in o} == {
         (check, local_rank) for check in BUILT_IN if check not in ("sm", "packages") for local_rank in (0, 1)
     }

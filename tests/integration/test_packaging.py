@@ -30,6 +30,7 @@ TEMPLATES = {
     "hook": ASSETS / "hook.sh",
     "preflight": ASSETS / "preflight.sh",
     "alerts": ASSETS / "alerts.yml",
+    "dashboard": ASSETS / "dashboard.json",
     "schema": ASSETS / "report.schema.json",
 }
 NOT_IN_A_CLONE = (".git", ".venv*", ".*_cache", ".hypothesis", "__pycache__", "*.egg-info", "build", "dist")
@@ -147,9 +148,11 @@ def test_an_install_has_every_file_and_requirement(no_checkout, installed):
 
 @both(slow=["git"])
 def test_an_install_prints_every_template(no_checkout, installed):
-    assert re.search(r"\{(.*?)\}", installed.probe("template", "--help").stdout)[1].split(",") == list(TEMPLATES)
+    assert f"{{{','.join(TEMPLATES)}}}" in installed.probe("template", "--help").stdout
     for name, path in TEMPLATES.items():
         assert installed.probe("template", name).stdout == path.read_text()
+    preset = installed.probe("template", "config", "--preset=acceptance").stdout
+    assert preset == (ASSETS / "acceptance.toml").read_text()
 
 
 @both(slow=["git"])

@@ -44,9 +44,8 @@ def test_the_page_leads_with_the_verdict_and_holds_the_evidence(browser):
         *(
             "Training ResNet50",
             "Training the language model",
-            "Not checked",
-            "Machines and versions",
             "To repeat the test",
+            "Sign-off sheet",
         ),
     ]
     assert all(each in texts("#actions")[0] for each in (made_up_runs.uuid(B, 3), "serial 165000200003", "limit"))

@@ -9,6 +9,7 @@ import pytest
 from helpers import PROBE, Verdict, config, judged, probe, records, run, uuid
 from host_tree import Host
 from machine import LINKS, address, xid
+from stored_runs import command
 
 from gpu_probe._platform import sysfs
 
@@ -33,7 +34,7 @@ def test_a_healthy_node_passes_and_says_what_it_covered(node):
         assert [finding["gpu"]["uuid"] for finding in result.having(check=check, status="pass")] == list(
             map(uuid, range(8))
         )
-    text = Path("run/report.txt").read_text()
+    text = command("report", "run").stdout
     assert len(text.splitlines()) <= 24 and all(f" {finding['check']}" in text for finding in result.findings)
 
 

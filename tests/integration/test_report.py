@@ -91,14 +91,12 @@ def test_one_fault_on_300_nodes_is_one_line_whatever_its_figures():
     assert lines[-3:] == ["Not checked:", "  gpu-burn: Absent.", "--exclude=gpu[001-300]"]
 
 
-def test_problems_that_do_not_fit_the_screen_are_still_named():
-    findings = [Finding("fail", "Bad. " * 50, "Mend. " * 40, check, node=check) for check in "abc"]
+def test_problems_that_do_not_fit_the_screen_keep_their_message():
+    findings = [Finding("warn", "Bad. " * 50 + "End.", "Mend. " * 40, check, node=check) for check in "abcdefgh"]
     findings += [Finding("pass", "Fine.", check="d", speed="e"), Finding("pass", "", check="f"), Finding("skip", "No.")]
-    lines = text(findings, tuple("abc")).splitlines()
-    assert ([line for line in lines[1:] if "FAIL" in line], len(lines) <= 24) == (
-        ["FAIL a on a", "FAIL b on b", "FAIL c on c"],
-        True,
-    )
+    shown = text(findings, tuple("abcdefgh"))
+    assert re.findall(r"^WARN (.) on", shown, re.MULTILINE) == list("abcdefgh")
+    assert (shown.count("End."), "--full" in shown, len(shown.splitlines()) <= 52) == (8, True, True)
 
 
 def test_different_xids_are_different_faults():
@@ -116,9 +114,10 @@ def test_a_lost_gpu_is_one_problem(node):
     assert address(3) in shown and "Related: " in shown
 
 
-def test_a_check_that_failed_somewhere_is_never_listed_as_plainly_passed():
-    listed = probe("report", DATA / "schema-1/state-fail").stdout.partition("Passed:")[2]
-    assert re.findall(r"memory-health[^:,]*", listed) == ["memory-health (only 7 others)"]
+@pytest.mark.parametrize(("options", "note"), [([], "in part"), (["--full"], "only 7 others")])
+def test_a_check_that_failed_somewhere_is_never_listed_as_plainly_passed(options, note):
+    listed = probe("report", DATA / "schema-1/state-fail", *options).stdout.partition("Passed:")[2]
+    assert re.findall(r"memory-health[^:,]*", listed) == [f"memory-health ({note})"]
 
 
 def test_outside_text_stays_text():

@@ -12,7 +12,7 @@ ALL = "gpu[0001-0004]"
 
 
 def judged(*changes, folder="run", **settings):
-    return report(store(folder, *changes, only="train", **settings))
+    return report(store(folder, *changes, only="train", skip="llm", **settings))
 
 
 def ranks(edit, check="train", at=None):

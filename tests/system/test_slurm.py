@@ -34,7 +34,8 @@ def test_the_job_passes(cluster, checks):
     assert len(job.result.having(check="all-nodes", stage="fabric", status="pass")) == 3
     assert "written on node1 and read on node3" in job.result.having(check="checkpoint", status="pass")[0]["message"]
     assert "3 x cpu" in job.result.trained[0]["message"]
-    assert (job.folder / "report.txt").read_text() in job.log
+    live, _, after = job.log.partition(run("gpu-probe", "report", job.folder.resolve()).stdout)
+    assert after and len(live.splitlines()) <= 3 * 3, job.log
     assert json.loads((job.folder / "report.json").read_text())["verdict"] == "pass"
     assert foreign_files(job.folder) == []
     assert "Loss of each rank" in (job.folder / "report.html").read_text()

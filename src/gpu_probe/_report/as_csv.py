@@ -30,7 +30,7 @@ def render(report: Report) -> Iterator[bytes]:
 def table(rows: Iterable[Row]) -> Iterator[bytes]:
     remaining = iter(rows)
     while some := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
-        csv.writer(text := io.StringIO()).writerows(
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
             [_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in some
         )
         yield text.getvalue().encode(errors="replace")

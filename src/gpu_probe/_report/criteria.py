@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpu_probe import _checks
 from gpu_probe._checks.health import delivered
 from gpu_probe._checks.health import spec as spec_check
+from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Finding
 from gpu_probe._model.report import Report, SpeedKind
 from gpu_probe._report import words
@@ -106,12 +107,19 @@ def _span(values: Sequence[float]) -> str:
     return " to ".join(dict.fromkeys((rounded(min(values)), rounded(max(values)))))
 
 
+def _hosts_in(folded: str, known: Sequence[str]) -> Sequence[str]:
+    try:
+        return expand_hosts(folded)
+    except UsageError:  # Names that Slurm would not accept are joined by commas, and not folded.
+        return [node for node in known if f",{node}," in f",{folded},"]
+
+
 def _of_checks(brief: Report) -> Iterator[Row]:
     """A check passes only if it has no problem, and owes no result."""
     notable, by_state = defaultdict(list), defaultdict[str, dict[str, set[str]]](lambda: defaultdict(set))
     for finding in (finding for finding in brief.findings if finding.is_alarm or finding.waived):
         notable[finding.check].append(finding)
-    hosts = {nodes: expand_hosts(nodes) for nodes in {entry.nodes for entry in brief.coverage if entry.stage}}
+    hosts = {nodes: _hosts_in(nodes, brief.nodes) for nodes in {entry.nodes for entry in brief.coverage if entry.stage}}
     for entry in (entry for entry in brief.coverage if entry.stage):
         by_state[entry.check][entry.state].update(hosts[entry.nodes])
     for name in {**by_state, **notable}:

@@ -9,7 +9,7 @@ from stored_runs import command
 from gpu_probe import _checks
 from gpu_probe._checks.storage import settings as storage
 from gpu_probe._checks.training.llm import readings as llm
-from gpu_probe._model.config import Config, Drain, Fabric, Limits, SiteCommand, Timeouts, Train, Waiver
+from gpu_probe._model.config import Config, Drain, Fabric, Group, Limits, SiteCommand, Spec, Timeouts, Train, Waiver
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.overrides import overlay, read_file
 
@@ -99,7 +99,9 @@ def test_the_template_changes_nothing_and_names_every_setting():
         for kind in (
             Config,
             Fabric,
+            Group,
             Limits,
+            Spec,
             Timeouts,
             Train,
             Drain,

@@ -81,7 +81,7 @@ def test_reserved_nodes_are_no_partners_and_are_retested_only_by_name():
 )
 def test_a_node_is_not_resumed_under_other_settings_than_it_failed(check, then, now, may_resume):
     reason = reasons.for_finding(Finding("fail", "x" * 300, check=check), overlay(Config(), then), False)
-    assert (resuming.beyond_reach(reason, overlay(Config(), now), (check,)) is None) == may_resume
+    assert (resuming.beyond_reach(A, reason, overlay(Config(), now), (check,)) is None) == may_resume
 
 
 def test_nodes_that_share_no_partition_or_are_unknown_are_refused():
@@ -152,7 +152,7 @@ def test_parallel_groups_shrink_to_the_retest():
 )
 def test_a_retest_must_be_able_to_show_the_fault_for_which_the_node_was_drained(reason, may_resume):
     manifest = RunFolder(store("run", **NODE_STAGE)).current().manifest
-    assert (resuming.beyond_reach(reason, manifest.config, manifest.checks) is None) == may_resume
+    assert (resuming.beyond_reach(A, reason, manifest.config, manifest.checks) is None) == may_resume
 
 
 @pytest.mark.parametrize(

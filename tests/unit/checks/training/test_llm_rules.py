@@ -63,8 +63,8 @@ def test_a_healthy_job_has_every_figure_and_a_pass_for_each_gpu():
     assert [finding["value"] for finding in result.having(code="llm.agrees")] == [100] * 32
     assert len(result.having(check="llm", code="speed.ok")) == 32
     [tokens], [mfu], [scaling] = (result.having(code=f"llm.{name}") for name in ("throughput", "mfu", "scaling"))
-    assert mfu["value"] == pytest.approx(100 * 0.8 * 557 / 989, abs=0.01)
-    assert tokens["value"] == pytest.approx(0.8 * 557e12 / 8.09e9, rel=0.001)
+    assert mfu["value"] == pytest.approx(100 * 0.8 * 543 / 989, abs=0.01)
+    assert tokens["value"] == pytest.approx(0.8 * 543e12 / 8.09e9, rel=0.001)
     assert scaling["value"] == 97
 
 
