@@ -24,6 +24,7 @@ NEEDS = {
     "ptxas": ["ptxas"],
     "browser": ["chromium", "chromedriver"],
     "promtool": ["promtool"],
+    "prometheus": ["prometheus", "prometheus-node-exporter"],
 }
 
 

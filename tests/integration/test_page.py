@@ -7,8 +7,9 @@ from pathlib import Path
 import made_up_runs
 import pytest
 from helpers import DATA, run
+from record_faults import built_with
 from selenium import webdriver
-from stored_runs import NODE_STAGE, A, B, C, D, command, lose, report, rewrite, slow, store, wrong
+from stored_runs import NODE_STAGE, A, B, C, D, command, lose, narrow, report, rewrite, slow, store, wrong
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
 
@@ -96,3 +97,47 @@ def test_the_command_on_the_page_repeats_the_run(browser, node):
     run("bash", "-ec", opened(browser, "run")("#repeat pre")[0])
     first, again = (next(Path().glob(f"{name}/manifest.json")).read_text() for name in ("run", "gpu-probe-results/*"))
     assert first.partition('"nodes"')[2] == again.partition('"nodes"')[2]
+
+
+def sheet(browser, *arguments):
+    """Returns what was required, what was measured and the result, by criterion."""
+    cells = opened(browser, *arguments)("#sign-off .criteria td")
+    return {cells[at]: cells[at + 1 : at + 4] for at in range(0, len(cells), 4)}
+
+
+def test_the_sheet_gives_each_criterion_its_own_result(browser):
+    order = {"driver": "580", "ram_gib": 2048, "cpu_cores": 112}
+    faults = slow(A, 3, 0.8), built_with(B, ram_bytes=1007 << 30), built_with(C, cpu_cores=None)
+    rows = sheet(browser, store("run", *faults, spec=order, expected_nodes="gpu[0001-0005]", **NODE_STAGE))
+    results = {name: rows[name][2] for name in ("Nodes", "Driver", "RAM", "Number of CPU cores", "burn: bf16")}
+    assert list(results.values()) == ["ERROR gpu0005", "PASS", f"FAIL {B}", f"ERROR {C}", f"FAIL {A}"]
+    assert "2048" in rows["RAM"][0] and "1007" in rows["RAM"][1] and "609" in rows["burn: bf16"][0]
+
+
+def test_the_sheet_shows_what_was_waived_and_retested(browser):
+    waiver = {"code": "pcie.width-low", "reason": "Ticket 7", "expires": "2999-01-01"}
+    store("run", wrong(A, 0), narrow(B, 1), waivers=[waiver], days_ago=1, **NODE_STAGE)
+    rows = sheet(browser, "run", store("retest", nodes=[A], **NODE_STAGE))
+    assert (rows["pcie"][2], rows["matmul"][2]) == (f"WAIVED {B}", "PASS")
+    [record] = opened(browser, "run", "retest")("#waivers")
+    assert "Ticket 7" in record and "matmul" in record
+
+
+_BAD_CHARTS = """
+const overlap = (a, b) => a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 3 && b.top < a.bottom - 3;
+return [...document.querySelectorAll('figure svg')].filter(chart => {
+    const boxes = [...chart.querySelectorAll('text')].map(text => text.getBoundingClientRect());
+    const isEmpty = !chart.querySelector('polyline, rect, circle');
+    return isEmpty || boxes.some((a, at) => boxes.slice(0, at).some(b => overlap(a, b)));
+}).map(chart => chart.getAttribute('aria-label'))
+"""
+
+
+@pytest.mark.parametrize(
+    "source", [1, 16, *sorted((DATA / "schema-1").iterdir())], ids=lambda each: Path(str(each)).name
+)
+def test_no_chart_is_empty_or_has_labels_over_each_other(browser, source):
+    is_stored = isinstance(source, Path)
+    faults = [slow(node, 3, 0.8) for node in made_up_runs.names(5)]
+    opened(browser, source if is_stored else store("run", *faults, nodes=made_up_runs.names(source)))
+    assert browser.execute_script(_BAD_CHARTS) == []

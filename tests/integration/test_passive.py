@@ -458,3 +458,16 @@ def test_virtual_functions_show_their_physical_port(node):
     for function in (0, 1):  # A virtual machine does not see the physical function.
         plug(f"mlx5_{4 + function}", f"0000:50:00.{function}", "MT4126")
     assert [nic.function_of for nic in sysfs.nics()] == [None, None, "mlx5_0:1", "mlx5_1:1", *["0000:50:00"] * 2]
+
+
+def test_the_spec_is_compared_with_what_the_driver_and_sysfs_say(node):
+    for number, firmware in enumerate(["28.43.1014", "28.39.1002"]):
+        node.port(f"mlx5_{number}")
+        node.write(f"sys/class/infiniband/mlx5_{number}/hca_type", "MT4129\n")
+        node.write(f"sys/class/infiniband/mlx5_{number}/fw_ver", f"{firmware}\n")
+    node.write("proc/cpuinfo", "processor\t: 0\nmodel name\t: Intel(R) Xeon(R) Platinum 8480+\n")
+    gpus = 'gpu_model = "H200"\ngpu_count = 8\ngpu_memory_gib = 141\ndriver = "580"\n'
+    nics = 'nic_model = "ConnectX-7"\nnic_count = 2\nnic_firmware = "28.43"\n'
+    result = passive(config(f'[spec]\n{gpus}{nics}cpu_model = "Intel Xeon Platinum 8480+"\nram_gib = 1e6'))
+    assert [alarm["parts"] for alarm in result.problems] == [["spec:ram_gib"], ["spec:nic_firmware"]]
+    assert len(result.having(code="spec.met")) == 7

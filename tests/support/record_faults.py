@@ -123,3 +123,16 @@ def stalled_alone(at):
             arrival["fit"] = False
 
     return change
+
+
+def built_with(*nodes, **hardware):
+    @on(*nodes)
+    def change(lines):
+        for reading in (*readings(lines, "drift"), *readings(lines, "spec")):
+            reading["hardware"] = reading["hardware"] | hardware
+
+    return change
+
+
+def nics(count, model="MT4129", firmware="28.43.1014", **fields):
+    return [{"name": f"{model}_{n}", "model": model, "firmware": firmware, **fields} for n in range(count)]

@@ -205,7 +205,7 @@ def test_a_healthy_cluster_that_is_slower_than_ours_passes(unlike_ours):
 
 
 @pytest.mark.parametrize(
-    ("setting", "met", "missed"), [("tokens_per_s", 55_000, 56_000), ("mfu", 45, 46), ("scaling", 96, 98)]
+    ("setting", "met", "missed"), [("tokens_per_s", 53_000, 54_000), ("mfu", 43, 44), ("scaling", 96, 98)]
 )
 def test_a_floor_fails_the_job_and_names_no_node(setting, met, missed):
     assert report(run(), config(f"limits.llm_min_{setting} = {met}")).verdict == "pass"
