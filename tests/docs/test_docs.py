@@ -45,6 +45,7 @@ LOAD = r"gpu-probe (run|plan|node|fabric|train)\b(?!.*--level passive)"
 # For the mini-cluster's size, and for a machine with no GPU.
 CHANGES = {
     "--gpus-per-node=8": "--gpus-per-node=1",
+    "--node gpu0007": "--node gpu0002",
     "--nodes=18": "--nodes=4",
     r"(?<=[ =])16\b": "3",
     r"gpu\[0001,[\d,]+\]": "node[1-4]",

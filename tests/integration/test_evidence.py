@@ -7,7 +7,8 @@ from pathlib import Path
 import made_up_runs
 import pytest
 from helpers import REPO, config
-from record_faults import raising
+from made_up_runs import readings
+from record_faults import on, raising
 from stored_runs import NODE_STAGE, A, B, command, report, slow, store, wrong
 
 from gpu_probe._report import as_csv
@@ -63,3 +64,12 @@ def test_a_format_that_cannot_be_rendered_does_not_cost_the_others(monkeypatch):
     assert command("report", "run", "--store", config("spec.gpu_count = 4")).returncode == 1
     assert sorted(path.name for path in Path("run").glob("*report*")) == ["report.json", "report.txt"]
     assert Path("run/report.txt").read_text().startswith("FAIL")
+
+
+def test_differences_of_different_kinds_each_keep_their_message():
+    def trait(at, name, value):
+        return on(at)(lambda lines: [each["traits"].update({name: value}) for each in readings(lines, "drift")])
+
+    store("run", trait(A, "VBIOS", "96.00.11"), trait(B, "kernel", "5.4.0-odd"), level="passive")
+    text = command("report", "run").stdout
+    assert "96.00.11" in text and "5.4.0-odd" in text

@@ -123,6 +123,15 @@ def test_the_sheet_shows_what_was_waived_and_retested(browser):
     assert "Ticket 7" in record and "matmul" in record
 
 
+def test_the_sheet_has_every_limit_and_says_what_was_not_tested_together(browser):
+    limits = {"port_gbps": 400, "all_nodes_min_busbw": 100, "llm_min_mfu": 30, "memory_min_gbytes_per_s": 2000}
+    rows = sheet(browser, store("one", nodes=[A], limits=limits))
+    results = {name.removeprefix("limits."): row[2] for name, row in rows.items() if name.startswith("limits.")}
+    assert results == {"port_gbps": "PASS", "all_nodes_min_busbw": "not checked", "llm_min_mfu": "PASS"}
+    rows = sheet(browser, store("run", wrong(A, 0), days_ago=1), store("retest", nodes=[A, B, C]))
+    assert "not all in one job" in rows["all-nodes"][1] and "not all in one job" not in rows["burn"][1]
+
+
 _BAD_CHARTS = """
 const overlap = (a, b) => a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 3 && b.top < a.bottom - 3;
 return [...document.querySelectorAll('figure svg')].filter(chart => {

@@ -57,7 +57,7 @@ def config_from(report: Report, attempts: Sequence[Attempt], excluded: Collectio
     lines += [f"# Left out, because of a warning or a waiver: {fold_hosts(doubtful)}"] * bool(doubtful)
     of_the_job = list(_floors(_FLOORS_OF_THE_JOB, [figures[None]]))
     if len(classes) == 1:
-        limits = [*_limits([figures[node] for node in classes[0]]), *of_the_job]
+        limits = [*_limits(classes[0], figures), *of_the_job]
         lines += ["", "[spec]", *_spec(list(classes[0].values())), "", "[limits]", *limits]
     else:
         lines += ["# The nodes differ in their hardware. Check that each group is meant to be as it is."]
@@ -65,7 +65,7 @@ def config_from(report: Report, attempts: Sequence[Attempt], excluded: Collectio
         for members in classes:
             lines += ["", "[[groups]]", f"nodes = {config_text.as_toml(fold_hosts(members))}"]
             lines += ["[groups.spec]", *_spec(list(members.values()))]
-            lines += ["[groups.limits]", *_limits([figures[node] for node in members])]
+            lines += ["[groups.limits]", *_limits(members, figures)]
     return "".join(f"{words.printable(line)}\n" for line in lines)
 
 
@@ -99,7 +99,8 @@ def _facts(node: str, attempts: Sequence[Attempt]) -> _Facts | None:
             evidence = records.evidence(attempt.manifest, spec.CHECK, None)
             traits = evidence.readings[0]
             models = Counter(hca.model or "" for hca in delivered.ordered_nics(traits.hardware.hcas, ()))
-            return delivered.values(traits, evidence.gpu_inventory, [model for model, _ in models.most_common(1)])
+            usual, ports = [model for model, _ in models.most_common(1)], evidence.config.limits.ports
+            return {**delivered.values(traits, evidence.gpu_inventory, usual, ports), "ports": list(ports)}
     return None
 
 
@@ -110,7 +111,7 @@ def _classes(facts: Mapping[str, _Facts]) -> list[dict[str, _Facts]]:
         ram = float(own["ram_gib"][0] or 0)  # Equal nodes differ by a few megabytes.
         sizes += [ram] * (not any(math.isclose(ram, size, rel_tol=_SAME_RAM) for size in sizes))
         ram = next(size for size in sizes if math.isclose(ram, size, rel_tol=_SAME_RAM))
-        by_hardware[ram, repr([own[key] for key in _OF_THE_HARDWARE])][node] = own
+        by_hardware[ram, repr([own[key] for key in (*_OF_THE_HARDWARE, "ports")])][node] = own
     return sorted(by_hardware.values(), key=len, reverse=True)
 
 
@@ -125,7 +126,10 @@ def _spec(members: Sequence[_Facts]) -> Iterator[str]:
             yield f"{key} = {config_text.as_toml(found if found[1:] else found[0])}"
 
 
-def _limits(members: Sequence[_Figures]) -> Iterator[str]:
+def _limits(nodes: Mapping[str, _Facts], figures_by_node: Mapping[str | None, _Figures]) -> Iterator[str]:
+    members = [figures_by_node[node] for node in nodes]
+    if ports := next(iter(nodes.values()))["ports"]:  # They say which NICs the spec is about.
+        yield f"ports = {config_text.as_toml(ports)}"
     yield from _floors(_FLOORS, members)
     for setting, code in _COUNTS.items():
         if all(figures.get(code) for figures in members):

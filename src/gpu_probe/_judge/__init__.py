@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpu_probe import __version__, _checks
 from gpu_probe._checks.fabric.across_nodes import judge_across
 from gpu_probe._checks.training.stalls import judge_secondary_failures
-from gpu_probe._judge import coverage, shared, stops, verdicts, waivers
+from gpu_probe._judge import coverage, shared, stops, unused_groups, verdicts, waivers
 from gpu_probe._judge.node_summary import NodeSummary, SummarizedRun, Summarizer
 from gpu_probe._judge.peers import findings_by_node, judge_peers, judge_ranks
 from gpu_probe._model import config_text
@@ -94,7 +94,7 @@ def judge(
         findings += _nothing_measured(manifest, findings, stages[0], scope.nodes)
     if not manifest.drill:  # A drill's nodes are processes on one machine.
         findings += shared.repeated_uuids(machines.values(), stages[0])
-    findings += _left_out_checks(manifest, required_stages)
+    findings += [*_left_out_checks(manifest, required_stages), *unused_groups.findings(manifest)]
     report = Report(
         verdict="incomplete",
         rehearsal=config.rehearsal,

@@ -24,6 +24,21 @@ Percent = Annotated[float, Meta(gt=1, le=100)]  # 0.45 is refused, because it wo
 Names = Annotated[tuple[str, ...], Meta(extra={"verbatim": True})]
 Choices = Annotated[tuple[Annotated[str, Meta(pattern=r"\S")], ...], Meta(extra={"choices": True})]
 Hosts = Annotated[str, Meta(min_length=1, extra={"hosts": True})]
+_PERCENT = "min_percent_of_reference"
+LIMITS_OF_CHECKS = {
+    "memory-health": ("ecc",),
+    "thermal": ("power_limit_w", "sm_clock_mhz"),
+    "pcie": ("pcie_width",),
+    "nvlink": ("nvlinks",),
+    "network": ("ports", "port_gbps"),
+    "burn": ("burn_min_tflops", _PERCENT),
+    "memory": ("memory_min_gbytes_per_s", _PERCENT),
+    "transfer": ("transfer_min_gbytes_per_s", _PERCENT),
+    "nccl-tests": ("nccl_min_busbw",),
+    "links": ("rail_min_gbytes_per_s",),
+    "rdma": ("ports",),
+    "all-nodes": ("all_nodes_min_busbw",),
+}
 _LIMITS_OF_THE_JOB = ("all_nodes_min_busbw", "llm_min_tokens_per_s", "llm_min_mfu", "llm_min_scaling")
 
 
@@ -80,18 +95,17 @@ class Spec(_Section, frozen=True, omit_defaults=True):
     nccl: Choices = ()
     cpu_model: Choices = ()
     cpu_cores: Count | None = None
-    ram_gib: Positive | None = None
+    ram_gib: Annotated[float, Meta(ge=8, le=1e9)] | None = None  # Less would be a size in terabytes.
     nic_model: Choices = ()
     nic_count: Count | None = None
     nic_firmware: Choices = ()
 
     def __post_init__(self) -> None:
         for name in ("driver", "vbios", "cuda", "cuda_runtime", "nccl", "nic_firmware"):
-            for choice in getattr(self, name):
-                try:
-                    versions.clauses(choice)
-                except ValueError as error:
-                    raise ValueError(f"its {name} {error}") from None
+            try:
+                versions.validate(getattr(self, name))
+            except ValueError as error:
+                raise ValueError(f"its {name} {error}") from None
 
 
 class Group(_Section, frozen=True, kw_only=True, omit_defaults=True):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from gpu_probe._judge.retests import what_runs
-from gpu_probe._model.config import LEVELS, Config
+from gpu_probe._model.config import LEVELS, LIMITS_OF_CHECKS, Config
 from gpu_probe._model.records import INVENTORY, Finding
 from gpu_probe._report import words
 from gpu_probe._rules import node_groups
@@ -19,21 +19,6 @@ _LONGEST = 200
 _CAUSE = re.compile(rf"{_PREFIX} ([\w-]+) (?:failed|reported ([\w-]+\.[\w-]+))")
 _LOAD = re.compile(rf"\[level ({'|'.join(LEVELS)}), burn (\d{{1,9}}(?:\.\d+)?) s\]")
 _SETTINGS = re.compile(r"\[settings ([0-9a-f]{6})\]")
-_PERCENT = "min_percent_of_reference"
-_LIMITS_OF = {
-    "memory-health": ("ecc",),
-    "thermal": ("power_limit_w", "sm_clock_mhz"),
-    "pcie": ("pcie_width",),
-    "nvlink": ("nvlinks",),
-    "network": ("ports", "port_gbps"),
-    "burn": ("burn_min_tflops", _PERCENT),
-    "memory": ("memory_min_gbytes_per_s", _PERCENT),
-    "transfer": ("transfer_min_gbytes_per_s", _PERCENT),
-    "nccl-tests": ("nccl_min_busbw",),
-    "links": ("rail_min_gbytes_per_s",),
-    "rdma": ("ports",),
-    "all-nodes": ("all_nodes_min_busbw",),
-}
 
 
 class Cause(NamedTuple):
@@ -56,7 +41,7 @@ def names_code(reason: str, code: str) -> bool:
 def settings_of(check: str, config: Config, node: str) -> str | None:
     """Returns a digest of the site's own settings for the check on that node, or None if it has none."""
     config = node_groups.config_of(config, node)
-    values = {name: getattr(config.limits, name) for name in _LIMITS_OF.get(check, ())}
+    values = {name: getattr(config.limits, name) for name in LIMITS_OF_CHECKS.get(check, ())}
     values |= asdict(config.spec) if check == "spec" else {}
     values |= {"gpus_per_node": config.gpus_per_node} if check == INVENTORY else what_runs(config).get(check, {})
     given = {name: value for name, value in values.items() if value not in (None, ())}

@@ -5,9 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from gpu_probe import _checks
 from gpu_probe._checks.health import delivered
 from gpu_probe._checks.health import spec as spec_check
+from gpu_probe._model.config import LIMITS_OF_CHECKS, Limits
+from gpu_probe._model.config_text import as_toml
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Finding
 from gpu_probe._model.report import Report, SpeedKind
@@ -18,6 +22,7 @@ from gpu_probe._slurm.hostlists import expand_hosts
 _RESULTS = {"fail": "FAIL", "error": "ERROR", "warn": "WARN", "waived": "WAIVED", "pass": "PASS", "skip": "not checked"}
 """The word for each kind of result, from worst to best."""
 _MAX_VALUES, _MAX_ROWS = 3, 200
+_NO_CRITERIA = ("min_percent_of_reference", "xid_history")
 
 
 class Row(NamedTuple):
@@ -37,10 +42,12 @@ def sections(report: Report, brief: Report, speeds: Mapping[SpeedKind, list[Find
     """`brief` is the report without its plain passes."""
     limited = [f for f in report.findings if f.source and f.source.startswith(("spec.", "limits.")) and not f.speed]
     of_the_spec = [f for f in limited if f.check == spec_check.CHECK.name]
+    checks = {row.criterion: row for row in _of_checks(brief)}
+    limits = _of_limits(f for f in limited if f.check != spec_check.CHECK.name)
     rows = {
         "What was ordered": [*_expected_nodes(report), *_of_the_spec(of_the_spec)],
-        "Speeds and limits": [*_of_speeds(speeds), *_of_limits(f for f in limited if f.check != spec_check.CHECK.name)],
-        "Checks": list(_of_checks(brief)),
+        "Speeds and limits": [*_of_speeds(speeds), *limits, *_of_other_limits(report, checks)],
+        "Checks": list(checks.values()),
     }
     return {title: own[:_MAX_ROWS] for title, own in rows.items() if own}
 
@@ -88,9 +95,23 @@ def _of_speeds(speeds: Mapping[SpeedKind, list[Finding]]) -> Iterator[Row]:
 def _of_limits(findings: Iterable[Finding]) -> Iterator[Row]:
     by_limit = defaultdict(list)
     for finding in (finding for finding in findings if finding.value is not None):
-        by_limit[finding.check, finding.source].append(finding)
-    for (check, _), group in by_limit.items():
-        yield _of_figures(f"{check}: the site's limit", group, "")
+        by_limit[finding.source].append(finding)
+    for source, group in by_limit.items():
+        yield _of_figures(str(source), group, "")
+
+
+def _of_other_limits(report: Report, checks: Mapping[str, Row]) -> Iterator[Row]:
+    """A floor that no finding cites was not measured. Other limits are cited only if they are missed."""
+    cited = {finding.source for finding in report.findings}
+    for field in msgspec.structs.fields(Limits):
+        key, name, value = field.name, f"limits.{field.name}", report.settings.get(f"limits.{field.encode_name}")
+        check = next((checks.get(check) for check, keys in LIMITS_OF_CHECKS.items() if key in keys), None)
+        if value is None or name in cited or key in _NO_CRITERIA:
+            continue
+        if check and "_min_" not in key:
+            yield Row(name, as_toml(value), f"See the check {check.criterion}.", check.kind, check.nodes)
+        elif "_min_" in key:
+            yield Row(name, as_toml(value), "No figure was compared with it.", "skip")
 
 
 def _of_figures(name: str, findings: Sequence[Finding], relation: str) -> Row:
@@ -122,6 +143,7 @@ def _of_checks(brief: Report) -> Iterator[Row]:
     hosts = {nodes: _hosts_in(nodes, brief.nodes) for nodes in {entry.nodes for entry in brief.coverage if entry.stage}}
     for entry in (entry for entry in brief.coverage if entry.stage):
         by_state[entry.check][entry.state].update(hosts[entry.nodes])
+    is_in_parts = bool(brief.retests) and all(set(retest.nodes) != set(brief.nodes) for retest in brief.retests)
     for name in {**by_state, **notable}:
         covered, owed = by_state[name]["covered"], by_state[name]["owed"]
         kind, nodes = _outcome(notable[name]) if notable[name] else ("pass" if covered else "skip", "")
@@ -132,4 +154,6 @@ def _of_checks(brief: Report) -> Iterator[Row]:
         measured = (
             f"{len(covered - owed):,} of {words.count(len(brief.nodes), 'node')} tested" if covered or owed else ""
         )
+        if measured and is_in_parts and check and (check.is_multi_node or check.stage == "train"):
+            measured += ", but not all in one job"
         yield Row(name, required, measured, kind, nodes)

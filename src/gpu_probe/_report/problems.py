@@ -64,7 +64,8 @@ def not_tested(report: Report, excluded: Iterable[str]) -> list[str]:
 
 
 def _kind(finding: Finding) -> Hashable:
-    return finding.status, finding.check, finding.code, finding.speed, finding.during, finding.suspects
+    traits = tuple(part for part in finding.parts if part.startswith("trait:"))  # Another driver is not another kernel.
+    return finding.status, finding.check, finding.code, finding.speed, finding.during, finding.suspects, traits
 
 
 def _is_gone(finding: Finding) -> bool:

@@ -1,6 +1,8 @@
 """Gives each node the spec and the limits of its `[[groups]]` entry, laid over those of the whole config."""
 
 import functools
+import re
+from collections.abc import Iterable
 from typing import TypeVar
 
 import msgspec
@@ -33,6 +35,16 @@ def config_of(config: Config, node: str) -> Config:
         gpus_per_node=group.gpus_per_node or config.gpus_per_node,
         groups=(),
     )
+
+
+def misnamed(config: Config, nodes: Iterable[str]) -> list[str]:
+    """Returns the nodes that are in no group, but would be in one with more or fewer leading zeros."""
+    grouped = set(map(_unpadded, _by_name(config.groups)))
+    return [node for node in nodes if grouped and _unpadded(node) in grouped and not group_of(config, node)]
+
+
+def _unpadded(name: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)", "", _short(name))
 
 
 def validate(config: Config) -> None:

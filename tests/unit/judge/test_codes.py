@@ -20,6 +20,7 @@ from gpu_probe._parsers.error_text import classified
 from gpu_probe._report.problems import problems
 from gpu_probe._rules.error_causes import BY_CAUSE
 from gpu_probe._rules.outcomes import is_secondary_failure
+from gpu_probe._rules.speed_keys import _SUFFIXES
 from gpu_probe._store.run_folder import RunFolder
 
 ILLEGAL = "AcceleratorError: CUDA error: an illegal memory access was encountered"
@@ -59,7 +60,8 @@ def test_the_manual_names_only_codes_that_exist():
         for code in re.findall(rf"`((?:{families})\.[a-z0-9-]+)`", page.read_text())
     }
     files = {name for name in named if name.endswith(".py")} | {"job.state"}
-    assert named - files - set(listed()) == set()
+    speed_keys = {f"{check}.{suffix}" for check, own in _SUFFIXES.items() for suffix in own.values()}
+    assert named - files - speed_keys - set(listed()) == set()
     assert "pcie.width-low" in named
 
 

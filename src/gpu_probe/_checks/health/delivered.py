@@ -34,6 +34,8 @@ _NIC_NAMES = {
 }
 _ANY_VIRTUAL_FUNCTION = "MT4126"
 _FILLER = re.compile(r"\((?:r|tm)\)|[®™]|\b(?:nvidia|mellanox|cpu|processor)\b|@.*")
+_ONLY_IN_ORDERS = re.compile(r"\b(?:sxm\d?|hgx|[ehnx]dr\d*|vpi|tensor core|gpu)\b")
+_NOT_SXM = {"pcie", "nvl"}
 
 
 class Criterion(NamedTuple):
@@ -61,14 +63,18 @@ CRITERIA = {
 }
 
 
-def values(traits: Traits, gpus: GpuInventory | None, nic_models: Sequence[str] = ()) -> dict[str, list[Value]]:
-    """Returns the distinct values for each key. With `nic_models`, only NICs of those models count."""
+def values(
+    traits: Traits, gpus: GpuInventory | None, nic_models: Sequence[str], ports: Sequence[str]
+) -> dict[str, list[Value]]:
+    """Returns the distinct values for each key. Only the NICs of `ports` count, or else those of `nic_models`."""
     hardware, gpus = traits.hardware or Hardware(), gpus or GpuInventory()
-    hcas = ordered_nics(hardware.hcas, nic_models)
+    named = {port.partition(":")[0] for port in ports}
+    hcas = [hca for hca in hardware.hcas if hca.name in named] if named else ordered_nics(hardware.hcas, nic_models)
+    unread_memories = [None] * (len(gpus.cards) - len(hardware.gpu_memory_mib))
     own: dict[str, Sequence[Value]] = {
         "gpu_model": [gpu.name for gpu in gpus.cards],
         "gpu_count": [drift.gpu_count(gpus) or None],
-        "gpu_memory_gib": [mib and round(mib / 2**10, 1) for mib in hardware.gpu_memory_mib],
+        "gpu_memory_gib": [mib and round(mib / 2**10, 1) for mib in (*hardware.gpu_memory_mib, *unread_memories)],
         "driver": [gpus.driver],
         "vbios": traits.traits.get("VBIOS", "").split(drift.SEPARATOR),
         "cuda": [traits.traits.get("CUDA of the driver")],
@@ -105,7 +111,10 @@ def is_named(name: str, wanted: str) -> bool:
 
 def is_partly_named(name: str, wanted: str) -> bool:
     """Returns whether all words of `wanted` are in the name, as those of "H100" are in "NVIDIA H100 PCIe"."""
-    return set(_plain(wanted).split()) <= set(_plain(name).split())
+    own, ordered = set(_plain(name).split()), _plain(wanted)
+    if not own & _NOT_SXM:
+        ordered = _ONLY_IN_ORDERS.sub(" ", ordered)
+    return set(re.sub(r"\bcx ?(?=\d)", "connectx ", ordered).split()) <= own
 
 
 def meets(criterion: Criterion, value: Any, wanted: Any) -> bool:

@@ -179,17 +179,18 @@ def _has_lost_a_gpu(evidence: Evidence[Traits], counts: Mapping[str, str]) -> bo
 
 def _differences(name: str, values: Mapping[str, str]) -> Iterator[Finding]:
     counts, action = Counter(values.values()), _INSPECT if name in _HARDWARE else _MATCH_THE_OTHERS
+    parts = (f"trait:{name.replace(' ', '-')}",)
     if most_common := majority(values.values()):
         for node, value in values.items():
             if value != most_common:
                 message = f"Its {name} is {value}, but {counts[most_common]} of {len(values)} nodes have {most_common}."
-                yield _DIFFERS("warn", message, action, node=node)
+                yield _DIFFERS("warn", message, action, node=node, parts=parts)
     elif len(counts) > 1:
         groups = (
             f"{value} on {fold_hosts(n for n in values if values[n] == value)}" for value, _ in counts.most_common(4)
         )
         message = f"The nodes differ in their {name}, with no majority: {'; '.join(groups)}."
-        yield _NO_MAJORITY("warn", message, action, suspects=tuple(values))
+        yield _NO_MAJORITY("warn", message, action, suspects=tuple(values), parts=parts)
 
 
 CHECK = NodeCheck(

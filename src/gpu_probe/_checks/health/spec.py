@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from gpu_probe._checks.health import delivered, drift
-from gpu_probe._checks.health.delivered import CRITERIA, Criterion, Value
+from gpu_probe._checks.health.delivered import CRITERIA, Value
 from gpu_probe._checks.health.drift import Traits
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code
@@ -18,11 +18,15 @@ from gpu_probe._model.task import Evidence
 _OF_GPUS = ("gpu_model", "gpu_count", "gpu_memory_gib", "driver", "vbios", "cuda")
 
 _MET = Code("spec.met", "The node has what the spec asks for.")
-_DIFFERS = Code(
-    "spec.differs",
-    "The node's hardware or software is not what the spec asks for.",
-    "Have the node brought in line with the order. If the order has changed, correct [spec].",
-)
+# Each key has its own code, so that a waiver for an old firmware does not also hide missing RAM.
+_DIFFERS = {
+    key: Code(
+        f"spec.wrong-{key.removesuffix('_gib').replace('_', '-')}",
+        f"The node's {criterion.label} is not what the spec asks for.",
+        "Have the node brought in line with the order. If the order has changed, correct [spec].",
+    )
+    for key, criterion in CRITERIA.items()
+}
 _UNREADABLE = Code(
     "spec.unreadable",
     "A value that the spec asks for could not be read.",
@@ -30,7 +34,7 @@ _UNREADABLE = Code(
 )
 _AMBIGUOUS = Code(
     "spec.ambiguous",
-    "The spec has only a part of the model's name, which fits several models.",
+    "The spec may mean this model, but it does not have the model's whole name.",
     'If this model is right, copy its whole name into [spec], or use a pattern such as "H100 *".',
 )
 _NO_GROUP = Code(
@@ -47,12 +51,12 @@ def judge(evidence: Evidence[Traits]) -> Iterator[Finding]:
     if not (required := {key: wanted for key, wanted in asdict(config.spec).items() if wanted}):
         yield _NO_GROUP("error") if config.has_a_spec else _NONE_GIVEN("skip")
         return
-    own = delivered.values(evidence.readings[0], evidence.gpu_inventory, config.spec.nic_model)
+    own = delivered.values(evidence.readings[0], evidence.gpu_inventory, config.spec.nic_model, config.limits.ports)
     if config.rehearsal and required.keys() & _OF_GPUS:
         yield _IN_A_REHEARSAL("skip")
     for key, wanted in required.items():
         if not (config.rehearsal and key in _OF_GPUS):
-            finding = _compared(CRITERIA[key], own[key], wanted)
+            finding = _compared(key, own[key], wanted)
             yield replace(finding, parts=(f"spec:{key}",), source=f"spec.{key} = {_written(wanted)}")
 
 
@@ -62,14 +66,15 @@ def _written(wanted: Any) -> str:
     return f"{wanted:g}"
 
 
-def _compared(criterion: Criterion, found: Sequence[Value], wanted: Any) -> Finding:
+def _compared(key: str, found: Sequence[Value], wanted: Any) -> Finding:
+    criterion = CRITERIA[key]
     known, unit = [value for value in found if value is not None], " GiB" * (criterion.kind == "size")
     has = f"Its {criterion.label} is {' and '.join(map(str, known))}{unit}"
     wrong = [value for value in known if not delivered.meets(criterion, value, wanted)]
     if criterion.kind == "name" and wrong and all(_may_be_meant(str(name), wanted) for name in wrong):
-        return _AMBIGUOUS("error", f"{has}, and the spec says only {_written(wanted)}.")
+        return _AMBIGUOUS("error", f"{has}, and the spec says {_written(wanted)}.")
     if wrong:
-        return _DIFFERS("fail", f"{has}, but the spec asks for {_written(wanted)}{unit}.")
+        return _DIFFERS[key]("fail", f"{has}, but the spec asks for {_written(wanted)}{unit}.")
     if len(known) < len(found):
         return _UNREADABLE("error", f"Its {criterion.label} could not be read.")
     return _MET("pass", f"{has}.")

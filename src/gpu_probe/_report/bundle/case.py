@@ -70,16 +70,19 @@ def own_report(report: Report, node: str, settings: dict[str, Any]) -> Report:
 def redactor_for(report: Report, attempts: Sequence[Attempt], node: str) -> Redactor:
     """Slurm's name for a node, its host name and the addresses that it gave its peers can all differ."""
     names: dict[str, set[str]] = {name: {name} for name in report.nodes}
+    serials: set[str] = set()
     for attempt in attempts:
         for (stage, owner), files in attempt.record_files().items():
             if stage == "fabric" or stage == attempt.manifest.stages[0]:
-                names.setdefault(owner, {owner}).update(_names_in(attempt.read(stage, owner, files)))
+                records = attempt.read(stage, owner, files)
+                known = names.setdefault(owner, {owner})
+                known.update(_names_in(records))
+                (known if owner == node else serials).update(_serials_in(records))
     others = {form: owner for owner, known in names.items() if owner != node for name in known for form in _forms(name)}
     own = {form for name in names[node] for form in _forms(name)}
-    serials = {serial for machine in report.machines if machine.node != node for serial in machine.serials.values()}
     for attempt in attempts:
-        for traits in _readings(attempt.load(node).records.get(("node", node), ()), drift.CHECK.name, drift.Traits):
-            own |= {*traits.serials, *traits.serials.values()}
+        own_records = attempt.load(node).records.get(("node", node), ())
+        own |= {uuid for traits in _readings(own_records, drift.CHECK.name, drift.Traits) for uuid in traits.serials}
     own |= {f.gpu.uuid for f in _all_findings(report) if f.node == node and f.gpu and f.gpu.uuid}
     own |= {gpu.uuid for machine in report.machines if machine.node == node for gpu in machine.gpus if gpu.uuid}
     return Redactor(own, others, {serial for serial in serials if serial.strip("0")})
@@ -96,6 +99,11 @@ def _names_in(records: Sequence[Record]) -> Iterator[str]:
             yield record.hostname
         elif isinstance(record, NodeReady):
             yield from record.hosts
+
+
+def _serials_in(records: Sequence[Record]) -> Iterator[str]:
+    for traits in _readings(records, drift.CHECK.name, drift.Traits):
+        yield from filter(None, (*traits.serials.values(), traits.hardware and traits.hardware.chassis_serial))
 
 
 def _forms(name: str) -> set[str]:

@@ -10,14 +10,22 @@ from gpu_probe._model.errors import UsageError
 from gpu_probe._slurm.hostlists import expand_hosts
 
 _HOST_LIST = re.compile(r"(?<![\w.-])(?:[\w.-]{0,200}\[\d[\d,-]*\]){1,4}[\w.-]{0,200}(?<!\.)")
-_GPU_UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_GPU_UUID = re.compile(r"(?:GPU-|MIG-|\b)([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
+_OTHER_ADDRESS = re.compile(
+    r"(?<![\w:])(?:[0-9a-f]{2,3}:){15,19}[0-9a-f]{2,3}(?![\w:])"  # perftest's GID in decimal, or IPoIB's address
+    r"|\b(?:[0-9a-f]{2}-){5}[0-9a-f]{2}\b|\b(?:[0-9a-f]{4}\.){2}[0-9a-f]{4}\b"  # A MAC address as switches write it
+    r"|\bip(?:-\d{1,3}){4}\b"  # A host name in AWS
+    r"|(?:(?<=guid)|(?<=guid:))[ =]*0x[0-9a-f]{12,16}\b",  # Without that word, such a number may be a wrong value.
+    re.IGNORECASE,
+)
+_BEFORE_A_VERSION = re.compile(r"(?:cudnn|cublas|version)[\w-]{0,12}[ :=\"]{0,4}$", re.IGNORECASE)
 _ADDRESS = re.compile(
     r"(?<![\d.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)"  # IPv4. A VBIOS has five parts.
     r"|(?<![\w:])(?:[0-9a-f]{0,4}:){2,15}[0-9a-f]{0,4}(?![\w:]|\.\d)",  # IPv6, a GID, a GUID or a MAC address
     re.IGNORECASE,
 )
 _HARDWARE_ADDRESS = re.compile(r"(?:[0-9a-f]{2}:){5,15}[0-9a-f]{2}|(?:[0-9a-f]{4}:){3}[0-9a-f]{4}", re.IGNORECASE)
-_PLAIN_WORD = 4
+_PLAIN_WORD, _LONG_NUMBER = 4, 10
 
 
 class Redactor:
@@ -34,8 +42,9 @@ class Redactor:
 
     def text(self, text: str) -> str:
         text = _HOST_LIST.sub(self._host_list, text) if "[" in text else text
-        text = _GPU_UUID.sub(lambda uuid: uuid[0] if uuid[0].lower() in self._own else "GPU-of-a-peer", text)
-        return self._without_names(_ADDRESS.sub(self._address, text))
+        text = _GPU_UUID.sub(self._uuid, text)
+        text = self._without_names(_ADDRESS.sub(self._address, text))
+        return _OTHER_ADDRESS.sub(self._other_address, text)
 
     def data(self, value: Any) -> Any:
         """Redacts all strings in decoded JSON."""
@@ -59,6 +68,13 @@ class Redactor:
 
         return self._names.sub(replaced, text)
 
+    def _uuid(self, match: re.Match[str]) -> str:
+        is_own = any(f"{kind}-{match[1].lower()}" in self._own for kind in ("gpu", "mig"))
+        return match[0] if is_own else "GPU-of-a-peer"
+
+    def _other_address(self, match: re.Match[str]) -> str:
+        return match[0] if match[0].lower() in self._own else " " * (match[0][0] in " =") + "an-address"
+
     def _host_list(self, match: re.Match[str]) -> str:
         with contextlib.suppress(UsageError):
             names = expand_hosts(match[0])
@@ -72,7 +88,8 @@ class Redactor:
 
     def _address(self, match: re.Match[str]) -> str:
         """No address of the cluster is known for sure, so every one goes that is not the node's own."""
-        if match[0].lower() in self._own:
+        before = match.string[max(0, match.start() - 24) : match.start()]
+        if match[0].lower() in self._own or _BEFORE_A_VERSION.search(before):
             return match[0]
         try:
             address = ipaddress.ip_address(match[0])
@@ -84,5 +101,5 @@ class Redactor:
 def _shape(name: str) -> str:
     """A name with a number is found even inside a longer word. A plain word is found only as a whole."""
     pattern = r"\d+".join(map(re.escape, re.split(r"\d+", name)))
-    is_distinct = len(name) >= _PLAIN_WORD and re.search(r"\d", name) and not name[0].isdecimal()
+    is_distinct = len(name) >= (_LONG_NUMBER if name[0].isdecimal() else _PLAIN_WORD) and re.search(r"\d", name)
     return ("" if is_distinct else "(?<![a-z0-9])") + pattern + ("" if name[-1].isdecimal() else "(?![a-z0-9])")

@@ -20,7 +20,7 @@ def judged(*changes, folder="run", **settings):
 
 
 def problems(result):
-    return {(f["node"], f["code"], *f["parts"]) for f in result.problems if f["check"] == "spec"}
+    return {(f["node"], f["code"].partition("-")[0], *f["parts"]) for f in result.problems if f["check"] == "spec"}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +37,7 @@ def problems(result):
         ("2.9.8", ">=2.27", False),
         ("12.10", ">=12.9, <13", True),
         ("12", ">=12.1", False),
+        ("2.28.9", "2.28.9+cuda13.0", True),
         ("570.86.10", ">=570, !=570.86", False),
         ("96.00.DA.00.0C", ">=96.00.99", True),
         ("96.00.89.00.01", ">=96.00.A5", False),
@@ -63,19 +64,20 @@ def test_a_delivery_as_ordered_passes_every_criterion():
 )
 def test_a_cluster_that_is_uniformly_wrong_fails_everywhere(other):
     result = judged(spec=ORDER | other)
-    assert problems(result) == {(node, "spec.differs", f"spec:{next(iter(other))}") for node in (A, B, C, D)}
+    assert problems(result) == {(node, "spec.wrong", f"spec:{next(iter(other))}") for node in (A, B, C, D)}
 
 
 @pytest.mark.parametrize(
     ("hardware", "found"),
     [
-        ({"ram_bytes": (2015 - 63) << 30}, ("spec.differs", "spec:ram_gib")),
+        ({"ram_bytes": (2015 - 63) << 30}, ("spec.wrong", "spec:ram_gib")),
         ({"ram_bytes": None}, ("spec.unreadable", "spec:ram_gib")),
-        ({"gpu_memory_mib": [81559] * 7 + [40960]}, ("spec.differs", "spec:gpu_memory_gib")),
+        ({"gpu_memory_mib": [81559] * 7 + [40960]}, ("spec.wrong", "spec:gpu_memory_gib")),
         ({"gpu_memory_mib": [81559] * 7 + [None]}, ("spec.unreadable", "spec:gpu_memory_gib")),
-        ({"hcas": nics(7) + nics(1, firmware="28.39.1002")}, ("spec.differs", "spec:nic_firmware")),
+        ({"gpu_memory_mib": [81559] * 7}, ("spec.unreadable", "spec:gpu_memory_gib")),
+        ({"hcas": nics(7) + nics(1, firmware="28.39.1002")}, ("spec.wrong", "spec:nic_firmware")),
         ({"hcas": nics(7) + nics(1, firmware=None)}, ("spec.unreadable", "spec:nic_firmware")),
-        ({"hcas": nics(7) + nics(1, "MT4123")}, ("spec.differs", "spec:nic_count")),
+        ({"hcas": nics(7) + nics(1, "MT4123")}, ("spec.wrong", "spec:nic_count")),
         ({"hcas": nics(8) + nics(2, "MT4125", "22.1.1")}, None),
         ({"hcas": nics(8) + nics(16, is_virtual=True)}, None),
     ],
@@ -84,19 +86,51 @@ def test_one_part_of_one_node_decides(hardware, found):
     assert problems(judged(built_with(B, **hardware), spec=ORDER)) == ({(B, *found)} if found else set())
 
 
-def test_a_part_of_a_name_neither_passes_nor_blames():
-    assert codes(judged(spec={"gpu_model": "H100"})) == {("error", "spec.ambiguous")}
+@pytest.mark.parametrize(
+    "spec", [*({"gpu_model": name} for name in ("H100", "HGX H100 SXM5 80GB")), {"nic_model": "CX7 NDR"}], ids=str
+)
+def test_a_name_that_may_mean_the_model_neither_passes_nor_blames(spec):
+    assert codes(judged(spec=spec)) == {("error", "spec.ambiguous")}
+
+
+def test_a_pcie_card_is_not_the_sxm_model_that_was_ordered():
+    result = judged(other_model("NVIDIA H100 PCIe"), spec={"gpu_model": "H100 SXM"})
+    assert len(result.having(status="fail", code="spec.wrong-gpu-model")) == 4
+
+
+def test_a_waiver_for_one_key_hides_no_other():
+    waiver = {"code": "spec.wrong-nic-firmware", "reason": "An update is planned", "expires": "2999-01-01"}
+    changes = built_with(hcas=nics(8, firmware="28.39.1002")), built_with(B, ram_bytes=990 << 30)
+    assert problems(judged(*changes, spec=ORDER, waivers=[waiver])) == {(B, "spec.wrong", "spec:ram_gib")}
+
+
+def test_the_named_ports_say_which_nics_were_ordered():
+    fabric = [nic | {"name": f"mlx5_{n}"} for n, nic in enumerate(nics(8))]
+    with_storage = built_with(A, hcas=fabric + nics(2, firmware="28.1.1"))
+    with_a_spare = built_with(B, hcas=[*fabric[:7], fabric[7] | {"model": "MT4123"}, *nics(1)])
+    result = judged(with_storage, with_a_spare, spec=ORDER, limits={"ports": [nic["name"] for nic in fabric]})
+    assert problems(result) == {(B, "spec.wrong", "spec:nic_model")}
+
+
+@pytest.mark.parametrize(("nodes", "verdict"), [("gpu[001-002]", "incomplete"), ("gpu[0100-0101]", "pass")])
+def test_a_group_that_has_no_node_does_not_lapse_in_silence(nodes, verdict):
+    result = judged(spec={"driver": "580"}, groups=[{"nodes": nodes, "spec": {"gpu_model": "H200"}}])
+    assert (result.verdict, len(result.having(code="run.group-unused"))) == (verdict, 1)
 
 
 @pytest.mark.parametrize("only", [[], ["drift", "inventory"]])
 def test_a_spec_applies_to_a_stored_run(only):
     store("run", built_with(C, ram_bytes=1007 << 30), level="passive", only=only)
-    assert problems(report("run", config("spec.ram_gib = 2048"))) == {(C, "spec.differs", "spec:ram_gib")}
+    assert problems(report("run", config("spec.ram_gib = 2048"))) == {(C, "spec.wrong", "spec:ram_gib")}
 
 
 @pytest.mark.parametrize(
     ("line", "code"),
-    [('gpu_model = "H200"', "spec.met"), ('driver = "535"', "spec.differs"), ("cpu_cores = 16", "spec.unreadable")],
+    [
+        ('gpu_model = "H200"', "spec.met"),
+        ('driver = "535"', "spec.wrong-driver"),
+        ("cpu_cores = 16", "spec.unreadable"),
+    ],
 )
 def test_a_spec_applies_to_a_run_of_the_first_release(line, code):
     result = report(DATA / "schema-1/h200-pass", config(f"[spec]\n{line}"))
@@ -114,11 +148,12 @@ def test_a_group_has_its_own_spec_and_inherits_the_rest():
     group = {"nodes": f"{C},{D}", "spec": {"gpu_model": "H200"}}
     changes = other_model("NVIDIA H200", B, C, D), built_with(D, cpu_cores=56)
     result = judged(*changes, spec=ORDER, groups=[group])
-    assert problems(result) == {(B, "spec.differs", "spec:gpu_model"), (D, "spec.differs", "spec:cpu_cores")}
+    assert problems(result) == {(B, "spec.wrong", "spec:gpu_model"), (D, "spec.wrong", "spec:cpu_cores")}
 
 
 def test_a_node_that_no_group_has_is_not_accepted():
-    assert problems(judged(groups=[{"nodes": f"{A},{B},{C}", "spec": ORDER}])) == {(D, "spec.no-group")}
+    [problem] = judged(groups=[{"nodes": f"{A},{B},{C}", "spec": ORDER}]).problems
+    assert (problem["node"], problem["code"]) == (D, "spec.no-group")
 
 
 def test_a_group_has_its_own_limits():
@@ -132,6 +167,8 @@ def test_a_group_has_its_own_limits():
     [
         'spec.driver = "newest"',
         "spec.cuda = 12.10",
+        'spec.driver = [">=590", "<600"]',
+        "spec.ram_gib = 2",
         'spec.gpu_model = ""',
         'spec.gpu = "H100"',
         "[[groups]]\nspec.gpu_count = 8",
