@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -102,7 +103,10 @@ def ordered_nics(hcas: Sequence[Hca], models: Sequence[str]) -> list[Hca]:
 
 
 def _plain(name: str) -> str:
-    return " ".join(_FILLER.sub(" ", _NIC_NAMES.get(name.upper(), name).lower()).replace("-", " ").split())
+    words = unicodedata.normalize("NFKC", _FILLER.sub(" ", _NIC_NAMES.get(name.upper(), name).lower()))
+    return " ".join(
+        re.sub("[-\u2010-\u2015]", " ", words).split()
+    )  # A name that was copied from a PDF has other hyphens.
 
 
 def is_named(name: str, wanted: str) -> bool:

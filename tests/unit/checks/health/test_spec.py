@@ -93,6 +93,11 @@ def test_a_name_that_may_mean_the_model_neither_passes_nor_blames(spec):
     assert codes(judged(spec=spec)) == {("error", "spec.ambiguous")}
 
 
+def test_a_name_may_be_copied_from_a_document():
+    spec = {"gpu_model": "NVIDIA\xae \uff28100\xa080GB HBM3", "nic_model": "ConnectX\xae\u20117"}
+    assert judged(spec=spec).verdict == "pass"
+
+
 def test_a_pcie_card_is_not_the_sxm_model_that_was_ordered():
     result = judged(other_model("NVIDIA H100 PCIe"), spec={"gpu_model": "H100 SXM"})
     assert len(result.having(status="fail", code="spec.wrong-gpu-model")) == 4
