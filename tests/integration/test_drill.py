@@ -26,6 +26,7 @@ from gpu_probe._store.run_folder import RunFolder
 
 FAULTS = spec.faults()
 NEEDS_LINKS = {"nvlink-down", "port-down", "port-flap", "packet-loss", *platform_edits.EDITS}
+NEED_MORE_THAN_A_CPU = {"slow", "slow-rank", "llm-slow-rank", "slow-rdma", "outvoted-command"}
 NOT_RECORDED = {*NEEDS_LINKS, "dcgm-fault"}
 IN_KERNELS = {name for name, fault in FAULTS.items() if fault.scenario in ("kernels", "pulse")}
 MARKS = ("detected", "right_culprit", "nobody_else_blamed", "right_action")
@@ -291,7 +292,7 @@ def test_ending_a_drill_leaves_no_load_and_no_earlier_scorecard(number):
 @pytest.mark.timeout(1800)
 def test_the_whole_rehearsal():
     card = Card("--device=cpu")
-    assert (card.code, card.not_run) == (0, {*NOT_RECORDED, *IN_KERNELS, "slow", "slow-rank", "slow-rdma"}), card
+    assert (card.code, card.not_run) == (0, {*NOT_RECORDED, *IN_KERNELS, *NEED_MORE_THAN_A_CPU}), card
     assert card.caught == set(FAULTS) - card.not_run
 
 
