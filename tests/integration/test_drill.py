@@ -57,7 +57,7 @@ def test_every_fault_has_one_way_in_and_is_in_the_manual():
     assert {f"sm-bit-{unit}" for unit in UNITS} | set(kernel_faults.HOOKS) == IN_KERNELS
     listed = json.loads(probe("drill", "--list", "--format=json").stdout)["faults"]
     assert len(listed) >= 30
-    areas = {"state", "arithmetic", "sm", "memory", "speed", "fabric", "training", "storage", "hangs"}
+    areas = {"state", "arithmetic", "sm", "memory", "speed", "fabric", "training", "llm", "storage", "hangs"}
     assert {row["area"] for row in listed} == areas
     manual = (REPO / "docs/detection.md").read_text()
     assert [row["name"] for row in listed if f"`{row['name']}`" not in manual] == []
