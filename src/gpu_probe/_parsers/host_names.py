@@ -24,9 +24,14 @@ def as_known_names(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...
     return tuple(forms.get(name, name) for name in names)
 
 
+def short_name(name: str) -> str:
+    """Returns the name in lower case and without its domain. An IP address stays whole."""
+    is_address = name.replace(".", "").isdecimal()
+    return name if is_address else name.partition(".")[0].lower()
+
+
 def _by_short_name(names: Iterable[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for name in names:
-        is_address = name.replace(".", "").isdecimal()
-        groups[name if is_address else name.partition(".")[0].lower()].append(name)
+        groups[short_name(name)].append(name)
     return groups

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from gpu_probe._model.config import Config, Group
 from gpu_probe._model.errors import UsageError
+from gpu_probe._parsers.host_names import short_name
 from gpu_probe._slurm.hostlists import expand_hosts
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -19,7 +20,7 @@ def group_of(config: Config, node: str) -> Group | None:
     """A group may name a node by its short or by its full host name."""
     if not config.groups:
         return None
-    by_name, short = _by_name(config.groups), _short(node)
+    by_name, short = _by_name(config.groups), short_name(node)
     return (
         by_name.get(node.lower()) or by_name.get(short) or (by_name.get(f"{short}.") if short == node.lower() else None)
     )
@@ -44,7 +45,7 @@ def misnamed(config: Config, nodes: Iterable[str]) -> list[str]:
 
 
 def _unpadded(name: str) -> str:
-    return re.sub(r"(?<!\d)0+(?=\d)", "", _short(name))
+    return re.sub(r"(?<!\d)0+(?=\d)", "", short_name(name))
 
 
 def validate(config: Config) -> None:
@@ -59,12 +60,8 @@ def _by_name(groups: tuple[Group, ...]) -> dict[str, Group]:
         for name in map(str.lower, expand_hosts(group.nodes)):
             if by_name.setdefault(name, group) is not group:
                 raise UsageError(f"{name} is in two [[groups]]: a node can be in only one")
-            by_name.setdefault(f"{_short(name)}.", group)
+            by_name.setdefault(f"{short_name(name)}.", group)
     return by_name
-
-
-def _short(name: str) -> str:
-    return name if name.replace(".", "").isdecimal() else name.lower().partition(".")[0]
 
 
 @functools.lru_cache(maxsize=256)

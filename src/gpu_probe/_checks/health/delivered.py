@@ -104,9 +104,8 @@ def ordered_nics(hcas: Sequence[Hca], models: Sequence[str]) -> list[Hca]:
 
 def _plain(name: str) -> str:
     words = unicodedata.normalize("NFKC", _FILLER.sub(" ", _NIC_NAMES.get(name.upper(), name).lower()))
-    return " ".join(
-        re.sub("[-\u2010-\u2015]", " ", words).split()
-    )  # A name that was copied from a PDF has other hyphens.
+    # A name that was copied from a PDF has other hyphens.
+    return " ".join(re.sub("[-\u2010-\u2015]", " ", words).split())
 
 
 def is_named(name: str, wanted: str) -> bool:

@@ -14,6 +14,7 @@ from gpu_probe._model import config_text
 from gpu_probe._model.config import Config
 from gpu_probe._model.records import Began, Finding, Gpu, NodeReady, Reading, Record
 from gpu_probe._model.report import Report, verdict_of
+from gpu_probe._parsers.host_names import short_name
 from gpu_probe._parsers.kernel_log import Event
 from gpu_probe._platform.hardware import GpuPlace, Hardware
 from gpu_probe._report import repeat, words
@@ -77,12 +78,13 @@ def redactor_for(report: Report, attempts: Sequence[Attempt], node: str) -> Reda
                 records = attempt.read(stage, owner, files)
                 known = names.setdefault(owner, {owner})
                 known.update(_names_in(records))
-                (known if owner == node else serials).update(_serials_in(records))
+                for traits in _readings(records, drift.CHECK.name, drift.Traits):
+                    if owner == node:
+                        known.update(traits.serials.keys(), _serials_in(traits))
+                    else:
+                        serials.update(_serials_in(traits))
     others = {form: owner for owner, known in names.items() if owner != node for name in known for form in _forms(name)}
     own = {form for name in names[node] for form in _forms(name)}
-    for attempt in attempts:
-        own_records = attempt.load(node).records.get(("node", node), ())
-        own |= {uuid for traits in _readings(own_records, drift.CHECK.name, drift.Traits) for uuid in traits.serials}
     own |= {f.gpu.uuid for f in _all_findings(report) if f.node == node and f.gpu and f.gpu.uuid}
     own |= {gpu.uuid for machine in report.machines if machine.node == node for gpu in machine.gpus if gpu.uuid}
     return Redactor(own, others, {serial for serial in serials if serial.strip("0")})
@@ -101,13 +103,12 @@ def _names_in(records: Sequence[Record]) -> Iterator[str]:
             yield from record.hosts
 
 
-def _serials_in(records: Sequence[Record]) -> Iterator[str]:
-    for traits in _readings(records, drift.CHECK.name, drift.Traits):
-        yield from filter(None, (*traits.serials.values(), traits.hardware and traits.hardware.chassis_serial))
+def _serials_in(traits: drift.Traits) -> Iterator[str]:
+    yield from filter(None, (*traits.serials.values(), traits.hardware and traits.hardware.chassis_serial))
 
 
 def _forms(name: str) -> set[str]:
-    return {name} if name.replace(".", "").isdecimal() else {name, name.partition(".")[0]}
+    return {name, short_name(name)}
 
 
 def _readings(records: Sequence[Record], check: str, layout: type[T]) -> Iterator[T]:
