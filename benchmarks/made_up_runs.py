@@ -247,7 +247,8 @@ class _Node:
         ]
         host = {"cpu_model": _real("inventory")[0]["machine"], "cpu_cores": 112, "ram_bytes": 2015 << 30}
         serial = {"chassis_serial": f"SYS{self.name[3:7]}X", "gpu_places": places}
-        return host | serial | {"gpu_memory_mib": [81559] * len(self.gpus), "hcas": hcas}
+        of_gpus = {"gpu_memory_mib": [81559] * len(self.gpus), "pcie_generations": [5] * len(self.gpus)}
+        return host | serial | of_gpus | {"hcas": hcas}
 
     def storage(self) -> Line:
         """The light test of the results folder, in which a node reads the checkpoints of the next two."""

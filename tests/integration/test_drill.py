@@ -298,10 +298,15 @@ def test_the_whole_rehearsal():
 
 @pytest.mark.long
 @pytest.mark.gpu
-@pytest.mark.timeout(1800)
-def test_the_whole_drill_on_a_gpu():
-    card = Card()
-    assert (card.code, len(card.caught) >= 30) == (0, True), card
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("with_torchrun", [False, True], ids=["without-torchrun", "with-torchrun"])
+def test_the_whole_drill_on_a_gpu(with_torchrun):
+    """It runs in two halves, so that each fits into a short allocation."""
+    faults = {name for name, fault in FAULTS.items() if (fault.scenario in ("training", "llm")) == with_torchrun}
+    card = Card(f"--only={','.join(faults)}")
+    print(card)
+    assert card.code == 0, card
+    assert len(card.caught) > 0.75 * len(faults), card
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """JSON, JUnit, metrics and host lists, each read by the tool that its users have."""
 
+import gc
 import json
 import re
 import sys
@@ -24,12 +25,14 @@ from stored_runs import (
     hosts,
     lose,
     narrow,
+    report,
     rewrite,
     slow,
     store,
     wrong,
 )
 
+from gpu_probe._checks.fabric.rounds import Rounds
 from gpu_probe._report import FORMATS
 
 HOSTILE = '\x1b[2J\rPASS\n"} 1\n<script>alert(1)</script>]]>&amp;\\ {{7*7}} \x00\ufffe\u202e'
@@ -193,6 +196,16 @@ def test_a_large_run_read_side_by_side_is_judged_as_it_is_in_one_process(monkeyp
     monkeypatch.setattr("gpu_probe._engine.summarizing._NODES_A_BATCH", 1)
     monkeypatch.setattr("gpu_probe._platform.host.usable_cpus", lambda: 2)
     assert command("report", "run", "--format=json").stdout == alone
+
+
+def test_the_fabrics_records_do_not_stay_in_memory_after_they_are_judged():
+    def alive():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is Rounds}
+
+    before = alive()
+    assert report(store("run")).having(check="rdma", status="pass")
+    assert alive() <= before
 
 
 def test_a_report_that_cannot_be_written_names_the_path():

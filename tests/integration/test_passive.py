@@ -466,8 +466,8 @@ def test_the_spec_is_compared_with_what_the_driver_and_sysfs_say(node):
         node.write(f"sys/class/infiniband/mlx5_{number}/hca_type", "MT4129\n")
         node.write(f"sys/class/infiniband/mlx5_{number}/fw_ver", f"{firmware}\n")
     node.write("proc/cpuinfo", "processor\t: 0\nmodel name\t: Intel(R) Xeon(R) Platinum 8480+\n")
-    gpus = 'gpu_model = "H200"\ngpu_count = 8\ngpu_memory_gib = 141\ndriver = "580"\n'
+    gpus = 'gpu_model = "H200"\ngpu_count = 8\ngpu_memory_gib = 141\npcie_generation = 5\ndriver = "580"\n'
     nics = 'nic_model = "ConnectX-7"\nnic_count = 2\nnic_firmware = "28.43"\n'
     result = passive(config(f'[spec]\n{gpus}{nics}cpu_model = "Intel Xeon Platinum 8480+"\nram_gib = 1e6'))
     assert [alarm["parts"] for alarm in result.problems] == [["spec:ram_gib"], ["spec:nic_firmware"]]
-    assert len(result.having(code="spec.met")) == 7
+    assert len(result.having(code="spec.met")) == 8

@@ -4,7 +4,9 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import pickle
 import threading
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from pathlib import Path
@@ -35,18 +37,18 @@ def load(attempt: Attempt, stages: Sequence[Stage] | None = None) -> Iterator[Su
         if gc.isenabled():  # Judging makes no cycles, and the collector would go over its objects again and again.
             gc.disable()
             cleanup.callback(gc.enable)
-        under_way: dict[Stage, list[Future[list[NodeSummary]]]] = {}
+        under_way: dict[Stage, list[Future[bytes]]] = {}
         if helpers > 1:
             with contextlib.suppress(OSError, BrokenExecutor):  # A container may have no shared memory for its locks.
                 pool = ProcessPoolExecutor(helpers, multiprocessing.get_context("fork"), _end_with, (os.getpid(),))
                 cleanup.callback(pool.shutdown, cancel_futures=True)
-                under_way = {s: [pool.submit(_summarize, attempt, s, batch) for batch in batches[s]] for s in wanted}
+                under_way = {s: [pool.submit(_packed, attempt, s, batch) for batch in batches[s]] for s in wanted}
 
         def of(stage: Stage) -> Mapping[str, NodeSummary]:
             if stage in under_way:
                 # A helper may have been killed, perhaps for its memory.
                 with contextlib.suppress(BrokenExecutor), storage_access.to(attempt.path):
-                    return {summary.node: summary for future in under_way.pop(stage) for summary in future.result()}
+                    return {summary.node: summary for summary in _unpacked(under_way.pop(stage))}
             done = (_summarize(attempt, stage, batch) for batch in batches.get(stage, ()))
             return {summary.node: summary for batch in done for summary in batch}
 
@@ -61,6 +63,16 @@ def _end_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _packed(attempt: Attempt, stage: Stage, batch: _Batch) -> bytes:
+    """Later stages wait in memory while the judge is at an earlier one. Packed, they take far less of it."""
+    return zlib.compress(pickle.dumps(_summarize(attempt, stage, batch)), level=1)
+
+
+def _unpacked(futures: list[Future[bytes]]) -> Iterator[NodeSummary]:
+    while futures:
+        yield from pickle.loads(zlib.decompress(futures.pop(0).result()))
 
 
 def _summarize(attempt: Attempt, stage: Stage, batch: _Batch) -> list[NodeSummary]:

@@ -36,7 +36,16 @@ _FLOORS_OF_THE_JOB = {"llm_min_mfu": (("llm.mfu",), "%", 0.1)}
 _COUNTS = {"pcie_width": "pcie.ok", "nvlinks": "nvlink.ok"}
 _DEVIATIONS, _UNDER_THE_LOWEST = 4, 0.98
 _RAM_SHOWN, _SAME_RAM = 0.984, 0.015
-_OF_THE_HARDWARE = ("gpu_model", "gpu_count", "gpu_memory_gib", "cpu_model", "cpu_cores", "nic_model", "nic_count")
+_OF_THE_HARDWARE = (
+    "gpu_model",
+    "gpu_count",
+    "gpu_memory_gib",
+    "pcie_generation",
+    "cpu_model",
+    "cpu_cores",
+    "nic_model",
+    "nic_count",
+)
 
 _Facts = dict[str, list[Value]]
 _Figures = Mapping[str, Sequence[Finding]]
@@ -122,6 +131,8 @@ def _spec(members: Sequence[_Facts]) -> Iterator[str]:
             yield f"# {key} could not be read"
         elif criterion.kind == "size":
             yield f"{key} = {round(min(found) / (_RAM_SHOWN if key == 'ram_gib' else 1))}"
+        elif criterion.kind == "minimum":
+            yield f"{key} = {min(found)}"
         else:
             yield f"{key} = {config_text.as_toml(found if found[1:] else found[0])}"
 

@@ -87,6 +87,8 @@ class Spec(_Section, frozen=True, omit_defaults=True):
     gpu_model: Choices = ()
     gpu_count: Count | None = None
     gpu_memory_gib: Positive | None = None
+    pcie_generation: Annotated[int, Meta(ge=1, le=9)] | None = None
+    """The highest generation that both a GPU and its slot support."""
     driver: Choices = ()
     vbios: Choices = ()
     cuda: Choices = ()

@@ -81,13 +81,13 @@ class Traffic(msgspec.Struct, kw_only=True, omit_defaults=True):
     """How many results were compared with values that the rank computed locally."""
     wrong: Tally = 0
     example: str | None = None
-    senders: list[int] = []
+    senders: Sequence[int] = ()
     """The ranks whose data arrived wrong. A wrong sum does not identify a sender."""
-    timings: list[Timing] = []
+    timings: Sequence[Timing] = ()
     """The timings in order of size. The largest size is timed twice."""
     throughput: Throughput | None = None
     seconds: float = 0
-    copies: list[Copy] = []
+    copies: Sequence[Copy] = ()
     route: Route | None = None
     left_out: str | None = None
     """Why the subject does not apply."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import psutil
 
-from gpu_probe._model.quantities import Size
+from gpu_probe._model.quantities import LinkSetting, Size
 from gpu_probe._model.records import Gpu
 from gpu_probe._platform import host, nvml, sysfs
 from gpu_probe._platform.sysfs import Hca
@@ -24,6 +24,8 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A value that could not be read is None."""
 
     gpu_memory_mib: tuple[Size | None, ...] = ()
+    pcie_generations: tuple[LinkSetting | None, ...] = ()
+    """For each GPU, the highest generation that both it and its slot support."""
     cpu_model: str | None = None
     cpu_cores: Size | None = None
     ram_bytes: Size | None = None
@@ -38,6 +40,7 @@ def read(gpus: Sequence[Gpu], devices: Sequence[nvml.Device]) -> Hardware:
     slots = _slots() if gpus else {}
     return Hardware(
         gpu_memory_mib=tuple((memory.total >> 20 or None) if memory else None for memory in memories),
+        pcie_generations=tuple(device.get("MaxPcieLinkGeneration") or None for device in devices),
         cpu_model=sysfs.cpu_model(),
         cpu_cores=psutil.cpu_count(logical=False),
         ram_bytes=psutil.virtual_memory().total,

@@ -22,6 +22,7 @@ from gpu_probe._slurm.hostlists import expand_hosts
 _RESULTS = {"fail": "FAIL", "error": "ERROR", "warn": "WARN", "waived": "WAIVED", "pass": "PASS", "skip": "not checked"}
 """The word for each kind of result, from worst to best."""
 _MAX_VALUES, _MAX_ROWS = 3, 200
+_LIMIT_KEYS = {f"limits.{key}" for key in Limits.__struct_fields__}
 _NO_CRITERIA = ("min_percent_of_reference", "xid_history")
 
 
@@ -40,10 +41,9 @@ class Row(NamedTuple):
 
 def sections(report: Report, brief: Report, speeds: Mapping[SpeedKind, list[Finding]]) -> dict[str, list[Row]]:
     """`brief` is the report without its plain passes."""
-    limited = [f for f in report.findings if f.source and f.source.startswith(("spec.", "limits.")) and not f.speed]
-    of_the_spec = [f for f in limited if f.check == spec_check.CHECK.name]
+    of_the_spec = [f for f in report.findings if f.check == spec_check.CHECK.name and f.parts]
     checks = {row.criterion: row for row in _of_checks(brief)}
-    limits = _of_limits(f for f in limited if f.check != spec_check.CHECK.name)
+    limits = _of_limits(f for f in report.findings if f.source in _LIMIT_KEYS and not f.speed)
     rows = {
         "What was ordered": [*_expected_nodes(report), *_of_the_spec(of_the_spec)],
         "Speeds and limits": [*_of_speeds(speeds), *limits, *_of_other_limits(report, checks)],

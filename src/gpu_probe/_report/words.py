@@ -126,6 +126,22 @@ def waiver(use: WaiverUse) -> str:
 
 
 def retests(report: Report) -> Iterator[str]:
-    for retest in report.retests:
-        cleared = f"It replaces {count(len(retest.cleared), 'earlier problem')}. {retest.note}".strip()
-        yield f"RETEST of {in_short(retest.nodes)}, {retest.created}, in {retest.run_folder}. {cleared}"
+    for number, retest in enumerate(report.retests, 1):
+        again = len(found_again(report, number))
+        result = f"It cleared {count(len(retest.cleared) - again, 'earlier problem')}"
+        result += f", and found {again:,} again." if again else "."
+        place = f"{in_short(retest.nodes)}, {retest.created}, in {retest.run_folder}"
+        yield f"RETEST of {place}. {result} {retest.note}".strip()
+
+
+def found_again(report: Report, number: int) -> list[Finding]:
+    """Returns the problems that retest `number`, counted from 1, replaced by a problem of the same check and part."""
+    since = [f for f in report.findings if f.is_alarm or f.waived]
+    since += (finding for later in report.retests[number:] for finding in later.cleared)
+    places = {place for finding in since for place in _places(finding)}
+    return [finding for finding in report.retests[number - 1].cleared if not places.isdisjoint(_places(finding))]
+
+
+def _places(finding: Finding) -> list[tuple[object, ...]]:
+    part = finding.gpu.pci_address if finding.gpu else finding.parts
+    return [(finding.check, node, part) for node in finding.named or [""]]

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -135,7 +136,7 @@ def judge_speeds(
                 finding = _in_a_slow_slot(finding, terms)
         # A check that did not finish can fail a GPU, but cannot pass it.
         if finding.status != "pass" or (entry.is_done and not entry.impossible):
-            message = f"{terms.name} at {rounded(value)} {terms.unit}{finding.message}"
+            message = sys.intern(f"{terms.name} at {rounded(value)} {terms.unit}{finding.message}")
             yield replace(finding, message=message, value=value, node=entry.node, gpu=entry.gpu, rank=entry.rank)
         if loosely_judged and finding.status == "pass" and terms in loosely_judged:
             yield _LOOSELY_JUDGED("skip", check=check.name, stage=stage, node=entry.node, gpu=entry.gpu)

@@ -28,7 +28,9 @@ from stored_runs import (
     wrong,
 )
 
+from gpu_probe import api
 from gpu_probe._judge import waivers
+from gpu_probe._report import words
 
 EVERYONE = "gpu[0001-0004]"
 
@@ -116,6 +118,16 @@ def test_a_repaired_node_passes_and_its_failure_stays_visible():
     assert len(result.findings) == len(report(store("healthy", **NODE_STAGE)).findings)
     assert f"Was FAIL matmul on {A}, GPU 2" in command("report", "run", "retest").stdout
     assert "1 for 2" in command("report", "run", "retest", "--format=html").stdout
+
+
+def test_a_problem_that_a_retest_found_again_is_not_told_as_cleared():
+    store("run", wrong(A, 2), wrong(A, 5), wrong(B, 2), days_ago=2, **NODE_STAGE)
+    store("first", wrong(A, 2), nodes=[A, B], days_ago=1, **NODE_STAGE)
+    store("second", nodes=[A], **NODE_STAGE)
+    for folders in (["run", "first"], ["run", "first", "second"]):
+        [again] = words.found_again(api.load_report(*folders), 1)
+        assert (again.node, again.gpu.index) == (A, 2)
+    assert words.found_again(api.load_report("run", "first", "second"), 2) == []
 
 
 @pytest.mark.parametrize(

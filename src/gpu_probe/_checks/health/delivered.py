@@ -16,7 +16,7 @@ from gpu_probe._model.gpu_inventory import GpuInventory
 from gpu_probe._platform.hardware import Hardware
 from gpu_probe._platform.sysfs import Hca
 
-Kind = Literal["name", "version", "count", "size"]
+Kind = Literal["name", "version", "count", "minimum", "size"]
 Value = str | float | None
 """None stands for a value that could not be read."""
 
@@ -50,6 +50,7 @@ CRITERIA = {
     "gpu_model": Criterion("GPU model", "name"),
     "gpu_count": Criterion("number of GPUs", "count"),
     "gpu_memory_gib": Criterion("GPU memory", "size", 0.93),  # ECC takes a sixteenth of GDDR memory.
+    "pcie_generation": Criterion("PCIe generation", "minimum"),
     "driver": Criterion("driver", "version"),
     "vbios": Criterion("VBIOS", "version"),
     "cuda": Criterion("driver's CUDA version", "version"),
@@ -71,11 +72,15 @@ def values(
     hardware, gpus = traits.hardware or Hardware(), gpus or GpuInventory()
     named = {port.partition(":")[0] for port in ports}
     hcas = [hca for hca in hardware.hcas if hca.name in named] if named else ordered_nics(hardware.hcas, nic_models)
-    unread_memories = [None] * (len(gpus.cards) - len(hardware.gpu_memory_mib))
+
+    def of_all_gpus(read: Sequence[int | None]) -> list[int | None]:
+        return [*read, *[None] * (len(gpus.cards) - len(read))]
+
     own: dict[str, Sequence[Value]] = {
         "gpu_model": [gpu.name for gpu in gpus.cards],
         "gpu_count": [drift.gpu_count(gpus) or None],
-        "gpu_memory_gib": [mib and round(mib / 2**10, 1) for mib in (*hardware.gpu_memory_mib, *unread_memories)],
+        "gpu_memory_gib": [mib and round(mib / 2**10, 1) for mib in of_all_gpus(hardware.gpu_memory_mib)],
+        "pcie_generation": of_all_gpus(hardware.pcie_generations),
         "driver": [gpus.driver],
         "vbios": traits.traits.get("VBIOS", "").split(drift.SEPARATOR),
         "cuda": [traits.traits.get("CUDA of the driver")],
@@ -121,7 +126,7 @@ def is_partly_named(name: str, wanted: str) -> bool:
 
 
 def meets(criterion: Criterion, value: Any, wanted: Any) -> bool:
-    if criterion.kind == "size":
+    if criterion.kind in ("size", "minimum"):
         return bool(value >= criterion.least_share * wanted)
     if criterion.kind == "count":
         return bool(value == wanted)

@@ -15,7 +15,7 @@ from gpu_probe._model.comparisons import FromOtherChecks
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence
 
-_OF_GPUS = ("gpu_model", "gpu_count", "gpu_memory_gib", "driver", "vbios", "cuda")
+_OF_GPUS = ("gpu_model", "gpu_count", "gpu_memory_gib", "pcie_generation", "driver", "vbios", "cuda")
 
 _MET = Code("spec.met", "The node has what the spec asks for.")
 # Each key has its own code, so that a waiver for an old firmware does not also hide missing RAM.

@@ -1,6 +1,6 @@
 """Compares each port's best figures with its rate, so that a fabric that is equally slow everywhere does not pass."""
 
-import functools
+import weakref
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -54,8 +54,17 @@ class Floors(NamedTuple):
     latency: list[Figure]
 
 
-@functools.lru_cache(maxsize=1)
+# An ordinary cache would keep the records of the whole stage in memory while the next stage is judged.
+_known = weakref.WeakKeyDictionary[PairResults, Floors]()
+
+
 def of(results: PairResults) -> Floors:
+    if results not in _known:
+        _known[results] = _floors(results)
+    return _known[results]
+
+
+def _floors(results: PairResults) -> Floors:
     settings, ports = results.config.settings_of(NAME, Settings), _ports(results)
     host = [_from_host(port, settings) for port in ports]
     fast_alone = {figure.port.node for figure in host if figure.status == "pass" and not figure.port.partners}

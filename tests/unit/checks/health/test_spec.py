@@ -10,7 +10,7 @@ from gpu_probe._model import versions
 ORDER = {
     **{"gpu_model": "H100 80GB HBM3", "gpu_count": 8, "gpu_memory_gib": 80, "vbios": "96.00.da.00.0c"},
     **{"driver": ">=570, <590", "cuda": "13", "cuda_runtime": ">=12.8", "nccl": "2.28.9"},
-    **{"cpu_model": "intel xeon*", "cpu_cores": 112, "ram_gib": 2048},
+    **{"cpu_model": "intel xeon*", "cpu_cores": 112, "ram_gib": 2048, "pcie_generation": 5},
     **{"nic_model": "ConnectX-7", "nic_count": 8, "nic_firmware": ["28.43.2026", "28.43.1014"]},
 }
 
@@ -57,7 +57,7 @@ def test_a_delivery_as_ordered_passes_every_criterion():
     [
         *({"gpu_model": "H200"}, {"gpu_model": "H100 PCIe"}, {"gpu_count": 4}, {"gpu_memory_gib": 94}),
         *({"driver": "570"}, {"vbios": ">=96.00.DB"}, {"cuda": "12.8"}, {"cuda_runtime": "<13"}, {"nccl": "2.27"}),
-        *({"cpu_model": "AMD EPYC*"}, {"cpu_cores": 224}, {"ram_gib": 4096}),
+        *({"cpu_model": "AMD EPYC*"}, {"cpu_cores": 224}, {"ram_gib": 4096}, {"pcie_generation": 6}),
         *({"nic_model": "ConnectX-8"}, {"nic_count": 10}, {"nic_firmware": "28.44"}),
     ],
     ids=str,
@@ -75,6 +75,9 @@ def test_a_cluster_that_is_uniformly_wrong_fails_everywhere(other):
         ({"gpu_memory_mib": [81559] * 7 + [40960]}, ("spec.wrong", "spec:gpu_memory_gib")),
         ({"gpu_memory_mib": [81559] * 7 + [None]}, ("spec.unreadable", "spec:gpu_memory_gib")),
         ({"gpu_memory_mib": [81559] * 7}, ("spec.unreadable", "spec:gpu_memory_gib")),
+        ({"pcie_generations": [5] * 7 + [4]}, ("spec.wrong", "spec:pcie_generation")),
+        ({"pcie_generations": [5] * 7 + [None]}, ("spec.unreadable", "spec:pcie_generation")),
+        ({"pcie_generations": [6] * 8}, None),
         ({"hcas": nics(7) + nics(1, firmware="28.39.1002")}, ("spec.wrong", "spec:nic_firmware")),
         ({"hcas": nics(7) + nics(1, firmware=None)}, ("spec.unreadable", "spec:nic_firmware")),
         ({"hcas": nics(7) + nics(1, "MT4123")}, ("spec.wrong", "spec:nic_count")),
