@@ -105,7 +105,7 @@ def in_full(gpu: Gpu) -> str:
 def message_and_limit(finding: Finding) -> str:
     if finding.value is None or finding.limit is None:
         return finding.message
-    limit = f"limit {finding.limit:,.10g}, from {finding.source}"
+    limit = f"limit {finding.limit:,.10g}, from {finding.source}".replace("from derived from", "derived from")
     return f"{finding.message} [{finding.value:,.10g} {finding.unit}; {limit}]"
 
 
