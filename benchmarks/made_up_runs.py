@@ -243,7 +243,13 @@ class _Node:
             for gpu in self.gpus
         }
         hcas = [
-            {"name": port["name"].partition(":")[0], "model": "MT4129", "firmware": NIC_FIRMWARE} for port in self.ports
+            {
+                "name": port["name"].partition(":")[0],
+                "model": "MT4129",
+                "firmware": NIC_FIRMWARE,
+                "board_id": "MT_0000000838",
+            }
+            for port in self.ports
         ]
         host = {"cpu_model": _real("inventory")[0]["machine"], "cpu_cores": 112, "ram_bytes": 2015 << 30}
         serial = {"chassis_serial": f"SYS{self.name[3:7]}X", "gpu_places": places}

@@ -45,6 +45,7 @@ def test_the_case_has_what_a_vendor_asks_for():
     store("run", slow(B, 3, 0.8), days_ago=1)
     files = bundled(B, "run", store("retest", slow(B, 3, 0.8), nodes=[A, B, C]))
     wanted = "SYS0002X", "165000200003", made_up_runs.uuid(B, 3), "692-2G520-0200-000", "the median of 32 peers"
+    wanted += ("MT_0000000838",)
     assert [text for text in wanted if text not in files["report.html"]] == []
     assert {"run-1/node.jsonl", "run-2/node.jsonl", "run-1/kernel.txt", "figures.csv"} <= set(files)
     assert len(files["run-1/telemetry.csv"].splitlines()) > 8
@@ -84,7 +85,7 @@ def test_an_unknown_node_gives_no_file():
     ("text", "redacted"),
     [
         ("gpu1 gpu10 GPU10 gpu10-ib0 gpu10.example.org", "gpu1 peer-1 peer-1 peer-1-ib0 peer-1.example.org"),
-        ("gpu[1,10-11]", "gpu1 and 2 other node(s)"),
+        ("gpu[1,10-11]", "gpu1 and 2 other nodes"),
         ("10.0.0.1 10.0.0.10 fe80::1a2b:3c 0c:42:a1:00:00:01", "10.0.0.1 an-address an-address an-address"),
         ("GID: 00:00:00:00:00:00:00:00:00:00:255:255:10:01:02:44", "GID: an-address"),
         ("a0-88-c2-4a-1c-44 a088.c24a.1c44 ip-10-1-2-44.ec2", "an-address an-address an-address.ec2"),

@@ -132,6 +132,13 @@ def test_the_sheet_has_every_limit_and_says_what_was_not_tested_together(browser
     assert "not all in one job" in rows["all-nodes"][1] and "not all in one job" not in rows["burn"][1]
 
 
+def test_the_sheet_keeps_a_criterion_whose_check_was_skipped(browser):
+    rows = sheet(
+        browser, store("run", spec={"driver": "570"}, limits={"ecc": True}, skip="spec,memory-health", level="passive")
+    )
+    assert (rows["Driver"][2], rows["limits.ecc"][2]) == ("not checked", "not checked")
+
+
 _BAD_CHARTS = """
 const overlap = (a, b) => a.left < b.right - 1 && b.left < a.right - 1 && a.top < b.bottom - 3 && b.top < a.bottom - 3;
 return [...document.querySelectorAll('figure svg')].filter(chart => {

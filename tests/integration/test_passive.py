@@ -457,6 +457,7 @@ def test_virtual_functions_show_their_physical_port(node):
     plug("mlx5_3", "0000:40:01.2", "MT4126", physical="0000:40:00.1")
     for function in (0, 1):  # A virtual machine does not see the physical function.
         plug(f"mlx5_{4 + function}", f"0000:50:00.{function}", "MT4126")
+    assert sysfs.hcas()[-1].pci_address == "0000:50:00.1"
     assert [nic.function_of for nic in sysfs.nics()] == [None, None, "mlx5_0:1", "mlx5_1:1", *["0000:50:00"] * 2]
 
 

@@ -9,6 +9,7 @@ from gpu_probe._model.report import Report
 ADDED_SINCE_0_1 = {
     "Report": ["coverage", "image", "settings"],
     "Finding": ["code", "parts", "transport", "during"],
+    "Retest": ["found_again"],
     "WaiverUse": ["code"],
 }
 

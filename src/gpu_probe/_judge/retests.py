@@ -24,6 +24,11 @@ _NAMED_IN_A_PASS: tuple[part_names.Kind, ...] = ("gpu-pair", "rail", "port")
 _STILL_COUNT = "still count: the retest did not test the same part, on the same transport, with as strict a limit."
 
 
+def _checked_parts(finding: Finding) -> list[tuple[object, ...]]:
+    part = finding.gpu.pci_address if finding.gpu else finding.parts
+    return [(finding.check, node, part) for node in finding.named or [""]]
+
+
 def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest, changed: Set[str]) -> Report:
     """Returns `report`, which covers the `first` run and earlier retests, merged with the next retest.
 
@@ -51,9 +56,15 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest, 
     remaining = sum(
         f.status in ("fail", "error") and bool(f.named) and set(f.named) <= results.machines.keys() for f in kept
     )
-    note = results.note or f"{remaining:,} earlier problems of these nodes {_STILL_COUNT}" * bool(remaining)
+    note = results.note or f"Earlier problems of these nodes ({remaining:,}) {_STILL_COUNT}" * bool(remaining)
+    with_problems = {place for f in retest.findings if f.is_alarm or f.waived for place in _checked_parts(f)}
     summary = Retest(
-        run_folder=retest.run_folder, created=retest.created, nodes=retest.nodes, cleared=problems, note=note
+        run_folder=retest.run_folder,
+        created=retest.created,
+        nodes=retest.nodes,
+        cleared=problems,
+        found_again=tuple(finding for finding in problems if not with_problems.isdisjoint(_checked_parts(finding))),
+        note=note,
     )
     kept += shared.moved_gpus(report.machines, results.machines, first.stages[0])
     machines = {machine.node: machine for machine in report.machines}

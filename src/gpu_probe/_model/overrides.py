@@ -203,6 +203,8 @@ def _normalise(value: Any, kind: inspect.Type, name: str) -> Any:
     """Accepts a value as people type it: "5m", "CPU", "matmul, gpu_burn"."""
     kind, extra = _unwrapped(kind)
     if "choices" in extra:
+        if value == []:
+            raise UsageError(f"bad value for {name}: the list is empty. Name a choice, or remove the key")
         return [_choice(item, name) for item in (value if isinstance(value, list | tuple) else [value])]
     if isinstance(kind, inspect.VarTupleType):
         items = [value] if isinstance(value, str) else value

@@ -55,7 +55,9 @@ class Retest(msgspec.Struct, frozen=True, kw_only=True):
     created: str
     nodes: tuple[str, ...]
     cleared: tuple[Finding, ...]
-    """The earlier problems that no longer count."""
+    """The earlier problems that no longer count, because the retest's own results replace them."""
+    found_again: tuple[Finding, ...] = ()
+    """Those of `cleared` for which the retest has a problem of the same check on the same part."""
     note: str = ""
     """Why the retest could not clear more problems."""
 

@@ -64,6 +64,8 @@ class Hca(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str | None = None
     firmware: str | None = None
     is_virtual: bool = False
+    board_id: str | None = None
+    pci_address: str | None = None
 
 
 def gpus_on_bus() -> tuple[BusGpu, ...]:
@@ -112,6 +114,8 @@ def hcas() -> tuple[Hca, ...]:
             read(hca / "hca_type") or _driver(hca / "device"),
             read(hca / "fw_ver"),
             (hca / "device/physfn").exists(),
+            read(hca / "board_id"),
+            (hca / "device").resolve().name if (hca / "device").is_symlink() else None,
         )
         for hca in _hcas()
     )

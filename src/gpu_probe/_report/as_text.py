@@ -131,7 +131,9 @@ def _sign_off(report: Report, in_full: bool) -> Iterator[str]:
     for retest, summary in zip(report.retests, words.retests(report), strict=True):
         yield from _wrap(summary, "", hanging="  ")
         cleared = (
-            f"Was {_title(problem.findings)}: {problem.findings[0].message}" for problem in problems(retest.cleared)
+            f"{label}: {_title(problem.findings)}: {problem.findings[0].message}"
+            for label, findings in words.retest_results(retest).items()
+            for problem in problems(findings)
         )
         entries = [_wrap(line, "  ", None if in_full else 2, hanging="  ") for line in cleared]
         yield from itertools.chain(*entries) if in_full else _fit(entries, 2 * _MAX_CLEARED)

@@ -23,6 +23,7 @@ _RESULTS = {"fail": "FAIL", "error": "ERROR", "warn": "WARN", "waived": "WAIVED"
 """The word for each kind of result, from worst to best."""
 _MAX_VALUES, _MAX_ROWS = 3, 200
 _LIMIT_KEYS = {f"limits.{key}" for key in Limits.__struct_fields__}
+_NOT_COMPARED = "Nothing was compared with it."
 _NO_CRITERIA = ("min_percent_of_reference", "xid_history")
 
 
@@ -45,7 +46,7 @@ def sections(report: Report, brief: Report, speeds: Mapping[SpeedKind, list[Find
     checks = {row.criterion: row for row in _of_checks(brief)}
     limits = _of_limits(f for f in report.findings if f.source in _LIMIT_KEYS and not f.speed)
     rows = {
-        "What was ordered": [*_expected_nodes(report), *_of_the_spec(of_the_spec)],
+        "What was ordered": [*_expected_nodes(report), *_of_the_spec(report, of_the_spec)],
         "Speeds and limits": [*_of_speeds(speeds), *limits, *_of_other_limits(report, checks)],
         "Checks": list(checks.values()),
     }
@@ -70,18 +71,20 @@ def _expected_nodes(report: Report) -> Iterator[Row]:
         yield Row("Nodes", required, f"{words.count(len(tested), 'node')} tested", *outcome)
 
 
-def _of_the_spec(findings: Iterable[Finding]) -> Iterator[Row]:
+def _of_the_spec(report: Report, findings: Iterable[Finding]) -> Iterator[Row]:
     by_requirement = defaultdict(list)
     for finding in findings:
         by_requirement[finding.parts[0].partition(":")[2], finding.source or ""].append(finding)
     for key, criterion in delivered.CRITERIA.items():
+        label = criterion.label[0].upper() + criterion.label[1:]
+        if (wanted := report.settings.get(f"spec.{key}")) and all(own != key for own, _ in by_requirement):
+            yield Row(label, f"{key} = {as_toml(wanted)}", _NOT_COMPARED, "skip")
         for source, group in ((source, group) for (own, source), group in by_requirement.items() if own == key):
             nodes = defaultdict(list)
             for finding in sorted(group, key=lambda finding: finding.status == "pass"):
                 nodes[finding.message].append(finding.node or "")
             values = [f"{words.in_short(own)}: {message}" for message, own in list(nodes.items())[:_MAX_VALUES]]
             more = f" And {len(nodes) - _MAX_VALUES:,} other values." * (len(nodes) > _MAX_VALUES)
-            label = criterion.label[0].upper() + criterion.label[1:]
             yield Row(label, source.removeprefix("spec."), " ".join(values) + more, *_outcome(group))
 
 
@@ -110,8 +113,8 @@ def _of_other_limits(report: Report, checks: Mapping[str, Row]) -> Iterator[Row]
             continue
         if check and "_min_" not in key:
             yield Row(name, as_toml(value), f"See the check {check.criterion}.", check.kind, check.nodes)
-        elif "_min_" in key:
-            yield Row(name, as_toml(value), "No figure was compared with it.", "skip")
+        else:
+            yield Row(name, as_toml(value), _NOT_COMPARED, "skip")
 
 
 def _of_figures(name: str, findings: Sequence[Finding], relation: str) -> Row:

@@ -1,6 +1,6 @@
 """Groups findings into problems to act on: one for each root cause, however many nodes have it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from gpu_probe._model.records import BASELINE, Finding, Gpu
 from gpu_probe._model.report import Report
 from gpu_probe._report.words import severity
 from gpu_probe._rules.outcomes import failed_nodes
+
+_MOST_NODES_PER_EFFECT = 2
 
 
 class Problem(NamedTuple):
@@ -26,15 +28,21 @@ def problems(findings: Iterable[Finding]) -> list[Problem]:
     by_kind: dict[Hashable, Problem] = defaultdict(lambda: Problem([], []))
     causes: dict[tuple[str, str | None], Hashable] = {}
     """The key is a node and one of: a GPU, "failed" for the node's first failure, or "gone" for a lost GPU."""
-    alarms = (finding for finding in findings if finding.is_alarm)
+    alarms = [finding for finding in findings if finding.is_alarm]
+    nodes_with = Counter(kind for kind, _ in {(_kind(finding), finding.node) for finding in alarms})
     for finding in sorted(alarms, key=lambda finding: (severity(finding), not _is_gone(finding))):
         kind, node = _kind(finding), finding.node or ""
-        places = ["gone", _place(finding.gpu), "failed" if finding.status == "error" else None]
+        # What most nodes have without this finding does not explain it, and must not hide it.
+        on_the_gpu = causes.get((node, _place(finding.gpu))) if finding.gpu else None
+        is_apart = nodes_with[on_the_gpu] > _MOST_NODES_PER_EFFECT * nodes_with[kind]
+        places = ["gone", None if is_apart else _place(finding.gpu), "failed" if finding.status == "error" else None]
         cause = next((causes[node, place] for place in places if node and place and (node, place) in causes), kind)
         if cause != kind and not (_is_gone(finding) and finding.gpu and (node, _place(finding.gpu)) not in causes):
             by_kind[cause].effects.append(finding)
             continue
         by_kind[kind].findings.append(finding)
+        if is_apart:
+            del causes[node, _place(finding.gpu)]
         for place in (_place(finding.gpu), "failed" * (finding.status == "fail"), "gone" * _is_gone(finding)):
             causes.setdefault((node, place), kind)
     for problem in by_kind.values():

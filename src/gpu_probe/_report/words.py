@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpu_probe._judge.verdicts import AWAITING_REPAIR
 from gpu_probe._model.records import CONTROL, Finding, Gpu
-from gpu_probe._model.report import Report, Verdict, WaiverUse
+from gpu_probe._model.report import Report, Retest, Verdict, WaiverUse
 from gpu_probe._slurm.hostlists import fold_hosts
 
 _LONGEST_NODE_LIST = 60
@@ -126,22 +126,16 @@ def waiver(use: WaiverUse) -> str:
 
 
 def retests(report: Report) -> Iterator[str]:
-    for number, retest in enumerate(report.retests, 1):
-        again = len(found_again(report, number))
+    for retest in report.retests:
+        again = len(retest.found_again)
         result = f"It cleared {count(len(retest.cleared) - again, 'earlier problem')}"
         result += f", and found {again:,} again." if again else "."
         place = f"{in_short(retest.nodes)}, {retest.created}, in {retest.run_folder}"
         yield f"RETEST of {place}. {result} {retest.note}".strip()
 
 
-def found_again(report: Report, number: int) -> list[Finding]:
-    """Returns the problems that retest `number`, counted from 1, replaced by a problem of the same check and part."""
-    since = [f for f in report.findings if f.is_alarm or f.waived]
-    since += (finding for later in report.retests[number:] for finding in later.cleared)
-    places = {place for finding in since for place in _places(finding)}
-    return [finding for finding in report.retests[number - 1].cleared if not places.isdisjoint(_places(finding))]
-
-
-def _places(finding: Finding) -> list[tuple[object, ...]]:
-    part = finding.gpu.pci_address if finding.gpu else finding.parts
-    return [(finding.check, node, part) for node in finding.named or [""]]
+def retest_results(retest: Retest) -> dict[str, list[Finding]]:
+    """Returns the earlier problems that the retest replaced, under a label that says what became of them."""
+    again = set(retest.found_again)
+    results = {"Found again": list(retest.found_again), "Cleared": [f for f in retest.cleared if f not in again]}
+    return {label: findings for label, findings in results.items() if findings}

@@ -30,7 +30,7 @@ from stored_runs import (
 
 from gpu_probe import api
 from gpu_probe._judge import waivers
-from gpu_probe._report import words
+from gpu_probe._report.problems import problems
 
 EVERYONE = "gpu[0001-0004]"
 
@@ -116,18 +116,24 @@ def test_a_repaired_node_passes_and_its_failure_stays_visible():
     [cleared] = result.report["retests"][0]["cleared"]
     assert (result.code, cleared["gpu"]["uuid"], hosts("run", "retest")) == (0, made_up_runs.uuid(A, 2), ("", EVERYONE))
     assert len(result.findings) == len(report(store("healthy", **NODE_STAGE)).findings)
-    assert f"Was FAIL matmul on {A}, GPU 2" in command("report", "run", "retest").stdout
+    assert f"Cleared: FAIL matmul on {A}, GPU 2" in command("report", "run", "retest").stdout
     assert "1 for 2" in command("report", "run", "retest", "--format=html").stdout
+
+
+def test_a_problem_of_the_whole_fleet_does_not_hide_the_fault_of_one_gpu():
+    store("run", slow(A, 2, 0.8), limits={"transfer_min_gbytes_per_s": 50}, **NODE_STAGE)
+    listed = problems(api.load_report("run").findings)
+    assert {problem.findings[0].check for problem in listed} == {"transfer", "burn"}
 
 
 def test_a_problem_that_a_retest_found_again_is_not_told_as_cleared():
     store("run", wrong(A, 2), wrong(A, 5), wrong(B, 2), days_ago=2, **NODE_STAGE)
     store("first", wrong(A, 2), nodes=[A, B], days_ago=1, **NODE_STAGE)
-    store("second", nodes=[A], **NODE_STAGE)
-    for folders in (["run", "first"], ["run", "first", "second"]):
-        [again] = words.found_again(api.load_report(*folders), 1)
-        assert (again.node, again.gpu.index) == (A, 2)
-    assert words.found_again(api.load_report("run", "first", "second"), 2) == []
+    store("second", nodes=[A], days_ago=0.5, **NODE_STAGE)
+    store("third", wrong(A, 2), nodes=[A], **NODE_STAGE)
+    retests = report("run", "first", "second", "third").report["retests"]
+    assert [len(retest["cleared"]) for retest in retests] == [3, 1, 0]
+    assert [[(f["node"], f["gpu"]["index"]) for f in r["found_again"]] for r in retests] == [[(A, 2)], [], []]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,8 @@ def _plain(name: str) -> str:
 
 
 def is_named(name: str, wanted: str) -> bool:
-    return fnmatch.fnmatchcase(_plain(name), _plain(wanted))
+    own, ordered = _plain(name), _plain(wanted)
+    return own.replace(" ", "") == ordered.replace(" ", "") or fnmatch.fnmatchcase(own, ordered)
 
 
 def is_partly_named(name: str, wanted: str) -> bool:

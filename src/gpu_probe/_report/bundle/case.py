@@ -49,7 +49,11 @@ def own_report(report: Report, node: str, settings: dict[str, Any]) -> Report:
 
     findings = tuple(filter(is_relevant, report.findings))
     machines = tuple(machine for machine in report.machines if machine.node == node)
-    retests = (replace(r, cleared=tuple(filter(is_relevant, r.cleared))) for r in report.retests if node in r.nodes)
+    retests = (
+        replace(r, cleared=tuple(filter(is_relevant, r.cleared)), found_again=tuple(filter(is_relevant, r.found_again)))
+        for r in report.retests
+        if node in r.nodes
+    )
     return replace(
         report,
         verdict=verdict_of(findings),
@@ -135,8 +139,9 @@ def described(report: Report, own: Report, attempts: Sequence[Attempt]) -> Case:
         numbers = serial, *msgspec.structs.astuple(place or GpuPlace()), gpu.pci_address, gpu.uuid
         label = gpu.label + " (named in a finding)" * (identity in at_fault)
         rows.append((label, *(_NOT_READ if number is None else str(number) for number in numbers)))
-    nics: list[tuple[str, ...]] = [
-        (hca.name, hca.model or _NOT_READ, hca.firmware or _NOT_READ) for hca in hardware.hcas
+    nics = [
+        (hca.name, *(text or _NOT_READ for text in (hca.model, hca.firmware, hca.board_id, hca.pci_address)))
+        for hca in hardware.hcas
     ]
     state, serial = verdicts.node_states(report)[node], hardware.chassis_serial or _NO_CHASSIS_SERIAL
     return Case(node, state, serial, rows, nics, _reproduction(own, attempts[0]))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from gpu_probe._model.errors import UsageError
+from gpu_probe._report.words import count
 from gpu_probe._slurm.hostlists import expand_hosts
 
 _HOST_LIST = re.compile(r"(?<![\w.-])(?:[\w.-]{0,200}\[\d[\d,-]*\]){1,4}[\w.-]{0,200}(?<!\.)")
@@ -80,7 +81,7 @@ class Redactor:
             names = expand_hosts(match[0])
             if any(self._names_another_node(name) for name in names[:1000]):
                 own = [name for name in names if name.lower() in self._own]
-                return " and ".join([*own, f"{len(names) - len(own):,} other node(s)"])
+                return " and ".join([*own, count(len(names) - len(own), "other node")])
         return match[0]
 
     def _names_another_node(self, name: str) -> bool:

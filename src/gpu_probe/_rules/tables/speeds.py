@@ -233,7 +233,9 @@ def _measured(figure: _Figure) -> Reference:
 
 
 def _warning_only(figure: _Figure) -> Reference:
-    source = _table().sources[figure.source] + (f"; {figure.least:g} on some hosts" if figure.least else "")
+    source = _table().sources[figure.source] + (
+        f"; some healthy hosts reach only {figure.least:g}" if figure.least else ""
+    )
     return Reference(figure.value, source, _WARN * (figure.least or figure.value), is_typical=True)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 from helpers import DATA, config
+from made_up_runs import readings
 from record_faults import built_with, nics, other_model, scaled
 from stored_runs import NODE_STAGE, A, B, C, D, all_slow, codes, command, hosts, report, store
 
@@ -101,6 +102,11 @@ def test_a_name_may_be_copied_from_a_document():
     assert judged(spec=spec).verdict == "pass"
 
 
+@pytest.mark.parametrize(("model", "verdict"), [("ConnectX7", "pass"), ("Connect X-7", "pass"), ("ConnectX8", "fail")])
+def test_spaces_do_not_matter_in_a_whole_name(model, verdict):
+    assert judged(spec={"nic_model": model}).verdict == verdict
+
+
 def test_a_pcie_card_is_not_the_sxm_model_that_was_ordered():
     result = judged(other_model("NVIDIA H100 PCIe"), spec={"gpu_model": "H100 SXM"})
     assert len(result.having(status="fail", code="spec.wrong-gpu-model")) == 4
@@ -178,6 +184,7 @@ def test_a_group_has_its_own_limits():
         'spec.driver = [">=590", "<600"]',
         "spec.ram_gib = 2",
         'spec.gpu_model = ""',
+        "spec.nic_firmware = []",
         'spec.gpu = "H100"',
         "[[groups]]\nspec.gpu_count = 8",
         '[[groups]]\nnodes = "gpu[1-4]"\n[[groups]]\nnodes = "GPU4"',
@@ -189,9 +196,19 @@ def test_a_spec_that_could_mislead_is_refused(text):
     assert command("report", DATA / "schema-1/h200-pass", config(text)).returncode == 2
 
 
+def in_slots_with_8_lanes(node, lines):
+    for link in readings(lines, "pcie"):
+        link.update(width=8, max_width=8)
+
+
 @pytest.mark.parametrize(
     ("change", "failed"),
-    [(all_slow(0.97), set()), (all_slow(0.88), {"burn"}), (scaled("transfer", "gbps", 40 / 51), {"transfer"})],
+    [
+        (all_slow(0.97), set()),
+        (all_slow(0.88), {"burn"}),
+        (scaled("transfer", "gbps", 40 / 51), {"transfer"}),
+        (in_slots_with_8_lanes, {"pcie"}),
+    ],
 )
 def test_the_preset_fails_speeds_that_the_defaults_accept(change, failed):
     preset = command("template", "config", "--preset=acceptance").stdout.replace("require =", "# ")
