@@ -30,7 +30,8 @@ def test_a_healthy_gpu_passes(real_burn, gpu):
     judged_speeds = ("transfer", "memory", "burn", "gpu-burn", "llm")
     assert speeds == {(check, "pass") for check in judged_speeds} | {("train", "skip")}
     [coverage] = [part["data"]["coverage"] for part in records(".", "reading") if "coverage" in part["data"]]
-    assert coverage["unfused"] is None
+    assert coverage["patterns"] == 10
+    assert coverage["tested"] > 0.98 * coverage["free"]
     for check in ("environment", "matmul", "arithmetic", "transfer", "memory", "burn", "gpu-burn", "replay"):
         [finding] = result.having(check=check, status="pass", speed=None)
         assert finding["gpu"].items() >= gpu.items()
