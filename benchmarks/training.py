@@ -1,6 +1,6 @@
 """Training's images a second beside the textbook loop's, then `gpu-probe run` from start to verdict. Needs a GPU.
 
-Targets: 4 times the textbook loop, 45 s for `gpu-probe train` and 180 s for `gpu-probe run`.
+Targets: 4 times the textbook loop, 45 s for `gpu-probe train` and 140 s for `gpu-probe run`.
 Arguments go to both commands: `--data_path DIR`, for one.
 """
 
