@@ -94,6 +94,16 @@ def test_hard_draws_blame_no_healthy_node(seed):
     assert (counts["missed"], counts["healthy bad"]) == (0, 0)
 
 
+@pytest.mark.parametrize("seed", [9000104, 9000462, 9000593])
+def test_a_majority_with_slow_host_memory_does_not_become_the_reference(seed):
+    assert scorecard.score(scorecard.case("faulty", seed), "/dev/shm").counts["missed"] == 0
+
+
+def test_perftest_blames_no_node_for_uplinks_that_nccl_has_found():
+    counts = scorecard.score(scorecard.case("faulty", 9000000, 8), "/dev/shm").counts
+    assert (counts["missed"], counts["healthy bad"], counts["faulty bad"]) == (0, 0, 0)
+
+
 def test_the_scorecard_counts_a_missed_fault_and_a_false_blame(run):
     job = run(slowed(draw("hgx", 6, **QUIET), [2]), **LINKS)
     job.cluster.faults[:] = [hardware.Fault("slow-rails", "gpu0005", ("links",))]

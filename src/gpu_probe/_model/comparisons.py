@@ -63,6 +63,8 @@ class Speed(msgspec.Struct, frozen=True, cache_hash=True):
     """Whether the check applies a minimum itself, so that the judge only compares the speed with its peers."""
     settings: Hashable = None
     """The GPU's settings that affect the speed. A site may have set them differently on some GPUs."""
+    has_only_peers: bool = False
+    """No fixed reference can show a slow majority, so far faster peers warn even if peers cannot fail the speed."""
     peers_can_fail: bool = True
     causes: Sequence[Cause] = ()
     action: str = RETEST

@@ -191,9 +191,10 @@ def _references_of(peers: Peers, terms: Speed, is_steady: bool) -> list[Referenc
     reference = Reference(
         median, f"the median of {peers.number:,} peers", peers.warn_share(is_steady, terms.assumed_spread) * median
     )
-    if not terms.peers_can_fail:
+    if terms.peers_can_fail:
+        reference = replace(reference, fail=peers.fail_share(terms.assumed_spread) * median)
+    elif not terms.has_only_peers:
         return [reference]
-    reference = replace(reference, fail=peers.fail_share(terms.assumed_spread) * median)
     # If the table or the site's floor shows that the median is healthy, the fastest GPUs are not a reference.
     accepted = (
         expected.value * (peer_speeds.WARN if expected.is_measured else 1)
@@ -203,8 +204,10 @@ def _references_of(peers: Peers, terms: Speed, is_steady: bool) -> list[Referenc
     if not peers.fastest or terms.has_own_floor or median >= (accepted or math.inf):
         return [reference]
     top, source = statistics.median(peers.fastest), f"the {len(peers.fastest):,} fastest of {peers.number:,} peers"
-    if len(peers.fastest) < MIN_PEERS:  # One or two can only warn, and only if they stand out in a small group.
-        stand_out = peers.number <= tables.GPUS_PER_BOARD * len(peers.fastest) and median < _CLOSE * top
+    if (are_few := len(peers.fastest) < MIN_PEERS) or not terms.peers_can_fail:
+        # These can only warn, and only if they stand out. One or two also need a small group.
+        is_small = peers.number <= tables.GPUS_PER_BOARD * len(peers.fastest)
+        stand_out = (is_small or not are_few) and median < _CLOSE * top
         return [reference, Reference(top, source, _CLOSE * top, doubt=_MAJORITY_LOW)] if stand_out else [reference]
     return [reference, Reference(top, source, peer_speeds.FAIL * top, _FAIL_BELOW_FASTEST * top, doubt=_MAJORITY_LOW)]
 

@@ -45,7 +45,7 @@ def measure(task: Task) -> Iterator[Traffic]:
     with group_setup.group(task) as group:
         timed = bandwidth.by_size(group, group_setup.largest(task, 4 * group_setup.GIB))
         size = timed.timings[-1].size_bytes
-        timed.timings = timed.timings if group.position == 0 else []  # All ranks have the same timings.
+        timed.timings = timed.timings if group.position == 0 else ()  # All ranks have the same timings.
         timed.subjects = len(collectives.TIMED) * task.config.reaches("standard")
         yield timed
         yield collectives.check_all(group, min(group_setup.large(task), size // 16))

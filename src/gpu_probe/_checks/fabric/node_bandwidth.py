@@ -39,7 +39,7 @@ def measure(task: Task) -> Iterator[Traffic]:
 
     with group_setup.group(task, needs_two=True) as group:
         seen = bandwidth.by_size(group, group_setup.largest(task, _LARGEST))
-        seen.timings = seen.timings if group.position == 0 else []  # All ranks have the same timings.
+        seen.timings = seen.timings if group.position == 0 else ()  # All ranks have the same timings.
         has_copies = group.device.type == "cuda" and task.config.reaches("standard")
         seen.subjects = 2 * (has_copies and group.position == 0)
         yield seen
@@ -107,6 +107,7 @@ def _host_copies(evidence: Evidence[Traffic], model: str) -> Iterator[Speed]:
             ceiling=seen.ranks * MAX_HOST_LINK_GBPS,
             assumed_spread=_HOST_SPREAD,
             least_on_other_host=_LEAST_ON_OTHER_HOST,
+            has_only_peers=True,
             peers_can_fail=False,
             action=_CHECK_THE_HOST,
             confounders=[evidence.tool_confounder(*evidence.gpus)] * len(seen.throughput.gbps),

@@ -90,6 +90,8 @@ _NODE_OR_UPLINK = Code(
     is_timed=True,
 )
 OF_ONE_SLOW_NODE = (_BY_KIND["node"], _UNCONFIRMED)
+OF_THE_NETWORK = (_BY_KIND["uneven"], _BY_KIND["shared"], _BY_KIND["switch"])
+UNDECIDED = _BY_KIND["undecided"]
 OF_A_DIAGNOSIS = frozenset(code.name for code in _BY_KIND.values())
 _OF_ONE_NODE = ("node", "intermittent")
 _NVLINK_ACTION = "Check the NVLinks, the cable cartridge, the switch trays and that nvidia-imex runs on each node."

@@ -29,6 +29,9 @@ _ONLY_PERFTEST = Code(
 )
 _OF_NCCLS_SPEED = {code.name for code in (*pair_findings.OF_ONE_SLOW_NODE, port_rates.UNDER_PORT_RATE)}
 
+_OF_ONE_NODE = {code.name for code in pair_findings.OF_ONE_SLOW_NODE}
+_OF_THE_NETWORK = {code.name for code in pair_findings.OF_THE_NETWORK}
+
 _Rail = tuple[str, str]
 """A node, and the name of one of its rails."""
 
@@ -41,7 +44,27 @@ def reconcile(results: PairResults, findings: Sequence[Finding]) -> list[Finding
     works -= {rail for finding in of_links if finding.is_alarm for rail in _rails(finding)}
     fast = _always_fast(results)
     gpu_is_slow = {rail for finding in findings if finding.code == GPU_SLOW.name for rail in _rails(finding)}
+    behind_the_network = _slowed_by_the_network(of_links)
+    findings = [_undecided(finding) if _blames(finding, behind_the_network) else finding for finding in findings]
     return [_reconciled(finding, works, fast, gpu_is_slow) for finding in findings]
+
+
+def _slowed_by_the_network(of_links: Sequence[Finding]) -> set[_Rail]:
+    """Returns the rails for which `links`, which has met more partners, found a cause that is not their own node."""
+    shared = (finding for finding in of_links if finding.code in _OF_THE_NETWORK)
+    own = (finding for finding in of_links if finding.is_alarm and finding.node)
+    return {rail for finding in shared for rail in _rails(finding)} - {rail for f in own for rail in _rails(f)}
+
+
+def _blames(finding: Finding, rails: Set[_Rail]) -> bool:
+    """Returns whether perftest's speed alone fails one node for rails that are all among these."""
+    is_slow = finding.check == NAME and finding.status == "fail" and finding.speed and finding.code in _OF_ONE_NODE
+    return bool(is_slow and _rails(finding) and _rails(finding) <= rails)
+
+
+def _undecided(finding: Finding) -> Finding:
+    why = "NCCL's trials point to the network between these nodes."
+    return replace(_with_cause(finding, pair_findings.UNDECIDED, why), node=None, gpu=None, suspects=finding.named)
 
 
 def _reconciled(

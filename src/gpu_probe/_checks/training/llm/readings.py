@@ -10,7 +10,7 @@ from gpu_probe._checks.compute.throughput import Setting
 from gpu_probe._checks.training.llm.sizing import MAX_LAYERS, MIN_LAYERS, STANDARD, Limit, Shape
 from gpu_probe._model.config import Config, Seconds
 from gpu_probe._model.overrides import check_settings
-from gpu_probe._model.quantities import Duration, Elapsed, Loss, Size, Tally
+from gpu_probe._model.quantities import Duration, Elapsed, Size, Tally
 
 NAME = "llm"
 VOTE_EVERY = 16
@@ -78,8 +78,8 @@ class Window(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The time of the steps, with their optimizer, votes and repeats."""
     median: Duration
     longest: Duration
-    loss: Loss | None
-    """The mean loss. None stands for NaN or infinity."""
+    loss: Annotated[float, Meta(gt=0)] | None
+    """The mean loss, or None for NaN or infinity. It cannot be 0, because some of the tokens are random."""
     memory_mib: Tally = 0
     """The memory that torch has reserved."""
 
