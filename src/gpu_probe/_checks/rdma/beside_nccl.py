@@ -27,9 +27,8 @@ _ONLY_PERFTEST = Code(
     "the firewall and the GID index, and name the ports of the compute network in limits.ports.",
     is_timed=True,
 )
-_OF_NCCLS_SPEED = {code.name for code in (*pair_findings.OF_ONE_SLOW_NODE, port_rates.UNDER_PORT_RATE)}
-
 _OF_ONE_NODE = {code.name for code in pair_findings.OF_ONE_SLOW_NODE}
+_OF_NCCLS_SPEED = {*_OF_ONE_NODE, port_rates.UNDER_PORT_RATE.name}
 _OF_THE_NETWORK = {code.name for code in pair_findings.OF_THE_NETWORK}
 
 _Rail = tuple[str, str]
@@ -44,9 +43,8 @@ def reconcile(results: PairResults, findings: Sequence[Finding]) -> list[Finding
     works -= {rail for finding in of_links if finding.is_alarm for rail in _rails(finding)}
     fast = _always_fast(results)
     gpu_is_slow = {rail for finding in findings if finding.code == GPU_SLOW.name for rail in _rails(finding)}
-    behind_the_network = _slowed_by_the_network(of_links)
-    findings = [_undecided(finding) if _blames(finding, behind_the_network) else finding for finding in findings]
-    return [_reconciled(finding, works, fast, gpu_is_slow) for finding in findings]
+    network_is_slow = _slowed_by_the_network(of_links)
+    return [_reconciled(finding, works, fast, gpu_is_slow, network_is_slow) for finding in findings]
 
 
 def _slowed_by_the_network(of_links: Sequence[Finding]) -> set[_Rail]:
@@ -56,19 +54,12 @@ def _slowed_by_the_network(of_links: Sequence[Finding]) -> set[_Rail]:
     return {rail for finding in shared for rail in _rails(finding)} - {rail for f in own for rail in _rails(f)}
 
 
-def _blames(finding: Finding, rails: Set[_Rail]) -> bool:
-    """Returns whether perftest's speed alone fails one node for rails that are all among these."""
-    is_slow = finding.check == NAME and finding.status == "fail" and finding.speed and finding.code in _OF_ONE_NODE
-    return bool(is_slow and _rails(finding) and _rails(finding) <= rails)
-
-
-def _undecided(finding: Finding) -> Finding:
-    why = "NCCL's trials point to the network between these nodes."
-    return replace(_with_cause(finding, pair_findings.UNDECIDED, why), node=None, gpu=None, suspects=finding.named)
-
-
 def _reconciled(
-    finding: Finding, nccl_works: Set[_Rail], perftest_is_fast: Set[_Rail], gpu_is_slow: Set[_Rail]
+    finding: Finding,
+    nccl_works: Set[_Rail],
+    perftest_is_fast: Set[_Rail],
+    gpu_is_slow: Set[_Rail],
+    network_is_slow: Set[_Rail],
 ) -> Finding:
     if not finding.is_alarm or not (rails := _rails(finding)):
         return finding
@@ -78,6 +69,11 @@ def _reconciled(
     if is_slow_nccl and rails <= gpu_is_slow:
         message = f"{finding.message} perftest is slow on this rail from GPU memory, and faster from host memory."
         return replace(finding, message=message, action=GPU_SLOW.action)
+    is_slow_perftest = finding.check == NAME and finding.speed and finding.code in _OF_ONE_NODE
+    if is_slow_perftest and finding.status == "fail" and rails <= network_is_slow:
+        as_suspect = replace(finding, node=None, gpu=None, suspects=finding.named)
+        why = "NCCL's trials point to the network between these nodes."
+        return _with_cause(as_suspect, pair_findings.UNDECIDED, why)
     is_broken = finding.check == NAME and not finding.speed and finding.code in pair_findings.OF_A_DIAGNOSIS
     if is_broken and rails <= nccl_works:
         return _with_cause(finding, _ONLY_PERFTEST, "NCCL works on the same rail.")
