@@ -69,6 +69,8 @@ def logs(folder: Path, size_bytes: float) -> None:
     # These have no line that can be skipped, so a hundredth of the size is enough.
     others = {"tools' output": tools, "Xids": XID.encode() * 100}
     kinds += [(name, b"", block, size_bytes / 100) for name, block in others.items()]
+    header, row = (DATA / "nvidia-smi/query.csv").read_bytes().splitlines(keepends=True)[:2]
+    kinds.append(("--query-gpu", header, row, size_bytes / 100))
     kinds.append(("no line alike", "".join(map(prose, range(int(size_bytes / 9000)))).encode(), b"\n", 0))
     for name, start, block, size in kinds:
         with log.open("wb") as file:

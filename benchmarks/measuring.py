@@ -1,14 +1,20 @@
 """Times a command and weighs it, with all the processes that it starts."""
 
 import contextlib
+import json
 import os
 import re
+import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+PROBE = (sys.executable, "-m", "gpu_probe")
 
 
 def seconds(command: Sequence[str]) -> tuple[float, int]:
@@ -29,6 +35,24 @@ def megabytes(command: Sequence[str], pause: float = 0.002) -> float:
                     peaks[member.pid] = int(match[1])
         time.sleep(pause)
     return sum(peaks.values()) * 1024 / 1e6
+
+
+def spread(values: Sequence[float], unit: str = "s") -> str:
+    return f"{statistics.median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
+
+
+def records_of_nodes(stage: str, folder: Path, nodes: Sequence[str], options: Sequence[str]) -> list[dict[str, Any]]:
+    """Plans a stage with the `options`, and runs it with one process on this machine for each of the `nodes`."""
+    plan = [*PROBE, "plan", f"--stages={stage}", f"--out={folder}", f"--nodes={','.join(nodes)}", *options]
+    subprocess.run(plan, capture_output=True, check=True)
+    quiet, command = subprocess.DEVNULL, [*PROBE, stage, f"--out={folder}"]
+    tasks = [
+        subprocess.Popen(command, env=os.environ | {"SLURMD_NODENAME": node}, stdout=quiet, stderr=quiet)
+        for node in nodes
+    ]
+    if any(codes := [task.wait() for task in tasks]):
+        raise SystemExit(f"the nodes of {folder} ended with the exit codes {codes}")
+    return [json.loads(line) for path in folder.glob("*/*.jsonl") for line in path.read_text().splitlines()]
 
 
 def screenshot(page: Path, picture: Path, scratch: Path) -> list[str]:

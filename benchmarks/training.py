@@ -8,11 +8,12 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from measuring import seconds
 
-BATCH_SIZE, WORKERS, IMAGES, EPOCHS = 1024, 8, 50_000, 3
+BATCH_SIZE, WORKERS, IMAGES, EPOCHS, PASSES = 1024, 8, 50_000, 3, 100
 
 
 def textbook() -> float:
@@ -44,6 +45,30 @@ def textbook() -> float:
     return max(rates[1:])
 
 
+def forward_and_backward() -> tuple[float, float]:
+    """Returns the images a second of gpu-probe's own pass, with its CUDA graph and without."""
+    import torch
+
+    from gpu_probe._checks.training.workloads.images import Images
+    from gpu_probe._checks.training.workloads.resnet import Pass
+    from gpu_probe._checks.workloads import repeatable
+
+    repeatable.make_deterministic()
+    pixels, labels = torch.randint(256, (IMAGES, 3, 32, 32), dtype=torch.uint8), torch.randint(10, (IMAGES,))
+    own = Pass(torch.device("cuda"), Images(pixels, labels, "synthetic"), BATCH_SIZE, seed=0)
+
+    def rate(step: Callable[[], None]) -> float:
+        step()
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(PASSES):
+            step()
+        torch.cuda.synchronize()
+        return PASSES * BATCH_SIZE / (time.perf_counter() - began)
+
+    return rate(own._compute), rate(own._forward_and_backward)
+
+
 def probe(command: str) -> float:
     """Prints the run, and returns its images a second for each GPU."""
     with tempfile.TemporaryDirectory(dir=".") as folder:
@@ -60,6 +85,8 @@ def main() -> None:
     ours = min(probe("train"), probe("run"))
     theirs = textbook()  # Last: this process then holds the GPU, and the probe would not load it.
     print(f"images/s: gpu-probe {ours:,.0f}, the textbook loop {theirs:,.0f}, {ours / theirs:.1f} times")
+    with_graph, without = forward_and_backward()
+    print(f"images/s of the forward and backward pass: {with_graph:,.0f} with the CUDA graph, {without:,.0f} without")
 
 
 if __name__ == "__main__":
