@@ -7,7 +7,7 @@ from pathlib import Path
 import made_up_runs
 import pytest
 from helpers import DATA, run
-from record_faults import built_with
+from record_faults import built_with, on_all_gpus, port
 from selenium import webdriver
 from stored_runs import NODE_STAGE, A, B, C, D, command, lose, narrow, report, rewrite, slow, store, wrong
 
@@ -130,6 +130,21 @@ def test_the_sheet_has_every_limit_and_says_what_was_not_tested_together(browser
     assert results == {"port_gbps": "PASS", "all_nodes_min_busbw": "not checked", "llm_min_mfu": "PASS"}
     rows = sheet(browser, store("run", wrong(A, 0), days_ago=1), store("retest", nodes=[A, B, C]))
     assert "not all in one job" in rows["all-nodes"][1] and "not all in one job" not in rows["burn"][1]
+
+
+def test_a_limit_on_the_sheet_has_its_own_reading_and_result(browser):
+    ports = [f"mlx5_{number}" for number in range(8)]
+    limits = {"ports": ports, "port_gbps": 400, "ecc": True, "power_limit_w": 650, "sm_clock_mhz": 1900, "nvlinks": 18}
+    faults = [
+        port(2, A, gbps=200),
+        on_all_gpus("thermal", B, power_limit_w=None),
+        on_all_gpus("memory-health", C, ecc=False),
+    ]
+    faults += [on_all_gpus("thermal", node, clock_setting_mhz=None) for node in (A, B, C, D)]
+    rows = sheet(browser, store("run", *faults, limits=limits, level="passive"))
+    results = [rows[f"limits.{key}"][2] for key in limits]
+    assert results == ["PASS", f"FAIL {A}", f"FAIL {C}", f"ERROR {B}", "not checked", "PASS"]
+    assert rows["limits.power_limit_w"][1].startswith("700 W") and rows["limits.port_gbps"][1].startswith("200 to 400")
 
 
 def test_the_sheet_keeps_a_criterion_whose_check_was_skipped(browser):

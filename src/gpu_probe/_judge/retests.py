@@ -29,6 +29,11 @@ def _checked_parts(finding: Finding) -> list[tuple[object, ...]]:
     return [(finding.check, node, part) for node in finding.named or [""]]
 
 
+def _is_figure_of_the_job(finding: Finding) -> bool:
+    """Such a figure, like the MFU, depends on the job's size. So only a retest of all nodes can replace it."""
+    return not finding.named and not finding.is_alarm and finding.value is not None
+
+
 def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest, changed: Set[str]) -> Report:
     """Returns `report`, which covers the `first` run and earlier retests, merged with the next retest.
 
@@ -43,9 +48,13 @@ def merged(report: Report, first: Manifest, retest: Report, manifest: Manifest, 
     for finding in (*report.findings, *owed):
         (cleared if results.clears(finding) else kept).append(finding)
 
+    of_the_whole_job = {f.check for f in filter(_is_figure_of_the_job, retest.findings) if results.ran_on_all(f.check)}
+    kept = [finding for finding in kept if not (finding.check in of_the_whole_job and _is_figure_of_the_job(finding))]
     reported = {(finding.node, finding.check) for finding in kept if finding.node in results.machines}
 
     def is_new(finding: Finding) -> bool:
+        if _is_figure_of_the_job(finding):
+            return finding.check in of_the_whole_job
         if not finding.named:  # A check that the retest left out is not a gap in the run.
             return finding.is_alarm and (finding.check in manifest.checks or finding.check not in known_checks)
         if finding.is_alarm or finding.waived or finding.code == verdicts.LEFT_OUT.name:
@@ -189,6 +198,12 @@ class _RetestResults:
 
     def has_all_gpus(self, node: str) -> bool:
         return node in self.machines and len(self.machines[node].gpus) >= self._gpus_before.get(node, 0)
+
+    def ran_on_all(self, check: str) -> bool:
+        return all(
+            self.has_all_gpus(node) and self._counts_for(node, check) and (node, check, None) in self._measured
+            for node in self._nodes
+        )
 
     def clears(self, finding: Finding) -> bool:
         if finding.named and finding.named[0] not in self.machines:

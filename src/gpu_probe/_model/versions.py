@@ -38,18 +38,30 @@ def clauses(requirement: str) -> list[tuple[str, _Version]]:
 
 def meets(version: str, requirement: str) -> bool:
     """Compares only as many parts as the requirement has, so "580" stands for every 580.x.y."""
-    own = _parts(version)
+    return _meets(_parts(version), requirement)
+
+
+def _meets(own: _Version, requirement: str) -> bool:
     return all(
         _COMPARISONS[sign]((*own, *[0] * len(wanted))[: len(wanted)], wanted) for sign, wanted in clauses(requirement)
     )
 
 
 def validate(choices: Sequence[str]) -> None:
-    """Raises ValueError for a text that is no requirement, and for a range that was written as a list."""
+    """Raises ValueError for a text that is no requirement, an empty range, and a range that was written as a list."""
     parsed = [clauses(choice) for choice in choices]
+    for choice in choices:
+        if not _can_be_met(choice):
+            raise ValueError(f"{choice[:100]!r} accepts no version")
     lower, upper = ([own[0][1] for own in parsed if not own[1:] and own[0][0][0] == sign] for sign in "><")
     if lower and upper and min(lower) <= max(upper):
         raise ValueError('list accepts every version: write a range as one string, like ">=570, <590"')
+
+
+def _can_be_met(requirement: str) -> bool:
+    """The lowest version that meets it is 0, one of its bounds, or the one after a bound."""
+    near = ((*bound[:-1], bound[-1] + step) for _, bound in clauses(requirement) for step in (0, 1))
+    return any(_meets(version, requirement) for version in ((0,), *near))
 
 
 def is_requirement(text: str) -> bool:

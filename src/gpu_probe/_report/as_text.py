@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
+from gpu_probe._checks.health import site_limits
 from gpu_probe._model.part_names import name_ranks
 from gpu_probe._model.records import BASELINE, Finding
 from gpu_probe._model.report import Diagnosis, Explanation, Report
@@ -162,6 +163,8 @@ def _page(
             timed[f.check, f.speed, f.status, f.source].append(f)
         elif f.status == "skip" and not f.waived:
             skips.append(f)
+        elif f.code == site_limits.MET.name:  # The check's own pass says more.
+            continue
         elif f.status == "pass" and not (f.check in failed_nodes and (f.check, f.node, f.gpu) in named):
             # Comparisons between GPUs are listed apart from each GPU's own result, and a run's figures separately.
             passes[f.check, f.node is None and f.code].append(f)

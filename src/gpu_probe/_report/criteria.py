@@ -10,7 +10,7 @@ import msgspec
 from gpu_probe import _checks
 from gpu_probe._checks.health import delivered
 from gpu_probe._checks.health import spec as spec_check
-from gpu_probe._model.config import LIMITS_OF_CHECKS, Limits
+from gpu_probe._model.config import Limits
 from gpu_probe._model.config_text import as_toml
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Finding
@@ -43,12 +43,10 @@ class Row(NamedTuple):
 def sections(report: Report, brief: Report, speeds: Mapping[SpeedKind, list[Finding]]) -> dict[str, list[Row]]:
     """`brief` is the report without its plain passes."""
     of_the_spec = [f for f in report.findings if f.check == spec_check.CHECK.name and f.parts]
-    checks = {row.criterion: row for row in _of_checks(brief)}
-    limits = _of_limits(f for f in report.findings if f.source in _LIMIT_KEYS and not f.speed)
     rows = {
         "What was ordered": [*_expected_nodes(report), *_of_the_spec(report, of_the_spec)],
-        "Speeds and limits": [*_of_speeds(speeds), *limits, *_of_other_limits(report, checks)],
-        "Checks": list(checks.values()),
+        "Speeds and limits": [*_of_speeds(speeds), *_of_limits(report)],
+        "Checks": list(_of_checks(brief)),
     }
     return {title: own[:_MAX_ROWS] for title, own in rows.items() if own}
 
@@ -95,30 +93,28 @@ def _of_speeds(speeds: Mapping[SpeedKind, list[Finding]]) -> Iterator[Row]:
         yield _of_figures(name, findings, "At least ")
 
 
-def _of_limits(findings: Iterable[Finding]) -> Iterator[Row]:
-    by_limit = defaultdict(list)
-    for finding in (finding for finding in findings if finding.value is not None):
-        by_limit[finding.source].append(finding)
-    for source, group in by_limit.items():
-        yield _of_figures(str(source), group, "")
-
-
-def _of_other_limits(report: Report, checks: Mapping[str, Row]) -> Iterator[Row]:
-    """A floor that no finding cites was not measured. Other limits are cited only if they are missed."""
-    cited = {finding.source for finding in report.findings}
+def _of_limits(report: Report) -> Iterator[Row]:
+    """Leaves out the limits of speeds, which are in the rows of those speeds."""
+    citing = defaultdict(list)
+    for finding in (finding for finding in report.findings if finding.source in _LIMIT_KEYS):
+        citing[finding.source].append(finding)
     for field in msgspec.structs.fields(Limits):
-        key, name, value = field.name, f"limits.{field.name}", report.settings.get(f"limits.{field.encode_name}")
-        check = next((checks.get(check) for check, keys in LIMITS_OF_CHECKS.items() if key in keys), None)
-        if value is None or name in cited or key in _NO_CRITERIA:
-            continue
-        if check and "_min_" not in key:
-            yield Row(name, as_toml(value), f"See the check {check.criterion}.", check.kind, check.nodes)
-        else:
-            yield Row(name, as_toml(value), _NOT_COMPARED, "skip")
+        name, value = f"limits.{field.name}", report.settings.get(f"limits.{field.encode_name}")
+        findings = [finding for finding in citing[name] if not finding.speed]
+        required = "As set for its group" if value is None else as_toml(value)
+        if any(finding.value is not None for finding in findings):
+            yield _of_figures(name, findings, "")
+        elif findings:
+            met = {f.node for f in findings} - {f.node for f in findings if f.status != "pass"}
+            measured = f"Met on {len(met):,} of {words.count(len(report.nodes), 'node')}"
+            yield Row(name, required, measured, *_outcome(findings))
+        elif value is not None and not citing[name] and field.name not in _NO_CRITERIA:
+            yield Row(name, required, _NOT_COMPARED, "skip")
 
 
 def _of_figures(name: str, findings: Sequence[Finding], relation: str) -> Row:
-    values, unit = [finding.value or 0 for finding in findings], findings[0].unit or ""
+    figures = [finding for finding in findings if finding.value is not None] or findings
+    values, unit = [finding.value or 0 for finding in figures], figures[0].unit or ""
     limits = {finding.limit: finding.source for finding in findings if finding.limit is not None}
     sources = "; ".join(list(dict.fromkeys(map(str, limits.values())))[:_MAX_VALUES])
     required = f"{relation}{_span(list(limits))} {unit} ({sources})" if limits else "No limit"

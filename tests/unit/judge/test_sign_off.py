@@ -222,3 +222,14 @@ def test_a_baseline_with_nothing_to_compare_is_no_pass():
     store("accepted", days_ago=9, level="passive")
     assert report(store("run", **NODE_STAGE), "--baseline=accepted").code == 3
     assert command("report", "run", "--baseline=./run").returncode == 2
+
+
+@pytest.mark.parametrize(("failed", "retested", "figures"), [("ABCD", "ABCD", 1), ("A", "ABCD", 1), ("ABCD", "ABC", 0)])
+def test_only_a_retest_of_all_nodes_gives_the_figures_of_the_whole_job(failed, retested, figures):
+    nodes = {"A": A, "B": B, "C": C, "D": D}
+    store("run", *(wrong(nodes[name], 0) for name in failed), days_ago=1, limits={"llm_min_mfu": 40})
+    retest = store("retest", nodes=[nodes[name] for name in retested])
+    own = report(retest).having(code="llm.mfu")
+    merged = report("run", retest)
+    assert [f["value"] for f in merged.having(code="llm.mfu")] == [f["value"] for f in own][:figures]
+    assert len(merged.having(source="limits.llm_min_mfu")) == figures

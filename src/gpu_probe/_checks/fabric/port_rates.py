@@ -92,6 +92,8 @@ class _Rail(NamedTuple):
     ports: str
     allowed: float
     """The GB/s that the rail's ports allow, or the site's minimum."""
+    has_floor: bool
+    """Whether `allowed` is the site's minimum."""
     tests_uplinks: bool
 
     @property
@@ -136,11 +138,12 @@ def judge_rails(results: PairResults, failed_nodes: Set[str], warned: Set[str]) 
                 crosses = grading.span_switches(places[end] for end in trial.pair)
                 crosses = crosses and failed_nodes.isdisjoint(trial.pair)
                 crosses = crosses and graded[trial].share >= _ROOM_FOR_FASTER  # A congested trial is no better test.
-                rail = _Rail(node, trial, ports, min(item for _, item in ends if item), crosses)
+                floor = _floor_of(results, node, trial)
+                rail = _Rail(node, trial, ports, floor or min(item for _, item in ends if item), bool(floor), crosses)
                 best[node, trial.rail] = max(rail, best.get((node, trial.rail), rail), key=lambda rail: rail.rank)
     slow = list(slow_rails.under_the_other_rails(results, reported | warned))
     of_a_switch = {(node, item.rail) for item in slow if item.is_everywhere for node in item.nodes}
-    rails = [rail for key, rail in best.items() if results.floor(rail.node) or key not in of_a_switch]
+    rails = [rail for key, rail in best.items() if rail.has_floor or key not in of_a_switch]
     shares = list(
         _judge_shares(results, rails, _warning_lines(results, rails, {n for item in slow for n in item.nodes}))
     )
@@ -201,8 +204,7 @@ def _warning_lines(results: PairResults, rails: list[_Rail], named: Set[str]) ->
     strict = (
         n for n, kind in nic_kinds.items() if is_one_pairing or kind in filled or peers[places[n].kind] < MIN_PEERS
     )
-    lines = dict.fromkeys(shares, _WARN) | {node: _STRICT_WARN for node in strict if node not in named}
-    return lines | {node: 1 for node in shares if results.floor(node)}
+    return dict.fromkeys(shares, _WARN) | {node: _STRICT_WARN for node in strict if node not in named}
 
 
 def _wrong_transports(results: PairResults) -> dict[str, Finding]:
@@ -217,13 +219,16 @@ def _wrong_transports(results: PairResults) -> dict[str, Finding]:
 
 def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, float]) -> Iterator[Finding]:
     def source_of(rail: _Rail) -> str:
-        return "limits.rail_min_gbytes_per_s" if results.floor(rail.node) else "its port's rate"
+        return "limits.rail_min_gbytes_per_s" if rail.has_floor else "its port's rate"
+
+    def is_low(rail: _Rail) -> bool:
+        return rail.share < (1 if rail.has_floor else lines[rail.node])
 
     low, slowest = defaultdict(list), dict[str, _Rail]()
-    for rail in sorted(rails, key=lambda rail: rail.share):
+    for rail in sorted(rails, key=lambda rail: (not is_low(rail), rail.share)):
         slowest.setdefault(rail.node, rail)
-        if rail.share < lines[rail.node]:
-            status: Status = "fail" if results.floor(rail.node) else "error" if rail.share < _ERROR else "warn"
+        if is_low(rail):
+            status: Status = "fail" if rail.has_floor else "error" if rail.share < _ERROR else "warn"
             route = results.route(rail.node, rail.trial)
             cause = fallback(results, rail.node, "adapters", rail.trial) or (
                 _SOCKETS("error") if route.network == "Socket" else None
@@ -238,7 +243,7 @@ def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, 
         return replace(
             finding,
             expected=round(rail.allowed, 2),
-            limit=round(rail.allowed * (1 if results.floor(rail.node) else threshold), 2),
+            limit=round(rail.allowed * (1 if rail.has_floor else threshold), 2),
         )
 
     for (status, ports, cause), similar in low.items():
@@ -250,22 +255,39 @@ def _judge_shares(results: PairResults, rails: list[_Rail], lines: Mapping[str, 
         finding = replace(cause or UNDER_PORT_RATE(status), status=status, message=message.strip(), suspects=suspects)
         finding = replace(finding, parts=part_names.rails({other.trial.rail for other in similar}))
         yield with_figures(rail, finding, lines[rail.node] if status == "warn" else _ERROR)
-    for rail in (rail for rail in slowest.values() if rail.share >= lines[rail.node]):
+    for rail in (rail for rail in slowest.values() if not is_low(rail)):
         direct = "" if results.route(rail.node, rail.trial).gpudirect is not False else ", without GPUDirect"
         message = f"The slowest rail, through {rail.ports}, reaches {rail.share:.0%} of {source_of(rail)}{direct}."
         yield with_figures(rail, _NEAR_PORT_RATE("pass", message, node=rail.node), lines[rail.node])
-        if not results.floor(rail.node) and rail.share < _ROOM_FOR_FASTER:
+        if not rail.has_floor and rail.share < _ROOM_FOR_FASTER:
             yield _NO_FAST_PEER("skip", node=rail.node)
+
+
+def _floor_of(results: PairResults, node: str, trial: Trial) -> float | None:
+    """A partner that has no floor, and ports too slow for the node's, cannot show whether the node meets it."""
+    floor, partner = results.floor(node, *trial.pair), trial.pair[trial.pair[0] == node]
+    if not floor or results.floor(partner):
+        return floor
+    own, other = (_share_of_the_ports(results, end, trial, math.inf)[1] for end in (node, partner))
+    return None if own and other and other < own and _NEAR_THE_RATE * other < floor else floor
 
 
 def _allowed(
     results: PairResults, node: str, trial: Trial, over_tcp: float = _SOCKET_GBYTES_PER_S
 ) -> tuple[str, float | None]:
-    """Returns a name for the rail's ports, and the rail's share of their rate in GB/s."""
-    route, rounds = results.route(node, trial), results.rounds
-    name = " and ".join(route.ports) or f"GPU {trial.rail}'s NIC"
+    """Returns a name for the rail's ports, and the site's floor or else their rate."""
     if floor := results.floor(node, *trial.pair):
-        return name, floor
+        return _name_of_the_ports(results, node, trial), floor
+    return _share_of_the_ports(results, node, trial, over_tcp)
+
+
+def _name_of_the_ports(results: PairResults, node: str, trial: Trial) -> str:
+    return " and ".join(results.route(node, trial).ports) or f"GPU {trial.rail}'s NIC"
+
+
+def _share_of_the_ports(results: PairResults, node: str, trial: Trial, over_tcp: float) -> tuple[str, float | None]:
+    """Returns a name for the rail's ports, and the rail's share of their rate in GB/s."""
+    route, rounds, name = results.route(node, trial), results.rounds, _name_of_the_ports(results, node, trial)
     if (rates := rounds.physical_ports(node, route.ports)) and all(rates.values()):
         rails_by_port = results.rails_by_port(node, trial.round)
         share = sum([(gbps or 0) / rails_by_port[port] for port, gbps in rates.items()]) / 8

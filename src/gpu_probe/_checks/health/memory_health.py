@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpu_probe._checks.health import state
+from gpu_probe._checks.health import site_limits, state
 from gpu_probe._checks.health.state import REBOOT, REPLACE, RESET
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code, with_limit
@@ -154,12 +154,14 @@ def _problems(memory: MemoryHealth, limits: Limits) -> Iterator[Finding]:
         yield _OLD_BINDING("skip")
 
     expects_ecc = not tables.model(memory.gpu.name).ecc_optional if limits.ecc is None else limits.ecc
+    if limits.ecc and memory.ecc:
+        yield site_limits.met("ecc")
     if expects_ecc and memory.ecc is False:
-        yield _ECC_OFF("fail" if limits.ecc else "warn")
+        yield _ECC_OFF("fail", source="limits.ecc") if limits.ecc else _ECC_OFF("warn")
     elif expects_ecc and memory.ecc_after_reboot is False:
         yield _ECC_OFF_AFTER_REBOOT("warn")
     elif limits.ecc and memory.ecc is None:
-        yield _ECC_UNKNOWN("error")
+        yield _ECC_UNKNOWN("error", source="limits.ecc")
     elif memory.uncorrected is not None and memory.retirement_pending is None and not _shows_remapping(memory):
         yield _REPAIRS_NOT_SHOWN("skip")
 

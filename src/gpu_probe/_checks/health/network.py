@@ -1,14 +1,15 @@
 """Checks InfiniBand, RoCE and EFA ports. Many are unused, so the config or the peer nodes decide which must be up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from gpu_probe._checks.health import port_peers
+from gpu_probe._checks.health import port_peers, site_limits
 from gpu_probe._checks.health import ports as rules
 from gpu_probe._checks.health.ports import Ports
 from gpu_probe._model import part_names
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code
 from gpu_probe._model.comparisons import AcrossNodes
+from gpu_probe._model.config import Limits
 from gpu_probe._model.records import Finding
 from gpu_probe._model.task import Evidence, Task
 from gpu_probe._platform import sysfs
@@ -34,6 +35,7 @@ _LINK_NOT_SHOWN = Code(
     "EFA's driver always says that a port is active, and no network interface shows the link of these ports.",
     "Run the fabric stage, which sends data through them.",
 )
+_RATE_NOT_SHOWN = Code("network.rate-not-shown", "An active port shows no rate.", is_unavailable=True)
 _SPARE_PORTS = Code(
     "network.spare-ports",
     "Some ports seem to serve storage or management, so limits.port_gbps does not apply to them.",
@@ -51,8 +53,11 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
     problems = [finding for port in ports for finding in rules.problems(port, ports, limits, port.name in spares)]
     for name in limits.ports:
         if not any(rules.is_named(port.name, [name]) for port in ports):
-            problems.append(rules.PORT_MISSING("error", f"There is no port {name}, which limits.ports names."))
+            message = f"There is no port {name}, which limits.ports names."
+            problems.append(rules.PORT_MISSING("error", message, source="limits.ports"))
     yield from problems
+    if evidence.gpu_inventory:  # Saved output can be an excerpt.
+        yield from _limits_in_order([port for port in ports if port.name not in spares], limits, problems)
     if names := ", ".join(name for name, is_sure in spares.items() if is_sure):
         yield _SPARE_PORTS("skip", f"Taken for storage or management, and not held to limits.port_gbps: {names}.")
     if unsure := [name for name, is_sure in spares.items() if not is_sure]:
@@ -80,6 +85,20 @@ def judge(evidence: Evidence[Ports]) -> Iterator[Finding]:
         yield PORTS_UNUSED(
             "skip", f"Down, which is a fault only if the node's peers have them up: {names}.", parts=parts
         )
+
+
+def _limits_in_order(ports: Sequence[sysfs.Port], limits: Limits, problems: Sequence[Finding]) -> Iterator[Finding]:
+    """Reports the limits that none of the `problems` cites: each is either met, or has no reading."""
+    cited = {finding.source for finding in problems}
+    if limits.ports and "limits.ports" not in cited:
+        yield site_limits.met("ports")
+    held = [port for port in ports if port.active and (not limits.ports or rules.is_named(port.name, limits.ports))]
+    if unrated := [port.name for port in held if not port.gbps]:
+        what = f"the rate of {', '.join(unrated)}"
+        yield site_limits.unread("port_gbps", what) if limits.port_gbps else _RATE_NOT_SHOWN("skip")
+    elif held and limits.port_gbps and "limits.port_gbps" not in cited:
+        slowest = min(port.gbps or 0 for port in held)
+        yield site_limits.met("port_gbps", value=slowest, unit="Gb/s", limit=limits.port_gbps)
 
 
 CHECK = NodeCheck(

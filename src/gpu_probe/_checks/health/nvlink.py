@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpu_probe._checks.health import state
+from gpu_probe._checks.health import site_limits, state
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.gpu_state import NvLinks
@@ -92,7 +92,7 @@ def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Find
         return
     if links.up is None and not any(other.up for other in peers):
         if configured and evidence.gpu_inventory:
-            yield _NONE_SHOWN("error")
+            yield _NONE_SHOWN("error", source="limits.nvlinks")
         return
     if configured is None and _board_has_no_link_up(links, peers):
         action = f"{_manager(links)} If the links are off on purpose, set limits.nvlinks = 0."
@@ -103,6 +103,8 @@ def _missing_links(links: NvLinks, evidence: Evidence[NvLinks]) -> Iterator[Find
     if up < floor:
         down = f": {_numbers(links.down)}" if up and links.down else ""
         yield with_limit(_LINKS_DOWN(status, f"NVLinks are down{down}."), up, "links up", floor, source)
+    elif configured:
+        yield site_limits.met("nvlinks", value=up, unit="links up", limit=configured)
 
 
 def _board_has_no_link_up(links: NvLinks, peers: Sequence[NvLinks]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpu_probe._checks.health import state
+from gpu_probe._checks.health import site_limits, state
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.gpu_state import Pcie
@@ -72,10 +72,17 @@ def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
     if link.replays and link.replays > _MAX_REPLAYS:
         finding = _REPLAYS_HIGH("warn", "The PCIe link has had many replays (resent packets).")
         yield with_limit(finding, link.replays, "replays", _MAX_REPLAYS, "a day of DCGM's 8 a minute")
-    if link.width is None or _on_grace(link):
+    if not _on_grace(link):
+        yield from _width(link, evidence)
+
+
+def _width(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
+    configured = evidence.config.limits.pcie_width
+    if link.width is None:
+        if configured and evidence.gpu_inventory and not link.errors:
+            yield site_limits.unread("pcie_width", "the GPU's PCIe width")
         return
     peer_width = majority(other.width for other in evidence.readings if other.gpu.name == link.gpu.name)
-    configured = evidence.config.limits.pcie_width
     model_width = tables.model(link.gpu.name).pcie_width
     rules: list[tuple[int | None, Status, str]] = [
         (peer_width and min(peer_width, model_width or peer_width), "fail", "the node's other GPUs"),
@@ -88,6 +95,8 @@ def _problems(link: Pcie, evidence: Evidence[Pcie]) -> Iterator[Finding]:
             action = f"{_RESEAT} If this width is intended, set limits.pcie_width."
             yield with_limit(_WIDTH_LOW(status, action=action), link.width, "lanes", floor, source)
             return
+    if configured:
+        yield site_limits.met("pcie_width", value=link.width, unit="lanes", limit=configured)
 
 
 def _summary(link: Pcie) -> Finding:

@@ -103,7 +103,7 @@ def gpu_count(evidence: Evidence[Ports]) -> int:
 def problems(port: Port, others: Sequence[Port], limits: Limits, is_spare: bool) -> Iterator[Finding]:
     named = is_named(port.name, limits.ports)
     if named and not port.active:
-        yield down(port, "limits.ports names it")
+        yield replace(down(port, "limits.ports names it"), source="limits.ports")
     if limits.ports and not named:
         return
     if not named and port.state in ("INIT", "ARMED"):

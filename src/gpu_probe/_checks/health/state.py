@@ -31,10 +31,10 @@ _UNREADABLE = Code(
 def judge_gpus(
     sections: Iterable[S], problems: Callable[[S], Iterable[Finding]], summary: Callable[[S], Finding]
 ) -> Iterator[Finding]:
-    """Yields each GPU's problems. A GPU that has none, or only skips, also gets its summary."""
+    """Yields each GPU's problems. A GPU that has no alarm also gets its summary."""
     for section in sections:
         findings = [*unanswered(section.errors), *problems(section)]
-        if all(finding.status == "skip" for finding in findings):
+        if not any(finding.is_alarm for finding in findings):
             findings.insert(0, summary(section))
         for finding in findings:
             yield replace(finding, gpu=section.gpu)

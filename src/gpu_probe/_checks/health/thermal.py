@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 
-from gpu_probe._checks.health import state
+from gpu_probe._checks.health import site_limits, state
 from gpu_probe._model.check import NodeCheck
 from gpu_probe._model.codes import Code, with_limit
 from gpu_probe._model.config import Limits
@@ -37,11 +37,15 @@ _HW_SLOWDOWN = Code(
     "Exclude the node, and check its cooling, its power supplies and the BMC's event log.",
 )
 _TOO_HOT = Code("thermal.too-hot", "The GPU or its memory is too hot.", COOLING)
-_CLOCK_LOW = Code("thermal.clock-low", "The GPU's clock is set low.", CLOCKS)
+_CLOCK_NOT_SHOWN = Code("thermal.clock-not-shown", "The GPU's clock setting is not shown.")
+_CLOCK_LOW = Code("thermal.clock-low", "The GPU's clock is set low.", CLOCKS, not_cleared_with=(_CLOCK_NOT_SHOWN,))
 _POWER_LIMIT_LOW = Code(
     "thermal.power-limit-low",
     "The GPU's power limit is set low.",
     "Restore it (nvidia-smi -pl) and look for a cap from the BMC, or set limits.power_limit_w.",
+)
+_POWER_LIMIT_NOT_SHOWN = Code(
+    "thermal.power-limit-not-shown", "The GPU's power limit is not shown.", is_unavailable=True
 )
 _NOT_SHOWN = Code(
     "thermal.not-shown",
@@ -70,6 +74,8 @@ def judge(evidence: Evidence[Thermal]) -> Iterator[Finding]:
             yield from state.missing_value(evidence, section, "temperature", lambda s: peak(s, "temperature_c"))
         yield from slowdowns(section, evidence.config.limits)
         yield from _power_limit(section, evidence.config.limits)
+        if evidence.gpu_inventory and not section.errors:  # Saved output often leaves the settings out.
+            yield from _settings_in_order(section, evidence.config.limits)
         if peak(section, "temperature_c") is not None and all(s.throttle_reasons is None for s in section.samples):
             yield FLAGS_NOT_SHOWN("skip")
 
@@ -158,6 +164,24 @@ def _power_limit(section: Thermal, limits: Limits) -> Iterator[Finding]:
         finding = _POWER_LIMIT_LOW("fail" if limits.power_limit_w else "warn", action=action)
         source = "limits.power_limit_w" if limits.power_limit_w else "the card's default"
         yield with_limit(finding, section.power_limit_w, "W", floor, source)
+
+
+def _settings_in_order(section: Thermal, limits: Limits) -> Iterator[Finding]:
+    """Reports the settings that are not too low: each is either not shown, or meets the site's limit."""
+    if section.power_limit_w is None:
+        yield (
+            site_limits.unread("power_limit_w", "the GPU's power limit")
+            if limits.power_limit_w
+            else _POWER_LIMIT_NOT_SHOWN("skip")
+        )
+    elif limits.power_limit_w and not any(_power_limit(section, limits)):
+        yield site_limits.met("power_limit_w", value=section.power_limit_w, unit="W", limit=limits.power_limit_w)
+    if any(_clock(section, limits)):
+        return
+    if not section.clock_setting_mhz:  # This is no error, because a locked clock still shows under load.
+        yield _CLOCK_NOT_SHOWN("skip")
+    elif limits.sm_clock_mhz:
+        yield site_limits.met("sm_clock_mhz", value=section.clock_setting_mhz, unit="MHz", limit=limits.sm_clock_mhz)
 
 
 def _summary(section: Thermal) -> Finding:

@@ -31,6 +31,11 @@ _UNCHECKED = Code(
     "Run it with -c 1.",
 )
 _OK = Code("nccl-tests.ok", "nccl-tests finished with correct values.")
+_UNDER_FLOOR = Code(
+    "nccl-tests.under-floor",
+    "The bus bandwidth is below limits.nccl_min_busbw or NCCL_TESTS_MIN_BW.",
+    CHECK_LINKS,
+)
 _ONE_GPU = Code("nccl-tests.one-gpu", "With one GPU there is no bandwidth to judge.")
 _ONE_RANK = Code(
     "nccl-tests.one-rank",
@@ -149,6 +154,7 @@ def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> 
         finding = replace(finding, limit=floor, source="limits.nccl_min_busbw")
     if not log.average_too_low and not (floor and peak < floor):
         return finding
+    finding = replace(finding, code=_UNDER_FLOOR.name)
     if evidence.starved:
         message = f"{measured}: too low, but not judged, because {evidence.cpus:g} CPUs are too few for these GPUs."
         return replace(finding, status="error", message=message, action="Run again with --cpus-per-gpu=4.")
@@ -156,7 +162,7 @@ def _judge_bandwidth(evidence: Evidence[AllReduce], log: nccl_tests.NcclLog) -> 
         message = f"{measured}: too low. {cause.meaning}"
         return replace(finding, status="error", code=cause.name, message=message, action=cause.action)
     under = "and an average under NCCL_TESTS_MIN_BW" if log.average_too_low else "under the site's floor"
-    return replace(finding, status="fail", message=f"{measured}, {under}.", action=CHECK_LINKS)
+    return replace(finding, status="fail", message=f"{measured}, {under}.", action=_UNDER_FLOOR.action)
 
 
 def speeds(evidence: Evidence[AllReduce]) -> Iterator[Speed]:

@@ -136,6 +136,21 @@ def test_the_sites_floor_takes_the_ports_place():
     assert (verdict(19), verdict(21)) == ("pass", "fail")
 
 
+@pytest.mark.parametrize(
+    ("floor", "others_gbps", "missed"),
+    [(45, 400, None), (49, 400, 49), (100, 400, 100), (45, 200, None), (24.5, 200, None)],
+)
+def test_a_groups_floor_holds_unless_the_partners_ports_are_too_slow_for_it(floor, others_gbps, missed):
+    def about(node):
+        return {
+            "adapters": tuple(Nic(f"mlx5_{n}:1", "InfiniBand", 400 if node == "n0" else others_gbps) for n in (0, 1))
+        }
+
+    groups = [{"nodes": "n0", "limits": {"rail_min_gbps": floor}}]
+    fabric = Fabric(2, lambda ends, rail, purpose: 0.96 * others_gbps / 8, about=about, groups=groups).run()
+    assert {alarm.limit for alarm in fabric.alarms if alarm.code == "links.under-port-rate"} == {missed} - {None}
+
+
 @pytest.mark.parametrize(("ports", "verdict"), [(1, "pass"), (4, "warn")])
 def test_rails_that_share_a_port_are_held_against_their_share_but_idle_ports_are_told(ports, verdict):
     fabric = Fabric(

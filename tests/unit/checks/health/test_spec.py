@@ -1,5 +1,7 @@
 """Nodes are compared with what was ordered, in groups or all alike."""
 
+import itertools
+
 import pytest
 from helpers import DATA, config
 from made_up_runs import readings
@@ -215,3 +217,15 @@ def test_the_preset_fails_speeds_that_the_defaults_accept(change, failed):
     store("run", scaled("transfer", "gbps", 51 / 40), change, **NODE_STAGE)  # The recorded H100 copies 40 GB/s.
     assert report("run").verdict == "pass"
     assert {finding["check"] for finding in report("run", config(preset)).alarms} == failed
+
+
+def test_a_range_is_refused_exactly_if_no_version_meets_it():
+    bounds, signs = ["1", "2", "1.0", "1.2", "2.0"], [">", ">=", "<", "<=", "!=", "=="]
+    tried = [".".join(parts) for parts in itertools.product("0123", repeat=3)]
+    for low, high, first, second in itertools.product(bounds, bounds, signs, signs[:-1]):
+        requirement = f"{first}{low}, {second}{high}"
+        if any(versions.meets(version, requirement) for version in tried):
+            versions.validate([requirement])
+        else:
+            with pytest.raises(ValueError, match="accepts no version"):
+                versions.validate([requirement])
