@@ -35,6 +35,7 @@ _UNDER_FLOOR = Code(
     "nccl-tests.under-floor",
     "The bus bandwidth is below limits.nccl_min_busbw or NCCL_TESTS_MIN_BW.",
     CHECK_LINKS,
+    is_timed=True,
 )
 _ONE_GPU = Code("nccl-tests.one-gpu", "With one GPU there is no bandwidth to judge.")
 _ONE_RANK = Code(

@@ -48,7 +48,7 @@ def test_a_limit_with_no_reading_is_never_met(key):
 
 @pytest.mark.parametrize("key", LIMITS)
 def test_a_value_that_no_node_shows_raises_no_alarm_without_a_limit(key):
-    assert report(store("run", *LIMITS[key][1](None, *FOUR), **PASSIVE)).alarms == []
+    assert report(store("run", *LIMITS[key][1](None, *FOUR), require="thermal,network", **PASSIVE)).alarms == []
 
 
 @pytest.mark.parametrize("has_limit", [True, False])
