@@ -14,8 +14,8 @@ from pathlib import Path
 
 import made_up_runs
 import measuring
+from measuring import PROBE
 
-PROBE = [sys.executable, "-m", "gpu_probe"]
 DAYS, NODES_A_DAY, REPEATS = 365, 128, 7
 _PARSE = """
 import json, pathlib, sys
