@@ -9,7 +9,7 @@ import pytest
 from helpers import DATA, run
 from record_faults import built_with, on_all_gpus, port
 from selenium import webdriver
-from stored_runs import NODE_STAGE, A, B, C, D, command, lose, narrow, report, rewrite, slow, store, wrong
+from stored_runs import NODE_STAGE, A, B, C, D, command, dropped, lose, narrow, report, rewrite, slow, store, wrong
 
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
 
@@ -145,6 +145,12 @@ def test_a_limit_on_the_sheet_has_its_own_reading_and_result(browser):
     results = [rows[f"limits.{key}"][2] for key in limits]
     assert results == ["PASS", f"FAIL {A}", f"FAIL {C}", f"ERROR {B}", "not checked", "PASS"]
     assert rows["limits.power_limit_w"][1].startswith("700 W") and rows["limits.port_gbps"][1].startswith("200 to 400")
+
+
+def test_a_limit_is_not_shown_as_met_while_a_node_owes_its_check(browser):
+    faults = dropped(B, "thermal"), dropped(C, "memory-health")
+    rows = sheet(browser, store("run", *faults, limits={"power_limit_w": 650, "ecc": True}, level="passive"))
+    assert (rows["limits.power_limit_w"][2], rows["limits.ecc"][2]) == (f"ERROR {B}", f"ERROR {C}")
 
 
 def test_the_sheet_keeps_a_criterion_whose_check_was_skipped(browser):

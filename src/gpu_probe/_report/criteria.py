@@ -10,7 +10,7 @@ import msgspec
 from gpu_probe import _checks
 from gpu_probe._checks.health import delivered
 from gpu_probe._checks.health import spec as spec_check
-from gpu_probe._model.config import Limits
+from gpu_probe._model.config import LIMITS_OF_CHECKS, Limits
 from gpu_probe._model.config_text import as_toml
 from gpu_probe._model.errors import UsageError
 from gpu_probe._model.records import Finding
@@ -103,13 +103,23 @@ def _of_limits(report: Report) -> Iterator[Row]:
         findings = [finding for finding in citing[name] if not finding.speed]
         required = "As set for its group" if value is None else as_toml(value)
         if any(finding.value is not None for finding in findings):
-            yield _of_figures(name, findings, "")
+            yield _unless_owed(_of_figures(name, findings, ""), field.name, report)
         elif findings:
             met = {f.node for f in findings} - {f.node for f in findings if f.status != "pass"}
             measured = f"Met on {len(met):,} of {words.count(len(report.nodes), 'node')}"
-            yield Row(name, required, measured, *_outcome(findings))
+            yield _unless_owed(Row(name, required, measured, *_outcome(findings)), field.name, report)
         elif value is not None and not citing[name] and field.name not in _NO_CRITERIA:
             yield Row(name, required, _NOT_COMPARED, "skip")
+
+
+def _unless_owed(row: Row, limit: str, report: Report) -> Row:
+    """A node for which the limit's check has no result cites no limit, and must not go unnoticed."""
+    check = next((check for check, limits in LIMITS_OF_CHECKS.items() if limit in limits), None)
+    owed = {entry.nodes for entry in report.coverage if entry.check == check and entry.state == "owed"}
+    if not owed or row.kind in ("fail", "error"):
+        return row
+    nodes = {node for folded in owed for node in _hosts_in(folded, report.nodes)}
+    return row._replace(kind="error", nodes=words.in_short(nodes))
 
 
 def _of_figures(name: str, findings: Sequence[Finding], relation: str) -> Row:

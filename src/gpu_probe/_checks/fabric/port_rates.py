@@ -97,9 +97,9 @@ class _Rail(NamedTuple):
     tests_uplinks: bool
 
     @property
-    def rank(self) -> tuple[float, bool, float]:
+    def rank(self) -> tuple[bool, float, bool, float]:
         """The best trial of the hardest kind counts. A slower port or the same switch is an easier test."""
-        return self.allowed, self.tests_uplinks, self.share
+        return self.has_floor, self.allowed, self.tests_uplinks, self.share
 
     @property
     def share(self) -> float:

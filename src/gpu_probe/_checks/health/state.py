@@ -35,7 +35,9 @@ def judge_gpus(
     for section in sections:
         findings = [*unanswered(section.errors), *problems(section)]
         if not any(finding.is_alarm for finding in findings):
-            findings.insert(0, summary(section))
+            own = summary(section)
+            # A limit that is met must not make a GPU count as tested if the check's main readings are not shown.
+            findings = [own, *(finding for finding in findings if own.status == "pass" or finding.status == "skip")]
         for finding in findings:
             yield replace(finding, gpu=section.gpu)
 

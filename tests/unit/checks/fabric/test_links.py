@@ -151,6 +151,18 @@ def test_a_groups_floor_holds_unless_the_partners_ports_are_too_slow_for_it(floo
     assert {alarm.limit for alarm in fabric.alarms if alarm.code == "links.under-port-rate"} == {missed} - {None}
 
 
+def test_a_trial_with_a_slower_partner_does_not_hide_a_missed_floor():
+    def about(node):
+        return {"adapters": tuple(Nic(f"mlx5_{n}:1", "InfiniBand", 400 if node < "n2" else 200) for n in (0, 1))}
+
+    def link(ends, rail, purpose):
+        return 22 if ends == {"n0", "n1"} else 23 if "n0" in ends else 24
+
+    groups = [{"nodes": "n0", "limits": {"rail_min_gbps": 24}}]
+    alarms = Fabric(4, link, about=about, level="deep", groups=groups).run().alarms
+    assert {(alarm.code, alarm.limit) for alarm in alarms if alarm.status == "fail"} == {("links.under-port-rate", 24)}
+
+
 @pytest.mark.parametrize(("ports", "verdict"), [(1, "pass"), (4, "warn")])
 def test_rails_that_share_a_port_are_held_against_their_share_but_idle_ports_are_told(ports, verdict):
     fabric = Fabric(

@@ -6,6 +6,7 @@ from record_faults import on, on_all_gpus
 from stored_runs import FOUR, B, codes, report, store
 
 PASSIVE = {"level": "passive"}
+MEMORY_COUNTS = ("corrected", "uncorrected", "remapped_correctable", "remapped_uncorrectable", "retired_pages")
 
 
 def gpus(check, field):
@@ -59,6 +60,20 @@ def test_a_retest_with_no_reading_clears_nothing(key, has_limit):
     found = codes(report(store("run", *change(healthy // 2, B), days_ago=1, **settings)))
     assert found and found <= codes(report("run", store("blind", *change(None, B), nodes=[B], **settings)))
     assert report("run", store("mended", nodes=[B], **settings)).alarms == []
+
+
+@pytest.mark.parametrize(
+    ("check", "limits", "hidden"),
+    [
+        ("thermal", {"power_limit_w": 600}, {"samples": [{}, {}]}),
+        ("thermal", {"sm_clock_mhz": 1900}, {"samples": [{}, {}]}),
+        ("memory-health", {"ecc": True}, dict.fromkeys(MEMORY_COUNTS)),
+    ],
+)
+def test_a_met_limit_does_not_stand_in_for_the_checks_own_readings(check, limits, hidden):
+    changes = [on_all_gpus(check, node, **hidden) for node in FOUR]
+    result = report(store("run", *changes, limits=limits, require=check, **PASSIVE))
+    assert codes(result) == {("error", "run.required-not-run")}
 
 
 def test_the_width_on_grace_is_not_held_to_the_limit():
