@@ -9,13 +9,12 @@ import json
 import pickle
 import random
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from measuring import megabytes, seconds
+from measuring import PROBE, megabytes, seconds
 
 DATA = Path(__file__).resolve().parent.parent / "tests/data"
 CRASH = "3: [rank27]: Traceback (most recent call last):\n3: [rank27]: KeyError: 'mask'\n"
@@ -56,7 +55,7 @@ def lines(line: Callable[[int], str]) -> bytes:
 
 def measure(path: Path) -> tuple[float, float]:
     began = time.perf_counter()
-    weight = megabytes([sys.executable, "-m", "gpu_probe", "explain", str(path)], pause=0.1)
+    weight = megabytes([*PROBE, "explain", str(path)], pause=0.1)
     return time.perf_counter() - began, weight
 
 
@@ -117,7 +116,7 @@ def dumps(folder: Path, ranks: int = 4096, entries: int = 2000) -> None:
             content = dump(rank, ranks, entries + 1)
         (folder / f"trace_{rank}").write_bytes(content)
     took, weight = measure(folder)
-    command = [sys.executable, "-m", "gpu_probe", "explain", "--format=json", str(folder)]
+    command = [*PROBE, "explain", "--format=json", str(folder)]
     named = json.loads(subprocess.run(command, capture_output=True).stdout)["jobs"][0]["ranks"]
     print(f"{ranks:,} dumps of {len(content) / 1e3:.0f} kB: {took:.0f} s, {weight:.0f} MB; names {named} for {LAGGARD}")
 

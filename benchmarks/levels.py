@@ -9,14 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import seconds
+from measuring import PROBE, seconds
 
 QUICK_RUNS = 5
 
 
 def node(level: str, folder: Path) -> float:
     """Prints the run, and returns the burn's lowest figure."""
-    took, _ = seconds([sys.executable, "-m", "gpu_probe", "node", "--level", level, "--out", str(folder)])
+    took, _ = seconds([*PROBE, "node", "--level", level, "--out", str(folder)])
     report = json.loads((folder / "report.json").read_text())
     speeds = [finding for finding in report["findings"] if finding["speed"]]
     records = [json.loads(line) for path in folder.glob("*/*.jsonl") for line in path.read_text().splitlines()]

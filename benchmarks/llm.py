@@ -12,14 +12,13 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measuring import seconds
+from measuring import PROBE, seconds
 
 LOOP_SECONDS, DEEP_SECONDS = 5, 40
 
@@ -29,7 +28,7 @@ class Run:
         with tempfile.TemporaryDirectory(dir=".") as folder:
             (site := Path(folder, "site.toml")).write_text(config)
             options = [f"--out={folder}/run", f"--config={site}", "--data=synthetic"]
-            self.seconds, _ = seconds([sys.executable, "-m", "gpu_probe", *arguments, *options])
+            self.seconds, _ = seconds([*PROBE, *arguments, *options])
             self.report = json.loads(Path(folder, "run/report.json").read_text())
             lines = [
                 line for path in Path(folder).glob("run/*/train.*.jsonl") for line in path.read_text().splitlines()

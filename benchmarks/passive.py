@@ -3,10 +3,9 @@
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 
-from measuring import megabytes, seconds
+from measuring import PROBE, megabytes, seconds
 
 RUNS = 9
 
@@ -14,7 +13,7 @@ RUNS = 9
 def main() -> None:
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,persistence_mode", "--format=csv"], check=True)
     with tempfile.TemporaryDirectory() as folder:
-        probe = [sys.executable, "-m", "gpu_probe", "run", "--level", "passive", "--out", folder]
+        probe = [*PROBE, "run", "--level", "passive", "--out", folder]
         commands = {
             "gpu-probe": probe,
             "nvidia-smi -q": ["nvidia-smi", "-q"],

@@ -18,5 +18,5 @@ def faults(node: str, lines: list[made_up_runs.Line]) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         run = made_up_runs.write_run(Path(scratch, "run"), made_up_runs.names(64), faults)
-        subprocess.run([sys.executable, "-m", "gpu_probe", "report", run, "--store"], check=False)
+        subprocess.run([*measuring.PROBE, "report", run, "--store"], check=False)
         subprocess.run(measuring.screenshot(run / "report.html", Path(sys.argv[1]), Path(scratch)), check=True)

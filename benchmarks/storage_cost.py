@@ -1,4 +1,4 @@
-"""The time and the file system calls of the check `storage`: `python benchmarks/storage.py FOLDER`.
+"""The time and the file system calls of the check `storage`: `python benchmarks/storage_cost.py FOLDER`.
 
 FOLDER must be on the file system to measure. Each node is a process on this machine. Needs fio and strace.
 """

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from measuring import seconds
+from measuring import PROBE, seconds
 
 BATCH_SIZE, WORKERS, IMAGES, EPOCHS, PASSES = 1024, 8, 50_000, 3, 100
 
@@ -72,7 +72,7 @@ def forward_and_backward() -> tuple[float, float]:
 def probe(command: str) -> float:
     """Prints the run, and returns its images a second for each GPU."""
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        took, _ = seconds([sys.executable, "-m", "gpu_probe", command, "--out", folder, *sys.argv[1:]])
+        took, _ = seconds([*PROBE, command, "--out", folder, *sys.argv[1:]])
         report = json.loads(Path(folder, "report.json").read_text())
     training = [finding for finding in report["findings"] if finding["stage"] == "train"]
     print(f"gpu-probe {command}: {took:.1f} s, {report['verdict']}")
