@@ -58,7 +58,11 @@ def created(path: Path, node: str, run: str) -> Iterator[Path]:
             lock.flush()
             yield folder
     finally:
-        _remove(folder)
+        try:
+            _remove(folder)
+        except (SystemExit, KeyboardInterrupt):  # Deleting large files takes long enough for a signal to come.
+            _remove(folder)
+            raise
 
 
 def remove_data(folder: Path) -> None:

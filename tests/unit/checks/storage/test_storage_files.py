@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import json
 import os
 import time
@@ -124,6 +125,28 @@ def test_a_concurrent_run_on_the_same_node_keeps_its_files(tmp_path):
         assert (folder / "checkpoint-0").exists()
         assert folder.resolve().parents[1] == own_folder.root_in(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == []
+
+
+@pytest.mark.parametrize("calls_before", range(6))
+@pytest.mark.parametrize("ending", [SystemExit, KeyboardInterrupt])
+def test_a_signal_during_the_removal_leaves_nothing(tmp_path, monkeypatch, calls_before, ending):
+    calls = itertools.count()
+
+    def interrupted_once(remove):
+        def call(path, **options):
+            if next(calls) == calls_before:
+                raise ending
+            remove(path, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("unlink", "rmdir"):
+            patch.setattr(Path, name, interrupted_once(getattr(Path, name)))
+        with pytest.raises(ending), own_folder.created(tmp_path, "node", RUN) as folder:
+            (folder / "checkpoint-0").touch()
+            (folder / "small-0").touch()
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_what_the_check_did_not_write_stays(tmp_path, leftover):
